@@ -1,0 +1,116 @@
+"""Refuses a job that cannot fit, before anything is allocated for it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from qtorch.devices.simulator import Task
+
+ALWAYS_FITS = 32 << 20
+"""Asking the system how much is free takes longer than a job below this many bytes."""
+
+
+class InsufficientMemoryError(MemoryError):
+    """A job needs more memory than is free. Nothing was allocated for it."""
+
+
+def _read_fields(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in path.read_text().splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def _container_headrooms() -> Iterator[int]:
+    """Yield what each control group around this process has left, counting its file cache."""
+    root = Path("/sys/fs/cgroup")
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers:
+            top, files = root, ("memory.max", "memory.current", "inactive_file")
+        elif "memory" in controllers.split(","):
+            top = root / "memory"
+            files = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+        else:
+            continue
+        own = Path(name.lstrip("/"))
+        for group in (top / part for part in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError, KeyError):  # absent, or "max"
+                limit, used = (int((group / file).read_text()) for file in files[:2])
+                yield limit - used + _read_fields(group / "memory.stat")[files[2]]
+
+
+def _free_on_host() -> int:
+    limits = [1 << 46]
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    if sys.platform == "linux":
+        import resource
+
+        with contextlib.suppress(OSError, KeyError):
+            limits.append(_read_fields(Path("/proc/meminfo"))["MemAvailable"] << 10)
+            address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+            if address_space != resource.RLIM_INFINITY:
+                mapped = _read_fields(Path("/proc/self/status"))["VmSize"] << 10
+                limits.append(address_space - mapped)
+            limits.extend(_container_headrooms())
+    return max(0, min(limits))
+
+
+def free_bytes(device: torch.device) -> int:
+    """Return how much can be allocated on `device`. Other accelerators get the host's figure."""
+    if device.type == "cuda" and torch.cuda.is_available():
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return _free_on_host()
+
+
+def format_bytes(count: int) -> str:
+    """Return a size as people write it.
+
+    >>> format_bytes(3 << 29), format_bytes(512 << 30), format_bytes(1 << 2000)
+    ('1.5 GiB', '512 GiB', '2^2000 bytes')
+    """
+    for power, unit in enumerate(("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")):
+        if count < 1000 << 10 * power:
+            return f"{count / (1 << 10 * power):.3g} {unit}"
+    return f"2^{count.bit_length() - 1} bytes"
+
+
+def require(needed: int, device: torch.device, subject: str, advice: str) -> None:
+    """Raise unless `needed` bytes are free. `subject` is plural."""
+    if needed > ALWAYS_FITS and needed > (free := free_bytes(device)):
+        raise InsufficientMemoryError(
+            f"{subject} need {format_bytes(needed)} and {format_bytes(free)} is free; {advice}"
+        )
+
+
+def state_bytes(task: Task) -> int:
+    """Return the size of one row's state, with all of its jet components."""
+    return task.jets * 2 * task.dtype.itemsize << task.program.n_wires
+
+
+def output_bytes(task: Task) -> int:
+    return task.rows * task.jets * sum(task.program.output_sizes) * task.dtype.itemsize
+
+
+def require_for(task: Task, needed: int, gradient: bool) -> None:
+    """Raise unless the `needed` bytes of a simulation are free."""
+    if needed <= ALWAYS_FITS or needed <= (free := free_bytes(task.device)):
+        return
+    order = task.jets.bit_length() - 1 + gradient
+    purpose = "" if order == 0 else " for a gradient"
+    if order > 1 or (order and not gradient):
+        purpose = f" for a derivative of order {order}"
+    batch = f" in a batch of {task.rows}" if task.rows > 1 else ""
+    message = (
+        f"{task.program.n_wires} qubits in {str(task.dtype).removeprefix('torch.')}{batch} need "
+        f"{format_bytes(needed)}{purpose} and {format_bytes(free)} is free"
+    )
+    if task.dtype == torch.float64:
+        message += f"; float32 would need {format_bytes(needed // 2)}"
+    raise InsufficientMemoryError(message)

@@ -1,0 +1,166 @@
+"""What a simulator runs: a few kinds of operation and of readout, with no gate names.
+
+Wire 0 is the most significant bit of a basis state's index. Every input and output is an array of
+real numbers; a complex array is stored as (real, imaginary) pairs.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+Controls = tuple[tuple[int, int], ...]
+"""(wire, bit) pairs. A controlled operation acts where each of these wires holds its bit."""
+
+Word = tuple[tuple[int, str], ...]
+"""A product of Pauli matrices, as (wire, letter) pairs in the order of the wires."""
+
+
+class Angle(NamedTuple):
+    """offset + the sum of weight * inputs[source][entry] over (source, entry, weight) terms."""
+
+    offset: float
+    terms: tuple[tuple[int, int, float], ...] = ()
+
+
+class Turn(NamedTuple):
+    """exp(-i angle P / 2), where P is the Pauli matrix that `axis` names: "X", "Y" or "Z"."""
+
+    axis: str
+    angle: Angle
+
+
+class Block(NamedTuple):
+    """A run of turns on one wire, first to last, which a simulator may apply as one 2x2 matrix."""
+
+    target: int
+    turns: tuple[Turn, ...]
+    controls: Controls = ()
+
+    @property
+    def targets(self) -> tuple[int, ...]:
+        return (self.target,)
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return (self.target, *[wire for wire, _ in self.controls])
+
+
+class Flip(NamedTuple):
+    """NOT or CNOT. These only relabel basis states, so a simulator need not move any amplitude."""
+
+    target: int
+    control: int | None = None
+
+    @property
+    def targets(self) -> tuple[int, ...]:
+        return (self.target,)
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return (self.target,) if self.control is None else (self.target, self.control)
+
+
+class Phase(NamedTuple):
+    """exp(-i angle Z...Z / 2) on a few wires. On none, it is a global phase."""
+
+    wires: tuple[int, ...]
+    angle: Angle
+
+    @property
+    def targets(self) -> tuple[int, ...]:
+        return ()
+
+
+class Dense(NamedTuple):
+    """A matrix on `targets`: a constant, or the index of the input that holds it.
+
+    Only backpropagation through the `torch` simulator runs a matrix that is an input.
+    """
+
+    targets: tuple[int, ...]
+    matrix: np.ndarray | int
+    controls: Controls = ()
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return (*self.targets, *[wire for wire, _ in self.controls])
+
+
+Operation = Block | Flip | Phase | Dense
+"""An operation involves its `wires`, and commutes with Z on all of them but its `targets`."""
+
+
+@dataclass(frozen=True)
+class Expectations:
+    """One output per Pauli sum; a sum is a tuple of (weight, word) terms."""
+
+    sums: tuple[tuple[tuple[float, Word], ...], ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.sums)
+
+
+@dataclass(frozen=True)
+class Probabilities:
+    """The distribution of `wires`, the first of them being the most significant bit."""
+
+    wires: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return 1 << len(self.wires)
+
+
+@dataclass(frozen=True)
+class Amplitudes:
+    """The final state."""
+
+    n_wires: int
+
+    @property
+    def size(self) -> int:
+        return 2 << self.n_wires
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The bits of `wires` in each shot. A simulator never sees this: the sampler answers it."""
+
+    wires: tuple[int, ...]
+    shots: int
+
+    @property
+    def size(self) -> int:
+        return self.shots * len(self.wires)
+
+
+Readout = Expectations | Probabilities | Amplitudes | Samples
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """An immutable function from input arrays to one output array per readout.
+
+    It compares by identity, so a simulator can keep what it derives from one in a weak dictionary.
+    """
+
+    n_wires: int
+    input_sizes: tuple[int, ...]
+    operations: tuple[Operation, ...]
+    readouts: tuple[Readout, ...]
+    start: int | None = None
+    """The input that holds the start state's amplitudes. Without one, the state starts as |0>."""
+
+    @cached_property
+    def output_sizes(self) -> tuple[int, ...]:
+        return tuple(readout.size for readout in self.readouts)
+
+    @cached_property
+    def widest(self) -> int:
+        """The largest number of wires that one operation involves."""
+        return max((len(operation.wires) for operation in self.operations), default=0)

@@ -1,0 +1,58 @@
+"""Moves numbers between the lanes of a vector and the caller's arrays."""
+
+from __future__ import annotations
+
+from qtorch.devices.simd.formula import Ref, Vec, formula, kernel
+from qtorch.devices.simd.values import LANE, Index, Lanes, Memory
+
+
+@formula
+def gather(data: Memory, offsets: Memory, scale: Index, like: Memory) -> Lanes:
+    """Return data[offsets * scale], in the precision of the vectors that `like` points to."""
+    builder, scalar = data.builder, like.item.element
+    vector = like.zero.parts()[0]
+    for lane in range(like.zero.width):
+        value = data[offsets[lane] * scale].cast(scalar).parts()[0]
+        vector = builder.insert_element(vector, value, LANE(lane))
+    return Lanes.of(builder, vector)
+
+
+@formula
+def scatter_add(data: Memory, offsets: Memory, scale: Index, count: Index, value: Lanes) -> None:
+    """data[offsets * scale] += value, for the first `count` lanes."""
+    spilled = Memory.local(value)
+    scalars = Memory(data.builder, spilled.address, value.type.element, 1)
+    for lane in count.times():
+        data[offsets[lane] * scale] += scalars[lane]
+
+
+@formula
+def _broadcast(data: Memory, like: Memory) -> Lanes:
+    return data[0].cast(like.item)
+
+
+@formula
+def _add_all_lanes(data: Memory, value: Lanes) -> None:
+    while value.width > 1:
+        half = value.width // 2
+        value = value.shuffle(value, range(half)) + value.shuffle(value, range(half, 2 * half))
+    data[0] += value.lane(0)
+
+
+@kernel
+def read_entry(work: Ref, array: Ref, entry: int) -> Vec:
+    """Return one entry of each lane's sample, in float64."""
+    data = array.data + (work.row * array.row_stride + entry)
+    if array.row_stride == 0 or work.setup.spread:
+        return _broadcast(data, work.angle)
+    return gather(data, work.lane_rows, array.row_stride, work.angle)
+
+
+@kernel
+def add_to_entry(work: Ref, array: Ref, entry: int, value: Vec) -> None:
+    """Add each lane to one entry of its sample's totals."""
+    totals = array.totals + (work.task * array.task_stride + work.row * array.row_stride + entry)
+    if array.row_stride == 0 or work.setup.spread:
+        _add_all_lanes(totals, value)
+    else:
+        scatter_add(totals, work.lane_rows, array.row_stride, work.live_lanes, value)

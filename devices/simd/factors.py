@@ -1,0 +1,191 @@
+"""From input entries to matrices and phases, and from overlaps back to the entries' gradients.
+
+All of it is done in float64, whatever the state's precision, so that each coefficient is rounded
+once. A number here is `jets` consecutive vectors.
+"""
+
+from __future__ import annotations
+
+import math
+
+from qtorch.devices.simd.arrays import add_to_entry, read_entry
+from qtorch.devices.simd.formula import Ptr, Ref, Vec, formula, kernel
+from qtorch.devices.simd.sweeps import clear
+from qtorch.devices.simd.tables import BLOCK_SLOTS
+from qtorch.devices.simd.values import Index, Lanes, Memory
+
+# pi in three parts. The first two are short, so that their multiples by an integer are exact.
+_PI_HIGH = round(math.pi * 2**28) / 2**28
+_PI_PARTS = _PI_HIGH, math.pi - _PI_HIGH, math.sin(math.pi)
+_REDUCIBLE = 1e6
+
+
+def _taylor(square: Lanes, lowest: int) -> Lanes:
+    """Sum (-square)**j / (2 j + lowest)!, to float64's precision for |square| <= (pi / 2)**2."""
+    result = square * 0.0
+    for j in reversed(range(12)):
+        result = result * square + (-1) ** j / math.factorial(2 * j + lowest)
+    return result
+
+
+@formula
+def _cos_sin(angle: Lanes) -> tuple[Lanes, Lanes]:
+    half_turns = (angle * (1 / math.pi)).call("rint")
+    rest = angle
+    for part in _PI_PARTS:
+        rest = (rest - half_turns * part).settled()
+    odd = half_turns - (half_turns * 0.5).call("rint") * 2.0
+    sign, square = odd * odd * -2.0 + 1.0, rest * rest
+    cos = Memory.local(_taylor(square, 0) * sign)
+    sin = Memory.local(_taylor(square, 1) * (rest * sign))
+    for _ in angle.call("fabs").all_below(_REDUCIBLE).equals(0).times():
+        cos[0], sin[0] = angle.call("cos"), angle.call("sin")
+    return cos[0], sin[0]
+
+
+@formula
+def _rotate_planes(u: Memory, v: Memory, jets: Index, cos: Lanes, sin: Lanes) -> None:
+    for plane in jets.times():
+        x, y = u[plane], v[plane]
+        u[plane], v[plane] = cos * x - sin * y, sin * x + cos * y
+
+
+@formula
+def _set_complex(target: Memory, real: Memory, imag: Memory, jets: Index) -> None:
+    """target = real - i imag."""
+    for plane in jets.times():
+        target[plane] = real[plane] - imag[plane].times_i()
+
+
+@formula
+def _sign(bits: Index) -> Lanes:
+    return bits.sign()
+
+
+@kernel
+def _load_angle(work: Ref, turn: Ref, scale: float) -> tuple[Vec, Vec]:
+    """Put scale * the turn's angle in `work.angle`; return the cosine and sine of its value."""
+    setup, angle = work.setup, work.angle
+    clear(angle, setup.jets)
+    angle[0] = angle[0] + turn.offset * scale
+    for index in range(turn.first_term, turn.last_term):
+        term = setup.terms[index]
+        array = work.arrays[term.source]
+        for plane in range(setup.jets):
+            entry = read_entry(work, array, plane * array.size + term.entry)
+            angle[plane] = angle[plane] + entry * (term.weight * scale)
+    return _cos_sin(angle[0])
+
+
+@kernel
+def _rotate_tangents(u: Ptr, v: Ptr, angle: Ptr, jets: int, sign: Vec) -> None:
+    """Multiply u + i v by exp(i sign (angle - its value)): by 1 + i sign angle[S] e_S for each S."""
+    for subset in range(1, jets):
+        tangent = angle[subset] * sign
+        plane = subset
+        while plane < jets:  # the supersets of `subset`
+            u[plane] = u[plane] - tangent * v[plane ^ subset]
+            v[plane] = v[plane] + tangent * u[plane ^ subset]
+            plane = (plane + 1) | subset
+
+
+@formula
+def _set_one(number: Memory, length: Index) -> None:
+    clear(number, length)
+    number[0] += 1.0
+
+
+@kernel
+def _build_matrix(work: Ref, factor: Ref) -> None:
+    """Multiply the turns as quaternions: q stands for q[0] - i (q[1] X + q[2] Y + q[3] Z)."""
+    jets, q = work.setup.jets, work.quaternion
+    _set_one(q, 4 * jets)
+    for index in range(factor.first_turn, factor.last_turn):
+        turn = work.setup.turns[index]
+        cos, sin = _load_angle(work, turn, 0.5)
+        along = q + (1 + turn.axis) * jets
+        second, third = q + (1 + (turn.axis + 1) % 3) * jets, q + (1 + (turn.axis + 2) % 3) * jets
+        _rotate_planes(q, along, jets, cos, sin)
+        _rotate_planes(second, third, jets, cos, sin)
+        if jets > 1:
+            _rotate_tangents(q, along, work.angle, jets, _sign(0))
+            _rotate_tangents(second, third, work.angle, jets, _sign(0))
+    matrix = work.coefficients + factor.slot * jets
+    _set_complex(matrix, q, q + 3 * jets, jets)
+    _set_complex(matrix + jets, q + 2 * jets, q + jets, jets)
+
+
+@kernel
+def _build_phases(work: Ref, factor: Ref) -> None:
+    jets = work.setup.jets
+    real, imag = work.quaternion, work.quaternion + factor.phases * jets
+    clear(imag, factor.phases * jets)
+    for entry in range(factor.phases):
+        _set_one(real + entry * jets, jets)
+    for index in range(factor.first_turn, factor.last_turn):
+        turn = work.setup.turns[index]
+        cos, sin = _load_angle(work, turn, 0.5)
+        for entry in range(factor.phases):
+            u, v, sign = real + entry * jets, imag + entry * jets, _sign(entry & turn.axis)
+            _rotate_planes(u, v, jets, cos, sin * sign)
+            if jets > 1:
+                _rotate_tangents(u, v, work.angle, jets, sign)
+    _set_complex(work.coefficients + factor.slot * jets, real, imag, factor.phases * jets)
+
+
+@kernel
+def build_factors(work: Ref, pass_: Ref) -> None:
+    """Compute a pass's coefficients, but for those that the last group left and this one shares."""
+    jets = work.setup.jets
+    for index in range(pass_.first_factor, pass_.last_factor):
+        factor = work.setup.factors[index]
+        if work.fresh_sources < 0 or factor.sources & work.fresh_sources:
+            clear(work.overlaps + factor.slot * jets, (factor.phases or BLOCK_SLOTS) * jets)
+            if factor.phases:
+                _build_phases(work, factor)
+            else:
+                _build_matrix(work, factor)
+
+
+@kernel
+def _hand_in(work: Ref, turn: Ref, overlap: Ptr) -> None:
+    """The derivative by the angle of exp(-i angle P / 2) is Im <costate|P|state> / 2."""
+    for index in range(turn.first_term, turn.last_term):
+        term = work.setup.terms[index]
+        array = work.arrays[term.source]
+        for plane in range(work.setup.jets):
+            value = overlap[plane] * (term.weight / 2)
+            add_to_entry(work, array, plane * array.size + term.entry, value)
+
+
+@formula
+def _signed_sum(target: Memory, table: Memory, count: Index, jets: Index, signs: Index) -> None:
+    clear(target, jets)
+    for entry in count.times():
+        for plane in jets.times():
+            target[plane] += table[entry * jets + plane] * (entry & signs).sign()
+
+
+@kernel
+def settle_factors(work: Ref, pass_: Ref) -> None:
+    """Turn a pass's overlaps into gradients. Shared factors go on adding up until the last group."""
+    jets = work.setup.jets
+    for index in range(pass_.first_factor, pass_.last_factor):
+        factor = work.setup.factors[index]
+        if not factor.sources & work.final_sources:
+            continue
+        overlaps = work.overlaps + factor.slot * jets
+        for position in range(factor.last_turn - 1, factor.first_turn - 1, -1):
+            turn = work.setup.turns[position]
+            if factor.phases:
+                _signed_sum(work.quaternion, overlaps, factor.phases, jets, turn.axis)
+                _hand_in(work, turn, work.quaternion)
+                continue
+            _hand_in(work, turn, overlaps + turn.axis * jets)
+            if position > factor.first_turn:
+                # The overlaps with X, Y and Z form a vector, which a turn rotates about its axis.
+                cos, sin = _load_angle(work, turn, -1.0)
+                u, v = overlaps + (turn.axis + 1) % 3 * jets, overlaps + (turn.axis + 2) % 3 * jets
+                _rotate_planes(u, v, jets, cos, sin)
+                if jets > 1:
+                    _rotate_tangents(u, v, work.angle, jets, _sign(0))

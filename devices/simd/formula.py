@@ -1,0 +1,221 @@
+"""Explicit SIMD for Numba: vector and pointer types, and the two decorators that kernels use.
+
+A `@kernel` is ordinary Numba code, and holds the control flow. A `@formula` is the arithmetic. It
+runs once, in Python, on the objects of values.py, and leaves its instructions in the kernel that
+calls it. Its Python loops therefore unroll, and its `if`s on types cost nothing at run time. Numba
+has no typing to do inside a formula, which is what keeps the first compilation short.
+"""
+
+from __future__ import annotations
+
+import operator
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.core.typing import signature
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr
+from numba.core.typing.templates import infer_global as infer_function
+from numba.extending import (
+    lower_builtin,
+    lower_getattr_generic,
+    lower_setattr_generic,
+    models,
+    register_model,
+)
+
+from qtorch.devices.simd.values import INDEX, Index, Lanes, Memory
+
+Ref = Any
+"""In a kernel: a pointer to one of the records of tables.py. Its fields are attributes."""
+
+Ptr = Any
+"""In a kernel: a pointer to numbers or vectors."""
+
+Vec = Any
+"""In a kernel: a vector."""
+
+kernel = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
+
+
+class Precision(NamedTuple):
+    bits: int
+    lanes: int
+
+
+def _float(bits: int, lanes: int | None = None) -> ir.Type:
+    scalar = ir.DoubleType() if bits == 64 else ir.FloatType()
+    return scalar if lanes is None else ir.VectorType(scalar, lanes)
+
+
+class VectorType(types.Type):
+    def __init__(self, item: ir.Type, has_real: bool, has_imag: bool) -> None:
+        self.item, self.present = item, (has_real, has_imag)
+        super().__init__(f"qtorch.Vector({item}, {has_real}, {has_imag})")
+
+
+class PointerType(types.Type):
+    def __init__(self, item: ir.Type, parts: int = 1) -> None:
+        self.item, self.parts = item, parts
+        super().__init__(f"qtorch.Pointer({item}, {parts})")
+
+
+class RecordType(types.Type):
+    """A pointer to a NamedTuple whose fields are laid out as eight bytes each."""
+
+    def __init__(self, record: Any, precision: Precision) -> None:
+        self.record, self.precision = record, precision
+        super().__init__(f"qtorch.{record.__name__}{tuple(precision)}")
+
+    def field(self, name: str) -> types.Type:
+        hint = typing.get_type_hints(self.record, include_extras=True)[name]
+        if hint in (int, float):
+            return types.int64 if hint is int else types.float64
+        (target,) = hint.__metadata__
+        if not isinstance(target, str):
+            return RecordType(target, self.precision)
+        bits, lanes = self.precision
+        return {
+            "integers": PointerType(INDEX),
+            "reals": PointerType(_float(bits)),
+            "complexes": PointerType(_float(bits), 2),
+            "doubles": PointerType(_float(64)),
+            "real lanes": PointerType(_float(bits, lanes)),
+            "complex lanes": PointerType(_float(bits, lanes), 2),
+            "double lanes": PointerType(_float(64, lanes)),
+        }[target]
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, type_: VectorType) -> None:
+        super().__init__(manager, type_, ir.ArrayType(type_.item, 2))
+
+
+@register_model(PointerType)
+@register_model(RecordType)
+class _AddressModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, type_: types.Type) -> None:
+        super().__init__(manager, type_, cgutils.voidptr_t)
+
+
+def _wrap(context: Any, builder: ir.IRBuilder, type_: types.Type, value: ir.Value) -> Any:
+    """Turn a Numba value into the object that a formula computes with."""
+    if isinstance(type_, types.BaseTuple):
+        items = zip(type_, cgutils.unpack_tuple(builder, value, len(type_)), strict=True)
+        return tuple(_wrap(context, builder, *item) for item in items)
+    if isinstance(type_, VectorType):
+        parts = zip(cgutils.unpack_tuple(builder, value, 2), type_.present, strict=True)
+        return Lanes.of(builder, *[part if present else None for part, present in parts])
+    if isinstance(type_, PointerType):
+        return Memory(builder, value, type_.item, type_.parts)
+    if isinstance(type_, types.Float):
+        return Lanes.of(builder, value)
+    return Index(builder, context.cast(builder, value, type_, types.int64))
+
+
+def _unwrap(context: Any, builder: ir.IRBuilder, result: Any) -> tuple[types.Type, ir.Value]:
+    if result is None:
+        return types.none, context.get_dummy_value()
+    if isinstance(result, tuple):
+        members, values = zip(*[_unwrap(context, builder, item) for item in result], strict=True)
+        type_ = types.BaseTuple.from_types(members)
+        return type_, context.make_tuple(builder, type_, values)
+    if isinstance(result, Index):
+        return types.int64, result.value
+    if isinstance(result, Memory):
+        address = builder.bitcast(result.address, cgutils.voidptr_t)
+        return PointerType(result.item, result.parts), address
+    type_ = VectorType(result.type, bool(result.re), bool(result.im))
+    return type_, cgutils.pack_array(builder, result.parts())
+
+
+def _trace(
+    body: Callable[..., Any],
+    context: Any,
+    builder: ir.IRBuilder,
+    arg_types: Sequence[types.Type],
+    args: Sequence[ir.Value],
+) -> tuple[types.Type, ir.Value]:
+    wrapped = [_wrap(context, builder, *arg) for arg in zip(arg_types, args, strict=True)]
+    return _unwrap(context, builder, body(*wrapped))
+
+
+def _register(body: Callable[..., Any], *accepted: Any) -> None:
+    """Let kernels call `body` with arguments whose types start as `accepted`."""
+    results: dict[tuple[types.Type, ...], types.Type] = {}
+
+    class Template(AbstractTemplate):
+        key = body
+
+        def generic(self, args: Sequence[types.Type], keywords: Any) -> Any:
+            if not all(map(isinstance, args, accepted)):
+                return None
+            args = tuple(types.unliteral(arg) for arg in args)
+            if args not in results:  # a dry run, into a module that is thrown away
+                context = cpu_target.target_context
+                prototype = ir.FunctionType(ir.VoidType(), map(context.get_value_type, args))
+                function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "dry")
+                builder = ir.IRBuilder(function.append_basic_block())
+                blanks = [ir.Constant(type_, ir.Undefined) for type_ in prototype.args]
+                results[args] = _trace(body, context, builder, args, blanks)[0]
+            return signature(results[args], *args)
+
+    infer_function(body, types.Function(Template))
+
+    @lower_builtin(body, *accepted, types.VarArg(types.Any))
+    def emit(context: Any, builder: ir.IRBuilder, called: Any, args: Any) -> ir.Value:
+        return _trace(body, context, builder, called.args, args)[1]
+
+
+def formula(body: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a function of Lanes, Index and Memory callable from kernels and from other formulas."""
+    _register(body)
+    return body
+
+
+for _operator in (operator.add, operator.sub, operator.mul):
+    _register(_operator, VectorType)
+for _operator in (operator.add, operator.getitem, operator.setitem):
+    _register(_operator, PointerType)
+
+
+def _field_address(context: Any, builder: Any, record: RecordType, base: Any, name: str) -> Any:
+    target = context.get_value_type(record.field(name)).as_pointer()
+    return builder.bitcast(builder.gep(base, [INDEX(8 * record.record._fields.index(name))]), target)
+
+
+@infer_getattr
+class _Fields(AttributeTemplate):
+    key = RecordType
+
+    def generic_resolve(self, record: RecordType, name: str) -> types.Type:
+        return record.field(name)
+
+
+@lower_getattr_generic(RecordType)
+def _get_field(context: Any, builder: Any, record: RecordType, base: Any, name: str) -> Any:
+    return builder.load(_field_address(context, builder, record, base, name))
+
+
+@lower_setattr_generic(RecordType)
+def _set_field(context: Any, builder: Any, called: Any, args: Any, name: str) -> None:
+    record, given = called.args
+    value = context.cast(builder, args[1], given, record.field(name))
+    builder.store(value, _field_address(context, builder, record, args[0], name))
+
+
+@infer_function(operator.getitem)
+class _NthRecord(AbstractTemplate):
+    def generic(self, args: Sequence[types.Type], keywords: Any) -> Any:
+        return signature(args[0], args[0], types.int64) if isinstance(args[0], RecordType) else None
+
+
+@lower_builtin(operator.getitem, RecordType, types.Integer)
+def _nth_record(context: Any, builder: ir.IRBuilder, called: Any, args: Any) -> ir.Value:
+    size = INDEX(8 * len(called.args[0].record._fields))
+    return builder.gep(args[0], [builder.mul(args[1], size)])

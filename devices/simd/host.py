@@ -1,0 +1,38 @@
+"""What the kernels need to know about this processor."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+
+@cache
+def cpu_features() -> str:
+    try:
+        return str(llvm.get_host_cpu_features().flatten())
+    except RuntimeError:  # LLVM cannot tell on some systems
+        return ""
+
+
+@cache
+def vector_bits() -> int:
+    """Return the width of the SIMD registers, or the one that QTORCH_VECTOR_BITS forces."""
+    if forced := os.environ.get("QTORCH_VECTOR_BITS"):
+        if forced not in ("128", "256", "512"):
+            raise ValueError(f"QTORCH_VECTOR_BITS must be 128, 256 or 512; got {forced!r}")
+        return int(forced)
+    features = cpu_features().split(",")
+    return 512 if "+avx512f" in features else 256 if "+avx" in features else 128
+
+
+@cache
+def cache_bytes() -> int:
+    """Return the size of one core's second-level cache."""
+    with contextlib.suppress(OSError, ValueError):
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
+        return min(max(int(size.removesuffix("K")), 256), 2048) << 10
+    return 512 << 10

@@ -1,0 +1,351 @@
+"""Lays a scheduled program out as the kernel's tables.
+
+CNOT, X and SWAP never reach the kernel. Within a tile, the row of a basis state is an XOR of one
+column per wire that is 1, and those gates only change the columns. The copy back to the state puts
+the rows in order again, and at no cost it also chooses which wire goes to which bit.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from operator import xor
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from qtorch.devices import program as ir
+from qtorch.devices.schedule import DIAGONAL_WIRES, Sweep, schedule
+from qtorch.devices.simd import tables
+from qtorch.devices.simulator import jet_products
+
+CONTIGUOUS_BITS = 2
+"""A tile spans the state's lowest row bits, so that it is copied in runs of whole cache lines."""
+
+RESIDENT_SLOTS = 4096
+"""Up to this many slots, the matrices of shared weights are built once for the whole batch."""
+
+
+class Layout(NamedTuple):
+    """The choices that a plan depends on."""
+
+    lanes: int
+    spread: bool
+    """Whether the lanes hold wires of one sample, and not a sample each."""
+    tile_bits: int
+    jets: int
+    itemsize: int
+
+
+class Plan:
+    """A program as tables. `address` is that of its Setup, and lasts as long as the plan does."""
+
+    def __init__(self, program: ir.Program, layout: Layout) -> None:
+        builder = _Builder(program, layout)
+        self.layout = layout
+        self.state_rows = 1 << builder.row_bits
+        self.tile_rows = 1 << builder.tile_bits
+        # An odd stride keeps the same row of two planes out of the same cache set.
+        self.tile_stride = self.tile_rows + 5
+        self.slots = builder.slots
+        self.spare_rows = max(builder.dense_rows, tables.CHUNK)
+        self.table_rows = max((factor.phases for factor in builder.factors), default=0)
+        self.n_sums = max((r.size for r in program.readouts if type(r) is ir.Expectations), default=0)
+        self.cost = builder.cost
+        """About how many rows one group's forward sweeps visit."""
+
+        evolve, read, undo = builder.evolve, builder.read, builder.undo
+        ends = list(accumulate(map(len, (evolve, read, evolve, undo))))
+        self.forward = 0, ends[1]
+        self.backward = ends[1], ends[3]
+        self.backward_from_final_state = ends[2], ends[3]
+
+        lane = np.arange(layout.lanes)
+        common = [[(i & j).bit_count() for j in range(layout.lanes)] for i in range(layout.lanes)]
+        products = list(jet_products(layout.jets))
+        self._arrays = {
+            "stages": tables.pack(tables.Stage, evolve + read + evolve + undo),
+            "passes": tables.pack(tables.Pass, builder.passes),
+            "steps": tables.pack(tables.Step, builder.steps),
+            "factors": tables.pack(tables.Factor, builder.factors),
+            "turns": tables.pack(tables.Turn, builder.turns),
+            "terms": tables.pack(tables.Term, builder.terms),
+            "readouts": tables.pack(tables.Readout, builder.readouts),
+            "groups": tables.pack(tables.Group, builder.groups),
+            "words": tables.pack(tables.Word, builder.words),
+            "products": tables.pack(tables.Product, products),
+            "walks": np.array(builder.walks, np.int64),
+            "matrices": np.concatenate([[], *builder.matrices]).astype(f"c{2 * layout.itemsize}"),
+            "lane_signs": (-1.0) ** np.array(common),
+            "first_lanes": (lane < np.arange(layout.lanes + 1)[:, None]).astype(np.float64),
+        }
+        setup = tables.Setup(
+            **{name: array.ctypes.data for name, array in self._arrays.items()},
+            n_products=len(products),
+            jets=layout.jets,
+            lanes=layout.lanes,
+            spread=layout.spread,
+            state_rows=self.state_rows,
+            tile_rows=self.tile_rows,
+            tile_stride=self.tile_stride,
+            resident=builder.resident,
+        )
+        self._setup = tables.pack(tables.Setup, [setup])
+        self.address: int = self._setup.ctypes.data
+
+
+def _slots_of(sweep: Sweep) -> int:
+    if isinstance(sweep[0], ir.Phase):
+        return 1 << len({wire for phase in sweep for wire in phase.wires})
+    return tables.BLOCK_SLOTS * len(sweep) if isinstance(sweep[0], ir.Block) else 0
+
+
+class _Builder:
+    def __init__(self, program: ir.Program, layout: Layout) -> None:
+        self.program, self.layout = program, layout
+        lane_bits = layout.lanes.bit_length() - 1 if layout.spread else 0
+        self.row_bits = max(program.n_wires - lane_bits, tables.CHUNK_BITS)
+        self.tile_bits = min(max(layout.tile_bits, program.widest, DIAGONAL_WIRES), self.row_bits)
+
+        self.passes: list[tables.Pass] = []
+        self.steps: list[tables.Step] = []
+        self.factors: list[tables.Factor] = []
+        self.turns: list[tuple[Any, ...]] = []
+        self.terms: list[tuple[Any, ...]] = []
+        self.readouts: list[tables.Readout] = []
+        self.groups: list[tables.Group] = []
+        self.words: list[tables.Word] = []
+        self.walks: list[int] = []
+        self.matrices: list[np.ndarray] = []
+        self._known_walks: dict[tuple[int, ...], int] = {}
+        self._matrix_entries = self._next_slot = self.slots = self.dense_rows = self.cost = 0
+
+        passes = schedule(program, self.tile_bits, CONTIGUOUS_BITS, 2 if layout.jets == 1 else 1)
+        slots = sum(_slots_of(sweep) for pass_ in passes for sweep in pass_.sweeps)
+        self.resident = slots * layout.jets <= RESIDENT_SLOTS
+        self._uses: dict[int, list[int]] = defaultdict(list)
+        """For each wire, the passes that have yet to use it, the next one last."""
+        for index in reversed(range(len(passes))):
+            for wire in passes[index].wires:
+                self._uses[wire].append(index)
+
+        real_wires = list(reversed(range(program.n_wires)))
+        real_wires.sort(key=self._next_use)
+        in_rows = program.n_wires - lane_bits
+        self.lane_wires = real_wires[in_rows:]
+        self.row_wires = real_wires[:in_rows] + list(range(program.n_wires, self.row_bits + lane_bits))
+        """The wire on each bit of a row's index, lowest first. Padding wires never wake."""
+        self.awake = set() if program.start is None else set(real_wires)
+        self.columns: dict[int, int] = {}
+        self.origin = 0
+
+        self.evolve = [tables.Stage(tables.START_AT_ZERO)]
+        last_stages = []
+        if program.start is not None:
+            n_arrays = len(program.input_sizes) + len(program.readouts)
+            self.evolve = [
+                tables.Stage(tables.CLEAR_STATE, self._walk(self._row_masks(self.awake))),
+                tables.Stage(tables.LOAD_START, self._add_amplitudes(program.start)),
+            ]
+            last_stages = [tables.Stage(tables.READ_START_GRADIENT, self._add_amplitudes(n_arrays))]
+        for index, pass_ in enumerate(passes):
+            self._add_pass(*pass_, following=index + 1)
+            self.evolve.append(tables.Stage(tables.APPLY, index))
+        for bit, wire in enumerate(self.row_wires):
+            if wire not in self.awake:
+                rows = self._walk(self._row_masks(self.awake), 1 << bit)
+                self.evolve.append(tables.Stage(tables.CLEAR_STATE, rows))
+                self.awake.add(wire)
+
+        self.read: list[tables.Stage] = []
+        self.undo: list[tables.Stage] = []
+        for index, readout in enumerate(program.readouts):
+            self._add_readout(readout, len(program.input_sizes) + index)
+        self.undo += [tables.Stage(tables.UNDO, index) for index in reversed(range(len(passes)))]
+        self.undo += last_stages
+
+    def _next_use(self, wire: int) -> float:
+        uses = self._uses[wire]
+        return uses[-1] if uses else float("inf")
+
+    def _walk(self, masks: Iterable[int], origin: int = 0) -> int:
+        """Return a walk in which bit i of the position adds masks[i] to the row."""
+        key = (origin, *masks)
+        if key not in self._known_walks:
+            self._known_walks[key] = len(self.walks)
+            self.walks += [1 << len(key) - 1, origin, *accumulate(key[1:], xor), 0]
+        return self._known_walks[key]
+
+    def _row_masks(self, wires: Iterable[int]) -> list[int]:
+        chosen = set(wires)
+        return [1 << bit for bit, wire in enumerate(self.row_wires) if wire in chosen]
+
+    def _sweep_walk(self, involved: Sequence[int], controls: ir.Controls = ()) -> int:
+        """Return a walk over the tile's waking wires but those `involved`, where controls hold."""
+        origin = self.origin
+        for wire, bit in controls:
+            origin ^= self.columns[wire] * bit
+        masks = [
+            column
+            for wire, column in self.columns.items()
+            if wire in self.awake and wire not in involved
+        ]
+        return self._walk(sorted(masks), origin)
+
+    def _copy_walks(self, bits: Sequence[int]) -> tuple[int, int]:
+        """Return walks that pair the state's rows with the tile's."""
+        bits = [bit for bit in bits if self.row_wires[bit] in self.awake]
+        columns = [self.columns[self.row_wires[bit]] for bit in bits]
+        return self._walk([1 << bit for bit in bits]), self._walk(columns, self.origin)
+
+    def _add_pass(self, wires: frozenset[int], sweeps: Sequence[Sweep], following: int) -> None:
+        def need(bit: int) -> tuple[bool, bool]:
+            wire = self.row_wires[bit]
+            return wire not in wires, wire not in self.awake
+
+        bits = sorted(sorted(range(self.row_bits), key=need)[: self.tile_bits])
+        self.columns = {self.row_wires[bit]: 1 << index for index, bit in enumerate(bits)}
+        self.origin = 0
+        tiles = self._walk(self._row_masks(self.awake.difference(self.columns)))
+        before = self._copy_walks(bits)
+        first_step, first_factor = len(self.steps), len(self.factors)
+        if not self.resident:
+            self._next_slot = 0
+        for sweep in sweeps:
+            self._add_sweep(sweep)
+            if not isinstance(sweep[0], ir.Flip):
+                self.cost += 1 << len(self.awake.difference(self.lane_wires))
+        for wire in wires:
+            self._uses[wire].pop()
+        self._refill_lanes(following)
+        for bit, wire in zip(bits, sorted(self.columns, key=self._next_use), strict=True):
+            self.row_wires[bit] = wire
+        after = self._copy_walks(bits)
+        steps, factors = (first_step, len(self.steps)), (first_factor, len(self.factors))
+        self.passes.append(tables.Pass(tiles, *before, *after, *steps, *factors))
+
+    def _refill_lanes(self, following: int) -> None:
+        """Take out of the lanes the wires that the next pass needs, and those that are asleep.
+
+        A sleeping wire leaves half of the lanes idle, whereas in the rows it halves the work.
+        """
+        if not any(self._uses.values()):
+            return
+        idle = [wire for wire in self.columns if self._next_use(wire) > following]
+        idle.sort(key=lambda wire: (wire in self.awake, self._next_use(wire)))
+        for bit, wire in sorted(enumerate(self.lane_wires), key=lambda x: self._next_use(x[1])):
+            needed = self._next_use(wire) == following
+            if needed or (wire not in self.awake and idle and idle[-1] in self.awake):
+                other = idle.pop()
+                walk = self._sweep_walk([other])
+                self.columns[wire] = self.columns.pop(other)
+                self.steps.append(tables.Step(tables.EXCHANGE, walk, self.columns[wire], slot=bit))
+                self.lane_wires[bit] = other
+
+    def _add_factor(self, turns: Iterable[tuple[int, ir.Angle]], phases: int = 0) -> int:
+        first_turn, sources, slot = len(self.turns), 0, self._next_slot
+        for axis, (offset, terms) in turns:
+            self.turns.append((axis, offset, len(self.terms), len(self.terms) + len(terms)))
+            self.terms += terms
+            for source, _, _ in terms:
+                sources |= tables.source_bit(source)
+        self.factors.append(tables.Factor(phases, slot, first_turn, len(self.turns), sources))
+        self._next_slot += phases or tables.BLOCK_SLOTS
+        self.slots = max(self.slots, self._next_slot)
+        return slot
+
+    def _add_sweep(self, sweep: Sweep) -> None:
+        first, columns = sweep[0], self.columns
+        wires = list({wire: None for operation in sweep for wire in operation.wires})
+        self.awake.update(wires)
+        if isinstance(first, ir.Flip):
+            if first.control is None:
+                self.origin ^= columns[first.target]
+            else:
+                columns[first.control] ^= columns[first.target]
+        elif isinstance(first, ir.Block):
+            blocks = cast(Sequence[ir.Block], sweep)
+            slots = [
+                self._add_factor(("XYZ".index(axis), angle) for axis, angle in block.turns)
+                for block in blocks
+            ]
+            axes = "".join({axis for block in blocks for axis, _ in block.turns})
+            kind = (tables.ONE if len(blocks) == 1 else tables.TWO) + {"X": 1, "Y": 2}.get(axes, 0)
+            partners = columns[first.target], columns[blocks[-1].target]
+            walk = self._sweep_walk(wires, first.controls)
+            self.steps.append(tables.Step(kind, walk, *partners, slots[0]))
+        elif isinstance(first, ir.Phase):
+            turns = [
+                (sum(1 << wires.index(wire) for wire in phase.wires), phase.angle)
+                for phase in cast(Sequence[ir.Phase], sweep)
+            ]
+            slot = self._add_factor(turns, 1 << len(wires))
+            walk, members = self._sweep_walk(wires), self._walk(columns[wire] for wire in wires)
+            self.steps.append(tables.Step(tables.DIAGONAL, walk, slot=slot, members=members))
+        else:
+            matrix = first.matrix
+            assert isinstance(matrix, np.ndarray)
+            walk = self._sweep_walk(wires, first.controls)
+            members = self._walk(columns[wire] for wire in reversed(first.targets))
+            self.steps.append(tables.Step(tables.DENSE, walk, 0, 0, self._matrix_entries, members))
+            # The true inverse keeps the gradient exact for a matrix that is unitary to few digits.
+            self.matrices += [m.ravel() for m in (matrix, np.linalg.inv(matrix), matrix.conj().T)]
+            self._matrix_entries += 3 * matrix.size
+            self.dense_rows = max(self.dense_rows, len(matrix))
+
+    def _add_readout(self, readout: ir.Readout, array: int) -> None:
+        if isinstance(readout, ir.Expectations):
+            index = self._add_words(readout, array)
+            read = tables.READ_WORDS
+            seed = tables.SEED_WORDS if self.undo else tables.SEED_FIRST_WORDS
+        else:
+            if not self.undo:
+                everything = self._walk(self._row_masks(self.row_wires))
+                self.undo.append(tables.Stage(tables.CLEAR_COSTATE, everything))
+            if isinstance(readout, ir.Probabilities):
+                index = self._add_entries(array, readout.wires, 1)
+                read, seed = tables.READ_PROBABILITIES, tables.SEED_PROBABILITIES
+            else:
+                index = self._add_amplitudes(array)
+                read, seed = tables.READ_AMPLITUDES, tables.SEED_AMPLITUDES
+        self.read.append(tables.Stage(read, index))
+        self.undo.append(tables.Stage(seed, index))
+        self.cost += 1 << self.row_bits
+
+    def _add_amplitudes(self, array: int) -> int:
+        return self._add_entries(array, range(self.program.n_wires), 2)
+
+    def _add_entries(self, array: int, wires: Sequence[int], numbers_per_entry: int) -> int:
+        """Add a Readout for an array that is indexed by the values of `wires`."""
+        strides = {wire: numbers_per_entry << bit for bit, wire in enumerate(reversed(wires))}
+        in_rows = [wire for wire in strides if wire not in self.lane_wires]
+        rows = self._walk(1 << self.row_wires.index(wire) for wire in in_rows)
+        entries = self._walk(strides[wire] for wire in in_rows)
+        traced = self._walk(self._row_masks(set(range(self.program.n_wires)) - set(wires)))
+        self.readouts.append(tables.Readout(array, 0, 0, rows, entries, traced, len(self.walks)))
+        self.walks += [
+            sum(strides.get(wire, 0) for bit, wire in enumerate(self.lane_wires) if lane >> bit & 1)
+            for lane in range(self.layout.lanes)
+        ]
+        return len(self.readouts) - 1
+
+    def _add_words(self, readout: ir.Expectations, array: int) -> int:
+        lane_bits = len(self.lane_wires)
+        masks = {wire: 1 << bit for bit, wire in enumerate(self.lane_wires + self.row_wires)}
+        groups: dict[tuple[int, int, int], list[tables.Word]] = defaultdict(list)
+        for output, terms in enumerate(readout.sums):
+            for weight, word in terms:
+                flips = sum(masks[wire] for wire, letter in word if letter != "Z")
+                signs = sum(masks[wire] for wire, letter in word if letter != "X")
+                n_ys = (flips & signs).bit_count()
+                key = *divmod(flips, 1 << lane_bits), n_ys % 2
+                signed = -weight if n_ys & 2 else weight
+                groups[key].append(tables.Word(*divmod(signs, 1 << lane_bits), output, signed))
+        first_group = len(self.groups)
+        for key, words in sorted(groups.items()):
+            self.groups.append(tables.Group(*key, len(self.words), len(self.words) + len(words)))
+            self.words += words
+            self.cost += (tables.CHUNK + len(words)) << self.row_bits - tables.CHUNK_BITS
+        self.readouts.append(tables.Readout(array, first_group, len(self.groups)))
+        return len(self.readouts) - 1

@@ -1,0 +1,270 @@
+"""The records that Python hands to the kernels. Every field is eight bytes.
+
+The state is stored as rows. A row is one complex number per SIMD lane, and the lanes are either
+samples of the batch or the values of a few wires. Each jet component is a plane of such rows.
+
+A *walk* lists the rows of an affine subspace, whose index bits combine by XOR. It is stored in
+`Setup.walks` as the count, the first row, and the steps: step j leads from the row before each
+position with j trailing zeros to that position's row.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple, get_type_hints
+
+import numpy as np
+
+# Addresses. Reals and Complexes have the precision of the state.
+Integers = Annotated[int, "integers"]
+Reals = Annotated[int, "reals"]
+Complexes = Annotated[int, "complexes"]
+Doubles = Annotated[int, "doubles"]
+RealLanes = Annotated[int, "real lanes"]
+ComplexLanes = Annotated[int, "complex lanes"]
+DoubleLanes = Annotated[int, "double lanes"]
+
+CHUNK_BITS = 4
+CHUNK = 1 << CHUNK_BITS
+"""Pauli words are measured on this many rows at a time. A smaller state is padded with wires."""
+
+
+class Term(NamedTuple):
+    """One input entry's share of an angle."""
+
+    source: int
+    entry: int
+    weight: float
+
+
+class Turn(NamedTuple):
+    axis: int
+    """0, 1 or 2 for X, Y or Z. In a diagonal: which bits of the table's index the Zs are on."""
+    offset: float
+    first_term: int
+    last_term: int
+
+
+class Factor(NamedTuple):
+    """The turns that make one 2x2 matrix or one table of phases."""
+
+    phases: int
+    """The length of the table, or 0 for a matrix."""
+    slot: int
+    """Where its numbers are, in `Worker.coefficients` and `Worker.overlaps`."""
+    first_turn: int
+    last_turn: int
+    sources: int
+    """The inputs that it depends on, as a sum of `source_bit`s."""
+
+
+def source_bit(source: int) -> int:
+    return 1 << min(source, 62)
+
+
+BLOCK_SLOTS = 3
+
+# Kinds of Step. ONE and TWO apply that many 2x2 matrices; the _X and _Y kinds are for matrices that
+# turn about that axis alone, which halves the arithmetic.
+ONE, ONE_X, ONE_Y, TWO, TWO_X, TWO_Y, DIAGONAL, DENSE, EXCHANGE = range(9)
+
+
+class Step(NamedTuple):
+    """One sweep over a tile."""
+
+    kind: int
+    walk: int
+    """The first row of each set of rows that the step mixes."""
+    partner: int = 0
+    """XOR with this gives the row in which the target wire is 1."""
+    second_partner: int = 0
+    slot: int = 0
+    """The Factor's slot. DENSE: the offset in `Setup.matrices`. EXCHANGE: the bit of the lane."""
+    members: int = 0
+    """DIAGONAL and DENSE: a walk with one offset per entry of the table or row of the matrix."""
+
+
+class Pass(NamedTuple):
+    """For each tile: copy it in from the state, run some steps on it, and copy it back."""
+
+    tiles: int
+    """A walk over the state's rows at which tiles start."""
+    state_before: int
+    tile_before: int
+    """Two walks that pair rows of the state with rows of the tile, ahead of the steps."""
+    state_after: int
+    tile_after: int
+    first_step: int
+    last_step: int
+    first_factor: int
+    last_factor: int
+
+
+class Word(NamedTuple):
+    """The Z and Y letters of a Pauli word, whose X and Y letters are its Group's."""
+
+    row_signs: int
+    lane_signs: int
+    output: int
+    weight: float
+
+
+class Group(NamedTuple):
+    """Pauli words that flip the same bits."""
+
+    row_flips: int
+    lane_flips: int
+    imaginary: int
+    """Whether the words have an odd number of Ys."""
+    first_word: int
+    last_word: int
+
+
+class Readout(NamedTuple):
+    """How the state maps to one Array: by Groups, or else by walks."""
+
+    array: int
+    first_group: int = 0
+    last_group: int = 0
+    rows: int = 0
+    entries: int = 0
+    """Two walks that pair rows of the state with entries of the array."""
+    traced: int = 0
+    """A walk over the wires that are summed out."""
+    lane_entries: int = 0
+    """Where `Setup.walks` lists each lane's offset in the array."""
+
+
+# Kinds of Stage. Threads that share a state must all finish one stage before any starts the next.
+(
+    START_AT_ZERO,
+    CLEAR_STATE,
+    LOAD_START,
+    APPLY,
+    READ_WORDS,
+    READ_PROBABILITIES,
+    READ_AMPLITUDES,
+    CLEAR_COSTATE,
+    SEED_FIRST_WORDS,
+    SEED_WORDS,
+    SEED_PROBABILITIES,
+    SEED_AMPLITUDES,
+    UNDO,
+    READ_START_GRADIENT,
+) = range(14)
+
+
+class Stage(NamedTuple):
+    kind: int
+    index: int = 0
+    """Of a Pass, a Readout or a walk."""
+
+
+class Product(NamedTuple):
+    """One term of a product of jets; see `jet_products`."""
+
+    whole: int
+    left: int
+    right: int
+
+
+class Setup(NamedTuple):
+    """What all runs of one plan have in common."""
+
+    stages: Annotated[int, Stage]
+    passes: Annotated[int, Pass]
+    steps: Annotated[int, Step]
+    factors: Annotated[int, Factor]
+    turns: Annotated[int, Turn]
+    terms: Annotated[int, Term]
+    readouts: Annotated[int, Readout]
+    groups: Annotated[int, Group]
+    words: Annotated[int, Word]
+    products: Annotated[int, Product]
+    walks: Integers
+    matrices: Complexes
+    """For each DENSE step: its matrix, the inverse and the adjoint."""
+    lane_signs: DoubleLanes
+    """Lane j of item i is -1 to the parity of i & j."""
+    first_lanes: DoubleLanes
+    """Item i is 1 in its first i lanes and 0 in the rest."""
+    n_products: int
+    jets: int
+    lanes: int
+    spread: int
+    """Whether the lanes hold wires of one sample, and not a sample each."""
+    state_rows: int
+    tile_rows: int
+    tile_stride: int
+    resident: int
+    """Whether each Factor has its own slot, so that it lasts from one group to the next."""
+
+
+class Array(NamedTuple):
+    """An input, an output or a cotangent, laid out as (rows, jets, size)."""
+
+    data: Reals
+    totals: Doubles
+    """Where an input's gradient or a Pauli sum's value is added up."""
+    size: int
+    row_stride: int
+    task_stride: int
+    """Of `totals`, where tasks would otherwise add to the same numbers."""
+
+
+class Worker(NamedTuple):
+    """One task's scratch memory, and the group of samples that it is working on."""
+
+    tile: ComplexLanes
+    cotile: ComplexLanes
+    coefficients: ComplexLanes
+    spare: ComplexLanes
+    spectrum: RealLanes
+    overlaps: DoubleLanes
+    sums: DoubleLanes
+    angle: DoubleLanes
+    quaternion: DoubleLanes
+    lane_rows: Integers
+    """Each lane's sample, counted from `row`. Lanes past the batch's end repeat the last one."""
+    # The kernel fills in the rest.
+    setup: Annotated[int, Setup] = 0
+    arrays: Annotated[int, Array] = 0
+    state: ComplexLanes = 0
+    costate: ComplexLanes = 0
+    task: int = 0
+    share: int = 0
+    shares: int = 0
+    """The tasks that share a state split each stage into this many parts."""
+    row: int = 0
+    live_lanes: int = 0
+    fresh_sources: int = 0
+    """The inputs whose Factors must be built for this group; -1 for all Factors."""
+    final_sources: int = 0
+    """The inputs whose Factors must hand in their gradients after this group; -1 for all."""
+
+
+class Job(NamedTuple):
+    """One launch of the kernel."""
+
+    first_stage: int
+    last_stage: int
+    first_group: int
+    last_group: int
+    next_task: Integers
+    """A counter that starts at 0."""
+    tasks: int
+    team: int
+    """Whether the tasks share each group's state, and do not take groups of their own."""
+    rows: int
+    batched_sources: int
+    setup: Annotated[int, Setup]
+    workers: Annotated[int, Worker]
+    arrays: Annotated[int, Array]
+    states: ComplexLanes
+    costates: ComplexLanes
+    kept: int
+    """Whether `states` has a place for every group, and not one per task or team."""
+
+
+def pack(record: Any, items: Sequence[tuple[Any, ...]]) -> np.ndarray:
+    """Lay records out as the kernels read them."""
+    hints = get_type_hints(record)
+    return np.array(items, [(name, "f8" if hint is float else "i8") for name, hint in hints.items()])

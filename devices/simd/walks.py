@@ -1,0 +1,30 @@
+"""Splits a walk (see tables.py) between tasks."""
+
+from __future__ import annotations
+
+from qtorch.devices.simd.formula import Ptr, Ref, formula, kernel
+from qtorch.devices.simd.values import Index, Memory
+
+
+@kernel
+def share_of(work: Ref, count: int) -> tuple[int, int]:
+    """Return the range of positions that is this task's."""
+    return count * work.share // work.shares, count * (work.share + 1) // work.shares
+
+
+@kernel
+def row_at(walk: Ptr, position: int) -> int:
+    """Step j has been taken an odd number of times if bit j of the position's Gray code is set."""
+    row, code, step = walk[1], position ^ (position >> 1), 2
+    while code:
+        if code & 1:
+            row ^= walk[step]
+        code >>= 1
+        step += 1
+    return row
+
+
+@formula
+def step_after(walk: Memory, position: Index) -> Index:
+    """Return the XOR of the rows at `position` and at the next one."""
+    return walk[(position + 1).trailing_zeros() + 2]

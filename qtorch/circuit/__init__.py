@@ -1,0 +1,1 @@
+"""What users write: circuits, parameters, observables and measurements."""

@@ -1,0 +1,111 @@
+"""Checks of what users pass in, shared by gates, observables and measurements."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch import torch_private
+
+MATRIX_TOLERANCE = 1e-5
+"""Wide enough for a matrix that was computed in float32."""
+
+
+def as_integer(value: Any, what: str) -> int:
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{what} must be an integer; got {value!r}")
+
+
+def as_number(value: Any, what: str) -> float | None:
+    """Return a finite real number as a float, and None for anything that is no real number."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, (float, int, numbers.Real)):
+        return None
+    if not math.isfinite(value):
+        raise ValueError(f"{what} must be finite; got {value}")
+    return float(value)
+
+
+def as_wires(wires: Any, owner: str, n_wires: int | None = None) -> tuple[int, ...]:
+    """Return one wire or several as a tuple of distinct integers."""
+    if isinstance(wires, (set, frozenset)):
+        raise TypeError(f"{owner}: the order of wires matters, so give a list and not a set")
+    if not isinstance(wires, Iterable) or isinstance(wires, str) or getattr(wires, "ndim", 1) == 0:
+        wires = (wires,)
+    result = tuple([w if type(w) is int else as_integer(w, f"{owner}: a wire") for w in wires])
+    if not result:
+        raise ValueError(f"{owner}: needs at least one wire")
+    for wire in result:
+        if n_wires is not None and not 0 <= wire < n_wires:
+            raise ValueError(f"{owner}: wire {wire} is outside this circuit's wires 0..{n_wires - 1}")
+        if wire < 0:
+            raise ValueError(f"{owner}: wire {wire} is negative; wires are numbered from 0")
+    if len(set(result)) < len(result):
+        repeated = next(wire for wire in result if result.count(wire) > 1)
+        raise ValueError(f"{owner}: wire {repeated} is repeated in {result}; wires must differ")
+    return result
+
+
+def _holds_tensor(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(map(_holds_tensor, value))
+    return isinstance(value, Tensor)
+
+
+def as_tensor(value: Any, what: str) -> Tensor:
+    """Return a tensor as it is, and copy an array, a number or nested lists into one."""
+    if isinstance(value, Tensor):
+        if value.layout != torch.strided:
+            raise TypeError(f"{what} must be a dense tensor; got one with layout {value.layout}")
+        return value
+    if _holds_tensor(value):
+        raise TypeError(f"{what} is a list of tensors; join them with torch.stack to keep gradients")
+    try:
+        array = np.array(value, order="C")
+    except ValueError:
+        raise ValueError(f"{what} has rows of different lengths") from None
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"{what} must be a tensor, an array or numbers; got {type(value).__name__}")
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+
+
+def as_matrix(value: Any, n_wires: int, owner: str, rule: str) -> np.ndarray | Tensor:
+    """Check that a matrix is "unitary" or "Hermitian".
+
+    Return a copy as an array, or the tensor itself if torch is following it or may come to.
+    """
+    matrix, size = as_tensor(value, f"{owner}: the matrix"), 1 << n_wires
+    if matrix.shape != (size, size):
+        raise ValueError(
+            f"{owner}: a matrix on {n_wires} wire{'s' * (n_wires > 1)} must have shape "
+            f"({size}, {size}); got {tuple(matrix.shape)}"
+        )
+    array = torch_private.peek(matrix, torch.complex128)
+    if array is not None and array.ndim == 2:
+        if not np.isfinite(array).all():
+            raise ValueError(f"{owner}: the matrix is not {rule}: it holds NaN or infinity")
+        if rule == "unitary":
+            symbol, error = "U^H U - I", np.abs(array.conj().T @ array - np.eye(size)).max()
+            allowed = MATRIX_TOLERANCE
+        else:
+            symbol, error = "M - M^H", np.abs(array - array.conj().T).max()
+            allowed = MATRIX_TOLERANCE * np.abs(array).max()
+        if error > allowed:
+            raise ValueError(
+                f"{owner}: the matrix is not {rule}: {symbol} has an entry of size {error:.2g}"
+            )
+    if isinstance(value, Tensor) and not torch_private.is_constant(matrix):
+        return matrix
+    return np.array(array)

@@ -1,0 +1,1 @@
+"""Circuit -> Program: lowering and fusion. Pure, cached, and free of tensors."""

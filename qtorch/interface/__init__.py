@@ -1,0 +1,1 @@
+"""Makes a simulator differentiable by torch, to any order and under every transform."""

@@ -1,0 +1,148 @@
+"""Derivatives by parameter shift: exact differences of the circuit at shifted angles.
+
+The shifted circuits are one more differentiable call, so a second backward pass shifts them again
+and gets the Hessian, and so on for every order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qtorch.devices import memory
+from qtorch.devices.program import Amplitudes, Readout, Samples
+from qtorch.interface.adjoint import Maybe
+from qtorch.interface.batching import Run
+from qtorch.interface.call import Call
+from qtorch.interface.placement import match_gpu_device
+
+# f'(t) is the sum of weight * (f(t + shift) - f(t - shift)) over these (shift, weight) pairs.
+_ONE_FREQUENCY = ((math.pi / 2, 0.5),)
+_TWO_FREQUENCIES = (
+    (math.pi / 2, (2 + math.sqrt(2)) / 8),
+    (3 * math.pi / 2, -(2 - math.sqrt(2)) / 8),
+)
+
+_BATCH_NUMBERS = 1 << 25
+"""Shifted circuits run as one batch while their inputs and outputs are this many numbers."""
+
+
+def is_smooth(readout: Readout) -> bool:
+    return not isinstance(readout, (Amplitudes, Samples))
+
+
+def _refuse(readout: Readout) -> None:
+    if isinstance(readout, Samples):
+        raise ValueError(
+            "samples have no derivative; differentiate expval, var or probs, which shots estimate "
+            "too, or detach the samples"
+        )
+    if isinstance(readout, Amplitudes):
+        raise ValueError(
+            'parameter shift cannot differentiate state(); use diff_method="adjoint" or "backprop"'
+        )
+
+
+def _jacobians(
+    run: Run, call: Call, inputs: Sequence[Tensor], wanted: Sequence[int]
+) -> list[list[Tensor]]:
+    """Return Jacobians of shape (rows, angles, outputs), on the simulator's device.
+
+    There is one for each smooth readout and, within that, for each wanted input.
+    """
+    task, rule = call.task, call.shift
+    assert rule is not None
+    if task.program.start in wanted:
+        raise ValueError(
+            "parameter shift cannot differentiate the amplitudes of prepare; use "
+            'diff_method="adjoint" or "backprop", without shots'
+        )
+    flags = [flag for source in wanted for flag in rule.half_frequency[source]]
+    pairs = [
+        (angle, *pair)
+        for angle, flag in enumerate(flags)
+        for pair in (_TWO_FREQUENCIES if flag else _ONE_FREQUENCY)
+    ]
+    rows, sizes = task.rows, [call.sizes[source] for source in wanted]
+    per_pair = 2 * rows * (sum(call.sizes) + sum(rule.smooth.output_sizes))
+    chunk = len(pairs)
+    if isinstance(per_pair, int):  # torch.compile may leave it symbolic
+        chunk = max(1, _BATCH_NUMBERS // max(per_pair, 1))
+        held = per_pair * (len(pairs) if torch.is_grad_enabled() else min(chunk, len(pairs)))
+        memory.require(
+            (2 * held + 4 * rows * len(pairs) * sum(rule.smooth.output_sizes)) * task.dtype.itemsize,
+            task.device,
+            f"{2 * rows * len(pairs)} shifted circuits",
+            'diff_method="adjoint" needs none',
+        )
+    values = [call.as_rows(t.to(task.device), n) for t, n in zip(inputs, call.sizes, strict=True)]
+    values[-1] = values[-1] + 1  # another seed, so that shots are independent of the forward call's
+    angles = torch.tensor([pair[0] for pair in pairs], device=task.device)
+    shifts, weights = torch.tensor([p[1:] for p in pairs], dtype=task.dtype, device=task.device).T
+    slopes = []
+    for first in range(0, len(pairs), chunk):
+        part = slice(first, first + chunk)
+        moved = angles[part, None] == torch.arange(len(flags), device=task.device)
+        offsets = torch.cat([moved * shifts[part, None], moved * -shifts[part, None]])
+        count = len(offsets)
+        shifted = list(values)
+        for source, offset in zip(wanted, offsets.split(sizes, 1), strict=True):
+            shifted[source] = shifted[source] + offset
+        shifted = [
+            t if t.numel() == n else t.expand(rows, count, n).reshape(rows * count, 1, n)
+            for t, n in zip(shifted, call.sizes, strict=True)
+        ]
+        smooth = call._replace(task=task._replace(program=rule.smooth)).resized(rows * count, 1)
+        halves = (out.reshape(rows, 2, count // 2, out.shape[-1]) for out in run(smooth, shifted))
+        slopes.append([(half[:, 0] - half[:, 1]) * weights[part, None] for half in halves])
+    jacobians = []
+    for parts in zip(*slopes, strict=True):
+        slope = torch.cat(parts, 1)
+        jacobian = slope.new_zeros(rows, len(flags), slope.shape[-1]).index_add(1, angles, slope)
+        jacobians.append(list(jacobian.split(sizes, 1)))
+    return jacobians
+
+
+def pull(
+    run: Run, call: Call, inputs: Sequence[Tensor], upstream: Maybe, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """Contract the circuit's Jacobian with the upstream gradients."""
+    task, smooth = call.task, []
+    for readout, cotangent in zip(task.program.readouts, upstream, strict=True):
+        if is_smooth(readout):
+            smooth.append(cotangent)
+        elif cotangent is not None:
+            _refuse(readout)
+    sources = [source for source, is_wanted in enumerate(wanted[:-1]) if is_wanted]
+    gradients: list[Tensor | None] = [None] * len(inputs)
+    for cotangent, jacobians in zip(smooth, _jacobians(run, call, inputs, sources), strict=True):
+        if cotangent is None:
+            continue
+        cotangent, *jacobians = match_gpu_device([cotangent, *jacobians])
+        for source, jacobian in zip(sources, jacobians, strict=True):
+            # Not matmul, which autocast would round.
+            term = (jacobian * cotangent.reshape(task.rows, 1, jacobian.shape[-1])).sum(-1)
+            if inputs[source].numel() == call.sizes[source]:
+                term = term.sum(0)
+            term, earlier = term.reshape(inputs[source].shape), gradients[source]
+            gradients[source] = term if earlier is None else earlier + term
+    return gradients
+
+
+def push(run: Run, call: Call, inputs: Sequence[Tensor], tangents: Maybe) -> list[Tensor]:
+    """Contract the circuit's Jacobian with tangents."""
+    for readout in call.task.program.readouts:
+        _refuse(readout)
+    given = {source: t for source, t in enumerate(tangents[:-1]) if t is not None}
+    results = []
+    jacobians = _jacobians(run, call, inputs, list(given))
+    for shape, by_source in zip(call.task.shapes, jacobians, strict=True):
+        terms = []
+        for (source, tangent), jacobian in zip(given.items(), by_source, strict=True):
+            tangent, jacobian = match_gpu_device([tangent, jacobian])
+            terms.append((call.as_rows(tangent, call.sizes[source]).transpose(1, 2) * jacobian).sum(1))
+        results.append(sum(terms[1:], terms[0]).reshape(shape))
+    return results

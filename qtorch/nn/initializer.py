@@ -1,0 +1,64 @@
+"""How a layer's weights start."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qtorch.circuit import storage
+from qtorch.circuit.checks import as_tensor
+
+Init = str | float | Tensor | Callable[[Tensor], Any]
+
+_NAMED: dict[str, Callable[[Tensor], Any]] = {
+    "uniform": partial(nn.init.uniform_, a=0, b=2 * math.pi),
+    "normal": partial(nn.init.normal_, std=0.01),
+    "zeros": nn.init.zeros_,
+}
+
+
+class Initializer:
+    """Copies keep a function, but pickles do not: a stored layer must open without its code."""
+
+    def __init__(self, init: Init) -> None:
+        if isinstance(init, str) and init not in _NAMED:
+            raise ValueError(
+                f"init must be {', '.join(map(repr, _NAMED))}, a number, a tensor or a function; "
+                f"got {init!r}"
+            )
+        is_value = not isinstance(init, str) and not callable(init)
+        self._init: Any = as_tensor(init, "init").detach().to("cpu", copy=True) if is_value else init
+
+    @torch.no_grad()
+    def fill(self, name: str, weight: Tensor) -> None:
+        init = _NAMED[self._init] if isinstance(self._init, str) else self._init
+        if init is None:
+            raise ValueError(
+                f"the function that initialised {name!r} was not stored with this layer; "
+                "fill the weight yourself, as with torch.nn.init"
+            )
+        value = init(weight.zero_()) if callable(init) else init
+        if value is None or value is weight:
+            return
+        value = as_tensor(value, f"init: the value for {name!r}")
+        if value.is_complex():
+            raise TypeError(f"init: the value for {name!r} must be real; got {value.dtype}")
+        if value.ndim and value.shape != weight.shape:
+            raise ValueError(
+                f"init: weight {name!r} has shape {tuple(weight.shape)}; got {tuple(value.shape)}"
+            )
+        weight.copy_(value)
+
+    def __deepcopy__(self, memo: Any) -> Initializer:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return storage.stamped(init=None if callable(self._init) else self._init)
+
+    def __setstate__(self, data: dict[str, Any]) -> None:
+        self._init = storage.opened(data, "QuantumLayer")["init"]

@@ -1,0 +1,157 @@
+"""A circuit as a torch module."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from qtorch.circuit import storage
+from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.measurements import Measurement
+from qtorch.circuit.parameter import Parameter
+from qtorch.nn.initializer import Init, Initializer
+from qtorch.qnode.qnode import QNode
+
+_OWN_ATTRIBUTES = ("_qnode", "_input_names", "_initializers", "_live_names")
+
+
+class QuantumLayer(nn.Module):
+    """A QNode whose Parameters, but for `inputs`, are the module's weights, under their own names.
+
+    `forward` takes the inputs in the order given here, or by name.
+
+    Args:
+        inputs: The Parameter, or Parameters, whose values `forward` takes.
+        init: How weights start: "uniform" (0 to 2 pi), "normal" (mean 0, deviation 0.01), "zeros",
+            a number or a tensor, a function such as `torch.nn.init.normal_` that fills a tensor, or
+            a dictionary with one of these for some weights' names.
+        device, dtype: Of the weights. The other options are QNode's.
+
+    >>> import qtorch as qt
+    >>> x, w = qt.Parameter("x", 2), qt.Parameter("w", 2)
+    >>> circuit = qt.Circuit(2).ry(x[0] + w[0], 0).ry(x[1] + w[1], 1).cx(0, 1)
+    >>> layer = QuantumLayer(circuit, qt.expval([qt.Z(0), qt.Z(1)]), inputs="x")
+    >>> layer
+    QuantumLayer(n_wires=2, gates=3, inputs=[x: (2,)], weights=[w: (2,)], expval([Z(0), Z(1)]))
+    >>> layer(torch.rand(32, 2)).shape
+    torch.Size([32, 2])
+    """
+
+    def __init__(
+        self,
+        circuit: Circuit,
+        measurements: Measurement | Sequence[Measurement],
+        inputs: str | Parameter | Sequence[str | Parameter] | None = None,
+        *,
+        init: Init | Mapping[str, Init] = "uniform",
+        simulator: str = "auto",
+        diff_method: str = "auto",
+        shots: int | None = None,
+        generator: torch.Generator | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self._qnode = QNode(circuit, measurements, simulator, diff_method, shots, generator=generator)
+        parameters = circuit.parameters
+        self._input_names = _input_names(inputs, parameters)
+        weights = [name for name in parameters if name not in self._input_names]
+        inits = init if isinstance(init, Mapping) else dict.fromkeys(weights, init)
+        if unknown := [name for name in inits if name not in weights]:
+            raise ValueError(f"init: there is no weight {unknown[0]!r}; the weights are {weights}")
+        self._initializers = {name: Initializer(inits.get(name, "uniform")) for name in weights}
+        self._live_names: list[str | None] = []
+        if dtype is not None and not dtype.is_floating_point:
+            raise TypeError(f"a QuantumLayer's weights must be real floating point; got {dtype}")
+        for name in weights:
+            if hasattr(self, name):
+                raise ValueError(
+                    f"a weight cannot be named {name!r}, which nn.Module uses; rename the Parameter"
+                )
+            empty = torch.empty(parameters[name].shape, device=device, dtype=dtype)
+            self.register_parameter(name, nn.Parameter(empty))
+        self._adopt_live_tensors(device, dtype)
+        self.reset_parameters()
+
+    def _adopt_live_tensors(self, device: torch.device | str | None, dtype: torch.dtype | None) -> None:
+        """Register the circuit's own tensors, so that they train, move and replicate with the rest.
+
+        A tensor that autograd follows, but that is no nn.Parameter, belongs to the caller.
+        """
+        names: dict[int, str] = {}
+        for tensor in self._qnode._evaluator.live:
+            is_weight = isinstance(tensor, nn.Parameter)
+            if id(tensor) not in names and (is_weight or not tensor.requires_grad):
+                name = f"tensor_{len(names)}"
+                while hasattr(self, name):
+                    name += "_"
+                names[id(tensor)] = name
+                if isinstance(tensor, nn.Parameter):
+                    self.register_parameter(name, tensor)
+                else:
+                    real = dtype or torch.get_default_dtype()
+                    kept = tensor.to(device, real.to_complex() if tensor.is_complex() else real)
+                    self.register_buffer(name, kept)
+            self._live_names.append(names.get(id(tensor)))
+
+    def reset_parameters(self) -> None:
+        """Initialise the weights again."""
+        for name, initializer in self._initializers.items():
+            initializer.fill(name, getattr(self, name))
+
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        expected, evaluator = self._input_names, self._qnode._evaluator
+        given = dict(zip(expected, inputs, strict=False))
+        if named or len(inputs) != len(expected):
+            if len(inputs) > len(expected) or sorted(named) != sorted(expected[len(inputs) :]):
+                raise ValueError(
+                    f"this layer's inputs are {list(expected)}; got {len(inputs)} by position and "
+                    f"{list(named)} by name. QuantumLayer(..., inputs=...) says which they are"
+                )
+            given.update(named)
+        # Looked up on each call: functional_call, parametrizations and replicas swap them.
+        values = [given[name] if name in given else getattr(self, name) for name in evaluator.names]
+        for name, tensor in zip(self._live_names, evaluator.live, strict=True):
+            values.append(tensor if name is None else getattr(self, name))
+        return evaluator.call(values)
+
+    def extra_repr(self) -> str:
+        circuit = self._qnode._arguments["circuit"]
+
+        def shapes(names: Any) -> str:
+            return ", ".join(f"{name}: {circuit.parameters[name].shape}" for name in names)
+
+        parts = [
+            f"n_wires={circuit.n_wires}, gates={len(circuit._instructions)}",
+            f"inputs=[{shapes(self._input_names)}], weights=[{shapes(self._initializers)}]",
+            repr(self._qnode._arguments["measurements"]),
+        ]
+        return ", ".join(parts + self._qnode._options())
+
+    def __getstate__(self) -> dict[str, Any]:
+        module = super().__getstate__()  # type: ignore[no-untyped-call]
+        own = {name.lstrip("_"): module.pop(name) for name in _OWN_ATTRIBUTES}
+        return storage.stamped(module=module, **own)
+
+    def __setstate__(self, data: dict[str, Any]) -> None:
+        data = storage.opened(data, "QuantumLayer")
+        own = {name: data[name.lstrip("_")] for name in _OWN_ATTRIBUTES}
+        super().__setstate__({**data["module"], **own})  # type: ignore[no-untyped-call]
+
+
+def _input_names(inputs: Any, parameters: Mapping[str, Parameter]) -> tuple[str, ...]:
+    listed = inputs if isinstance(inputs, (list, tuple)) else [] if inputs is None else [inputs]
+    names = tuple(item.name if isinstance(item, Parameter) else item for item in listed)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"inputs: expected a Parameter or its name; got {type(name).__name__}")
+        if name not in parameters:
+            raise ValueError(
+                f"inputs: there is no Parameter {name!r}; this circuit's are {list(parameters)}"
+            )
+        if names.count(name) > 1:
+            raise ValueError(f"inputs: Parameter {name!r} is repeated")
+    return names

@@ -1,0 +1,1 @@
+"""Binds tensors to a circuit: shapes, batches, dtypes and the choice of simulator."""

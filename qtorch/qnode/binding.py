@@ -1,0 +1,152 @@
+"""Checks a call's tensors, and turns them into a program's inputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch import torch_private
+from qtorch.circuit.blueprint import Key
+from qtorch.circuit.checks import as_tensor
+from qtorch.compiler.compile import Source
+from qtorch.devices import memory
+
+NORM_TOLERANCE = 1e-4
+
+
+class Slot(NamedTuple):
+    """One tensor of a call: a Parameter's value, or a live tensor."""
+
+    label: str
+    shape: tuple[int, ...]
+    """What follows the batch dimensions."""
+    may_be_complex: bool = False
+
+
+class Extent(NamedTuple):
+    """What a call's tensors have in common."""
+
+    batch: tuple[int, ...]
+    dtype: torch.dtype
+    """The precision to simulate in."""
+    result_dtype: torch.dtype
+
+
+def gather_values(names: Sequence[str], values: Mapping[str, Any]) -> list[Any]:
+    """Return the values in the order of `names`, of which they must be all and only."""
+    try:
+        if len(values) == len(names):
+            return [values[name] for name in names]
+    except KeyError:
+        pass
+    known = f"this circuit's Parameters are {', '.join(map(repr, names))}"
+    problems = [f"there is no Parameter {name!r}" for name in values if name not in names]
+    problems += [f"Parameter {name!r} has no value" for name in names if name not in values]
+    raise ValueError("; ".join([*problems, known if names else "this circuit has none"]))
+
+
+def to_tensors(slots: Sequence[Slot], values: Sequence[Any]) -> tuple[list[Tensor], tuple[int, ...]]:
+    """Return tensors, and the places of those that were plain numbers and so have no precision."""
+    tensors = [as_tensor(v, f"the value of {s.label}") for s, v in zip(slots, values, strict=True)]
+    weak = tuple(i for i, value in enumerate(values) if not isinstance(value, (Tensor, np.ndarray)))
+    return tensors, weak
+
+
+def find_extent(slots: Sequence[Slot], tensors: Sequence[Tensor], weak: Sequence[int]) -> Extent:
+    batch: tuple[int, ...] = ()
+    batched: list[tuple[str, tuple[int, ...]]] = []
+    dtypes = set()
+    for index, (slot, tensor) in enumerate(zip(slots, tensors, strict=True)):
+        shape, split = tuple(tensor.shape), tensor.ndim - len(slot.shape)
+        if split < 0 or shape[split:] != slot.shape:
+            raise ValueError(
+                f"{slot.label} has shape {slot.shape}, so its value must end in {slot.shape}; "
+                f"got {shape}"
+            )
+        if tensor.is_complex() and not slot.may_be_complex:
+            raise TypeError(f"the value of {slot.label} must be real; got {tensor.dtype}")
+        if tensor.layout != torch.strided:
+            as_tensor(tensor, f"the value of {slot.label}")
+        if index not in weak:
+            dtypes.add(tensor.dtype)
+        if split and shape[:split] != batch:
+            batched.append((slot.label, shape[:split]))
+            # By hand, because torch.broadcast_shapes takes half a second to import SymPy.
+            sizes = list(zip_longest(reversed(batch), reversed(shape[:split]), fillvalue=1))
+            if any(a != b and a != 1 and b != 1 for a, b in sizes):
+                listed = ", ".join(f"{label} has batch shape {dims}" for label, dims in batched)
+                raise ValueError(f"the batches do not broadcast: {listed}")
+            batch = tuple(b if a == 1 else a for a, b in reversed(sizes))
+    result = functools.reduce(torch.promote_types, dtypes) if dtypes else torch.float64
+    if not (result.is_floating_point or result.is_complex):
+        result = torch.get_default_dtype()
+    result = result.to_real()
+    return Extent(batch, torch.promote_types(result, torch.float32), result)
+
+
+def _to_pairs(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.to(dtype.to_complex()).resolve_conj())
+    tensor = tensor.to(dtype)
+    return torch.stack([tensor, torch.zeros_like(tensor)], -1)
+
+
+def _start_state(amplitudes: Tensor, dtype: torch.dtype, normalize: bool) -> Tensor:
+    given, pairs = amplitudes.dtype, _to_pairs(amplitudes, dtype)
+    if normalize:  # scaled first, so that squares neither overflow nor vanish
+        largest = pairs.detach().abs().amax((-2, -1), keepdim=True)
+        known = torch_private.peek(largest, torch.float64)
+        if known is not None and (known == 0).any():
+            raise ValueError("prepare: cannot normalize amplitudes that are all zero")
+        pairs = pairs / largest
+        return pairs / (pairs * pairs).sum((-2, -1), keepdim=True).sqrt()
+    norms = torch_private.peek(pairs.detach().square().sum((-2, -1)).sqrt(), torch.float64)
+    tolerance = max(NORM_TOLERANCE, torch.finfo(given).eps if given.is_floating_point else 0)
+    if norms is not None and (wrong := norms[np.abs(norms - 1) > tolerance]).size:
+        raise ValueError(
+            f"prepare: the amplitudes must have norm 1; got {wrong[0]:.6g}. "
+            "Pass normalize=True to have them scaled"
+        )
+    return pairs
+
+
+def spread(tensor: Tensor, own_dims: int, batch: tuple[int, ...]) -> Tensor:
+    """Give a tensor the whole batch shape, unless it has one row, which all rows then share."""
+    split = tensor.ndim - own_dims
+    if tensor.shape[:split].numel() == 1 or tensor.shape[:split] == batch:
+        return tensor
+    return tensor.expand(*batch, *tensor.shape[split:])
+
+
+def make_inputs(
+    sources: Sequence[Source],
+    tensors: Mapping[Key, Tensor],
+    slots: Mapping[Key, Slot],
+    extent: Extent,
+    normalize: bool,
+) -> list[Tensor]:
+    inputs = []
+    for source in sources:
+        tensor = tensors[source.keys[0]]
+        if source.kind == "parameter":
+            tensor, own_dims = tensor.to(extent.dtype), len(slots[source.keys[0]].shape)
+        elif source.kind == "angles":
+            angles = [tensors[key] for key in source.keys]
+            if any(angle.shape != tensor.shape or angle.dtype != tensor.dtype for angle in angles):
+                angles = list(torch.broadcast_tensors(*[angle.to(extent.dtype) for angle in angles]))
+            tensor, own_dims = torch.stack(angles, -1).to(extent.dtype), 1
+        elif source.kind == "start":
+            if isinstance(count := tensor.numel(), int):  # torch.compile may leave it symbolic
+                needed = 8 * count * extent.dtype.itemsize
+                memory.require(needed, tensor.device, "prepare's amplitudes", "use fewer of them")
+            tensor, own_dims = _start_state(tensor, extent.dtype, normalize), 2
+        else:
+            tensor, own_dims = _to_pairs(tensor, extent.dtype), 3
+        inputs.append(spread(tensor, own_dims, extent.batch))
+    return inputs

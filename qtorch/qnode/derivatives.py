@@ -1,0 +1,138 @@
+"""Whole Jacobians and Hessians, with all directions in one batched call where memory allows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, func
+
+from qtorch.devices import memory
+from qtorch.devices.program import Samples
+from qtorch.interface.placement import match_gpu_device
+from qtorch.qnode import binding
+from qtorch.qnode.evaluator import Evaluator
+
+_COPIES = 24
+"""A bound on how many times torch holds each direction's inputs and outputs at once."""
+
+
+class Restriction:
+    """A QNode as a function of one Parameter, of which each row of the batch has its own copy.
+
+    Rows do not affect each other, so one direction serves them all.
+    """
+
+    def __init__(self, evaluator: Evaluator, wrt: str, values: Mapping[str, Any]) -> None:
+        names = evaluator.names
+        if not isinstance(wrt, str):
+            raise TypeError(f"name the Parameter to differentiate by; got {type(wrt).__name__}")
+        if wrt not in names:
+            raise ValueError(f"there is no Parameter {wrt!r} to differentiate by, only {list(names)}")
+        if any(isinstance(output.readout, Samples) for output in evaluator.outputs):
+            raise ValueError("samples have no derivative; differentiate expval, var or probs")
+        given = [*binding.gather_values(names, values), *evaluator.live]
+        tensors, weak = binding.to_tensors(evaluator.slots, given)
+        self.batch, dtype, self._result_dtype = binding.find_extent(evaluator.slots, tensors, weak)
+        self._tensors = [
+            tensor.to(dtype.to_complex() if tensor.is_complex() else dtype)
+            for tensor in match_gpu_device(tensors)
+        ]
+        self._evaluator, self._place = evaluator, names.index(wrt)
+        self.shape = evaluator.slots[self._place].shape
+        self.size = math.prod(self.shape)
+        if self._tensors[self._place].is_complex():
+            raise TypeError(f"the value of Parameter {wrt!r} must be real to differentiate by it")
+        point = self._tensors[self._place].expand((*self.batch, *self.shape))
+        self.point = point.reshape(*self.batch, self.size).clone()
+        program = evaluator.compiled.program
+        self._numbers = math.prod(self.batch) * (sum(program.input_sizes + program.output_sizes) + self.size)
+        self._output_shapes: dict[int, tuple[tuple[int, ...], bool]] = {}
+
+    def output(self, index: int) -> Callable[[Tensor], Tensor]:
+        """Return one measurement as a function from (*batch, size) to real (*batch, outputs)."""
+
+        def function(point: Tensor) -> Tensor:
+            tensors = list(self._tensors)
+            tensors[self._place] = point.reshape((*self.batch, *self.shape))
+            result: Tensor = self._evaluator.evaluate(tensors)[index]
+            shape = tuple(result.shape[len(self.batch) :])
+            self._output_shapes[index] = shape, result.is_complex()
+            if result.is_complex():
+                return torch.view_as_real(result).reshape(*self.batch, 2 * math.prod(shape))
+            return result.reshape(*self.batch, math.prod(shape))
+
+        return function
+
+    def along_each(
+        self, function: Callable[[Tensor], Tensor], count: int, size: int, inner: int = 1
+    ) -> Tensor:
+        """Stack function(unit vector), of `size` numbers per row, for the `count` unit vectors.
+
+        `function` itself maps over `inner` directions.
+        """
+        like, itemsize = self.point, self.point.itemsize
+        needed = 2 * math.prod(self.batch) * count * size * itemsize
+        memory.require(needed, like.device, "these derivatives", "use a smaller batch")
+        per_direction = _COPIES * inner * self._numbers * itemsize
+        chunk = max(count, 1)
+        if count * per_direction > memory.ALWAYS_FITS:
+            chunk = max(1, (memory.free_bytes(like.device) - needed) // (2 * per_direction))
+        parts: list[Tensor] = []
+        first, indices = 0, torch.arange(count, device=like.device)
+        while first < count or not parts:
+            units = (indices[first : first + chunk, None] == indices).to(like.dtype)
+            try:
+                spread = func.vmap(lambda u: function(u.expand(*self.batch, -1)), randomness="same")
+                parts.append(spread(units))
+                first += chunk
+            except memory.InsufficientMemoryError:  # only the simulator knows what its states take
+                if len(units) <= 1:
+                    raise
+                chunk = len(units) // 2
+        return torch.cat(parts).movedim(0, len(self.batch))
+
+    def for_each_output(self, differentiate: Callable[[Any], Tensor], order: int) -> Any:
+        """`differentiate` gives (*batch, outputs) and then `order` axes of the Parameter's size."""
+        results = []
+        for index in range(len(self._evaluator.outputs)):
+            result = differentiate(self.output(index))
+            shape, is_complex = self._output_shapes[index]
+            if is_complex:
+                result = torch.complex(*result.unflatten(len(self.batch), (-1, 2)).unbind(-1 - order))
+            results.append(self.shaped(result, (*shape, *self.shape * order)))
+        return tuple(results) if self._evaluator.several else results[0]
+
+    def shaped(self, result: Tensor, shape: tuple[int, ...]) -> Tensor:
+        result = result.reshape((*self.batch, *shape))
+        return result if result.is_complex() else result.to(self._result_dtype)
+
+
+def jacobian(f: Restriction) -> Any:
+    def differentiate(function: Callable[[Tensor], Tensor]) -> Tensor:
+        value, pull, *_ = func.vjp(function, f.point)
+        n_outputs = value.shape[-1]
+        if n_outputs <= f.size:
+            return f.along_each(lambda unit: pull(unit)[0], n_outputs, f.size)
+
+        def push(unit: Tensor) -> Any:
+            return func.jvp(function, (f.point,), (unit,))[1]
+
+        return f.along_each(push, f.size, n_outputs).transpose(-1, -2)
+
+    return f.for_each_output(differentiate, 1)
+
+
+def hessian(f: Restriction) -> Any:
+    def differentiate(function: Callable[[Tensor], Tensor]) -> Tensor:
+        def of_output(unit: Tensor) -> Tensor:
+            _, pull, *_ = func.vjp(lambda point: func.vjp(function, point)[1](unit)[0], f.point)
+            return f.along_each(lambda direction: pull(direction)[0], f.size, f.size)
+
+        with torch.no_grad():
+            n_outputs = function(f.point).shape[-1]
+        return f.along_each(of_output, n_outputs, f.size**2, inner=f.size)
+
+    return f.for_each_output(differentiate, 2)

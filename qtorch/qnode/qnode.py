@@ -1,0 +1,120 @@
+"""A circuit and its measurements, as a differentiable function."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtorch.circuit import storage
+from qtorch.circuit.checks import as_integer
+from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.measurements import Measurement
+from qtorch.qnode import derivatives
+from qtorch.qnode.binding import gather_values
+from qtorch.qnode.evaluator import Evaluator
+
+
+class QNode:
+    """Calls a circuit with a value for each Parameter, by name, and returns its measurements.
+
+    Dimensions in front of a Parameter's shape are batch dimensions, and they broadcast. Results
+    have the precision and the device of the values, and are differentiable to every order. A tuple
+    of measurements gives a tuple. Gates added to the circuit later do not change the QNode.
+
+    Args:
+        simulator: "simd" (CPU), "torch" (any device), or "auto": "simd" for values on the CPU.
+        diff_method: "adjoint", "parameter-shift", "backprop", or "auto": adjoint where it applies.
+        shots: Estimate results from this many shots. None gives exact results.
+        generator: Where shots get their randomness, if not from torch's default generator.
+
+    >>> import qtorch as qt
+    >>> t = qt.Parameter("t")
+    >>> f = QNode(qt.Circuit(1).rx(t, 0), qt.expval(qt.Z(0)))
+    >>> f(t=torch.tensor([0.0, 0.3]))
+    tensor([1.0000, 0.9553])
+    """
+
+    def __init__(
+        self,
+        circuit: Circuit,
+        measurements: Measurement | Sequence[Measurement],
+        simulator: str = "auto",
+        diff_method: str = "auto",
+        shots: int | None = None,
+        *,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        if not isinstance(circuit, Circuit):
+            raise TypeError(f"expected a Circuit; got {type(circuit).__name__}")
+        several = isinstance(measurements, Sequence)
+        listed = tuple(measurements) if isinstance(measurements, Sequence) else (measurements,)
+        for measurement in listed:
+            if not isinstance(measurement, Measurement):
+                raise TypeError(
+                    "expected a measurement such as expval(Z(0)), or a tuple of them; "
+                    f"got {type(measurement).__name__}"
+                )
+        if not listed:
+            raise ValueError("expected at least one measurement")
+        if generator is not None and not isinstance(generator, torch.Generator):
+            raise TypeError(f"generator must be a torch.Generator; got {type(generator).__name__}")
+        shots = None if shots is None else as_integer(shots, "shots")
+        self._arguments: dict[str, Any] = {
+            "circuit": copy.copy(circuit),
+            "measurements": listed if several else listed[0],
+            "simulator": simulator,
+            "diff_method": diff_method,
+            "shots": shots,
+            "generator": generator,
+        }
+        self._evaluator = Evaluator(circuit, listed, several, simulator, diff_method, shots, generator)
+
+    def __call__(self, /, *positional: Any, **values: Any) -> Any:
+        evaluator = self._evaluator
+        if positional:
+            example = ", ".join(f"{name}=..." for name in evaluator.names)
+            raise TypeError(f"a QNode takes its values by name, as in f({example})")
+        return evaluator.call([*gather_values(evaluator.names, values), *evaluator.live])
+
+    def jacobian(self, wrt: str, /, **values: Any) -> Any:
+        """Return each output's derivative by the Parameter `wrt`, for each row of the batch.
+
+        The shape is the batch shape, then the output's, then the Parameter's.
+
+        >>> import qtorch as qt
+        >>> w = qt.Parameter("w", 2)
+        >>> f = QNode(qt.Circuit(1).rx(w[0] + 2 * w[1], 0), qt.expval(qt.Z(0)))
+        >>> f.jacobian("w", w=torch.tensor([0.3, 0.0]))
+        tensor([-0.2955, -0.5910])
+        """
+        return derivatives.jacobian(derivatives.Restriction(self._evaluator, wrt, values))
+
+    def hessian(self, wrt: str, /, **values: Any) -> Any:
+        """Return each output's second derivatives by the Parameter `wrt`, for each row of the batch.
+
+        The shape is the batch shape, then the output's, then the Parameter's twice.
+
+        >>> import qtorch as qt
+        >>> f = QNode(qt.Circuit(1).rx(qt.Parameter("t"), 0), qt.expval(qt.Z(0)))
+        >>> f.hessian("t", t=torch.tensor(0.3))
+        tensor(-0.9553)
+        """
+        return derivatives.hessian(derivatives.Restriction(self._evaluator, wrt, values))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return storage.stamped(arguments=self._arguments)
+
+    def __setstate__(self, data: dict[str, Any]) -> None:
+        QNode.__init__(self, **storage.opened(data, "QNode")["arguments"])
+
+    def _options(self) -> list[str]:
+        chosen = ((name, self._arguments[name]) for name in ("simulator", "diff_method", "shots"))
+        return [f"{name}={value!r}" for name, value in chosen if value not in ("auto", None)]
+
+    def __repr__(self) -> str:
+        parts = [repr(self._arguments[name]) for name in ("circuit", "measurements")]
+        return f"QNode({', '.join(parts + self._options())})"

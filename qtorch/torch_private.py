@@ -1,0 +1,106 @@
+"""Every use of a private part of torch. tests/test_torch_private.py pins what each one does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_functorch = torch._C._functorch
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_LEGACY_LEVELS = 64
+
+is_legacy_batched = _functorch.is_legacy_batchedtensor
+"""Whether a tensor is batched by `vectorize=True` or `is_grads_batched=True`."""
+
+_is_wrapped = _functorch.is_functorch_wrapped_tensor
+
+
+def is_transformed(tensors: Sequence[Tensor]) -> bool:
+    """Whether forward mode or a `torch.func` transform is active, or made one of these tensors."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or any(map(_is_wrapped, tensors))
+    )
+
+
+def have_memory(tensors: Sequence[Tensor]) -> bool:
+    """Whether these are ordinary tensors, and nothing is tracing or faking torch's operations."""
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta:
+            return False
+    return torch._C._len_torch_dispatch_stack() == 0
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether reverse or forward mode follows this tensor, at any level of `torch.func`."""
+    while _is_wrapped(tensor):
+        if _functorch.is_gradtrackingtensor(tensor) and _has_derivative(tensor):
+            return True
+        tensor = _functorch.get_unwrapped(tensor)
+    return _has_derivative(tensor)
+
+
+def _has_derivative(tensor: Tensor) -> bool:
+    return tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_constant(tensor: Tensor) -> bool:
+    """Whether a copy of the tensor's numbers loses nothing that torch knows about it."""
+    return (
+        type(tensor) is Tensor
+        and have_memory([tensor])
+        and not _is_wrapped(tensor)
+        and not _has_derivative(tensor)
+    )
+
+
+def peek(tensor: Tensor, dtype: torch.dtype) -> Any:
+    """Return the numbers under any `torch.func` wrappers as a NumPy array, or None if it has none.
+
+    This is for checks. `vmap` adds axes of its own to the array, wherever it likes.
+    """
+    while _is_wrapped(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    if not have_memory([tensor]):
+        return None
+    with torch._C._DisableFuncTorch():
+        return tensor.detach().to("cpu", dtype).numpy(force=True)
+
+
+def forward_mode_enabled() -> AbstractContextManager[None]:
+    """torch turns forward mode off inside `jvp`, which makes jacfwd(jacfwd(f)) silently wrong."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def legacy_level(tensor: Tensor) -> int:
+    """Return one of the levels at which a legacy-batched tensor is batched."""
+    for level in range(1, _LEGACY_LEVELS):
+        if remove_legacy_batch(tensor, level) is not None:
+            return level
+    raise NotImplementedError("qtorch cannot differentiate an empty batch of vectorized gradients")
+
+
+def remove_legacy_batch(tensor: Tensor, level: int) -> Tensor | None:
+    """Return the tensor with that level's batch as its first axis, or None if it has none."""
+    if not is_legacy_batched(tensor):
+        return None
+    exposed: Tensor = torch._remove_batch_dim(tensor, level, 0, 0)  # no such level: 0 copies
+    return exposed if exposed.shape[0] else None
+
+
+def add_legacy_batch(tensor: Tensor, level: int) -> Tensor:
+    return torch._add_batch_dim(tensor, 0, level)
+
+
+def is_tracing() -> bool:
+    """Whether torch's operations are being recorded in a graph, as by `torch.compile`."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )

@@ -1,0 +1,166 @@
+"""What every simulator must do, judged by plain autograd on textbook matrices."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import twin
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from twin import RandomCircuit, close, derivatives, random
+
+import qtorch as qt
+from qtorch.circuit.gates import GATES
+
+seeds = st.integers(0, 2**31)
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_each_gate_has_its_textbook_matrix_and_derivatives(simulator, name):
+    gate = GATES[name]
+    n_wires = len(gate.wires) + 1
+    wires = torch.randperm(n_wires)[1:].tolist()
+    basis = torch.eye(2**n_wires, dtype=torch.complex128)
+    t = qt.Parameter("t", 3)
+    circuit = qt.Circuit(n_wires).declare(t).prepare(basis)
+    getattr(circuit, name)(*t[: len(gate.angles)], *wires)
+    f = qt.QNode(circuit, qt.state(), simulator)
+    order = 2 if gate.angles else 0
+    leaves = [random(3)]
+    close(
+        derivatives(lambda t: f(t=t), leaves, order),
+        derivatives(lambda t: twin.apply_gate(basis, name, t, wires), leaves, order),
+        1e-12,
+    )
+
+
+@given(word=st.text("IXYZ", min_size=1, max_size=7), seed=seeds)
+@settings(max_examples=80)
+def test_pauli_rot(simulator, word, seed):
+    torch.manual_seed(seed)
+    wires, start = torch.randperm(7)[: len(word)].tolist(), torch.randn(128, dtype=torch.complex128)
+    start /= start.norm()
+    circuit = qt.Circuit(7).prepare(start).pauli_rot(0.7, word, wires)
+    expected = twin.apply_gate(start, "pauli_rot", [0.7], wires, word)
+    close(qt.QNode(circuit, qt.state(), simulator)(), expected, 1e-12)
+
+
+@given(
+    n_wires=st.integers(1, 9),
+    batch=st.sampled_from([(), (1,), (3,), (8,), (19,), (2, 3)]),
+    with_state=st.booleans(),
+    seed=seeds,
+)
+def test_random_circuits_to_second_order(simulator, n_wires, batch, with_state, seed):
+    torch.manual_seed(seed)
+    case = RandomCircuit(n_wires, 20, seed)
+    f = qt.QNode(case.circuit(), case.measurements(with_state), simulator)
+    leaves = random(*batch, 2), random(3)
+    expected = derivatives(lambda x, w: case.outputs(x, w, None, with_state), leaves, 2)
+    close(derivatives(lambda x, w: f(x=x, w=w), leaves, 2), expected)
+    close(derivatives(lambda x, w: f(x=x, w=w), leaves, 1), expected[:2])
+
+
+@given(n_wires=st.integers(1, 8), batch=st.sampled_from([(), (2,)]), seed=seeds)
+@settings(max_examples=8)
+def test_orders_one_to_four(simulator, n_wires, batch, seed):
+    torch.manual_seed(seed)
+    case = RandomCircuit(n_wires, 8, seed)
+    f = qt.QNode(case.circuit(), case.measurements(), simulator)
+    leaves = random(*batch, 2), random(3)
+    expected = derivatives(case.outputs, leaves, 4)
+    close(derivatives(lambda x, w: f(x=x, w=w), leaves, 4), expected, 1e-8)
+
+
+@given(
+    n_wires=st.integers(1, 8),
+    dtype=st.sampled_from([torch.float64, torch.complex128]),
+    batches=st.sampled_from([((), ()), ((5,), ()), ((), (5,)), ((3, 1), (4,))]),
+    seed=seeds,
+)
+@settings(max_examples=15)
+def test_start_amplitudes_are_differentiated(simulator, n_wires, dtype, batches, seed):
+    torch.manual_seed(seed)
+    case = RandomCircuit(n_wires, 10, seed)
+    circuit = case.circuit(start=qt.Parameter("a", 2**n_wires))
+    f = qt.QNode(circuit, case.measurements(), simulator)
+    leaves = random(*batches[0], 2), random(3), random(*batches[1], 2**n_wires, dtype=dtype)
+    expected = derivatives(case.outputs, leaves, 2)
+    close(derivatives(lambda x, w, a: f(x=x, w=w, a=a), leaves, 2), expected)
+
+
+@given(n_wires=st.integers(1, 5), seed=seeds)
+@settings(max_examples=10)
+def test_live_tensors_as_angles(simulator, n_wires, seed):
+    torch.manual_seed(seed)
+    case = RandomCircuit(n_wires, 15, seed)
+
+    def rebuilt(x, w):
+        return qt.QNode(case.circuit(x, w), case.measurements(), simulator)()
+
+    leaves = random(4, 2), random(3)
+    close(derivatives(rebuilt, leaves, 2), derivatives(case.outputs, leaves, 2))
+
+
+@given(n_wires=st.integers(1, 10), rows=st.sampled_from([1, 5, 16, 37]), seed=seeds)
+@settings(max_examples=15)
+def test_float32(simulator, n_wires, rows, seed):
+    torch.manual_seed(seed)
+    case = RandomCircuit(n_wires, 20, seed)
+    f = qt.QNode(case.circuit(), case.measurements(), simulator)
+    leaves = random(rows, 2, dtype=torch.float32), random(3, dtype=torch.float32)
+    actual = derivatives(lambda x, w: f(x=x, w=w), leaves, 1)
+    assert [out.dtype for out in actual[0]] == [torch.float32] * 3 + [torch.complex64]
+    expected = derivatives(lambda x, w: case.outputs(x.double(), w.double()), leaves, 1)
+    close(actual, expected, 2e-4, check_dtype=False)
+
+
+def test_wire_zero_is_the_most_significant_bit(simulator):
+    result = qt.QNode(qt.Circuit(3).x(0), qt.probs([1, 0, 2]), simulator)()
+    assert result.tolist() == [0, 0, 1, 0, 0, 0, 0, 0]
+
+
+def test_a_circuit_without_gates(simulator):
+    state, z = qt.QNode(qt.Circuit(9), (qt.state(), qt.expval(qt.Z(8) + 2)), simulator)()
+    close(state, twin.zero_state(9), 0)
+    assert z == 3
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize(("n_wires", "rows"), [(3, 11), (9, 2)])
+def test_nan_stays_in_its_own_sample(simulator, bad, n_wires, rows):
+    case = RandomCircuit(n_wires, 20, seed=1)
+    f = qt.QNode(case.circuit(), case.measurements(with_state=False), simulator)
+    x, w = random(rows, 2), random(3)
+    spoiled = x.detach().clone()
+    spoiled[-1, 0] = bad
+    spoiled.requires_grad_()
+    clean, dirty = f(x=x, w=w), f(x=spoiled, w=w)
+    assert dirty[0][-1].isnan().all()
+    close([out[:-1] for out in dirty], [out[:-1] for out in clean])
+    (expected,), (actual,) = (
+        torch.autograd.grad(outputs[0].sum(), leaf) for outputs, leaf in ((clean, x), (dirty, spoiled))
+    )
+    close(actual[:-1], expected[:-1])
+    assert actual[-1].isnan().any()
+
+
+def test_angles_of_any_size(simulator):
+    magnitudes = torch.logspace(-20, 20, 161, dtype=torch.float64)
+    t = torch.cat([magnitudes, -magnitudes, torch.arange(-40.0, 40).double() * math.pi / 2])
+    state = qt.QNode(qt.Circuit(1).ry(t, 0), qt.state(), simulator)()
+    close(state.real, torch.stack([(t / 2).cos(), (t / 2).sin()], -1), 1e-15)
+
+
+def test_a_matrix_that_is_unitary_to_few_digits_has_exact_gradients(simulator):
+    matrix = np.array([[0.70711, 0.70711], [0.70711, -0.70711]])
+    t = qt.Parameter("t")
+    circuit = qt.Circuit(1).ry(t, 0).unitary(matrix, 0).rz(t, 0)
+
+    def plain(t):
+        state = twin.apply(twin.apply_gate(twin.zero_state(1), "ry", [t], [0]), matrix, [0])
+        return twin.expval(twin.apply_gate(state, "rz", [t], [0]), [(1.0, {0: "X"})])
+
+    f, leaves = qt.QNode(circuit, qt.expval(qt.X(0)), simulator), [random()]
+    close(derivatives(lambda t: f(t=t), leaves, 2), derivatives(plain, leaves, 2), 1e-13)
