@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -47,7 +47,27 @@ def is_differentiated(tensor: Tensor) -> bool:
 
 
 def _has_derivative(tensor: Tensor) -> bool:
-    return tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None
+    return tensor.requires_grad or has_tangent(tensor)
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return not _functorch.is_batchedtensor(tensor) and unpack_dual(tensor).tangent is not None
+
+
+def unpack_dual(tensor: Tensor) -> Any:
+    """Level 0 is the only one. It is named because a compiled graph enters it unknown to Python."""
+    return forward_ad.unpack_dual(tensor, level=0)
+
+
+@contextmanager
+def dual_level_noticed(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Tell Python of a level of forward mode that a compiled graph has entered."""
+    hidden = forward_ad._current_level < 0 and any(map(has_tangent, tensors))
+    forward_ad._current_level += hidden
+    try:
+        yield
+    finally:
+        forward_ad._current_level -= hidden
 
 
 def is_constant(tensor: Tensor) -> bool:

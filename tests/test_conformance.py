@@ -140,7 +140,8 @@ def test_nan_stays_in_its_own_sample(simulator, bad, n_wires, rows):
     assert dirty[0][-1].isnan().all()
     close([out[:-1] for out in dirty], [out[:-1] for out in clean])
     (expected,), (actual,) = (
-        torch.autograd.grad(outputs[0].sum(), leaf) for outputs, leaf in ((clean, x), (dirty, spoiled))
+        torch.autograd.grad(outputs[0].sum(), leaf)
+        for outputs, leaf in ((clean, x), (dirty, spoiled))
     )
     close(actual[:-1], expected[:-1])
     assert actual[-1].isnan().any()

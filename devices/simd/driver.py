@@ -66,7 +66,9 @@ def run_job(job: Ref) -> None:
                 elif kind == tables.SEED_WORDS or kind == tables.SEED_FIRST_WORDS:
                     readouts.seed_words(work, readout, kind == tables.SEED_FIRST_WORDS)
                 elif kind == tables.READ_PROBABILITIES or kind == tables.SEED_PROBABILITIES:
-                    readouts.transfer_probabilities(work, readout, kind != tables.READ_PROBABILITIES)
+                    readouts.transfer_probabilities(
+                        work, readout, kind != tables.READ_PROBABILITIES
+                    )
                 elif kind == tables.CLEAR_STATE or kind == tables.CLEAR_COSTATE:
                     state = work.state if kind == tables.CLEAR_STATE else work.costate
                     _clear_rows(work, state, setup.walks + index)

@@ -186,7 +186,9 @@ for _operator in (operator.add, operator.getitem, operator.setitem):
 
 def _field_address(context: Any, builder: Any, record: RecordType, base: Any, name: str) -> Any:
     target = context.get_value_type(record.field(name)).as_pointer()
-    return builder.bitcast(builder.gep(base, [INDEX(8 * record.record._fields.index(name))]), target)
+    return builder.bitcast(
+        builder.gep(base, [INDEX(8 * record.record._fields.index(name))]), target
+    )
 
 
 @infer_getattr

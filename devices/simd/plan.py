@@ -51,7 +51,9 @@ class Plan:
         self.slots = builder.slots
         self.spare_rows = max(builder.dense_rows, tables.CHUNK)
         self.table_rows = max((factor.phases for factor in builder.factors), default=0)
-        self.n_sums = max((r.size for r in program.readouts if type(r) is ir.Expectations), default=0)
+        self.n_sums = max(
+            (r.size for r in program.readouts if type(r) is ir.Expectations), default=0
+        )
         self.cost = builder.cost
         """About how many rows one group's forward sweeps visit."""
 
@@ -134,7 +136,9 @@ class _Builder:
         real_wires.sort(key=self._next_use)
         in_rows = program.n_wires - lane_bits
         self.lane_wires = real_wires[in_rows:]
-        self.row_wires = real_wires[:in_rows] + list(range(program.n_wires, self.row_bits + lane_bits))
+        self.row_wires = real_wires[:in_rows] + list(
+            range(program.n_wires, self.row_bits + lane_bits)
+        )
         """The wire on each bit of a row's index, lowest first. Padding wires never wake."""
         self.awake = set() if program.start is None else set(real_wires)
         self.columns: dict[int, int] = {}

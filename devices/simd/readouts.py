@@ -144,7 +144,9 @@ def _scatter_complex(
 
 
 @formula
-def _gather_complex(data: Memory, offsets: Memory, scale: Index, live: Lanes, like: Memory) -> Lanes:
+def _gather_complex(
+    data: Memory, offsets: Memory, scale: Index, live: Lanes, like: Memory
+) -> Lanes:
     real, imag = (gather(data + part, offsets, scale, like) for part in range(2))
     return (real + imag.times_i()) * live.cast(like.item)
 

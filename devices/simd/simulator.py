@@ -38,7 +38,9 @@ class _Arrays:
         task = self.task
         row_size, count = task.jets * size, tensor.numel()
         if tensor.dtype != task.dtype or not tensor.is_cpu:
-            raise TypeError(f"expected {task.dtype} on the CPU; got {tensor.dtype} on {tensor.device}")
+            raise TypeError(
+                f"expected {task.dtype} on the CPU; got {tensor.dtype} on {tensor.device}"
+            )
         if count != row_size and count != task.rows * row_size:
             raise ValueError(f"expected {task.rows} rows of {row_size} numbers; got {count} in all")
         if tensor.is_neg() or not tensor.is_contiguous():
@@ -115,7 +117,9 @@ class SimdSimulator:
         for tensor, size in zip(inputs, program.input_sizes, strict=True):
             arrays.add_given(tensor, size)
         outputs = []
-        for readout, size, shape in zip(program.readouts, program.output_sizes, task.shapes, strict=True):
+        for readout, size, shape in zip(
+            program.readouts, program.output_sizes, task.shapes, strict=True
+        ):
             if math.prod(shape) != task.rows * task.jets * size:
                 raise ValueError(f"shape {shape} does not hold {task.rows} rows of {size} outputs")
             if type(readout) is Expectations:

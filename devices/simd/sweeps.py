@@ -151,7 +151,11 @@ def undo_blocks(
 
 
 def _rotate_dual(
-    planes: Sequence[Memory], row: Index, partner: Index, matrix: Sequence[Pair], old: Sequence[Pair]
+    planes: Sequence[Memory],
+    row: Index,
+    partner: Index,
+    matrix: Sequence[Pair],
+    old: Sequence[Pair],
 ) -> None:
     _store(planes[1], row, partner, _add(_rotate(matrix[0], old[1]), _rotate(matrix[1], old[0])))
     _store(planes[0], row, partner, _rotate(matrix[0], old[0]))

@@ -267,4 +267,6 @@ class Job(NamedTuple):
 def pack(record: Any, items: Sequence[tuple[Any, ...]]) -> np.ndarray:
     """Lay records out as the kernels read them."""
     hints = get_type_hints(record)
-    return np.array(items, [(name, "f8" if hint is float else "i8") for name, hint in hints.items()])
+    return np.array(
+        items, [(name, "f8" if hint is float else "i8") for name, hint in hints.items()]
+    )

@@ -35,7 +35,9 @@ def _unfuse(program: ir.Program) -> tuple[list[_Step], AngleMap]:
     for operation in program.operations:
         if isinstance(operation, ir.Block):
             for axis, angle in operation.turns:
-                steps.append(_Rotation(((operation.target, axis),), operation.controls, len(angles)))
+                steps.append(
+                    _Rotation(((operation.target, axis),), operation.controls, len(angles))
+                )
                 angles.append(angle)
         elif isinstance(operation, ir.Phase):
             steps.append(_Rotation(tuple((wire, "Z") for wire in operation.wires), (), len(angles)))
@@ -94,7 +96,9 @@ def _apply_sum(state: Tensor, terms: Sequence[tuple[float, ir.Word]]) -> Tensor:
 
 def _read(state: Tensor, readout: ir.Readout) -> Tensor:
     if isinstance(readout, ir.Expectations):
-        return torch.stack([_overlap(state, _apply_sum(state, terms)) for terms in readout.sums], -1)
+        return torch.stack(
+            [_overlap(state, _apply_sum(state, terms)) for terms in readout.sums], -1
+        )
     if isinstance(readout, ir.Probabilities):
         density = states.jet_product(states.real_product, state, state)
         return states.split(density, readout.wires).sum(-1)
@@ -200,12 +204,16 @@ class TorchSimulator:
         weights = _as_rows(task, cotangents, program.output_sizes)
         seeds = (_seed(state, *pair) for pair in zip(program.readouts, weights, strict=True))
         costate = sum(seeds, torch.zeros_like(state))
-        by_angle = torch.zeros(task.rows, task.jets, len(phases), dtype=task.dtype, device=task.device)
+        by_angle = torch.zeros(
+            task.rows, task.jets, len(phases), dtype=task.dtype, device=task.device
+        )
         for step in reversed(steps):
             if isinstance(step, _Rotation):
                 velocity = states.apply_word(state, step.word) * -0.5j
                 if step.controls:
-                    velocity = states.where_controlled(step.controls, velocity, torch.zeros_like(state))
+                    velocity = states.where_controlled(
+                        step.controls, velocity, torch.zeros_like(state)
+                    )
                 by_angle[..., step.angle] = _overlap(costate, velocity)
                 del velocity
                 inverse = phases[step.angle].conj()

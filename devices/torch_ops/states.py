@@ -35,7 +35,10 @@ def apply_word(state: Tensor, word: Word) -> Tensor:
 
 def where_controlled(controls: Controls, changed: Tensor, unchanged: Tensor) -> Tensor:
     for wire, bit in controls:
-        halves = [_halves(changed, wire).select(-2, bit), _halves(unchanged, wire).select(-2, 1 - bit)]
+        halves = [
+            _halves(changed, wire).select(-2, bit),
+            _halves(unchanged, wire).select(-2, 1 - bit),
+        ]
         changed = torch.stack(halves[::-1] if bit else halves, -2).reshape(changed.shape)
     return changed
 

@@ -49,7 +49,9 @@ def as_wires(wires: Any, owner: str, n_wires: int | None = None) -> tuple[int, .
         raise ValueError(f"{owner}: needs at least one wire")
     for wire in result:
         if n_wires is not None and not 0 <= wire < n_wires:
-            raise ValueError(f"{owner}: wire {wire} is outside this circuit's wires 0..{n_wires - 1}")
+            raise ValueError(
+                f"{owner}: wire {wire} is outside this circuit's wires 0..{n_wires - 1}"
+            )
         if wire < 0:
             raise ValueError(f"{owner}: wire {wire} is negative; wires are numbered from 0")
     if len(set(result)) < len(result):
@@ -71,7 +73,9 @@ def as_tensor(value: Any, what: str) -> Tensor:
             raise TypeError(f"{what} must be a dense tensor; got one with layout {value.layout}")
         return value
     if _holds_tensor(value):
-        raise TypeError(f"{what} is a list of tensors; join them with torch.stack to keep gradients")
+        raise TypeError(
+            f"{what} is a list of tensors; join them with torch.stack to keep gradients"
+        )
     try:
         array = np.array(value, order="C")
     except ValueError:

@@ -97,7 +97,9 @@ class Circuit:
         """
         wires = as_wires(wires, "unitary", self._n_wires)
         matrix = as_matrix(matrix, len(wires), "unitary", "unitary")
-        detail = self._hold(matrix) if isinstance(matrix, Tensor) else matrix.astype("<c16").tobytes()
+        detail = (
+            self._hold(matrix) if isinstance(matrix, Tensor) else matrix.astype("<c16").tobytes()
+        )
         return self._append("unitary", (), wires, detail)
 
     def _hold(self, tensor: Tensor) -> int:

@@ -26,7 +26,11 @@ class Measurement:
 
     def __setstate__(self, data: dict[str, Any]) -> None:
         data = storage.opened(data, "measurement")
-        self._kind, self._observables, self._wires = data["kind"], data["observables"], data["wires"]
+        self._kind, self._observables, self._wires = (
+            data["kind"],
+            data["observables"],
+            data["wires"],
+        )
 
     def __repr__(self) -> str:
         if isinstance(self._observables, Observable):

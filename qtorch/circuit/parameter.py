@@ -68,6 +68,9 @@ class Expression:
     def __truediv__(self, other: float) -> Expression:
         return self * (1 / self._constant(other))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expression, (self._offset, self._terms)
+
     def __repr__(self) -> str:
         offset, terms = self._affine()
         parts = []
@@ -110,6 +113,9 @@ class Entries(Expression):
 
     def __iter__(self) -> Iterator[Entries]:
         return (self[index] for index in range(len(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Entries, (self._parameter, self._positions)
 
     def __repr__(self) -> str:
         if self.shape:

@@ -101,7 +101,9 @@ def lower_circuit(blueprint: Blueprint, readouts: tuple[Readout, ...], shift: bo
     operations: list[Operation] = []
     for name, angles, wires, detail in blueprint.instructions:
         if isinstance(detail, bytes):
-            operations.append(Dense(wires, np.frombuffer(detail, "<c16").reshape(-1, 1 << len(wires))))
+            operations.append(
+                Dense(wires, np.frombuffer(detail, "<c16").reshape(-1, 1 << len(wires)))
+            )
         elif isinstance(detail, int):
             operations.append(Dense(wires, places[detail][0]))
         else:
@@ -114,10 +116,6 @@ def lower_circuit(blueprint: Blueprint, readouts: tuple[Readout, ...], shift: bo
     sizes = [source.size for source in sources]
     start = next((index for index, source in enumerate(sources) if source.kind == "start"), None)
     if shift:
-        # A source that no gate uses still gets a gradient, of zero, through an angle of its own.
-        for index, source in enumerate(sources):
-            if source.kind == "parameter" and source.size and not any(index in s for s in exposed):
-                resolve((0.0, ((source.keys[0], 0, 0.0),)), False)
         gate_angles = tuple(GateAngles(tuple(a), tuple(flags)) for _, a, flags in exposed.values())
         starts = [] if start is None else [sizes[start]]
         sizes = [len(group.angles) for group in gate_angles] + starts + [SEED_SIZE]

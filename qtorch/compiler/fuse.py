@@ -94,7 +94,9 @@ def fold_cnot_pairs(operations: Iterable[Operation]) -> list[Operation]:
                     and len(phase.wires) < WIDEST_PHASE
                 ):
                     result[on_target.pop(-2)] = None
-                    result[on_target[-1]] = Phase(tuple(sorted((*phase.wires, control))), phase.angle)
+                    result[on_target[-1]] = Phase(
+                        tuple(sorted((*phase.wires, control))), phase.angle
+                    )
                     on_control[-1] = on_target[-1]
                     continue
         for wire in operation.wires:

@@ -46,7 +46,9 @@ def push(run: Run, call: Call, tensors: Sequence[Tensor], tangents: Maybe) -> li
     return [result.narrow(1, task.jets, task.jets).reshape(shape) for result, shape in pairs]
 
 
-def vector_jacobian(run: Run, call: Call, inputs: Sequence[Tensor], upstream: Maybe) -> list[Tensor]:
+def vector_jacobian(
+    run: Run, call: Call, inputs: Sequence[Tensor], upstream: Maybe
+) -> list[Tensor]:
     """The backward pass of a forward call."""
     task = call.task
     cotangents = _or_zeros(upstream, task.shapes, inputs[0])

@@ -127,7 +127,9 @@ def _allocate(
 ) -> list[Tensor]:
     for tensor in tensors:
         if tensor.device != like.device:
-            raise RuntimeError(f"a simulator on {like.device} was given a tensor on {tensor.device}")
+            raise RuntimeError(
+                f"a simulator on {like.device} was given a tensor on {tensor.device}"
+            )
     task = _Handle.call(key, like, rows, jets, gradient).task
     inputs = tensors[: len(task.program.input_sizes)]
     return [like.new_empty(s) for s in ([t.shape for t in inputs] if gradient else task.shapes)]
@@ -142,13 +144,18 @@ def evaluate(
     vector-Jacobian path and the Hessian path bring a simulator's result to that gradient's device.
     """
     task = call.task
-    moved = [tensor if tensor.device == task.device else tensor.to(task.device) for tensor in tensors]
+    moved = [
+        tensor if tensor.device == task.device else tensor.to(task.device) for tensor in tensors
+    ]
     if torch_private.have_memory(tensors):
         results, memo = _simulate(call, moved, keep, memo)
     else:
         like = torch.empty(0, dtype=task.dtype, device=task.device)
         handle = _Handle.of(call, lasting=torch_private.is_tracing())
-        results, memo = _operator(moved, like, handle.key, task.rows, task.jets, call.gradient), None
+        results, memo = (
+            _operator(moved, like, handle.key, task.rows, task.jets, call.gradient),
+            None,
+        )
         if not call.gradient:
             results = [r.reshape(s).clone() for r, s in zip(results, task.shapes, strict=True)]
     if tensors:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from qtorch import torch_private
 from qtorch.interface import adjoint, shift
@@ -46,7 +45,9 @@ class TorchInterface(torch.autograd.Function):
         elif call.shift is not None:
             gradients = shift.pull(run, call, tensors, upstream, ctx.needs_input_grad[1:])
         elif call.gradient:
-            gradients = adjoint.hessian_vector(run, call, tensors, upstream, ctx.needs_input_grad[1:])
+            gradients = adjoint.hessian_vector(
+                run, call, tensors, upstream, ctx.needs_input_grad[1:]
+            )
         else:
             gradients = adjoint.vector_jacobian(run_with_memo, call, tensors, upstream)
         return None, *gradients
@@ -74,13 +75,15 @@ class TransformedTorchInterface(TorchInterface):
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
         push = adjoint.push if ctx.call.shift is None else shift.push
         with torch_private.forward_mode_enabled():
-            primals = [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
+            primals = [torch_private.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
             return tuple(push(run, ctx.call, primals, tangents))
 
     @staticmethod
     def vmap(info: Any, dims: Sequence[Any], call: Call, *tensors: Tensor) -> tuple[Any, Any]:
         mapped = [dim is not None for dim in dims[1:]]
-        fronted = [t if d is None else t.movedim(d, 0) for t, d in zip(tensors, dims[1:], strict=True)]
+        fronted = [
+            t if d is None else t.movedim(d, 0) for t, d in zip(tensors, dims[1:], strict=True)
+        ]
         results = run_mapped(run, call, fronted, mapped, info.batch_size)
         return tuple(results), (0,) * len(results)
 

@@ -73,7 +73,8 @@ def _jacobians(
         chunk = max(1, _BATCH_NUMBERS // max(per_pair, 1))
         held = per_pair * (len(pairs) if torch.is_grad_enabled() else min(chunk, len(pairs)))
         memory.require(
-            (2 * held + 4 * rows * len(pairs) * sum(rule.smooth.output_sizes)) * task.dtype.itemsize,
+            (2 * held + 4 * rows * len(pairs) * sum(rule.smooth.output_sizes))
+            * task.dtype.itemsize,
             task.device,
             f"{2 * rows * len(pairs)} shifted circuits",
             'diff_method="adjoint" needs none',
@@ -143,6 +144,8 @@ def push(run: Run, call: Call, inputs: Sequence[Tensor], tangents: Maybe) -> lis
         terms = []
         for (source, tangent), jacobian in zip(given.items(), by_source, strict=True):
             tangent, jacobian = match_gpu_device([tangent, jacobian])
-            terms.append((call.as_rows(tangent, call.sizes[source]).transpose(1, 2) * jacobian).sum(1))
+            terms.append(
+                (call.as_rows(tangent, call.sizes[source]).transpose(1, 2) * jacobian).sum(1)
+            )
         results.append(sum(terms[1:], terms[0]).reshape(shape))
     return results

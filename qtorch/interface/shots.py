@@ -101,7 +101,9 @@ class Sampler:
                 tally = self._draw(task._replace(program=rotated), inputs, rows, random)
                 self._estimate(program, basis, tally, [out[rows] for out in outputs], random)
         pairs = zip(outputs, task.shapes, strict=True)
-        return [torch.tensor(o.reshape(s), dtype=task.dtype, device=task.device) for o, s in pairs], None
+        return [
+            torch.tensor(o.reshape(s), dtype=task.dtype, device=task.device) for o, s in pairs
+        ], None
 
     def _draw(
         self, task: Task, inputs: Sequence[Tensor], rows: slice, random: np.random.Generator

@@ -32,7 +32,9 @@ class Initializer:
                 f"got {init!r}"
             )
         is_value = not isinstance(init, str) and not callable(init)
-        self._init: Any = as_tensor(init, "init").detach().to("cpu", copy=True) if is_value else init
+        self._init: Any = (
+            as_tensor(init, "init").detach().to("cpu", copy=True) if is_value else init
+        )
 
     @torch.no_grad()
     def fill(self, name: str, weight: Tensor) -> None:

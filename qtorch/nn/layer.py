@@ -55,7 +55,9 @@ class QuantumLayer(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self._qnode = QNode(circuit, measurements, simulator, diff_method, shots, generator=generator)
+        self._qnode = QNode(
+            circuit, measurements, simulator, diff_method, shots, generator=generator
+        )
         parameters = circuit.parameters
         self._input_names = _input_names(inputs, parameters)
         weights = [name for name in parameters if name not in self._input_names]
@@ -76,7 +78,9 @@ class QuantumLayer(nn.Module):
         self._adopt_live_tensors(device, dtype)
         self.reset_parameters()
 
-    def _adopt_live_tensors(self, device: torch.device | str | None, dtype: torch.dtype | None) -> None:
+    def _adopt_live_tensors(
+        self, device: torch.device | str | None, dtype: torch.dtype | None
+    ) -> None:
         """Register the circuit's own tensors, so that they train, move and replicate with the rest.
 
         A tensor that autograd follows, but that is no nn.Parameter, belongs to the caller.

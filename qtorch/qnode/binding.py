@@ -51,7 +51,9 @@ def gather_values(names: Sequence[str], values: Mapping[str, Any]) -> list[Any]:
     raise ValueError("; ".join([*problems, known if names else "this circuit has none"]))
 
 
-def to_tensors(slots: Sequence[Slot], values: Sequence[Any]) -> tuple[list[Tensor], tuple[int, ...]]:
+def to_tensors(
+    slots: Sequence[Slot], values: Sequence[Any]
+) -> tuple[list[Tensor], tuple[int, ...]]:
     """Return tensors, and the places of those that were plain numbers and so have no precision."""
     tensors = [as_tensor(v, f"the value of {s.label}") for s, v in zip(slots, values, strict=True)]
     weak = tuple(i for i, value in enumerate(values) if not isinstance(value, (Tensor, np.ndarray)))
@@ -139,7 +141,9 @@ def make_inputs(
         elif source.kind == "angles":
             angles = [tensors[key] for key in source.keys]
             if any(angle.shape != tensor.shape or angle.dtype != tensor.dtype for angle in angles):
-                angles = list(torch.broadcast_tensors(*[angle.to(extent.dtype) for angle in angles]))
+                angles = list(
+                    torch.broadcast_tensors(*[angle.to(extent.dtype) for angle in angles])
+                )
             tensor, own_dims = torch.stack(angles, -1).to(extent.dtype), 1
         elif source.kind == "start":
             if isinstance(count := tensor.numel(), int):  # torch.compile may leave it symbolic

@@ -30,7 +30,9 @@ class Restriction:
         if not isinstance(wrt, str):
             raise TypeError(f"name the Parameter to differentiate by; got {type(wrt).__name__}")
         if wrt not in names:
-            raise ValueError(f"there is no Parameter {wrt!r} to differentiate by, only {list(names)}")
+            raise ValueError(
+                f"there is no Parameter {wrt!r} to differentiate by, only {list(names)}"
+            )
         if any(isinstance(output.readout, Samples) for output in evaluator.outputs):
             raise ValueError("samples have no derivative; differentiate expval, var or probs")
         given = [*binding.gather_values(names, values), *evaluator.live]
@@ -48,7 +50,9 @@ class Restriction:
         point = self._tensors[self._place].expand((*self.batch, *self.shape))
         self.point = point.reshape(*self.batch, self.size).clone()
         program = evaluator.compiled.program
-        self._numbers = math.prod(self.batch) * (sum(program.input_sizes + program.output_sizes) + self.size)
+        self._numbers = math.prod(self.batch) * (
+            sum(program.input_sizes + program.output_sizes) + self.size
+        )
         self._output_shapes: dict[int, tuple[tuple[int, ...], bool]] = {}
 
     def output(self, index: int) -> Callable[[Tensor], Tensor]:
@@ -101,7 +105,9 @@ class Restriction:
             result = differentiate(self.output(index))
             shape, is_complex = self._output_shapes[index]
             if is_complex:
-                result = torch.complex(*result.unflatten(len(self.batch), (-1, 2)).unbind(-1 - order))
+                result = torch.complex(
+                    *result.unflatten(len(self.batch), (-1, 2)).unbind(-1 - order)
+                )
             results.append(self.shaped(result, (*shape, *self.shape * order)))
         return tuple(results) if self._evaluator.several else results[0]
 

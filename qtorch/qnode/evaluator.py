@@ -72,7 +72,9 @@ class Evaluator:
     ) -> None:
         blueprint, n_wires = circuit._blueprint(), circuit.n_wires
         self.live = list(circuit._tensors)
-        trains_matrix = bool(self.live) and any(type(i.detail) is int for i in blueprint.instructions)
+        trains_matrix = bool(self.live) and any(
+            type(i.detail) is int for i in blueprint.instructions
+        )
         self._simulator, self._method = method.resolve(simulator, diff_method, shots, trains_matrix)
         self.several, self._shots, self._generator = several, shots, generator
         self._normalize = blueprint.start is not None and blueprint.start.normalize
@@ -147,9 +149,9 @@ class Evaluator:
         )
         return _Bound(Call(simulator, task, False, self._shift), extent, direct)
 
-    def evaluate(self, values: Sequence[Any]) -> Sequence[Any]:
+    def evaluate(self, values: Sequence[Any], weak: tuple[int, ...] = ()) -> Sequence[Any]:
+        """Return a result per measurement. `weak` lists tensors that stand for plain numbers."""
         tensors: Sequence[Tensor] = values
-        weak: tuple[int, ...] = ()
         signature: list[Any] = []
         for value in values:
             if not isinstance(value, Tensor):
@@ -172,14 +174,20 @@ class Evaluator:
         call, extent, _ = bound
         tensors = match_gpu_device(tensors)
         by_key = dict(zip(self._slots, tensors, strict=True))
-        inputs = binding.make_inputs(self.compiled.sources, by_key, self._slots, extent, self._normalize)
+        inputs = binding.make_inputs(
+            self.compiled.sources, by_key, self._slots, extent, self._normalize
+        )
+        arrays: Sequence[Tensor]
+        device = tensors[0].device if tensors else _CPU
         if self._method == "backprop":
-            arrays: Sequence[Tensor] = cast(TorchSimulator, call.simulator).trace(call.task, inputs)
+            arrays = cast(TorchSimulator, call.simulator).trace(call.task, inputs)
         else:
-            device = tensors[0].device if tensors else _CPU
-            if self._shift is not None:
-                inputs = self._shift_inputs(call, inputs, device)
-            arrays = [array.to(device) for array in run(call, inputs)]
+            given = inputs if self._shift is None else self._shift_inputs(call, inputs, device)
+            arrays = [array.to(device) for array in run(call, given)]
+        if self._method != "adjoint" and inputs:
+            # A sum of no entries, so that an input that no gate uses gets zeros and not None.
+            nothing = torch.cat([tensor.flatten()[:0] for tensor in inputs]).sum()
+            arrays = [array + nothing for array in arrays]
         live = tensors[len(self.names) :]
         if any(output.finish for output in self.outputs):
             live = [tensor if tensor.is_complex() else tensor.to(extent.dtype) for tensor in live]
@@ -191,7 +199,9 @@ class Evaluator:
             results.append(result)
         return results
 
-    def _shift_inputs(self, call: Call, sources: list[Tensor], device: torch.device) -> list[Tensor]:
+    def _shift_inputs(
+        self, call: Call, sources: list[Tensor], device: torch.device
+    ) -> list[Tensor]:
         dtype, kinds = call.task.dtype, self.compiled.sources
         rows = [call.as_rows(t, source.size) for t, source in zip(sources, kinds, strict=True)]
         inputs = [angle_map.apply(rows, 1, dtype, device) for angle_map in self._angle_maps]
@@ -204,5 +214,7 @@ class Evaluator:
             seed = torch.randint(1 << 23, (SEED_SIZE,), device=_CPU)
         else:
             generator = self._generator
-            seed = torch.randint(1 << 23, (SEED_SIZE,), generator=generator, device=generator.device)
+            seed = torch.randint(
+                1 << 23, (SEED_SIZE,), generator=generator, device=generator.device
+            )
         return [*inputs, seed.to(device, dtype)]

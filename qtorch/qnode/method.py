@@ -13,7 +13,9 @@ DIFF_METHODS = ("adjoint", "parameter-shift", "backprop")
 def _check_choice(value: Any, what: str, choices: Sequence[str]) -> None:
     if value not in ("auto", *choices):
         error = ValueError if isinstance(value, str) else TypeError
-        raise error(f"{what} must be one of {', '.join(map(repr, ('auto', *choices)))}; got {value!r}")
+        raise error(
+            f"{what} must be one of {', '.join(map(repr, ('auto', *choices)))}; got {value!r}"
+        )
 
 
 def resolve(

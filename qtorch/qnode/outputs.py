@@ -150,7 +150,9 @@ def _plan_observables(
             if (wires := term.wires) and max(wires) >= n_wires:
                 as_wires(wires, kind, n_wires)
             coefficients = tuple(hold(tensor, 0) for tensor in term.coefficients)
-            matrices = tuple((hold(m, 2) if isinstance(m, Tensor) else m, w) for m, w in term.matrices)
+            matrices = tuple(
+                (hold(m, 2) if isinstance(m, Tensor) else m, w) for m, w in term.matrices
+            )
             terms.append(Term(term.weight, term.word, coefficients, matrices))
         observables.append(terms)
     matrices = tuple(pair for terms in observables for term in terms for pair in term.matrices)
@@ -178,7 +180,9 @@ def _plan_observables(
             f'{MOST_SHIFTED_TERMS} Pauli words; use diff_method="adjoint", without shots'
         )
     sums = [list(expand(terms)) for terms in observables]
-    return _from_words(sums + [square(terms) for terms in sums if is_variance], is_variance, is_list)
+    return _from_words(
+        sums + [square(terms) for terms in sums if is_variance], is_variance, is_list
+    )
 
 
 def _finish_state(pairs: Tensor, tensors: Sequence[Tensor], call: Call) -> Tensor:

@@ -71,7 +71,9 @@ class QNode:
             "shots": shots,
             "generator": generator,
         }
-        self._evaluator = Evaluator(circuit, listed, several, simulator, diff_method, shots, generator)
+        self._evaluator = Evaluator(
+            circuit, listed, several, simulator, diff_method, shots, generator
+        )
 
     def __call__(self, /, *positional: Any, **values: Any) -> Any:
         evaluator = self._evaluator

@@ -6,14 +6,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from qtorch import torch_private
 from qtorch.qnode.evaluator import Evaluator
 
 
 @torch.compiler.allow_in_graph
-def _evaluate(key: str, *values: Any) -> tuple[Any, ...]:
-    return tuple(Evaluator.registry[key].evaluate(values))
+def _evaluate(key: str, weak: tuple[int, ...], *tensors: Tensor) -> tuple[Any, ...]:
+    with torch_private.dual_level_noticed(tensors):
+        return tuple(Evaluator.registry[key].evaluate(tensors, weak))
 
 
 def call_in_graph(key: str, values: list[Any]) -> Any:
-    return _evaluate(key, *[torch.from_numpy(v) if isinstance(v, np.ndarray) else v for v in values])
+    """The compiler traces this, and so converts numbers and arrays as it knows best."""
+    weak = tuple(i for i, value in enumerate(values) if not isinstance(value, (Tensor, np.ndarray)))
+    tensors = [
+        torch.tensor(value, dtype=torch.float64) if index in weak else torch.as_tensor(value)
+        for index, value in enumerate(values)
+    ]
+    return _evaluate(key, weak, *tensors)

@@ -1,0 +1,143 @@
+"""Each simulator at its best setting. A builder returns a step, which returns the derivatives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from workloads import Workload
+
+Step = Callable[[], Sequence[Any]]
+
+
+class Unsupported(Exception):
+    """The simulator does not offer this workload."""
+
+
+def _through_torch(workload: Workload, dtype: str, forward: Callable[[Any, Any], Any]) -> Step:
+    import torch
+
+    x, w, c = map(torch.from_numpy, workload.values(dtype))
+    if workload.hessian:
+        hessian = torch.autograd.functional.hessian
+        return lambda: [hessian(lambda w: forward(x, w).sum(), w, vectorize=True)]
+    leaves = x.requires_grad_(), w.requires_grad_()
+    return lambda: torch.autograd.grad((forward(x, w) * c).sum(), leaves)
+
+
+def qtorch(workload: Workload, dtype: str) -> Step:
+    import qtorch as qt
+
+    x = qt.Parameter("x", workload.qubits)
+    w = qt.Parameter("w", (workload.depth, workload.weights_per_layer))
+    circuit = qt.Circuit(workload.qubits)
+    for name, wires, angle in workload.gates(x, w):
+        getattr(circuit, name)(*[angle] * (angle is not None), *wires)
+    f = qt.QNode(circuit, qt.expval([qt.Z(wire) for wire in range(workload.qubits)]))
+    forward = (lambda x, w: f(w=w)) if workload.hessian else (lambda x, w: f(x=x, w=w))
+    return _through_torch(workload, dtype, forward)
+
+
+def tensorcircuit(workload: Workload, dtype: str) -> Step:
+    """In JAX alone, so that it pays nothing for torch."""
+    import jax
+    import tensorcircuit as tc
+
+    backend = tc.set_backend("jax")
+    tc.set_dtype("complex128" if dtype == "float64" else "complex64")
+    n = workload.qubits
+
+    def apply(gates: Any, state: Any = None) -> Any:
+        circuit = tc.Circuit(n, inputs=state)
+        for name, wires, angle in gates:
+            getattr(circuit, name)(*wires, **({} if angle is None else {"theta": angle}))
+        return circuit.state()
+
+    def outputs(x: Any, w: Any) -> Any:
+        def layer(state: Any, weights: Any) -> tuple[Any, None]:
+            return apply(workload.layer(x, weights), state), None
+
+        state, _ = jax.lax.scan(layer, apply(workload.opening(x)), w)
+        # From the probabilities, which is faster than one contraction per observable.
+        density = state.real**2 + state.imag**2
+        halves = [density.reshape(2**wire, 2, -1).sum((0, 2)) for wire in range(n)]
+        return backend.stack([half[0] - half[1] for half in halves])
+
+    x, w, c = map(jax.numpy.asarray, workload.values(dtype))
+    if workload.hessian:
+        hessian = jax.jit(jax.hessian(lambda w: outputs(None, w).sum()))
+        return lambda: [hessian(w).block_until_ready()]
+    batched = jax.vmap(outputs, (0, None))
+    step = jax.jit(jax.value_and_grad(lambda x, w: (batched(x, w) * c).sum(), (0, 1)))
+    return lambda: jax.block_until_ready(step(x, w))[1]
+
+
+def _pennylane(device_name: str, workload: Workload, dtype: str) -> Step:
+    import pennylane as qml
+    import torch
+
+    if device_name == "lightning.qubit":
+        if workload.hessian:
+            raise Unsupported("its adjoint method has no second derivative")
+        precision = np.complex128 if dtype == "float64" else np.complex64
+        device = qml.device(device_name, workload.qubits, c_dtype=precision)
+        options: dict[str, Any] = {"diff_method": "adjoint", "device_vjp": True}
+    else:
+        if workload.batch << workload.qubits > 1 << 20:
+            raise Unsupported("backpropagation takes too much memory")
+        device, options = qml.device(device_name, workload.qubits), {"diff_method": "backprop"}
+    gates = {"rx": qml.RX, "ry": qml.RY, "rz": qml.RZ, "rzz": qml.IsingZZ, "cx": qml.CNOT}
+
+    @qml.qnode(device, interface="torch", **options)
+    def circuit(x: Any, w: Any) -> Any:
+        for name, wires, angle in workload.gates(x, w):
+            gates[name](*[angle] * (angle is not None), wires=wires)
+        return [qml.expval(qml.Z(wire)) for wire in range(workload.qubits)]
+
+    return _through_torch(workload, dtype, lambda x, w: torch.stack(circuit(x, w), -1))
+
+
+def qulacs(workload: Workload, dtype: str) -> Step:
+    """Without torch, and with one weighted observable per sample."""
+    import qulacs
+
+    if workload.hessian or dtype != "float64":
+        raise Unsupported("it has first derivatives in float64 only")
+    x, w, c = workload.values(dtype)
+    n, places = workload.qubits, []
+    circuit = qulacs.ParametricQuantumCircuit(n)
+    for name, wires, place in workload.gates(np.arange(n), n + np.arange(w.size).reshape(w.shape)):
+        if name == "cx":
+            circuit.add_CNOT_gate(*wires)
+            continue
+        places.append(int(place))
+        if name == "rzz":
+            circuit.add_parametric_multi_Pauli_rotation_gate(list(wires), [3, 3], 0.0)
+        else:
+            getattr(circuit, f"add_parametric_{name.upper()}_gate")(wires[0], 0.0)
+
+    def step() -> tuple[np.ndarray, np.ndarray]:
+        gradients = []
+        for row, weights in zip(x, c, strict=True):
+            # Its rotations are exp(+i t P / 2).
+            for index, angle in enumerate((-np.append(row, w)[places]).tolist()):
+                circuit.set_parameter(index, angle)
+            observable = qulacs.Observable(n)
+            for wire, weight in enumerate(weights):
+                observable.add_operator(weight, f"Z {wire}")
+            gradients.append(-np.bincount(places, circuit.backprop(observable)))
+        stacked = np.stack(gradients)
+        return stacked[:, :n], stacked[:, n:].sum(0).reshape(w.shape)
+
+    return step
+
+
+CONTESTANTS: dict[str, Callable[[Workload, str], Step]] = {
+    "qtorch": qtorch,
+    "TensorCircuit-NG": tensorcircuit,
+    "Lightning": partial(_pennylane, "lightning.qubit"),
+    "default.qubit": partial(_pennylane, "default.qubit"),
+    "Qulacs": qulacs,
+}

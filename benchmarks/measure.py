@@ -1,0 +1,72 @@
+"""Times one simulator on one workload, in a process of its own."""
+
+from __future__ import annotations
+
+import multiprocessing
+import resource
+import sys
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+import numpy as np
+from contestants import CONTESTANTS, Unsupported
+from workloads import Workload
+
+SECONDS_OF_RUNS, FEWEST_RUNS = 2.0, 3
+SLOW_SECONDS = 10.0
+"""A step that takes longer is timed once after the first, where others get the best of several."""
+
+
+@dataclass
+class Timing:
+    seconds: float
+    first_seconds: float
+    """The first step, with whatever it compiles or loads."""
+    peak_bytes: int
+    """The process's peak resident memory, libraries included."""
+    derivatives: list[np.ndarray]
+
+
+def _peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def _child(name: str, workload: Workload, dtype: str, pipe: Connection) -> None:
+    try:
+        step = CONTESTANTS[name](workload, dtype)
+    except Unsupported as reason:
+        pipe.send(str(reason))
+        return
+    times: list[float] = []
+    total = 0.0
+    while (
+        len(times) < 2
+        or total < SECONDS_OF_RUNS
+        or (len(times) <= FEWEST_RUNS and total < SLOW_SECONDS)
+    ):
+        start = time.perf_counter()
+        derivatives = step()
+        times.append(time.perf_counter() - start)
+        total += times[-1] * (len(times) > 1)
+    pipe.send(
+        Timing(min(times[1:]), times[0], _peak_bytes(), [np.array(d.tolist()) for d in derivatives])
+    )
+
+
+def measure(name: str, workload: Workload, dtype: str, timeout: float) -> Timing | str:
+    """Return the timing, or the reason why there is none."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=_child, args=(name, workload, dtype, theirs))
+    process.start()
+    theirs.close()
+    try:
+        return ours.recv() if ours.poll(timeout) else f"no answer in {timeout:g} s"
+    except EOFError:
+        return "its process failed"
+    finally:
+        process.kill()
+        process.join()

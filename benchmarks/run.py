@@ -1,0 +1,179 @@
+"""Time qtorch beside its peers, and print the ratios. docs/performance.md gives the method."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import limits
+import numpy as np
+from contestants import CONTESTANTS
+from measure import Timing, measure
+from workloads import MAIN, OTHER_CIRCUITS, SCALING, WORKLOADS
+
+SUITES = {"main": MAIN, "circuits": OTHER_CIRCUITS, "scaling": SCALING}
+TOLERANCES = {"float64": 1e-9, "float32": 1e-3}
+
+INSTRUCTIONS_PER_PAIR = 16 + 2 * 16 + 12
+"""Multiply-adds for one 2x2 matrix on two amplitudes: forwards, undone twice, and the overlaps."""
+CACHED_BYTES = 16 << 20
+
+Results = dict[tuple[str, str], dict[str, Timing]]
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print()
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{1e3 * seconds:,.0f} ms" if seconds >= 0.1 else f"{1e3 * seconds:.3g} ms"
+
+
+def disagreement(ours: Timing, theirs: Timing) -> float:
+    pairs = list(zip(ours.derivatives, theirs.derivatives, strict=True))
+    return float(np.max([abs(a - b).max() for a, b in pairs]) / max(abs(a).max() for a, _ in pairs))
+
+
+def race(name: str, dtype: str, peers: Sequence[str], timeout: float) -> dict[str, Timing]:
+    timings: dict[str, Timing] = {}
+    for contestant in ("qtorch", *peers):
+        timing = measure(contestant, WORKLOADS[name], dtype, timeout)
+        label = f"{name}, {dtype}, {contestant}"
+        if isinstance(timing, str):
+            if contestant == "qtorch":
+                sys.exit(f"{label}: {timing}")
+            print(f"{label}: {timing}", file=sys.stderr)
+            continue
+        timings[contestant] = timing
+        if not (error := disagreement(timings["qtorch"], timing)) <= TOLERANCES[dtype]:
+            sys.exit(f"{label}: its derivatives differ from qtorch's by {error:.1e}")
+        print(f"{label}: {milliseconds(timing.seconds)}, differs by {error:.0e}", file=sys.stderr)
+    return timings
+
+
+def print_ratios(results: Results) -> None:
+    rows = []
+    for (name, dtype), timings in results.items():
+        ours = timings["qtorch"]
+        row = [name, dtype, milliseconds(ours.seconds)]
+        if peers := {peer: t.seconds for peer, t in timings.items() if peer != "qtorch"}:
+            fastest = min(peers, key=peers.__getitem__)
+            best = timings[fastest]
+            row += [
+                f"{fastest}, {milliseconds(best.seconds)}",
+                f"{best.seconds / ours.seconds:.1f}x",
+            ]
+            shown = [ours, best]
+        else:
+            row, shown = [*row, "none", ""], [ours]
+        row.append(" / ".join(f"{timing.first_seconds:.1f}" for timing in shown))
+        row.append(" / ".join(f"{timing.peak_bytes >> 20:,}" for timing in shown))
+        rows.append(row)
+    header = ["Workload", "Precision", "qtorch", "Fastest peer", "Speed-up"]
+    print_table([*header, "First call, s (ours / peer's)", "Peak MiB (ours / peer's)"], rows)
+    gains = [
+        f"{name} {results[name, 'float64']['qtorch'].seconds / timings['qtorch'].seconds:.2f}x"
+        for (name, dtype), timings in results.items()
+        if dtype == "float32" and (name, "float64") in results
+    ]
+    if gains:
+        print(f"\nfloat32 over float64: {', '.join(gains)}")
+
+
+def print_share_of_limit(names: Sequence[str], timeout: float) -> None:
+    """Time the layers that doubling a ring's depth adds, since no shortcut applies to those."""
+    fma, bandwidth = limits.fma_per_second(), limits.bytes_per_second()
+    print(
+        f"\n{limits.count_cores()} cores: {fma / 1e9:.0f} G float64 FMA/s, {bandwidth / 1e9:.1f} GB/s"
+    )
+    rows = []
+    for name in names:
+        ring = replace(MAIN[name], ansatz="ring")
+        short, long = (
+            measure("qtorch", replace(ring, depth=k * ring.depth), "float64", timeout)
+            for k in (1, 2)
+        )
+        assert isinstance(short, Timing) and isinstance(long, Timing)
+        seconds, amplitudes = (long.seconds - short.seconds) / ring.depth, ring.batch << ring.qubits
+        arithmetic = ring.qubits * amplitudes / 2 * INSTRUCTIONS_PER_PAIR / fma
+        # At the least, a layer reads and writes the state going forwards and two going back.
+        traffic = 6 * 16 * amplitudes / bandwidth
+        memory = f"{traffic / seconds:.0%}" if 16 << ring.qubits > CACHED_BYTES else "in cache"
+        rows.append([name, milliseconds(seconds), f"{arithmetic / seconds:.0%}", memory])
+    print_table(["Size", "One more ring layer", "Share of FMA peak", "Share of bandwidth"], rows)
+
+
+def print_start_up(timeout: float) -> None:
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, NUMBA_CACHE_DIR=empty):
+        cold, warm = (measure("qtorch", MAIN["tiny"], "float64", timeout) for _ in range(2))
+    assert isinstance(cold, Timing) and isinstance(warm, Timing)
+    print(
+        f"\nFirst gradient: {cold.first_seconds:.1f} s after installing, then {warm.first_seconds:.1f} s"
+    )
+
+
+def plot_scaling(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for contestant in CONTESTANTS:
+        points = [
+            (SCALING[name].qubits, timings[contestant].seconds)
+            for (name, dtype), timings in results.items()
+            if name in SCALING and dtype == "float64" and contestant in timings
+        ]
+        if points:
+            axes.semilogy(*zip(*points, strict=True), "o-", label=contestant)
+    axes.set_xticks([workload.qubits for workload in SCALING.values()])
+    axes.set(
+        xlabel="qubits", ylabel="seconds", title="A training step: ring, depth 4, batch 1, float64"
+    )
+    axes.grid(alpha=0.3)
+    axes.legend()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)
+    print(f"\nsaved {path}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    peers = [name for name in CONTESTANTS if name != "qtorch"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "workloads", nargs="*", default=["main"], help=f"any of: {', '.join([*SUITES, *WORKLOADS])}"
+    )
+    add("--dtypes", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
+    add("--peers", nargs="*", choices=peers, default=peers)
+    add("--timeout", type=float, default=150, help="seconds for one simulator on one workload")
+    add("--plot", type=Path, default=Path("results/scaling.png"), help="for the scaling suite")
+    arguments = parser.parse_args(argv)
+    names = [name for given in arguments.workloads for name in SUITES.get(given, [given])]
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        parser.error(f"there is no workload {unknown[0]!r}")
+
+    for dtype in arguments.dtypes:  # so that no workload's first call pays for the kernels
+        measure("qtorch", MAIN["tiny"], dtype, arguments.timeout)
+    results = {
+        (name, dtype): race(name, dtype, arguments.peers, arguments.timeout)
+        for dtype in arguments.dtypes
+        for name in names
+    }
+    print_ratios(results)
+    if "main" in arguments.workloads:
+        print_share_of_limit(["small", "medium", "wide", "large"], arguments.timeout)
+        print_start_up(arguments.timeout)
+    if "scaling" in arguments.workloads:
+        plot_scaling(results, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()

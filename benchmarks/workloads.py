@@ -1,0 +1,86 @@
+"""The circuits and sizes that the benchmark times, in a form that every simulator can build."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+Gate = tuple[str, tuple[int, ...], Any]
+"""A name, wires, and an angle or None."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """ry(x[i]) on each wire, `depth` layers, and <Z> of each wire.
+
+    A training step is the forward pass and the gradient of sum(outputs * c) by x and w. A `hessian`
+    workload has no x, and asks for the whole Hessian of sum(outputs) by w.
+    """
+
+    qubits: int
+    depth: int
+    batch: int
+    ansatz: str = "chain"
+    hessian: bool = False
+
+    @property
+    def weights_per_layer(self) -> int:
+        return {"reupload": 3 * self.qubits, "qaoa": 2}.get(self.ansatz, 2 * self.qubits)
+
+    def values(self, dtype: str) -> tuple[np.ndarray, ...]:
+        """Return x, w and c."""
+        random, rows = np.random.default_rng(0), (self.batch, self.qubits)
+        shapes = rows, (self.depth, self.weights_per_layer), rows
+        return tuple(random.uniform(-np.pi, np.pi, shape).astype(dtype) for shape in shapes)
+
+    def opening(self, x: Any) -> Iterator[Gate]:
+        if not self.hessian:
+            yield from (("ry", (wire,), x[..., wire]) for wire in range(self.qubits))
+
+    def layer(self, x: Any, w: Any) -> Iterator[Gate]:
+        n, wires = self.qubits, range(self.qubits)
+        if self.ansatz == "qaoa":  # on a 3-regular graph: a ring and its diameters
+            edges = [(i, (i + 1) % n) for i in wires] + [(i, i + n // 2) for i in range(n // 2)]
+            yield from (("rzz", edge, w[0]) for edge in edges)
+            yield from (("rx", (wire,), w[1]) for wire in wires)
+            return
+        axes = ("rz", "ry", "rz") if self.ansatz == "reupload" else ("ry", "rz")
+        for wire in wires:
+            if self.ansatz == "reupload":
+                yield "rx", (wire,), x[..., wire]
+            yield from ((name, (wire,), w[len(axes) * wire + i]) for i, name in enumerate(axes))
+        reach = n // 2 - 1 if self.ansatz == "long-range" else 1
+        for wire in range(n - 1 if self.ansatz == "chain" else n):
+            yield "cx", (wire, (wire + reach) % n), None
+
+    def gates(self, x: Any, w: Any) -> Iterator[Gate]:
+        yield from self.opening(x)
+        for index in range(self.depth):
+            yield from self.layer(x, w[index])
+
+
+MAIN = {
+    "tiny": Workload(4, 6, 4),
+    "small": Workload(4, 6, 256),
+    "medium": Workload(10, 6, 64),
+    "wide": Workload(16, 4, 8),
+    "large": Workload(22, 4, 1),
+    "hessian": Workload(8, 6, 1, hessian=True),
+}
+OTHER_CIRCUITS = {
+    **{
+        f"{size}-{ansatz}": Workload(MAIN[size].qubits, MAIN[size].depth, MAIN[size].batch, ansatz)
+        for size in ("medium", "wide")
+        for ansatz in ("ring", "long-range", "reupload", "qaoa")
+    },
+    "small-reupload": Workload(4, 6, 256, "reupload"),
+    "large-ring": Workload(22, 4, 1, "ring"),
+    "small-odd": Workload(4, 6, 251),
+    "medium-odd": Workload(10, 6, 37),
+    "wide-odd": Workload(16, 4, 7),
+}
+SCALING = {f"{qubits}-qubits": Workload(qubits, 4, 1, "ring") for qubits in range(4, 25, 4)}
+WORKLOADS = {**MAIN, **OTHER_CIRCUITS, **SCALING}

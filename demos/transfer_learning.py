@@ -1,0 +1,167 @@
+"""Train a hybrid classifier on a frozen pretrained network's features.
+
+After Mari et al., "Transfer learning in hybrid classical-quantum neural networks" (2019). A
+classical head is trained beside it in the same way: this shows that the hybrid trains, and not that
+it has an advantage.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import pictures
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+from tqdm import trange
+
+import qtorch as qt
+
+WIRES, DEPTH, BATCH = 4, 6, 4
+SHOWN = 8
+
+Split = tuple[Tensor, Tensor]
+"""Features and labels."""
+
+
+def quantum_layer(simulator: str) -> qt.QuantumLayer:
+    x, w = qt.Parameter("x", WIRES), qt.Parameter("w", (DEPTH, WIRES))
+    circuit = qt.Circuit(WIRES)
+    for wire in range(WIRES):
+        circuit.h(wire).ry(x[wire], wire)
+    for layer in range(DEPTH):
+        circuit.cx(0, 1).cx(2, 3).cx(1, 2)
+        for wire in range(WIRES):
+            circuit.ry(w[layer, wire], wire)
+    readout = qt.expval([qt.Z(wire) for wire in range(WIRES)])
+    return qt.QuantumLayer(circuit, readout, inputs="x", init="normal", simulator=simulator)
+
+
+class Head(nn.Module):
+    """Linear to 4 angles, `middle`, and Linear to the classes."""
+
+    def __init__(self, n_features: int, middle: nn.Module, n_classes: int) -> None:
+        super().__init__()
+        self.before = nn.Linear(n_features, WIRES)
+        self.middle = middle
+        self.after = nn.Linear(WIRES, n_classes)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.after(self.middle(self.before(features).tanh() * (math.pi / 2)))
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, split: Split) -> float:
+    features, labels = split
+    return (model(features).argmax(1) == labels).float().mean().item()
+
+
+def train(
+    name: str, model: nn.Module, splits: dict[str, Split], epochs: int
+) -> dict[str, list[float]]:
+    """Return the accuracy on each split after each epoch."""
+    optimizer = torch.optim.Adam(model.parameters(), 4e-4, foreach=True)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 10, 0.1)
+    features, labels = splits["train"]
+    history: dict[str, list[float]] = {split: [] for split in splits}
+    for _ in (bar := trange(epochs, desc=name, unit="epoch")):
+        for rows in torch.randperm(len(labels)).to(labels.device).split(BATCH):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(features[rows]), labels[rows]).backward()
+            optimizer.step()
+        scheduler.step()
+        for split, data in splits.items():
+            history[split].append(accuracy(model, data))
+        bar.set_postfix({split: f"{values[-1]:.3f}" for split, values in history.items()})
+    return history
+
+
+def plot(
+    histories: dict[str, dict[str, list[float]]], dataset: pictures.Dataset, predicted: list[int]
+) -> Figure:
+    figure = Figure((12, 4.6), layout="constrained")
+    left, right = figure.subfigures(1, 2)
+    axes = left.subplots()
+    for colour, (name, history) in enumerate(histories.items()):
+        for (split, values), style in zip(history.items(), (":", "-"), strict=True):
+            epochs = range(1, len(values) + 1)
+            axes.plot(epochs, values, f"C{colour}.{style}", label=f"{name}, {split}")
+    axes.set(xlabel="epoch", ylabel="accuracy", title="Learning curve")
+    axes.legend()
+    right.suptitle("The hybrid's predictions on validation pictures")
+    shown = torch.randperm(len(predicted))[:SHOWN].tolist()
+    panels = right.subplots(2, SHOWN // 2).ravel()
+    for panel in panels:
+        panel.axis("off")
+    for panel, index in zip(panels, shown, strict=False):
+        guess, truth = (dataset.classes[k[index]] for k in (predicted, dataset.labels["val"]))
+        panel.imshow(pictures.open_picture(dataset.pictures["val"][index]))
+        title, colour = (guess, "black") if guess == truth else (f"{guess} (is {truth})", "red")
+        panel.set_title(title, color=colour, parse_math=False)
+    return figure
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--data", type=Path, help="holds train/CLASS/ and val/CLASS/ (default: bundled digits)")
+    add("--backbone", default="microsoft/resnet-50", help="a Hugging Face model, or its folder")
+    add("--device", default="cpu", help="such as cpu or cuda (default: cpu)")
+    add("--simulator", default="auto", choices=("auto", "simd", "torch"))
+    add("--epochs", type=int, default=30)
+    add("--seed", type=int, default=0)
+    add("--output", type=Path, default=Path("results"), help="for results and cached features")
+    arguments = parser.parse_args(argv)
+    if arguments.epochs < 1:
+        parser.error(f"--epochs must be at least 1; got {arguments.epochs}")
+    try:
+        arguments.device = torch.zeros(1, device=arguments.device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        parser.error(f"cannot use --device {arguments.device}: {str(error).splitlines()[0]}")
+    return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = parse_arguments(argv)
+    device, output = arguments.device, arguments.output
+    try:
+        dataset = pictures.load_folder(arguments.data) if arguments.data else pictures.load_digits()
+        sizes = [len(dataset.labels[split]) for split in pictures.SPLITS]
+        print(
+            f"{len(dataset.classes)} classes, {sizes[0]} training and {sizes[1]} validation pictures"
+        )
+        if skipped := dataset.skipped:
+            more = ", ..." if len(skipped) > 3 else ""
+            count = f"{len(skipped)} stray file{'s' * (len(skipped) > 1)}"
+            print(f"skipped {count}: {', '.join(map(str, skipped[:3]))}{more}")
+        output.mkdir(parents=True, exist_ok=True)
+        features = pictures.get_features(dataset, arguments.backbone, device, output)
+    except (pictures.InputError, OSError) as error:
+        sys.exit(f"error: {error}")
+    splits = {s: (features[s], torch.tensor(dataset.labels[s], device=device)) for s in features}
+
+    models, histories = {}, {}
+    for name in ("hybrid", "classical"):
+        torch.manual_seed(arguments.seed)
+        middle = quantum_layer(arguments.simulator) if name == "hybrid" else nn.Identity()
+        models[name] = Head(features["train"].shape[1], middle, len(dataset.classes)).to(device)
+        histories[name] = train(name, models[name], splits, arguments.epochs)
+
+    checkpoint, picture = output / "transfer_learning.pt", output / "transfer_learning.png"
+    weights = {name: tensor.cpu() for name, tensor in models["hybrid"].state_dict().items()}
+    about = {"classes": dataset.classes, "backbone": arguments.backbone, "history": histories}
+    torch.save({"state_dict": weights, **about}, checkpoint)
+    predicted = models["hybrid"](features["val"]).argmax(1).tolist()
+    plot(histories, dataset, predicted).savefig(picture)
+    print(f"saved {checkpoint} and {picture}")
+    classical, hybrid = (histories[name]["val"][-1] for name in ("classical", "hybrid"))
+    print(f"classical head (the same without the circuit) {classical:.3f}, hybrid {hybrid:.3f}")
+    print(f"validation accuracy {hybrid:.3f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""On a real CUDA device. These need neither PennyLane nor a network."""
+
+import pytest
+import torch
+from torch import func, nn
+from torch.autograd import functional
+from twin import RandomCircuit, close, derivatives, loss, random
+
+import qtorch as qt
+
+pytestmark = pytest.mark.gpu
+
+ROUTES = [
+    ("auto", "adjoint"),
+    ("simd", "adjoint"),
+    ("torch", "backprop"),
+    ("simd", "parameter-shift"),
+    ("torch", "parameter-shift"),
+]
+
+
+def moved(leaves, devices):
+    return [leaf.detach().to(d).requires_grad_() for leaf, d in zip(leaves, devices, strict=True)]
+
+
+def test_match_gpu_device():
+    host, gpu = random(3), random(3).detach().cuda()
+    first, second = qt.match_gpu_device([host, gpu])
+    assert first.device == gpu.device
+    assert second is gpu
+    (first * second).sum().backward()
+    close(host.grad, gpu.cpu(), 0)
+
+
+@pytest.mark.parametrize("route", ROUTES, ids="-".join)
+@pytest.mark.parametrize(
+    "devices", [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")], ids="-".join
+)
+def test_derivatives_and_their_devices(route, devices):
+    case, with_state = RandomCircuit(5, 12, seed=1), route[1] != "parameter-shift"
+    f, leaves = (
+        qt.QNode(case.circuit(), case.measurements(with_state), *route),
+        (random(3, 2), random(3)),
+    )
+    outputs, *gradients = derivatives(lambda x, w: f(x=x, w=w), moved(leaves, devices), 3)
+    assert all(output.is_cuda for output in outputs)
+    assert all(tuple(g.device.type for g in pair) == devices for pair in gradients)
+    expected = derivatives(lambda x, w: case.outputs(x, w, None, with_state), leaves, 3)
+    close([outputs, *gradients], expected, check_device=False)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_circuits_in_float32(seed):
+    case = RandomCircuit(4 + 2 * seed, 40, seed)
+    f = qt.QNode(case.circuit(start=qt.Parameter("a", 2**case.n_wires)), case.measurements())
+    leaves = random(3, 2), random(3), random(2**case.n_wires)
+    singles = moved([leaf.float() for leaf in leaves], ["cuda"] * 3)
+    actual = derivatives(lambda x, w, a: f(x=x, w=w, a=a), singles, 1)
+    assert actual[0][0].dtype == torch.float32
+    close(actual, derivatives(case.outputs, leaves, 1), 2e-4, check_device=False, check_dtype=False)
+
+
+@pytest.mark.parametrize("route", ROUTES, ids="-".join)
+@pytest.mark.parametrize(
+    "hessian",
+    [
+        functional.hessian,
+        lambda f, t: functional.hessian(f, t, vectorize=True),
+        lambda f, t: func.hessian(f)(t),
+    ],
+    ids=["functional", "vectorized", "func"],
+)
+def test_hessians(route, hessian):
+    case, t = RandomCircuit(3, 8, seed=2), random(5).detach()
+    f = qt.QNode(case.circuit(), case.measurements()[0], *route)
+    actual = hessian(lambda t: loss(f(x=t[:2].tanh(), w=t[2:])), t.cuda())
+    assert actual.is_cuda
+    close(actual.cpu(), hessian(lambda t: loss(case.outputs(t[:2].tanh(), t[2:])[0]), t))
+
+
+def test_whole_derivatives_and_shots():
+    case, values = (
+        RandomCircuit(3, 8, seed=3),
+        {"x": random(4, 2).detach(), "w": random(3).detach()},
+    )
+    on_gpu = {name: value.cuda() for name, value in values.items()}
+    f = qt.QNode(case.circuit(), case.measurements()[0])
+    for function in (
+        f.jacobian,
+        f.hessian,
+        lambda *a, **k: qt.metric_tensor(case.circuit(), *a, **k),
+    ):
+        close(function("w", **on_gpu), function("w", **values).cuda())
+    means, bits = qt.QNode(case.circuit(), (case.measurements()[0], qt.sample()), shots=10**5)(
+        **on_gpu
+    )
+    assert bits.is_cuda
+    close(means, f(**on_gpu), 0.05)
+
+
+@pytest.mark.parametrize("simulator", ["auto", "simd"])
+def test_a_model_trains_as_it_does_on_the_cpu(simulator):
+    case = RandomCircuit(4, 15, seed=4)
+
+    def train(device):
+        torch.manual_seed(0)
+        layer = qt.QuantumLayer(case.circuit(), case.measurements()[0], "x", simulator=simulator)
+        model = nn.Sequential(nn.Linear(3, 2), layer, nn.Linear(2, 2)).to(device, torch.float64)
+        x, optimizer = random(8, 3).detach().to(device), torch.optim.SGD(model.parameters(), 0.05)
+        for _ in range(5):
+            optimizer.zero_grad()
+            loss(model(x)).backward()
+            optimizer.step()
+        return model.state_dict()
+
+    close(train("cuda"), train("cpu"), check_device=False)
+
+
+def test_a_state_too_large_for_the_gpu_is_refused():
+    f = qt.QNode(qt.Circuit(36).rx(qt.Parameter("t"), 0), qt.expval(qt.Z(0)))
+    before = torch.cuda.memory_reserved()
+    with pytest.raises(MemoryError, match="36 qubits in float32 need"):
+        f(t=torch.zeros((), device="cuda"))
+    assert torch.cuda.memory_reserved() - before < 1 << 26

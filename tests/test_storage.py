@@ -1,0 +1,98 @@
+"""What one release stores, every later one opens."""
+
+import copy
+import io
+import pickle
+import pickletools
+from pathlib import Path
+
+import pytest
+import torch
+import twin
+from twin import RandomCircuit, close
+
+import qtorch as qt
+from qtorch.circuit.gates import GATES
+
+STORED = Path(__file__).parent / "stored"
+
+
+def through_torch_save(value):
+    torch.save(value, buffer := io.BytesIO())
+    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
+
+
+def make_layer():
+    case = RandomCircuit(4, 40, seed=0)
+    circuit = case.circuit(start=torch.rand(16)).rx(torch.nn.Parameter(torch.tensor(0.2)), 0)
+    hermitian = qt.expval(torch.tensor(0.5) * qt.Hermitian([[1, 2j], [-2j, 0]], 1) @ qt.Z(0))
+    measurements = (*case.measurements(), hermitian)
+    return qt.QuantumLayer(circuit, measurements, "x", init=lambda w: w.uniform_())
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda v: pickle.loads(pickle.dumps(v)), through_torch_save]
+)
+def test_a_layer_that_has_run_is_duplicated_whole(duplicate):
+    layer, x = make_layer().eval(), torch.rand(3, 2)
+    expected = layer(x)
+    twin.loss(expected).backward()
+    other = duplicate(layer)
+    assert not other.training
+    close(other(x), expected, 0)
+    for weight in other.parameters():  # and it has weights of its own
+        before = other(x)[3]
+        weight.data += 1
+        assert not torch.allclose(other(x)[3], before)
+    close(layer(x), expected, 0)
+
+
+def test_a_pickle_holds_no_compiled_program():
+    layer = make_layer()
+    layer(torch.rand(2))
+    names = {arg for _, arg, _ in pickletools.genops(pickle.dumps(layer)) if isinstance(arg, str)}
+    assert {name for name in names if name.startswith(("qtorch", "numpy", "numba"))} == {
+        "qtorch.circuit.circuit",
+        "qtorch.circuit.measurements",
+        "qtorch.circuit.observables",
+        "qtorch.nn.initializer",
+        "qtorch.nn.layer",
+        "qtorch.qnode.qnode",
+    }
+
+
+def test_an_initialising_function_survives_a_copy_but_not_a_pickle():
+    layer = make_layer()
+    copy.deepcopy(layer).reset_parameters()
+    with pytest.raises(ValueError, match="was not stored with this layer"):
+        pickle.loads(pickle.dumps(layer)).reset_parameters()
+
+
+def test_parameters_and_expressions_pickle():
+    w = qt.Parameter("w", (2, 3))
+    assert repr(pickle.loads(pickle.dumps((w, w[1], 2 * w[1, 2] + 1)))) == repr(
+        (w, w[1], 2 * w[1, 2] + 1)
+    )
+
+
+def test_a_later_format_is_refused_by_name():
+    data = {**qt.Circuit(1).__getstate__(), "version": 99}
+    with pytest.raises(ValueError, match="stored in format 99.*upgrade qtorch"):
+        qt.Circuit(1).__setstate__(data)
+
+
+def test_format_1_opens():
+    """The file holds objects as the first release saved them, and a plain torch twin's results.
+
+    Never write it again: a new format gets a new file beside it.
+    """
+    stored = torch.load(STORED / "format_1.pt", weights_only=False)
+    layer, circuit, x = stored["layer"], stored["circuit"], stored["x"]
+    assert {gate[0] for gate in circuit.__getstate__()["gates"]} <= {*GATES, "pauli_rot", "unitary"}
+    close(layer(x), stored["expected"])
+    close(qt.QNode(circuit, qt.state())(x=x, w=layer.w), stored["expected"][3])
+    assert stored["sampler"]() == {"10": 25}
+    assert repr(stored["expression"]) == "2 * w[1] + 0.5"
+    layer.reset_parameters()
+    layer.load_state_dict(stored["state_dict"])
+    close(layer(x), stored["expected"])

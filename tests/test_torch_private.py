@@ -1,0 +1,82 @@
+"""Pins the private parts of torch that qtorch leans on."""
+
+import re
+from pathlib import Path
+
+import torch
+from torch import func
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import qtorch
+from qtorch import torch_private as private
+
+ONES = torch.ones(3)
+
+
+def seen_under(transform, question):
+    answers = []
+
+    def probe(t):
+        answers.append(question(t))
+        return t.sum()
+
+    transform(probe)(ONES)
+    return answers[0]
+
+
+def test_no_other_file_uses_them():
+    root = Path(qtorch.__file__).parent
+    sources = [*root.glob("**/*.py"), *(root / "devices").glob("**/*.py")]
+    users = {
+        p.name for p in sources if re.search(r"\b(torch|forward_ad)\._[a-zA-Z]", p.read_text())
+    }
+    assert users <= {"torch_private.py", "threads.py"}  # which only finds torch's library file
+
+
+def test_transforms_are_noticed():
+    assert not private.is_transformed([ONES])
+    assert private.is_constant(ONES)
+    for transform in (func.grad, func.vmap, func.jacfwd):
+        assert seen_under(transform, lambda t: private.is_transformed([ONES]))
+        assert not seen_under(transform, private.is_constant)
+        assert seen_under(transform, private.is_differentiated) == (transform is not func.vmap)
+    assert seen_under(lambda f: lambda t: func.grad(lambda s: func.vmap(f)(s).sum())(t),
+                      private.is_differentiated)  # fmt: skip
+    with forward_ad.dual_level():
+        assert private.is_transformed([])
+        assert private.is_differentiated(forward_ad.make_dual(ONES, ONES))
+
+
+def test_peek_sees_through_wrappers():
+    for transform in (func.grad, func.vmap, func.jacfwd):
+        assert seen_under(transform, lambda t: private.peek(t, torch.float64)).tolist() == [1, 1, 1]
+    assert private.peek(ONES.to("meta"), torch.float64) is None
+
+
+def test_tensors_without_memory_and_tracing_are_noticed():
+    assert private.have_memory([ONES, torch.nn.Parameter(ONES)])
+    assert not private.is_tracing()
+    with FakeTensorMode():
+        assert not private.have_memory([])
+        fake = torch.ones(3)
+    assert not private.have_memory([fake])
+    assert seen_under(make_fx, lambda t: private.is_tracing() and not private.have_memory([t]))
+
+
+def test_a_legacy_batch_comes_off_and_goes_back_on():
+    batch = torch.arange(6.0).reshape(2, 3)
+    hidden = private.add_legacy_batch(batch, 2)
+    assert private.is_legacy_batched(hidden)
+    assert (hidden.shape, private.legacy_level(hidden)) == ((3,), 2)
+    assert private.remove_legacy_batch(hidden, 1) is None
+    assert torch.equal(private.remove_legacy_batch(hidden, 2), batch)
+
+
+def test_forward_mode_can_be_turned_on_again():
+    with forward_ad.dual_level(), forward_ad._set_fwd_grad_enabled(False):
+        with private.forward_mode_enabled():
+            doubled = 2 * forward_ad.make_dual(ONES, ONES)
+            assert forward_ad.unpack_dual(doubled).tangent.tolist() == [2, 2, 2]
+        assert not torch._C._is_fwd_grad_enabled()
