@@ -19,10 +19,10 @@ def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _best_on_all_cores(work: Callable[[int], object]) -> float:
+def _best_on_all_cores(work: Callable[[int], object], runs: int) -> float:
     times = []
     with ThreadPoolExecutor(count_cores()) as pool:
-        for _ in range(8):
+        for _ in range(runs):
             start = time.perf_counter()
             list(pool.map(work, range(count_cores())))
             times.append(time.perf_counter() - start)
@@ -35,7 +35,7 @@ def fma_per_second() -> float:
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features()
     lanes = 8 if features.get("avx512f") else 4 if features.get("avx") else 2
-    vector, chains, turns = f"<{lanes} x double>", range(_CHAINS), 30_000_000
+    vector, chains, turns = f"<{lanes} x double>", range(_CHAINS), 3_000_000
     fma = f"@llvm.fmuladd.v{lanes}f64"
     lines = [
         f"declare {vector} {fma}({vector}, {vector}, {vector})",
@@ -64,12 +64,12 @@ def fma_per_second() -> float:
         * turns
         * _CHAINS
         * lanes
-        / _best_on_all_cores(lambda _: spin(data.ctypes.data))
+        / _best_on_all_cores(lambda _: spin(data.ctypes.data), 200)
     )
 
 
 def bytes_per_second() -> float:
     """Return the bytes read plus those written per second, when all cores update memory in place."""
     parts = np.array_split(np.ones(1 << 26), count_cores())
-    seconds = _best_on_all_cores(lambda core: np.negative(parts[core], out=parts[core]))
+    seconds = _best_on_all_cores(lambda core: np.negative(parts[core], out=parts[core]), 20)
     return 2 * sum(part.nbytes for part in parts) / seconds

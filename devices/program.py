@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -144,10 +144,7 @@ Readout = Expectations | Probabilities | Amplitudes | Samples
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """An immutable function from input arrays to one output array per readout.
-
-    It compares by identity, so a simulator can keep what it derives from one in a weak dictionary.
-    """
+    """An immutable function from input arrays to one output array per readout."""
 
     n_wires: int
     input_sizes: tuple[int, ...]
@@ -155,6 +152,11 @@ class Program:
     readouts: tuple[Readout, ...]
     start: int | None = None
     """The input that holds the start state's amplitudes. Without one, the state starts as |0>."""
+
+    @cached_property
+    def derived(self) -> dict[Any, Any]:
+        """A cache, which lasts as long as the program, of what its users compute from it."""
+        return {}
 
     @cached_property
     def output_sizes(self) -> tuple[int, ...]:

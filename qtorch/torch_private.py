@@ -13,6 +13,9 @@ from torch.autograd import forward_ad
 _functorch = torch._C._functorch
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _LEGACY_LEVELS = 64
+_META = torch.device("meta")
+_transforms_active = torch._C._are_functorch_transforms_active
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 is_legacy_batched = _functorch.is_legacy_batchedtensor
 """Whether a tensor is batched by `vectorize=True` or `is_grads_batched=True`."""
@@ -20,21 +23,32 @@ is_legacy_batched = _functorch.is_legacy_batchedtensor
 _is_wrapped = _functorch.is_functorch_wrapped_tensor
 
 
-def is_transformed(tensors: Sequence[Tensor]) -> bool:
-    """Whether forward mode or a `torch.func` transform is active, or made one of these tensors."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or any(map(_is_wrapped, tensors))
-    )
-
-
 def have_memory(tensors: Sequence[Tensor]) -> bool:
     """Whether these are ordinary tensors, and nothing is tracing or faking torch's operations."""
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES or tensor.is_meta:
             return False
-    return torch._C._len_torch_dispatch_stack() == 0
+    return _count_dispatch_modes() == 0
+
+
+def are_plain(tensors: Sequence[Any], device: torch.device) -> bool:
+    """Whether these are tensors with memory on `device`, under no transform of any kind."""
+    if _transforms_active() or forward_ad._current_level >= 0 or _count_dispatch_modes():
+        return False
+    for tensor in tensors:
+        if (
+            type(tensor) not in _PLAIN_TYPES
+            or _is_wrapped(tensor)
+            or is_legacy_batched(tensor)
+            or tensor.device != device
+        ):
+            return False
+    return device != _META
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Any:
+    """Return a Function's `apply` without the wrapper that looks for `torch.func` transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def is_differentiated(tensor: Tensor) -> bool:

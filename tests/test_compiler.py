@@ -60,6 +60,16 @@ def test_a_schedule_keeps_the_state_and_its_bounds(seed, names, width):
     assert_same_state(program, operations)
 
 
+@given(seed=st.integers(0, 2**31), names=st.sampled_from([("cx", "x", "swap"), ("cx", "x", "rot")]))
+def test_final_flips_move_into_the_observables(seed, names):
+    case = RandomCircuit(4, 12, seed, names)
+    case.gates.append(("cx", [], [0, 2], None))
+    f = qt.QNode(case.circuit(), case.measurements()[:2])
+    assert not isinstance(f._evaluator.compiled.program.operations[-1], Flip)
+    x, w = random(2), random(3)
+    close(f(x=x, w=w), case.outputs(x, w)[:2], 1e-12)
+
+
 def compiled(circuit):
     return qt.QNode(circuit, qt.probs([0]))._evaluator.compiled.program
 

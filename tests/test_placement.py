@@ -1,5 +1,7 @@
 """Device logic with fake devices, which need no GPU. test_gpu.py has the real thing."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -26,11 +28,12 @@ def test_cpu_tensors_come_back_as_they_are():
         (["cpu", "meta:1", "meta:0"], "meta:1"),
     ],
 )
-def test_the_first_cuda_tensor_decides_and_then_the_first_accelerator(devices, chosen, monkeypatch):
-    with FakeTensorMode():
-        tensors = [torch.empty(2, device=device) for device in devices]
-    # Only the request is recorded: a fake move to a GPU that is not there can fail.
-    monkeypatch.setattr(type(tensors[0]), "to", lambda tensor, device: device)
+def test_the_first_cuda_tensor_decides_and_then_the_first_accelerator(devices, chosen):
+    # Stand-ins, because even a fake tensor cannot be on the second GPU of a machine with one.
+    tensors = [
+        mock.Mock(torch.Tensor, device=d, is_cpu=d == CPU, is_cuda=d.type == "cuda", to=lambda d: d)
+        for d in map(torch.device, devices)
+    ]
     assert qt.match_gpu_device(tensors) == [torch.device(chosen)] * 3
 
 

@@ -36,16 +36,16 @@ def test_no_other_file_uses_them():
 
 
 def test_transforms_are_noticed():
-    assert not private.is_transformed([ONES])
+    assert private.are_plain([ONES], ONES.device)
     assert private.is_constant(ONES)
     for transform in (func.grad, func.vmap, func.jacfwd):
-        assert seen_under(transform, lambda t: private.is_transformed([ONES]))
+        assert seen_under(transform, lambda t: not private.are_plain([ONES], ONES.device))
         assert not seen_under(transform, private.is_constant)
         assert seen_under(transform, private.is_differentiated) == (transform is not func.vmap)
     assert seen_under(lambda f: lambda t: func.grad(lambda s: func.vmap(f)(s).sum())(t),
                       private.is_differentiated)  # fmt: skip
     with forward_ad.dual_level():
-        assert private.is_transformed([])
+        assert not private.are_plain([], ONES.device)
         assert private.is_differentiated(forward_ad.make_dual(ONES, ONES))
 
 

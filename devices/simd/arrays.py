@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from qtorch.devices.simd.formula import Ref, Vec, formula, kernel
+from qtorch.devices.simd.formula import Ref, Vec, formula, kernel, pointer_maker
+from qtorch.devices.simd.sweeps import clear
+from qtorch.devices.simd.tables import Reals
 from qtorch.devices.simd.values import LANE, Index, Lanes, Memory
+
+reals_at = pointer_maker(Reals)
 
 
 @formula
@@ -42,7 +46,7 @@ def _add_all_lanes(data: Memory, value: Lanes) -> None:
 @kernel
 def read_entry(work: Ref, array: Ref, entry: int) -> Vec:
     """Return one entry of each lane's sample, in float64."""
-    data = array.data + (work.row * array.row_stride + entry)
+    data = reals_at(work, work.addresses[array.data]) + (work.row * array.row_stride + entry)
     if array.row_stride == 0 or work.setup.spread:
         return _broadcast(data, work.angle)
     return gather(data, work.lane_rows, array.row_stride, work.angle)
@@ -51,8 +55,38 @@ def read_entry(work: Ref, array: Ref, entry: int) -> Vec:
 @kernel
 def add_to_entry(work: Ref, array: Ref, entry: int, value: Vec) -> None:
     """Add each lane to one entry of its sample's totals."""
-    totals = array.totals + (work.task * array.task_stride + work.row * array.row_stride + entry)
+    place = work.task * array.task_stride + work.row * array.row_stride + entry
+    totals = work.totals + (array.totals + place)
     if array.row_stride == 0 or work.setup.spread:
         _add_all_lanes(totals, value)
     else:
         scatter_add(totals, work.lane_rows, array.row_stride, work.live_lanes, value)
+
+
+@kernel
+def clear_totals(work: Ref, launch: Ref, first_row: int, last_row: int) -> None:
+    """Zero the totals that this task will add to."""
+    for index in range(launch.n_arrays):
+        array = launch.arrays[index]
+        first, last = first_row * array.row_stride, last_row * array.row_stride
+        if array.task_stride or not array.count:
+            first, last = work.task * array.count, (work.task + 1) * array.count
+        clear(work.totals + (array.totals + first), last - first)
+
+
+@formula
+def _add_up(result: Memory, totals: Memory, count: Index, further_copies: Index) -> None:
+    for copy in further_copies.times():
+        for entry in count.times():
+            totals[entry] += totals[(copy + 1) * count + entry]
+    for entry in count.times():
+        result[entry] = totals[entry]
+
+
+@kernel
+def deliver_totals(work: Ref, launch: Ref) -> None:
+    """Add up the tasks' totals, always in the same order, and round them once."""
+    for index in range(launch.n_arrays):
+        array = launch.arrays[index]
+        result, totals = reals_at(work, work.addresses[array.result]), work.totals + array.totals
+        _add_up(result, totals, array.count, launch.tasks - 1 if array.task_stride else 0)

@@ -3,20 +3,48 @@
 from __future__ import annotations
 
 import hashlib
-import sys
+import logging
+import os
 import threading
 from pathlib import Path
+from pickle import UnpicklingError
 from types import FunctionType
 from typing import Any
 
 import numba
+from numba.core import event
 
 from qtorch.devices.simd import host, tables
 from qtorch.devices.simd.driver import run_job
 from qtorch.devices.simd.formula import Precision, RecordType
 
+_logger = logging.getLogger("qtorch")
 _lock = threading.Lock()
 _kernels: dict[Precision, Any] = {}
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):  # another thread may have held it
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+class _Announcer(event.Listener):
+    """Says why the call waits. Numba's compiler starts only if the cache had no answer."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def on_start(self, _: object) -> None:
+        if self._message:
+            _logger.warning(self._message)
+        self._message = ""
+
+    def on_end(self, _: object) -> None:
+        pass
 
 
 def _compile(precision: Precision) -> Any:
@@ -29,7 +57,19 @@ def _compile(precision: Precision) -> Any:
     function = FunctionType(run_job.__code__, run_job.__globals__)
     function.__qualname__ = f"float{precision.bits}x{precision.lanes}_{digest.hexdigest()[:16]}"
     signature = numba.types.void(RecordType(tables.Job, precision))
-    return numba.cfunc(signature, cache=True, error_model="numpy", _nrt=False)(function)
+
+    def build(cache: bool, outlook: str) -> Any:
+        message = (
+            f"qtorch is compiling its float{precision.bits} kernels for this processor, which "
+            f"takes 10 to 20 seconds. {outlook}"
+        )
+        with event.install_listener("numba:run_pass", _Announcer(message)):
+            return numba.cfunc(signature, cache=cache, error_model="numpy", _nrt=False)(function)
+
+    try:
+        return build(True, "They are kept on disk for later runs.")
+    except (RuntimeError, OSError, EOFError, UnpicklingError):  # no usable cache, or a damaged one
+        return build(False, "Its cache is unusable: set NUMBA_CACHE_DIR to a writable folder.")
 
 
 def get_kernel(bits: int, lanes: int) -> Any:

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from qtorch.devices.simd import readouts, tables
-from qtorch.devices.simd.formula import Ptr, Ref, formula, kernel
+from qtorch.devices.simd.arrays import clear_totals, deliver_totals
+from qtorch.devices.simd.formula import Ptr, Ref, formula, inlined, kernel, pointer_maker, words_of
 from qtorch.devices.simd.passes import run_pass
 from qtorch.devices.simd.sweeps import clear
 from qtorch.devices.simd.values import INDEX, Index, Memory
 from qtorch.devices.simd.walks import row_at, share_of, step_after
 
+_TASKS_BEGUN, _TASKS_ENDED = map(tables.Job._fields.index, ("tasks_begun", "tasks_ended"))
+_worker_at = pointer_maker(tables.Worker)
+_doubles_at = pointer_maker(tables.Doubles)
+_rows_at = pointer_maker(tables.ComplexLanes)
+
 
 @formula
-def _claim(counter: Memory) -> Index:
+def _count(counter: Memory) -> Index:
+    """Add one atomically, and return the value before."""
     address = counter.builder.bitcast(counter.address, INDEX.as_pointer())
-    return Index(counter.builder, counter.builder.atomic_rmw("add", address, INDEX(1), "monotonic"))
+    return Index(counter.builder, counter.builder.atomic_rmw("add", address, INDEX(1), "acq_rel"))
 
 
 @kernel
@@ -27,58 +34,81 @@ def _clear_rows(work: Ref, state: Ptr, walk: Ptr) -> None:
 
 
 @kernel
+def _start_worker(job: Ref, task: int) -> Ref:
+    launch = job.launch
+    address = job.scratch + task * launch.worker_bytes
+    work = _worker_at(job, address)
+    for field in range(tables.WORKER_BUFFERS):
+        words_of(work)[field] = address + launch.worker[field]
+    work.setup, work.arrays, work.addresses = launch.setup, launch.arrays, words_of(job[1])
+    work.totals, work.task = _doubles_at(job, job.scratch + launch.totals_offset), task
+    work.share, work.shares = (task, launch.tasks) if launch.team else (0, 1)
+    return work
+
+
+@kernel
 def _enter_group(job: Ref, work: Ref, group: int, first: int, last: int) -> None:
-    setup = job.setup
-    own = 0 if job.team else work.task
+    launch, setup = job.launch, work.setup
     span = setup.jets * setup.state_rows
-    work.state = job.states + (group if job.kept else own) * span
-    work.costate = job.costates + own * span
+    own = 0 if launch.team else work.task * span
+    work.costate = _rows_at(job, job.scratch + launch.costates_offset) + own
+    if job.kept:
+        work.state = _rows_at(job, job.kept) + group * span
+    else:
+        work.state = _rows_at(job, job.scratch + launch.states_offset) + own
     work.row = group if setup.spread else group * setup.lanes
-    work.live_lanes = setup.lanes if setup.spread else min(setup.lanes, job.rows - work.row)
+    work.live_lanes = setup.lanes if setup.spread else min(setup.lanes, launch.rows - work.row)
     for lane in range(setup.lanes):
         work.lane_rows[lane] = min(lane, work.live_lanes - 1)
-    work.fresh_sources = job.batched_sources if setup.resident and group > first else -1
-    work.final_sources = job.batched_sources if setup.resident and group < last - 1 else -1
+    work.fresh_sources = launch.batched_sources if setup.resident and group > first else -1
+    work.final_sources = launch.batched_sources if setup.resident and group < last - 1 else -1
+
+
+@inlined
+def _run_stage(work: Ref, stage: Ref) -> None:
+    setup = work.setup
+    kind, index = stage.kind, stage.index
+    readout = setup.readouts[index]
+    if kind == tables.APPLY or kind == tables.UNDO:
+        run_pass(work, setup.passes[index], kind == tables.UNDO)
+    elif kind == tables.READ_WORDS:
+        readouts.read_words(work, readout)
+    elif kind == tables.SEED_WORDS or kind == tables.SEED_FIRST_WORDS:
+        readouts.seed_words(work, readout, kind == tables.SEED_FIRST_WORDS)
+    elif kind == tables.READ_PROBABILITIES or kind == tables.SEED_PROBABILITIES:
+        readouts.transfer_probabilities(work, readout, kind != tables.READ_PROBABILITIES)
+    elif kind == tables.CLEAR_STATE or kind == tables.CLEAR_COSTATE:
+        state = work.state if kind == tables.CLEAR_STATE else work.costate
+        _clear_rows(work, state, setup.walks + index)
+    elif kind == tables.START_AT_ZERO:
+        if work.share == 0:
+            for plane in range(1, setup.jets):
+                clear(work.state + plane * setup.state_rows, 1)
+            work.state[0] = setup.first_lanes[1 if setup.spread else setup.lanes]
+    else:
+        on_state = kind == tables.LOAD_START or kind == tables.READ_AMPLITUDES
+        inwards = kind == tables.LOAD_START or kind == tables.SEED_AMPLITUDES
+        state = work.state if on_state else work.costate
+        readouts.transfer_amplitudes(work, readout, state, inwards)
 
 
 def run_job(job: Ref) -> None:
     """Any number of threads may call this on one job. Results do not depend on how many do."""
-    setup = job.setup
+    launch, setup = job.launch, job.launch.setup
     while True:
-        task = _claim(job.next_task)
-        if task >= job.tasks:
+        task = _count(words_of(job) + _TASKS_BEGUN)
+        if task >= launch.tasks:
             return
-        work = job.workers[task]
-        work.setup, work.arrays, work.task = setup, job.arrays, task
-        work.share, work.shares = (task, job.tasks) if job.team else (0, 1)
+        work = _start_worker(job, task)
         first, last = job.first_group, job.last_group
-        if not job.team:
-            first, last = last * task // job.tasks, last * (task + 1) // job.tasks
+        if not launch.team:
+            first, last = last * task // launch.tasks, last * (task + 1) // launch.tasks
+        if job.is_first:
+            samples = 1 if setup.spread else setup.lanes
+            clear_totals(work, launch, first * samples, min(last * samples, launch.rows))
         for group in range(first, last):
             _enter_group(job, work, group, first, last)
             for position in range(job.first_stage, job.last_stage):
-                kind, index = setup.stages[position].kind, setup.stages[position].index
-                readout = setup.readouts[index]
-                if kind == tables.APPLY or kind == tables.UNDO:
-                    run_pass(work, setup.passes[index], kind == tables.UNDO)
-                elif kind == tables.READ_WORDS:
-                    readouts.read_words(work, readout)
-                elif kind == tables.SEED_WORDS or kind == tables.SEED_FIRST_WORDS:
-                    readouts.seed_words(work, readout, kind == tables.SEED_FIRST_WORDS)
-                elif kind == tables.READ_PROBABILITIES or kind == tables.SEED_PROBABILITIES:
-                    readouts.transfer_probabilities(
-                        work, readout, kind != tables.READ_PROBABILITIES
-                    )
-                elif kind == tables.CLEAR_STATE or kind == tables.CLEAR_COSTATE:
-                    state = work.state if kind == tables.CLEAR_STATE else work.costate
-                    _clear_rows(work, state, setup.walks + index)
-                elif kind == tables.START_AT_ZERO:
-                    if work.share == 0:
-                        for plane in range(1, setup.jets):
-                            clear(work.state + plane * setup.state_rows, 1)
-                        work.state[0] = setup.first_lanes[1 if setup.spread else setup.lanes]
-                else:
-                    on_state = kind == tables.LOAD_START or kind == tables.READ_AMPLITUDES
-                    inwards = kind == tables.LOAD_START or kind == tables.SEED_AMPLITUDES
-                    state = work.state if on_state else work.costate
-                    readouts.transfer_amplitudes(work, readout, state, inwards)
+                _run_stage(work, setup.stages[position])
+        if job.is_last and _count(words_of(job) + _TASKS_ENDED) == launch.tasks - 1:
+            deliver_totals(work, launch)

@@ -44,17 +44,35 @@ def _cos_sin(angle: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @formula
-def _rotate_planes(u: Memory, v: Memory, jets: Index, cos: Lanes, sin: Lanes) -> None:
-    for plane in jets.times():
-        x, y = u[plane], v[plane]
-        u[plane], v[plane] = cos * x - sin * y, sin * x + cos * y
+def _rotated(u: Lanes, v: Lanes, cos: Lanes, sin: Lanes) -> tuple[Lanes, Lanes]:
+    return cos * u - sin * v, sin * u + cos * v
 
 
 @formula
-def _set_complex(target: Memory, real: Memory, imag: Memory, jets: Index) -> None:
-    """target = real - i imag."""
+def _minus_i(real: Lanes, imag: Lanes) -> Lanes:
+    return real - imag.times_i()
+
+
+@formula
+def _rotate_planes(u: Memory, v: Memory, jets: Index, cos: Lanes, sin: Lanes) -> None:
     for plane in jets.times():
-        target[plane] = real[plane] - imag[plane].times_i()
+        u[plane], v[plane] = _rotated(u[plane], v[plane], cos, sin)
+
+
+@formula
+def _set_minus_i(target: Memory, real: Memory, imag: Memory, jets: Index) -> None:
+    for plane in jets.times():
+        target[plane] = _minus_i(real[plane], imag[plane])
+
+
+@formula
+def _zero(like: Memory) -> Lanes:
+    return like.zero
+
+
+@formula
+def _half_angle(circle: Memory, slot: Index) -> tuple[Lanes, Lanes]:
+    return circle[slot * 2], circle[slot * 2 + 1]
 
 
 @formula
@@ -63,18 +81,20 @@ def _sign(bits: Index) -> Lanes:
 
 
 @kernel
-def _load_angle(work: Ref, turn: Ref, scale: float) -> tuple[Vec, Vec]:
-    """Put scale * the turn's angle in `work.angle`; return the cosine and sine of its value."""
-    setup, angle = work.setup, work.angle
-    clear(angle, setup.jets)
-    angle[0] = angle[0] + turn.offset * scale
+def _angle(work: Ref, turn: Ref, plane: int) -> Vec:
+    """Return one component of a turn's angle."""
+    angle = _zero(work.angle) + (0.0 if plane else turn.offset)
     for index in range(turn.first_term, turn.last_term):
-        term = setup.terms[index]
+        term = work.setup.terms[index]
         array = work.arrays[term.source]
-        for plane in range(setup.jets):
-            entry = read_entry(work, array, plane * array.size + term.entry)
-            angle[plane] = angle[plane] + entry * (term.weight * scale)
-    return _cos_sin(angle[0])
+        angle = angle + read_entry(work, array, plane * array.size + term.entry) * term.weight
+    return angle
+
+
+@kernel
+def _load_tangents(work: Ref, turn: Ref, scale: float) -> None:
+    for plane in range(1, work.setup.jets):
+        work.angle[plane] = _angle(work, turn, plane) * scale
 
 
 @kernel
@@ -102,17 +122,36 @@ def _build_matrix(work: Ref, factor: Ref) -> None:
     _set_one(q, 4 * jets)
     for index in range(factor.first_turn, factor.last_turn):
         turn = work.setup.turns[index]
-        cos, sin = _load_angle(work, turn, 0.5)
+        cos, sin = _half_angle(work.circle, turn.slot)
         along = q + (1 + turn.axis) * jets
         second, third = q + (1 + (turn.axis + 1) % 3) * jets, q + (1 + (turn.axis + 2) % 3) * jets
         _rotate_planes(q, along, jets, cos, sin)
         _rotate_planes(second, third, jets, cos, sin)
         if jets > 1:
+            _load_tangents(work, turn, 0.5)
             _rotate_tangents(q, along, work.angle, jets, _sign(0))
             _rotate_tangents(second, third, work.angle, jets, _sign(0))
     matrix = work.coefficients + factor.slot * jets
-    _set_complex(matrix, q, q + 3 * jets, jets)
-    _set_complex(matrix + jets, q + 2 * jets, q + jets, jets)
+    _set_minus_i(matrix, q, q + 3 * jets, jets)
+    _set_minus_i(matrix + jets, q + 2 * jets, q + jets, jets)
+
+
+@kernel
+def _build_plain_matrix(work: Ref, factor: Ref) -> None:
+    """The same without units, which fits in registers."""
+    x = y = z = _zero(work.angle)
+    w = x + 1.0
+    for index in range(factor.first_turn, factor.last_turn):
+        turn = work.setup.turns[index]
+        c, s = _half_angle(work.circle, turn.slot)
+        if turn.axis == 0:
+            w, x, y, z = _rotated(w, x, c, s) + _rotated(y, z, c, s)
+        elif turn.axis == 1:
+            w, y, z, x = _rotated(w, y, c, s) + _rotated(z, x, c, s)
+        else:
+            w, z, x, y = _rotated(w, z, c, s) + _rotated(x, y, c, s)
+    work.coefficients[factor.slot] = _minus_i(w, z)
+    work.coefficients[factor.slot + 1] = _minus_i(y, x)
 
 
 @kernel
@@ -124,22 +163,33 @@ def _build_phases(work: Ref, factor: Ref) -> None:
         _set_one(real + entry * jets, jets)
     for index in range(factor.first_turn, factor.last_turn):
         turn = work.setup.turns[index]
-        cos, sin = _load_angle(work, turn, 0.5)
+        cos, sin = _half_angle(work.circle, turn.slot)
+        _load_tangents(work, turn, 0.5)
         for entry in range(factor.phases):
             u, v, sign = real + entry * jets, imag + entry * jets, _sign(entry & turn.axis)
             _rotate_planes(u, v, jets, cos, sin * sign)
             if jets > 1:
                 _rotate_tangents(u, v, work.angle, jets, sign)
-    _set_complex(work.coefficients + factor.slot * jets, real, imag, factor.phases * jets)
+    _set_minus_i(work.coefficients + factor.slot * jets, real, imag, factor.phases * jets)
 
 
 @kernel
 def build_factors(work: Ref, pass_: Ref) -> None:
     """Compute a pass's coefficients, but for those that the last group left and this one shares."""
     jets = work.setup.jets
+    # In a loop of their own, where the processor can overlap one polynomial with the next.
+    for index in range(pass_.first_turn, pass_.last_turn):
+        turn = work.setup.turns[index]
+        if work.fresh_sources < 0 or turn.sources & work.fresh_sources:
+            cos, sin = _cos_sin(_angle(work, turn, 0) * 0.5)
+            work.circle[2 * turn.slot], work.circle[2 * turn.slot + 1] = cos, sin
     for index in range(pass_.first_factor, pass_.last_factor):
         factor = work.setup.factors[index]
         if work.fresh_sources < 0 or factor.sources & work.fresh_sources:
+            if jets == 1 and not factor.phases:
+                clear(work.overlaps + factor.slot, BLOCK_SLOTS)
+                _build_plain_matrix(work, factor)
+                continue
             clear(work.overlaps + factor.slot * jets, (factor.phases or BLOCK_SLOTS) * jets)
             if factor.phases:
                 _build_phases(work, factor)
@@ -184,8 +234,10 @@ def settle_factors(work: Ref, pass_: Ref) -> None:
             _hand_in(work, turn, overlaps + turn.axis * jets)
             if position > factor.first_turn:
                 # The overlaps with X, Y and Z form a vector, which a turn rotates about its axis.
-                cos, sin = _load_angle(work, turn, -1.0)
+                cos, sin = _half_angle(work.circle, turn.slot)
+                cos, sin = cos * cos - sin * sin, cos * sin * -2.0
                 u, v = overlaps + (turn.axis + 1) % 3 * jets, overlaps + (turn.axis + 2) % 3 * jets
                 _rotate_planes(u, v, jets, cos, sin)
                 if jets > 1:
+                    _load_tangents(work, turn, -1.0)
                     _rotate_tangents(u, v, work.angle, jets, _sign(0))

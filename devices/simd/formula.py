@@ -9,7 +9,6 @@ has no typing to do inside a formula, which is what keeps the first compilation 
 from __future__ import annotations
 
 import operator
-import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from numba.core.typing import signature
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr
 from numba.core.typing.templates import infer_global as infer_function
 from numba.extending import (
+    intrinsic,
     lower_builtin,
     lower_getattr_generic,
     lower_setattr_generic,
@@ -40,6 +40,8 @@ Vec = Any
 """In a kernel: a vector."""
 
 kernel = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
+inlined = njit(inline="always")
+"""For a kernel with one caller: LLVM optimises a callee again in each function above it."""
 
 
 class Precision(NamedTuple):
@@ -72,22 +74,27 @@ class RecordType(types.Type):
         super().__init__(f"qtorch.{record.__name__}{tuple(precision)}")
 
     def field(self, name: str) -> types.Type:
-        hint = typing.get_type_hints(self.record, include_extras=True)[name]
+        hint = self.record.__annotations__[name]
         if hint in (int, float):
             return types.int64 if hint is int else types.float64
-        (target,) = hint.__metadata__
-        if not isinstance(target, str):
-            return RecordType(target, self.precision)
-        bits, lanes = self.precision
-        return {
-            "integers": PointerType(INDEX),
-            "reals": PointerType(_float(bits)),
-            "complexes": PointerType(_float(bits), 2),
-            "doubles": PointerType(_float(64)),
-            "real lanes": PointerType(_float(bits, lanes)),
-            "complex lanes": PointerType(_float(bits, lanes), 2),
-            "double lanes": PointerType(_float(64, lanes)),
-        }[target]
+        return _pointer_to(hint, self.precision)
+
+
+def _pointer_to(target: Any, precision: Precision) -> types.Type:
+    """`target` is a record, or one of the kinds of address in tables.py."""
+    (target,) = getattr(target, "__metadata__", (target,))
+    if not isinstance(target, str):
+        return RecordType(target, precision)
+    bits, lanes = precision
+    return {
+        "integers": PointerType(INDEX),
+        "reals": PointerType(_float(bits)),
+        "complexes": PointerType(_float(bits), 2),
+        "doubles": PointerType(_float(64)),
+        "real lanes": PointerType(_float(bits, lanes)),
+        "complex lanes": PointerType(_float(bits, lanes), 2),
+        "double lanes": PointerType(_float(64, lanes)),
+    }[target]
 
 
 @register_model(VectorType)
@@ -221,3 +228,22 @@ class _NthRecord(AbstractTemplate):
 def _nth_record(context: Any, builder: ir.IRBuilder, called: Any, args: Any) -> ir.Value:
     size = INDEX(8 * len(called.args[0].record._fields))
     return builder.gep(args[0], [builder.mul(args[1], size)])
+
+
+@intrinsic
+def words_of(typing_context: Any, record: RecordType) -> Any:
+    """Return a pointer to a record's fields as integers."""
+    return PointerType(INDEX)(record), lambda context, builder, called, args: args[0]
+
+
+def pointer_maker(target: Any) -> Any:
+    """Return a function from any record, for its precision, and an address to a pointer."""
+
+    @intrinsic
+    def convert(typing_context: Any, record: RecordType, address: types.Type) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, called: Any, args: Any) -> ir.Value:
+            return builder.inttoptr(args[1], cgutils.voidptr_t)
+
+        return _pointer_to(target, record.precision)(record, types.int64), emit
+
+    return convert

@@ -48,7 +48,7 @@ class Plan:
         self.tile_rows = 1 << builder.tile_bits
         # An odd stride keeps the same row of two planes out of the same cache set.
         self.tile_stride = self.tile_rows + 5
-        self.slots = builder.slots
+        self.slots, self.turn_slots = builder.slots, builder.turn_slots
         self.spare_rows = max(builder.dense_rows, tables.CHUNK)
         self.table_rows = max((factor.phases for factor in builder.factors), default=0)
         self.n_sums = max(
@@ -58,10 +58,7 @@ class Plan:
         """About how many rows one group's forward sweeps visit."""
 
         evolve, read, undo = builder.evolve, builder.read, builder.undo
-        ends = list(accumulate(map(len, (evolve, read, evolve, undo))))
-        self.forward = 0, ends[1]
-        self.backward = ends[1], ends[3]
-        self.backward_from_final_state = ends[2], ends[3]
+        self._ends = list(accumulate(map(len, (evolve, read, evolve, undo))))
 
         lane = np.arange(layout.lanes)
         common = [[(i & j).bit_count() for j in range(layout.lanes)] for i in range(layout.lanes)]
@@ -96,6 +93,10 @@ class Plan:
         self._setup = tables.pack(tables.Setup, [setup])
         self.address: int = self._setup.ctypes.data
 
+    def stages(self, backward: bool, kept: bool) -> tuple[int, int]:
+        """Return a call's range of Stages. Without the final state, backward computes it first."""
+        return (self._ends[2 if kept else 1], self._ends[3]) if backward else (0, self._ends[1])
+
 
 def _slots_of(sweep: Sweep) -> int:
     if isinstance(sweep[0], ir.Phase):
@@ -122,6 +123,7 @@ class _Builder:
         self.matrices: list[np.ndarray] = []
         self._known_walks: dict[tuple[int, ...], int] = {}
         self._matrix_entries = self._next_slot = self.slots = self.dense_rows = self.cost = 0
+        self._turn_base = self.turn_slots = 0
 
         passes = schedule(program, self.tile_bits, CONTIGUOUS_BITS, 2 if layout.jets == 1 else 1)
         slots = sum(_slots_of(sweep) for pass_ in passes for sweep in pass_.sweeps)
@@ -213,9 +215,9 @@ class _Builder:
         self.origin = 0
         tiles = self._walk(self._row_masks(self.awake.difference(self.columns)))
         before = self._copy_walks(bits)
-        first_step, first_factor = len(self.steps), len(self.factors)
+        firsts = [len(table) for table in (self.steps, self.factors, self.turns)]
         if not self.resident:
-            self._next_slot = 0
+            self._next_slot, self._turn_base = 0, len(self.turns)
         for sweep in sweeps:
             self._add_sweep(sweep)
             if not isinstance(sweep[0], ir.Flip):
@@ -226,8 +228,9 @@ class _Builder:
         for bit, wire in zip(bits, sorted(self.columns, key=self._next_use), strict=True):
             self.row_wires[bit] = wire
         after = self._copy_walks(bits)
-        steps, factors = (first_step, len(self.steps)), (first_factor, len(self.factors))
-        self.passes.append(tables.Pass(tiles, *before, *after, *steps, *factors))
+        lasts = [len(table) for table in (self.steps, self.factors, self.turns)]
+        spans = [end for span in zip(firsts, lasts, strict=True) for end in span]
+        self.passes.append(tables.Pass(tiles, *before, *after, *spans))
 
     def _refill_lanes(self, following: int) -> None:
         """Take out of the lanes the wires that the next pass needs, and those that are asleep.
@@ -250,10 +253,12 @@ class _Builder:
     def _add_factor(self, turns: Iterable[tuple[int, ir.Angle]], phases: int = 0) -> int:
         first_turn, sources, slot = len(self.turns), 0, self._next_slot
         for axis, (offset, terms) in turns:
-            self.turns.append((axis, offset, len(self.terms), len(self.terms) + len(terms)))
+            own = sum({tables.source_bit(source) for source, _, _ in terms})
+            span = len(self.terms), len(self.terms) + len(terms)
+            self.turns.append((axis, offset, *span, len(self.turns) - self._turn_base, own))
             self.terms += terms
-            for source, _, _ in terms:
-                sources |= tables.source_bit(source)
+            sources |= own
+        self.turn_slots = max(self.turn_slots, len(self.turns) - self._turn_base)
         self.factors.append(tables.Factor(phases, slot, first_turn, len(self.turns), sources))
         self._next_slot += phases or tables.BLOCK_SLOTS
         self.slots = max(self.slots, self._next_slot)

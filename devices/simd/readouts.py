@@ -9,7 +9,7 @@ rows with every pattern of signs at once. So each further word costs one additio
 
 from __future__ import annotations
 
-from qtorch.devices.simd.arrays import add_to_entry, gather, read_entry, scatter_add
+from qtorch.devices.simd.arrays import add_to_entry, gather, read_entry, reals_at, scatter_add
 from qtorch.devices.simd.formula import Ptr, Ref, formula, kernel
 from qtorch.devices.simd.sweeps import clear, rows_of
 from qtorch.devices.simd.tables import CHUNK, CHUNK_BITS
@@ -152,10 +152,13 @@ def _gather_complex(
 
 
 @kernel
-def _lane_offsets(work: Ref, readout: Ref) -> tuple[Ptr, int]:
+def _locate(work: Ref, readout: Ref) -> tuple[Ptr, Ptr, int]:
+    """Return where the group's numbers start in the array, and the lanes' offsets and their unit."""
+    array = work.arrays[readout.array]
+    data = reals_at(work, work.addresses[array.data]) + work.row * array.row_stride
     if work.setup.spread:
-        return work.setup.walks + readout.lane_entries, 1
-    return work.lane_rows, work.arrays[readout.array].row_stride
+        return data, work.setup.walks + readout.lane_entries, 1
+    return data, work.lane_rows, array.row_stride
 
 
 @kernel
@@ -164,13 +167,13 @@ def transfer_probabilities(work: Ref, readout: Ref, seeding: bool) -> None:
     setup, array = work.setup, work.arrays[readout.array]
     rows, entries = setup.walks + readout.rows, setup.walks + readout.entries
     traced, live = setup.walks + readout.traced, setup.first_lanes[work.live_lanes]
-    offsets, scale = _lane_offsets(work, readout)
+    first_sample, offsets, scale = _locate(work, readout)
     first, last = share_of(work, rows[0])
     for index in range(setup.n_products):
         product = setup.products[index]
         ket = work.state + product.right * setup.state_rows
         plane = product.left if seeding else product.whole
-        data = array.data + (work.row * array.row_stride + plane * array.size)
+        data = first_sample + plane * array.size
         row, entry = row_at(rows, first), row_at(entries, first)
         for position in range(first, last):
             if seeding:
@@ -190,12 +193,12 @@ def transfer_amplitudes(work: Ref, readout: Ref, state: Ptr, inwards: bool) -> N
     """Add a state to an array of amplitudes, or that array to the state."""
     setup, array = work.setup, work.arrays[readout.array]
     rows, entries = setup.walks + readout.rows, setup.walks + readout.entries
-    offsets, scale = _lane_offsets(work, readout)
+    first_sample, offsets, scale = _locate(work, readout)
     live = setup.first_lanes[work.live_lanes]
     first, last = share_of(work, rows[0])
     for index in range(setup.jets):
         plane = state + index * setup.state_rows
-        data = array.data + (work.row * array.row_stride + index * array.size)
+        data = first_sample + index * array.size
         row, entry = row_at(rows, first), row_at(entries, first)
         for position in range(first, last):
             if inwards:

@@ -4,163 +4,124 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from qtorch.devices import memory
-from qtorch.devices.program import Expectations, Program
+from qtorch.devices.program import Expectations
+from qtorch.devices.simd import buffers
+from qtorch.devices.simd.launcher import Launcher
 from qtorch.devices.simd.plan import Plan
-from qtorch.devices.simd.run import Buffer, Run, choose_layout
-from qtorch.devices.simd.tables import source_bit
+from qtorch.devices.simd.run import Run, choose_layout
 from qtorch.devices.simulator import Task
 
 _CPU = torch.device("cpu")
-_CACHED_RUNS = 64
+_CACHED_CALLS = 64
 
 
-class _Arrays:
-    """Collects the kernel's Array records, and keeps the tensors that they point into alive."""
-
-    __slots__ = ("batched_sources", "fields", "run", "task", "tensors")
-
-    def __init__(self, task: Task, run: Run) -> None:
-        self.task, self.run = task, run
-        self.fields: list[int] = []
-        self.tensors: list[Tensor] = []
-        self.batched_sources = 0
-
-    def add_given(self, tensor: Tensor, size: int, totals: bool = False) -> Tensor | None:
-        """Add a tensor for the kernel to read. With `totals`, return room for its gradient."""
-        task = self.task
-        row_size, count = task.jets * size, tensor.numel()
-        if tensor.dtype != task.dtype or not tensor.is_cpu:
-            raise TypeError(
-                f"expected {task.dtype} on the CPU; got {tensor.dtype} on {tensor.device}"
-            )
-        if count != row_size and count != task.rows * row_size:
-            raise ValueError(f"expected {task.rows} rows of {row_size} numbers; got {count} in all")
-        if tensor.is_neg() or not tensor.is_contiguous():
-            tensor = tensor.resolve_neg().contiguous()
-        address = tensor.data_ptr()
-        if address == 0 and count:  # torch's lazy zero tensors, which forward mode makes
-            tensor = torch.zeros(count, dtype=task.dtype, device=_CPU).view(tensor.shape)
+def _read(
+    tensors: Sequence[Tensor], dtype: torch.dtype
+) -> tuple[list[Tensor], list[int], tuple[int, ...]]:
+    """Return tensors whose memory holds exactly their numbers in order, its addresses and counts."""
+    readable, addresses, counts = [], [], []
+    for tensor in tensors:
+        if tensor.dtype is not dtype or not tensor.is_cpu:
+            raise TypeError(f"expected {dtype} on the CPU; got {tensor.dtype} on {tensor.device}")
+        address = tensor.data_ptr()  # 0 for the lazy zeros that forward mode makes
+        if not address or not tensor.is_contiguous() or tensor.is_neg():
+            tensor = torch.empty(tensor.shape, dtype=dtype, device=_CPU).copy_(tensor.detach())
             address = tensor.data_ptr()
-        self.tensors.append(tensor)
-        row_stride = 0 if count == row_size else row_size
-        if row_stride:
-            self.batched_sources |= source_bit(len(self.tensors) - 1)
-        if totals:
-            return self.add_totals(tensor.shape, size, row_stride, address)
-        self.fields += address, 0, size, row_stride, 0
-        return None
-
-    def add_totals(self, shape: Sequence[int], size: int, row_stride: int, data: int = 0) -> Tensor:
-        """Add float64 sums, with a copy per task if tasks would add to the same ones."""
-        tasks = self.run.tasks
-        if tasks > 1 and (self.run.team or row_stride == 0):
-            totals = torch.zeros((tasks, *shape), dtype=torch.float64, device=_CPU)
-            self.fields += data, totals.data_ptr(), size, row_stride, totals.numel() // tasks
-        else:
-            totals = torch.zeros(shape, dtype=torch.float64, device=_CPU)
-            self.fields += data, totals.data_ptr(), size, row_stride, 0
-        return totals
-
-    def add_result(self, shape: Sequence[int], size: int) -> Tensor:
-        """Add an array whose every entry belongs to one task."""
-        result = torch.zeros(shape, dtype=self.task.dtype, device=_CPU)
-        self.fields += result.data_ptr(), 0, size, self.task.jets * size, 0
-        return result
+        readable.append(tensor)
+        addresses.append(address)
+        counts.append(tensor.numel())
+    return readable, addresses, tuple(counts)
 
 
-def _finish(totals: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    if totals.ndim > len(shape):
-        totals = totals.sum(0)
-    return totals if totals.dtype == dtype else totals.float()
+class _Prepared:
+    """All that calls with one task, one number of threads and inputs of one size have in common."""
+
+    def __init__(self, task: Task, counts: tuple[int, ...], threads: int, gradient: bool) -> None:
+        program = task.program
+        for shape, size in zip(task.shapes, program.output_sizes, strict=True):
+            if math.prod(shape) != task.rows * task.jets * size:
+                raise ValueError(f"expected a shape for {task.rows} rows of {size}; got {shape}")
+        # This comes first because a plan's masks have room only for a state that can exist.
+        memory.require_for(task, memory.state_bytes(task) * (1 + gradient), gradient)
+        layout = choose_layout(task, threads)
+        plan = program.derived.get(layout) or Plan(program, layout)
+        self.run = run = Run(program.derived.setdefault(layout, plan), task.rows, threads)
+        self.counts = counts + tuple(map(math.prod, task.shapes))
+        self.forwards = Launcher(program, run, self.counts, False, False)
+        self.keeping = Launcher(program, run, self.counts, False, run.may_keep)
+        self.backwards = Launcher(program, run, self.counts, True, False)
+        self.resuming = Launcher(program, run, self.counts, True, run.may_keep)
+        self.allocators = [
+            (torch.empty if type(readout) is Expectations else torch.zeros, shape)
+            for readout, shape in zip(program.readouts, task.shapes, strict=True)
+        ]
+        outputs = memory.output_bytes(task)
+        self.start_bytes = 0 if program.start is None else task.rows * memory.state_bytes(task)
+        self.forward_bytes = self.forwards.scratch_bytes + outputs
+        self.step_bytes = self.resuming.scratch_bytes + run.kept_bytes * run.may_keep + outputs
+
+
+def _prepare(task: Task, counts: tuple[int, ...], gradient: bool) -> _Prepared:
+    derived, key = task.program.derived, (task[1:], counts, torch.get_num_threads())
+    cache: dict[Any, _Prepared] = derived.get(_Prepared) or derived.setdefault(_Prepared, {})
+    prepared = cache.get(key)
+    if prepared is None:
+        if len(cache) >= _CACHED_CALLS:
+            cache.clear()
+        prepared = cache[key] = _Prepared(task, counts, key[2], gradient)
+    return prepared
 
 
 class SimdSimulator:
     name = "simd"
 
-    def __init__(self) -> None:
-        self._caches: WeakKeyDictionary[Program, tuple[dict[Any, Plan], dict[Any, Run]]]
-        self._caches = WeakKeyDictionary()
-
     def place(self, device: torch.device) -> torch.device:
         return _CPU
-
-    def _get_run(self, task: Task, gradient: bool) -> Run:
-        program, threads = task.program, torch.get_num_threads()
-        plans, runs = self._caches.get(program) or self._caches.setdefault(program, ({}, {}))
-        key = task.rows, task.jets, task.dtype, threads
-        run = runs.get(key)
-        if run is None:
-            # This comes first because a plan's masks have room only for a state that can exist.
-            memory.require_for(task, memory.state_bytes(task) * (1 + gradient), gradient)
-            layout = choose_layout(task, threads)
-            plan = plans.get(layout) or plans.setdefault(layout, Plan(program, layout))
-            if len(runs) >= _CACHED_RUNS:
-                runs.clear()
-            run = runs[key] = Run(plan, task.rows, threads)
-        return run
 
     def forward(
         self, task: Task, inputs: Sequence[Tensor], keep: bool = False
     ) -> tuple[list[Tensor], object]:
-        program, run = task.program, self._get_run(task, keep)
-        needed = run.scratch_bytes + run.working_bytes * (1 + keep) + memory.output_bytes(task)
-        memory.require_for(task, needed, keep)
-        arrays = _Arrays(task, run)
-        for tensor, size in zip(inputs, program.input_sizes, strict=True):
-            arrays.add_given(tensor, size)
+        dtype = task.dtype
+        _alive, addresses, counts = _read(inputs, dtype)
+        prepared = _prepare(task, counts, keep)
+        needed = prepared.step_bytes if keep else prepared.forward_bytes
+        if needed > memory.ALWAYS_FITS:
+            memory.require_for(task, needed, keep)
         outputs = []
-        for readout, size, shape in zip(
-            program.readouts, program.output_sizes, task.shapes, strict=True
-        ):
-            if math.prod(shape) != task.rows * task.jets * size:
-                raise ValueError(f"shape {shape} does not hold {task.rows} rows of {size} outputs")
-            if type(readout) is Expectations:
-                outputs.append(arrays.add_totals(shape, size, task.jets * size))
-            else:
-                outputs.append(arrays.add_result(shape, size))
-        kept = Buffer(run.kept_bytes) if keep and run.may_keep else None
-        run.launch(run.plan.forward, arrays.fields, arrays.batched_sources, kept, False)
-        results = [_finish(*pair, task.dtype) for pair in zip(outputs, task.shapes, strict=True)]
-        return results, (run, kept) if kept else None
+        for allocate, shape in prepared.allocators:
+            outputs.append(output := allocate(shape, dtype=dtype, device=_CPU))
+            addresses.append(output.data_ptr())
+        if not (keep and prepared.run.may_keep):
+            prepared.forwards(addresses, 0)
+            return outputs, None
+        kept = buffers.allocate(prepared.run.kept_bytes)
+        prepared.keeping(addresses, kept[0])
+        return outputs, (prepared, kept)
 
     def backward(
-        self,
-        task: Task,
-        inputs: Sequence[Tensor],
-        cotangents: Sequence[Tensor],
-        memo: Any = None,
+        self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
     ) -> list[Tensor]:
-        program = task.program
-        run, kept = memo or (self._get_run(task, True), None)
-        needed = run.scratch_bytes + run.working_bytes * (1 if kept else 2)
-        if program.start is not None:
-            needed += task.rows * memory.state_bytes(task)
-        memory.require_for(task, needed, True)
-        arrays = _Arrays(task, run)
-        totals = [
-            arrays.add_given(tensor, size, totals=source != program.start)
-            for source, (tensor, size) in enumerate(zip(inputs, program.input_sizes, strict=True))
-        ]
-        batched_sources = arrays.batched_sources
-        for tensor, size in zip(cotangents, program.output_sizes, strict=True):
-            arrays.add_given(tensor, size)
-        if program.start is not None:
-            start, size = inputs[program.start], program.input_sizes[program.start]
-            is_shared = start.numel() != task.rows * task.jets * size
-            shape = (task.rows, *start.shape) if is_shared else start.shape
-            totals[program.start] = arrays.add_result(shape, size)
-        stages = run.plan.backward_from_final_state if kept else run.plan.backward
-        run.launch(stages, arrays.fields, batched_sources, kept, True)
-        return [
-            _finish(total, tensor.shape, task.dtype)
-            for total, tensor in zip(totals, inputs, strict=True)
-            if total is not None
-        ]
+        n_inputs, start = len(inputs), task.program.start
+        given, addresses, counts = _read((*inputs, *cotangents), task.dtype)
+        prepared, kept = memo or (_prepare(task, counts[:n_inputs], True), None)
+        if counts != prepared.counts:
+            raise ValueError(f"expected tensors of {prepared.counts} numbers; got {counts}")
+        launcher = prepared.resuming if kept else prepared.backwards
+        if (needed := launcher.scratch_bytes + prepared.start_bytes) > memory.ALWAYS_FITS:
+            memory.require_for(task, needed, True)
+        gradients = [*map(torch.empty_like, given[:n_inputs])]
+        if start is not None:
+            start_is_shared = given[start].nbytes != prepared.start_bytes
+            shape = (task.rows,) * start_is_shared + given[start].shape
+            gradients[start] = torch.zeros(shape, dtype=task.dtype, device=_CPU)
+        addresses += map(Tensor.data_ptr, gradients)
+        launcher(addresses, kept[0] if kept else 0)
+        if start is not None and start_is_shared:
+            gradients[start] = gradients[start].sum(0)
+        return gradients

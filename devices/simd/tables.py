@@ -41,6 +41,10 @@ class Turn(NamedTuple):
     offset: float
     first_term: int
     last_term: int
+    slot: int
+    """Where the cosine and sine of half its angle are, in `Worker.circle`."""
+    sources: int
+    """The inputs that it depends on, as a sum of `source_bit`s."""
 
 
 class Factor(NamedTuple):
@@ -53,7 +57,7 @@ class Factor(NamedTuple):
     first_turn: int
     last_turn: int
     sources: int
-    """The inputs that it depends on, as a sum of `source_bit`s."""
+    """Those of all its turns."""
 
 
 def source_bit(source: int) -> int:
@@ -96,6 +100,8 @@ class Pass(NamedTuple):
     last_step: int
     first_factor: int
     last_factor: int
+    first_turn: int
+    last_turn: int
 
 
 class Word(NamedTuple):
@@ -201,17 +207,25 @@ class Setup(NamedTuple):
 class Array(NamedTuple):
     """An input, an output or a cotangent, laid out as (rows, jets, size)."""
 
-    data: Reals
-    totals: Doubles
-    """Where an input's gradient or a Pauli sum's value is added up."""
     size: int
     row_stride: int
-    task_stride: int
-    """Of `totals`, where tasks would otherwise add to the same numbers."""
+    """0 if all rows share it."""
+    data: int
+    """Which of the Job's addresses it is at."""
+    result: int = 0
+    """Which of the Job's addresses its totals end up at: an input's gradient, or Pauli sums."""
+    count: int = 0
+    """How many totals it has, or 0. They are kept in float64, in scratch memory."""
+    totals: int = 0
+    task_stride: int = 0
+    """Of the totals: `count` if each task has a copy, and 0 if each has rows of its own."""
 
 
 class Worker(NamedTuple):
-    """One task's scratch memory, and the group of samples that it is working on."""
+    """One task's scratch memory, and the group of samples that it is working on.
+
+    It lies at the start of that memory. The Launch has one that holds offsets from there.
+    """
 
     tile: ComplexLanes
     cotile: ComplexLanes
@@ -220,13 +234,15 @@ class Worker(NamedTuple):
     spectrum: RealLanes
     overlaps: DoubleLanes
     sums: DoubleLanes
+    circle: DoubleLanes
     angle: DoubleLanes
     quaternion: DoubleLanes
     lane_rows: Integers
     """Each lane's sample, counted from `row`. Lanes past the batch's end repeat the last one."""
-    # The kernel fills in the rest.
     setup: Annotated[int, Setup] = 0
     arrays: Annotated[int, Array] = 0
+    addresses: Integers = 0
+    totals: Doubles = 0
     state: ComplexLanes = 0
     costate: ComplexLanes = 0
     task: int = 0
@@ -241,27 +257,43 @@ class Worker(NamedTuple):
     """The inputs whose Factors must hand in their gradients after this group; -1 for all."""
 
 
-class Job(NamedTuple):
-    """One launch of the kernel."""
+WORKER_BUFFERS = len(Worker._fields) - len(Worker._field_defaults)
 
+
+class Launch(NamedTuple):
+    """What all calls of one kind have in common. Offsets are bytes into the scratch memory."""
+
+    setup: Annotated[int, Setup]
+    arrays: Annotated[int, Array]
+    worker: Integers
+    n_arrays: int
+    rows: int
+    batched_sources: int
+    tasks: int
+    team: int
+    """Whether the tasks share each group's state, and do not take groups of their own."""
+    worker_bytes: int
+    totals_offset: int
+    costates_offset: int
+    states_offset: int
+
+
+class Job(NamedTuple):
+    """One entry into the kernel. The addresses of the call's tensors follow it in memory."""
+
+    tasks_begun: int
+    tasks_ended: int
+    launch: Annotated[int, Launch]
     first_stage: int
     last_stage: int
     first_group: int
     last_group: int
-    next_task: Integers
-    """A counter that starts at 0."""
-    tasks: int
-    team: int
-    """Whether the tasks share each group's state, and do not take groups of their own."""
-    rows: int
-    batched_sources: int
-    setup: Annotated[int, Setup]
-    workers: Annotated[int, Worker]
-    arrays: Annotated[int, Array]
-    states: ComplexLanes
-    costates: ComplexLanes
+    is_first: int
+    is_last: int
+    """Of the entries that make up one call."""
+    scratch: int
     kept: int
-    """Whether `states` has a place for every group, and not one per task or team."""
+    """The address of a state for every group, or 0 if states are scratch memory."""
 
 
 def pack(record: Any, items: Sequence[tuple[Any, ...]]) -> np.ndarray:

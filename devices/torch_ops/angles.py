@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qtorch.devices.program import Angle
+from qtorch.devices.torch_ops.states import constant
 
 
 class AngleMap:
@@ -25,15 +26,15 @@ class AngleMap:
     def _by_source(self, like: Tensor) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
         for source, terms in self._terms.items():
             angles, entries, weights = zip(*terms, strict=True)
-            indices = torch.tensor([angles, entries], device=like.device)
-            scales = torch.tensor(weights, dtype=like.dtype, device=like.device)
+            indices = constant([angles, entries], torch.int64, like.device)
+            scales = constant(weights, like.dtype, like.device)
             yield source, indices[0], indices[1], scales
 
     def apply(
         self, inputs: Sequence[Tensor], jets: int, dtype: torch.dtype, device: torch.device
     ) -> Tensor:
         """Map inputs of shape (rows or 1, jets, size) to angles of shape (rows or 1, jets, count)."""
-        offsets = torch.tensor([[self._offsets]], dtype=dtype, device=device)
+        offsets = constant([[self._offsets]], dtype, device)
         result = torch.nn.functional.pad(offsets, (0, 0, 0, jets - 1))
         for source, angles, entries, weights in self._by_source(offsets):
             terms = inputs[source].index_select(-1, entries) * weights

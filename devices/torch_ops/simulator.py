@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -60,8 +59,8 @@ def _exp_jet(angles: Tensor) -> Tensor:
 def _rotate(state: Tensor, step: _Rotation, phase: Tensor) -> Tensor:
     """Apply exp(-i t P / 2), given phase = exp(i t / 2)."""
     flipped = states.apply_word(state, step.word)
-    changed = states.jet_product(torch.mul, phase.real, state)
-    changed = changed + states.jet_product(torch.mul, phase.imag * -1j, flipped)
+    changed = states.jet_product(states.scale, phase.real, state)
+    changed = changed + states.jet_product(states.scale, phase.imag, flipped) * -1j
     return states.where_controlled(step.controls, changed, state)
 
 
@@ -72,7 +71,7 @@ def _flip(state: Tensor, step: ir.Flip) -> Tensor:
 
 def _apply_dense(state: Tensor, step: ir.Dense, matrix: np.ndarray | Tensor) -> Tensor:
     if isinstance(matrix, np.ndarray):
-        matrix = torch.tensor(matrix, dtype=state.dtype, device=state.device)
+        matrix = states.constant(matrix, state.dtype, state.device)
     changed = states.apply_matrix(state, matrix, step.targets)
     return states.where_controlled(step.controls, changed, state)
 
@@ -130,15 +129,11 @@ def _as_rows(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> lis
 class TorchSimulator:
     name = "torch"
 
-    def __init__(self) -> None:
-        self._unfused: WeakKeyDictionary[ir.Program, tuple[list[_Step], AngleMap]]
-        self._unfused = WeakKeyDictionary()
-
     def place(self, device: torch.device) -> torch.device:
         return device
 
     def _steps(self, program: ir.Program) -> tuple[list[_Step], AngleMap]:
-        return self._unfused.get(program) or self._unfused.setdefault(program, _unfuse(program))
+        return program.derived.get(self) or program.derived.setdefault(self, _unfuse(program))
 
     def _evolve(self, task: Task, inputs: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         """Return the final state, and exp(i t / 2) for each angle t."""

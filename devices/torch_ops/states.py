@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qtorch.devices.program import Controls, Word
 from qtorch.devices.simulator import jet_products
+
+
+def constant(data: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Made on the host and then moved, which unlike making it in place works on fake devices."""
+    return torch.tensor(data, dtype=dtype, device="cpu").to(device)
 
 
 def _n_wires(state: Tensor) -> int:
@@ -69,6 +75,11 @@ def join(parts: Tensor, wires: Sequence[int]) -> Tensor:
 
 def apply_matrix(state: Tensor, matrix: Tensor, wires: Sequence[int]) -> Tensor:
     return join(matrix @ split(state, wires), wires)
+
+
+def scale(real: Tensor, state: Tensor) -> Tensor:
+    """Return real * state. torch's complex product fails under vectorized forward-over-reverse."""
+    return torch.complex(real * state.real, real * state.imag)
 
 
 def real_product(bra: Tensor, ket: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import numpy as np
 
 from qtorch.circuit.blueprint import Affine, Blueprint, Key
 from qtorch.circuit.gates import GATES, pauli_rot_gate
+from qtorch.compiler.absorb import absorb_final_flips
 from qtorch.compiler.fuse import fuse
 from qtorch.compiler.lower import lower
 from qtorch.devices.program import Amplitudes, Angle, Dense, Operation, Program, Readout
@@ -162,8 +163,9 @@ def compile_circuit(blueprint: Blueprint, readouts: tuple[Readout, ...], shift: 
     compiled = _cache.get(key)
     if compiled is None:
         compiled = lower_circuit(*key)
-        program = compiled.program
-        compiled = compiled._replace(program=replace(program, operations=fuse(program.operations)))
+        program = replace(compiled.program, operations=fuse(compiled.program.operations))
+        # With shots, the words as written decide which of them share their shots.
+        compiled = compiled._replace(program=program if shift else absorb_final_flips(program))
         details = (instruction.detail for instruction in blueprint.instructions)
         weight = sum(1 + (len(d) >> 10 if isinstance(d, bytes) else 0) for d in details)
         weight += sum(len(terms) for r in readouts for terms in getattr(r, "sums", ()))

@@ -62,7 +62,7 @@ def _drop_idle_unit(call: Call, tensors: Sequence[Tensor]) -> list[Tensor] | Non
         split = [tensor.unflatten(1, (-1, 2, unit)) for tensor in rows]
         if not any(tensor[:, :, 1].any() for tensor in split):
             smaller = call.resized(task.rows, task.jets // 2)
-            halves, _ = _simulate(smaller, [tensor[:, :, 0].flatten(1, 2) for tensor in split])
+            halves, _ = simulate(smaller, [tensor[:, :, 0].flatten(1, 2) for tensor in split])
             shapes = [tensor.shape for tensor in tensors] if call.gradient else task.shapes
             results = []
             for half, shape in zip(halves, shapes, strict=False):
@@ -72,9 +72,10 @@ def _drop_idle_unit(call: Call, tensors: Sequence[Tensor]) -> list[Tensor] | Non
     return None
 
 
-def _simulate(
-    call: Call, tensors: Sequence[Tensor], keep: bool = False, memo: object = None
+def simulate(
+    call: Call, tensors: Sequence[Tensor], keep: bool = False
 ) -> tuple[list[Tensor], object]:
+    """Return the results and a memo, for plain tensors on the simulator's device."""
     task, n_inputs = call.task, len(call.task.program.input_sizes)
     if task.rows == 0:
         shapes = [tensor.shape for tensor in tensors[:n_inputs]] if call.gradient else task.shapes
@@ -82,7 +83,7 @@ def _simulate(
     if task.jets > 2 and (results := _drop_idle_unit(call, tensors)) is not None:
         return results, None
     if call.gradient:
-        return call.simulator.backward(task, tensors[:n_inputs], tensors[n_inputs:], memo), None
+        return call.simulator.backward(task, tensors[:n_inputs], tensors[n_inputs:]), None
     return call.simulator.forward(task, tensors, keep)
 
 
@@ -117,7 +118,7 @@ def _operator(
 ) -> list[Tensor]:
     call = _Handle.call(key, like, rows, jets, gradient)
     # An operator's results may not alias anything, and must have the strides of the fake ones.
-    results, _ = _simulate(call, tensors)
+    results, _ = simulate(call, tensors)
     return [result.clone(memory_format=torch.contiguous_format) for result in results]
 
 
@@ -135,29 +136,20 @@ def _allocate(
     return [like.new_empty(s) for s in ([t.shape for t in inputs] if gradient else task.shapes)]
 
 
-def evaluate(
-    call: Call, tensors: Sequence[Tensor], keep: bool = False, memo: object = None
-) -> tuple[list[Tensor], object]:
-    """Run the simulator on its device, and return its results on the tensors' device, and a memo.
+def evaluate(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Run the simulator on its device, and return its results on the tensors' device.
 
     The last tensor of a gradient's call is an upstream gradient. So this is where both the
     vector-Jacobian path and the Hessian path bring a simulator's result to that gradient's device.
     """
     task = call.task
-    moved = [
-        tensor if tensor.device == task.device else tensor.to(task.device) for tensor in tensors
-    ]
+    moved = [tensor.to(task.device) for tensor in tensors]
     if torch_private.have_memory(tensors):
-        results, memo = _simulate(call, moved, keep, memo)
+        results, _ = simulate(call, moved)
     else:
         like = torch.empty(0, dtype=task.dtype, device=task.device)
         handle = _Handle.of(call, lasting=torch_private.is_tracing())
-        results, memo = (
-            _operator(moved, like, handle.key, task.rows, task.jets, call.gradient),
-            None,
-        )
+        results = _operator(moved, like, handle.key, task.rows, task.jets, call.gradient)
         if not call.gradient:
             results = [r.reshape(s).clone() for r, s in zip(results, task.shapes, strict=True)]
-    if tensors:
-        results = match_gpu_device([tensors[-1], *results])[1:]
-    return results, memo
+    return match_gpu_device([*tensors[-1:], *results])[-len(results) :]

@@ -11,7 +11,7 @@ from torch import Tensor
 from qtorch import torch_private
 from qtorch.interface import adjoint, shift
 from qtorch.interface.batching import run_mapped
-from qtorch.interface.call import Call, evaluate
+from qtorch.interface.call import Call, evaluate, simulate
 
 
 class TorchInterface(torch.autograd.Function):
@@ -27,48 +27,54 @@ class TorchInterface(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results, memo = evaluate(call, tensors, keep=call.shift is None)
-        _remember(ctx, call, tensors, memo)
+        results, ctx.memo = simulate(call, tensors, call.shift is None)
+        ctx.call = call
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
         call, tensors = ctx.call, ctx.saved_tensors
-        memo = ctx.memos.pop() if ctx.memos else None
-
-        def run_with_memo(call: Call, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-            return run(call, tensors, memo)
-
         gradients: Sequence[Tensor | None]
+        memo = ctx.__dict__.pop("memo", None)  # in one step, since two threads must not share it
+        if (
+            memo is not None
+            and call.task.jets == 1
+            and not torch.is_grad_enabled()
+            and torch_private.are_plain(tensors + upstream, call.task.device)
+        ):  # the vector-Jacobian path of an ordinary training step, all on one device
+            return None, *call.simulator.backward(call.task, tensors, upstream, memo)
         if all(gradient is None for gradient in upstream):
             gradients = [None] * len(tensors)
         elif call.shift is not None:
             gradients = shift.pull(run, call, tensors, upstream, ctx.needs_input_grad[1:])
         elif call.gradient:
-            gradients = adjoint.hessian_vector(
-                run, call, tensors, upstream, ctx.needs_input_grad[1:]
-            )
+            wanted = ctx.needs_input_grad[1:]
+            gradients = adjoint.hessian_vector(run, call, tensors, upstream, wanted)
         else:
-            gradients = adjoint.vector_jacobian(run_with_memo, call, tensors, upstream)
+            gradients = adjoint.vector_jacobian(run, call, tensors, upstream)
         return None, *gradients
 
 
-def _remember(ctx: Any, call: Call, tensors: Sequence[Tensor], memo: object) -> None:
-    ctx.call, ctx.memos = call, [] if memo is None else [memo]
-    ctx.save_for_backward(*tensors)
-    ctx.set_materialize_grads(False)
+_apply_plainly = torch_private.direct_apply(TorchInterface)
 
 
-class TransformedTorchInterface(TorchInterface):
-    """The same for forward mode and `torch.func`, whose protocol doubles the cost of a call."""
+class GeneralTorchInterface(TorchInterface):
+    """The same for all but plain tensors on the simulator's device.
+
+    Forward mode and `torch.func` need this protocol, which doubles the cost of a call.
+    """
 
     @staticmethod
     def forward(call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return tuple(evaluate(call, tensors)[0])
+        return tuple(evaluate(call, tensors))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _remember(ctx, inputs[0], inputs[1:], None)
+        ctx.call = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+        ctx.set_materialize_grads(False)
         ctx.save_for_forward(*inputs[1:])
 
     @staticmethod
@@ -97,18 +103,18 @@ def _run_vectorized(call: Call, tensors: Sequence[Tensor], level: int) -> list[T
     return [torch_private.add_legacy_batch(result, level) for result in results]
 
 
-def run(call: Call, tensors: Sequence[Tensor], memo: object = None) -> Sequence[Tensor]:
+def run(call: Call, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Answer a call differentiably, by the cheapest route that is exact for these tensors."""
-    needs_grad = False
+    results: Sequence[Tensor]
+    if torch_private.are_plain(tensors, call.task.device):
+        if torch.is_grad_enabled():
+            for tensor in tensors:
+                if tensor.requires_grad:
+                    results = _apply_plainly(call, *tensors)
+                    return results
+        return simulate(call, tensors)[0]
     for tensor in tensors:
         if torch_private.is_legacy_batched(tensor):
             return _run_vectorized(call, tensors, torch_private.legacy_level(tensor))
-        needs_grad = needs_grad or tensor.requires_grad
-    results: Sequence[Tensor]
-    if torch_private.is_transformed(tensors):
-        results = TransformedTorchInterface.apply(call, *tensors)
-    elif needs_grad and torch.is_grad_enabled():
-        results = TorchInterface.apply(call, *tensors)
-    else:
-        results, _ = evaluate(call, tensors, False, memo)
+    results = GeneralTorchInterface.apply(call, *tensors)
     return results

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from qtorch.devices import memory
 from qtorch.devices.program import Amplitudes, Readout, Samples
+from qtorch.devices.torch_ops.states import constant
 from qtorch.interface.adjoint import Maybe
 from qtorch.interface.batching import Run
 from qtorch.interface.call import Call
@@ -81,8 +82,8 @@ def _jacobians(
         )
     values = [call.as_rows(t.to(task.device), n) for t, n in zip(inputs, call.sizes, strict=True)]
     values[-1] = values[-1] + 1  # another seed, so that shots are independent of the forward call's
-    angles = torch.tensor([pair[0] for pair in pairs], device=task.device)
-    shifts, weights = torch.tensor([p[1:] for p in pairs], dtype=task.dtype, device=task.device).T
+    angles = constant([pair[0] for pair in pairs], torch.int64, task.device)
+    shifts, weights = constant([pair[1:] for pair in pairs], task.dtype, task.device).T
     slopes = []
     for first in range(0, len(pairs), chunk):
         part = slice(first, first + chunk)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import lru_cache
 from math import pi
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -74,8 +73,6 @@ class Sampler:
 
     def __init__(self, exact: Simulator, shots: int) -> None:
         self.name, self._exact, self._shots = exact.name, exact, shots
-        self._bases: WeakKeyDictionary[ir.Program, list[tuple[_Basis, ir.Program]]]
-        self._bases = WeakKeyDictionary()
 
     def place(self, device: torch.device) -> torch.device:
         return self._exact.place(device)
@@ -93,8 +90,9 @@ class Sampler:
         seed = hashlib.sha256(inputs[-1].numpy(force=True).tobytes()).digest()
         random = np.random.default_rng([int.from_bytes(seed, "little"), task.rows])
         outputs = [np.zeros((task.rows, size)) for size in program.output_sizes]
-        bases = self._bases.get(program) or self._bases.setdefault(program, _choose_bases(program))
-        for basis, rotated in bases:
+        if Sampler not in program.derived:
+            program.derived[Sampler] = _choose_bases(program)
+        for basis, rotated in program.derived[Sampler]:
             chunk = max(1, _PROBABILITIES_AT_ONCE >> len(basis.letters))
             for first in range(0, task.rows, chunk):
                 rows = slice(first, min(first + chunk, task.rows))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ class Restriction:
         tensors, weak = binding.to_tensors(evaluator.slots, given)
         self.batch, dtype, self._result_dtype = binding.find_extent(evaluator.slots, tensors, weak)
         self._tensors = [
-            tensor.to(dtype.to_complex() if tensor.is_complex() else dtype)
+            tensor.to(dtype.to_complex() if tensor.is_complex() else dtype, copy=True)
             for tensor in match_gpu_device(tensors)
         ]
         self._evaluator, self._place = evaluator, names.index(wrt)
@@ -114,6 +115,14 @@ class Restriction:
     def shaped(self, result: Tensor, shape: tuple[int, ...]) -> Tensor:
         result = result.reshape((*self.batch, *shape))
         return result if result.is_complex() else result.to(self._result_dtype)
+
+
+@contextmanager
+def restrict(evaluator: Evaluator, wrt: str, values: Mapping[str, Any]) -> Iterator[Restriction]:
+    """`torch.func` does not work in inference mode in every release, so this steps out of it."""
+    grad_mode = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(grad_mode):
+        yield Restriction(evaluator, wrt, values)
 
 
 def jacobian(f: Restriction) -> Any:

@@ -6,18 +6,19 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, cast
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from qtorch.circuit.blueprint import Key
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import Measurement
 from qtorch.compiler.compile import SEED_SIZE, Compiled, compile_circuit
 from qtorch.devices import get_simulator, memory
-from qtorch.devices.program import Program
 from qtorch.devices.simulator import Task
 from qtorch.devices.torch_ops import TorchSimulator
 from qtorch.devices.torch_ops.angles import AngleMap
@@ -32,7 +33,7 @@ from qtorch.qnode.outputs import plan_output
 
 _CPU = torch.device("cpu")
 _CACHED_SIGNATURES = 64
-_smooth_programs: WeakKeyDictionary[Program, Program] = WeakKeyDictionary()
+_signature = attrgetter("shape", "dtype", "device", "layout")
 
 
 class _Bound(NamedTuple):
@@ -50,7 +51,7 @@ def _shift_rule(compiled: Compiled) -> ShiftRule | None:
     program = smooth = compiled.program
     if not all(map(is_smooth, program.readouts)):
         fewer = replace(program, readouts=tuple(filter(is_smooth, program.readouts)))
-        smooth = _smooth_programs.setdefault(program, fewer)
+        smooth = program.derived.setdefault(ShiftRule, fewer)
     return ShiftRule(tuple(group.half_frequency for group in compiled.gate_angles), smooth)
 
 
@@ -113,7 +114,7 @@ class Evaluator:
         self.registry[self._key] = self
 
     def call(self, values: list[Any]) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             # Imported here because registering it loads torch's compiler, which takes seconds.
             from qtorch.qnode.traced import call_in_graph
 
@@ -152,14 +153,11 @@ class Evaluator:
     def evaluate(self, values: Sequence[Any], weak: tuple[int, ...] = ()) -> Sequence[Any]:
         """Return a result per measurement. `weak` lists tensors that stand for plain numbers."""
         tensors: Sequence[Tensor] = values
-        signature: list[Any] = []
-        for value in values:
-            if not isinstance(value, Tensor):
-                tensors, weak = binding.to_tensors(self.slots, values)
-                break
-        for tensor in tensors:
-            signature += tensor.shape, tensor.dtype, tensor.device, tensor.layout
-        key = (weak, *signature)
+        try:
+            key = (weak, *map(_signature, values))
+        except AttributeError:  # a number, a list or a NumPy array
+            tensors, weak = binding.to_tensors(self.slots, values)
+            key = (weak, *map(_signature, tensors))
         try:
             bound = self._bound[key]
         except KeyError:

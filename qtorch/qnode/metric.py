@@ -9,7 +9,7 @@ from torch import Tensor, func
 
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import state
-from qtorch.qnode.derivatives import Restriction
+from qtorch.qnode.derivatives import Restriction, restrict
 from qtorch.qnode.qnode import QNode
 
 
@@ -23,7 +23,11 @@ def metric_tensor(circuit: Circuit, wrt: str, /, **values: Any) -> Tensor:
     >>> metric_tensor(Circuit(1).ry(t, 0), "t", t=torch.tensor(0.3))
     tensor(0.2500)
     """
-    f = Restriction(QNode(circuit, state())._evaluator, wrt, values)
+    with restrict(QNode(circuit, state())._evaluator, wrt, values) as f:
+        return _metric(f)
+
+
+def _metric(f: Restriction) -> Tensor:
     function = f.output(0)
     psi, pull, *_ = func.vjp(function, f.point)
     real, imag = psi.unflatten(-1, (-1, 2)).unbind(-1)

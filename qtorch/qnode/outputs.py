@@ -69,7 +69,9 @@ def _from_words(sums: Sequence[Sequence[Term]], is_variance: bool, is_list: bool
         if any(products):
             values = values * _stack_products(products, tensors, values)
             blank = values.new_zeros(*values.shape[:-1], len(sums))
-            values = blank.index_add(-1, torch.tensor(owners, device=values.device), values)
+            values = blank.index_add(
+                -1, states.constant(owners, torch.int64, values.device), values
+            )
         if is_variance:
             means, squares = values.chunk(2, -1)
             values = squares - means * means

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from qtorch.circuit import storage
 from qtorch.circuit.checks import as_integer
@@ -93,7 +92,8 @@ class QNode:
         >>> f.jacobian("w", w=torch.tensor([0.3, 0.0]))
         tensor([-0.2955, -0.5910])
         """
-        return derivatives.jacobian(derivatives.Restriction(self._evaluator, wrt, values))
+        with derivatives.restrict(self._evaluator, wrt, values) as f:
+            return derivatives.jacobian(f)
 
     def hessian(self, wrt: str, /, **values: Any) -> Any:
         """Return each output's second derivatives by the Parameter `wrt`, for each row of the batch.
@@ -105,7 +105,8 @@ class QNode:
         >>> f.hessian("t", t=torch.tensor(0.3))
         tensor(-0.9553)
         """
-        return derivatives.hessian(derivatives.Restriction(self._evaluator, wrt, values))
+        with derivatives.restrict(self._evaluator, wrt, values) as f:
+            return derivatives.hessian(f)
 
     def __getstate__(self) -> dict[str, Any]:
         return storage.stamped(arguments=self._arguments)

@@ -1,0 +1,44 @@
+"""Uninitialised memory for the kernel, aligned to cache lines."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+_CPU = torch.device("cpu")
+ALIGNMENT = 64
+POOLED_BYTES = 2 << 20
+
+Buffer = tuple[int, object]
+"""An address, and the array that keeps it valid."""
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def allocate(size: int) -> Buffer:
+    if size <= POOLED_BYTES:
+        tensor = torch.empty(size, dtype=torch.uint8, device=_CPU)
+        return tensor.data_ptr(), tensor
+    # NumPy is slower to ask, but it gets huge pages for a large array, and torch does not.
+    array = np.empty(size + ALIGNMENT, np.uint8)
+    return aligned(array.ctypes.data), array
+
+
+_pool: list[Buffer] = []
+
+
+def borrow(size: int) -> Buffer:
+    """Return scratch memory that is this call's alone until `give_back`."""
+    if size > POOLED_BYTES:
+        return allocate(size)
+    try:
+        return _pool.pop()
+    except IndexError:
+        return allocate(POOLED_BYTES)
+
+
+def give_back(buffer: Buffer, size: int) -> None:
+    if size <= POOLED_BYTES:
+        _pool.append(buffer)

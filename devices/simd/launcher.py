@@ -1,0 +1,122 @@
+"""One kind of call of the kernel, worked out once so that each call is little but addresses."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+
+from qtorch.devices.program import Expectations, Program
+from qtorch.devices.simd import buffers, tables
+from qtorch.devices.simd.build import get_kernel
+from qtorch.devices.simd.plan import Plan
+from qtorch.devices.simd.run import Run
+from qtorch.devices.simd.threads import Routine, launch
+
+
+def _worker_offsets(plan: Plan) -> list[int]:
+    """Return where each of a Worker's buffers starts, and where the last one ends."""
+    lanes, _, _, jets, itemsize = plan.layout
+    row_bytes, double_bytes = 2 * lanes * itemsize, 8 * lanes
+    sizes = tables.Worker(
+        tile=jets * plan.tile_stride * row_bytes,
+        cotile=jets * plan.tile_stride * row_bytes,
+        coefficients=jets * plan.slots * row_bytes,
+        spare=plan.spare_rows * row_bytes,
+        spectrum=tables.CHUNK * lanes * itemsize,
+        overlaps=jets * plan.slots * double_bytes,
+        sums=jets * plan.n_sums * double_bytes,
+        circle=2 * plan.turn_slots * double_bytes,
+        angle=jets * double_bytes,
+        quaternion=jets * max(4, 2 * plan.table_rows) * double_bytes,
+        lane_rows=8 * lanes,
+    )
+    return list(accumulate(map(buffers.aligned, (8 * len(sizes), *sizes[: tables.WORKER_BUFFERS]))))
+
+
+class Launcher:
+    """Runs a program forwards or backwards, given the addresses of its tensors.
+
+    Forwards these are the inputs and the outputs. Backwards they are the inputs, the cotangents and
+    the inputs' gradients; the start state's gradient has a row per sample even if it is shared.
+    Whatever is not a gradient by angles, or the value of Pauli sums, must start as zeros.
+    """
+
+    def __init__(
+        self, program: Program, run: Run, counts: Sequence[int], backward: bool, kept: bool
+    ) -> None:
+        """`counts` says how many numbers each input and output has."""
+        self.run = run
+        plan, jets = run.plan, run.plan.layout.jets
+        sizes, n_inputs = program.input_sizes + program.output_sizes, len(program.input_sizes)
+        for count, size in zip(counts, sizes, strict=True):
+            if count not in (jets * size, run.rows * jets * size):
+                raise ValueError(f"expected {run.rows} rows of {jets * size} numbers; got {count}")
+
+        arrays, n_totals, batched_sources = [], 0, 0
+        for index, size in enumerate(sizes):
+            is_shared = index < n_inputs and counts[index] == jets * size
+            record = tables.Array(size, 0 if is_shared else jets * size, index)
+            if index < n_inputs:
+                batched_sources |= 0 if is_shared else tables.source_bit(index)
+                has_totals, result = backward and index != program.start, len(sizes) + index
+            else:
+                is_sums = isinstance(program.readouts[index - n_inputs], Expectations)
+                has_totals, result = is_sums and not backward, index
+            if has_totals:
+                count, copied = jets * size * (1 if is_shared else run.rows), is_shared or run.team
+                record = tables.Array(*record[:3], result, count, n_totals, count * copied)
+                n_totals += count * (run.tasks if copied else 1)
+            arrays.append(record)
+        if backward and program.start is not None:
+            size = sizes[program.start]
+            arrays.append(tables.Array(size, jets * size, len(sizes) + program.start))
+
+        *worker, worker_bytes = _worker_offsets(plan)
+        parts = (
+            run.tasks * worker_bytes,
+            buffers.aligned(8 * n_totals),
+            run.working_bytes * backward,
+            run.working_bytes * (not kept),
+        )
+        *offsets, self.scratch_bytes = accumulate(parts)
+        self._tables = [tables.pack(tables.Array, arrays), np.array(worker, np.int64)]
+        fields = tables.Launch(
+            plan.address,
+            self._tables[0].ctypes.data,
+            self._tables[1].ctypes.data,
+            len(arrays),
+            run.rows,
+            batched_sources,
+            run.tasks,
+            run.team,
+            worker_bytes,
+            *offsets,
+        )
+        self._tables.append(tables.pack(tables.Launch, [fields]))
+        self._address = self._tables[-1].ctypes.data
+        self._stages = plan.stages(backward, kept)
+        self._whole = [(0, 0, self._address, *self._stages, 0, run.groups, True, True)]
+
+    @cached_property
+    def _routine(self) -> Routine:
+        layout = self.run.plan.layout
+        return Routine(get_kernel(8 * layout.itemsize, layout.lanes).address)
+
+    def _stage_by_stage(self) -> Iterator[tuple[int, ...]]:
+        """The end of a launch is the barrier between stages, and lets Python see an interrupt."""
+        (first, last), groups = self._stages, self.run.groups
+        for group in range(groups):
+            for stage in range(first, last):
+                ends = (group, stage) == (0, first), (group, stage) == (groups - 1, last - 1)
+                yield 0, 0, self._address, stage, stage + 1, group, group + 1, *ends
+
+    def __call__(self, addresses: Sequence[int], kept: int) -> None:
+        scratch = buffers.borrow(self.scratch_bytes)
+        for fields in self._stage_by_stage() if self.run.team else self._whole:
+            job = array("q", (*fields, scratch[0], kept, *addresses))
+            launch(self._routine, job.buffer_info()[0], self.run.tasks)
+        buffers.give_back(scratch, self.scratch_bytes)

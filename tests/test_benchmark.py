@@ -1,0 +1,34 @@
+"""The benchmark's circuits and checks. Nothing here is timed."""
+
+import numpy as np
+import pytest
+import run as benchmark
+from contestants import CONTESTANTS
+from measure import Timing
+from workloads import WORKLOADS, Workload
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        *(Workload(6, 2, 3, ansatz) for ansatz in sorted({w.ansatz for w in WORKLOADS.values()})),
+        Workload(3, 2, 1, hessian=True),
+    ],
+    ids=str,
+)
+def test_qtorch_and_pennylane_are_given_the_same_job(workload):
+    ours, theirs = (
+        CONTESTANTS[name](workload, "float64")() for name in ("qtorch", "default.qubit")
+    )
+    for actual, expected in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-11)
+
+
+@pytest.mark.parametrize("wrong", [1.001, np.nan])
+def test_a_peer_that_disagrees_stops_the_run(monkeypatch, wrong):
+    def measure(name, *_):
+        return Timing(1, 1, 1, [np.ones(2), np.array([1, 1 if name == "qtorch" else wrong])])
+
+    monkeypatch.setattr(benchmark, "measure", measure)
+    with pytest.raises(SystemExit, match="Qulacs: its derivatives differ"):
+        benchmark.race("tiny", "float64", ["Qulacs"], 1)

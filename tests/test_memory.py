@@ -1,0 +1,146 @@
+"""Memory stays flat, and a job that cannot fit is refused before it allocates."""
+
+import gc
+import sys
+import weakref
+
+import pytest
+import torch
+from processes import finish, start
+from torch import func
+
+import qtorch as qt
+from qtorch.devices import memory
+
+T = qt.Parameter("t")
+Z0 = qt.expval(qt.Z(0))
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/status")
+
+PRELUDE = """
+import torch, qtorch as qt
+
+def mebibytes(field):
+    lines = open("/proc/self/status").read().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+def growth(action):
+    open("/proc/self/clear_refs", "w").write("5")  # forgets the peak
+    before = mebibytes("VmRSS")
+    action()
+    return mebibytes("VmHWM") - before
+
+def ring(n_wires, depth, simulator="simd"):
+    w, circuit = qt.Parameter("w", 7), qt.Circuit(n_wires)
+    for layer in range(depth):
+        for wire in range(n_wires):
+            circuit.rx(w[(layer + wire) % 7], wire).rz(0.3, wire).cx(wire, (wire + 1) % n_wires)
+    f = qt.QNode(circuit, qt.expval(qt.Z(0)), simulator)
+    return lambda w: f(w=w).sum()
+
+def step(f, *batch):
+    f(torch.rand(*batch, 7, dtype=torch.float64, requires_grad=True)).backward()
+
+def hvp(f):
+    torch.autograd.functional.hvp(f, *torch.rand(2, 7, dtype=torch.float64))
+
+torch.set_num_threads(2)
+hvp(ring(3, 1))
+"""
+
+
+def measured(code):
+    # So that what is freed goes back to the system, and the next allocation shows.
+    process = start(PRELUDE + code, MALLOC_MMAP_THRESHOLD_="65536")
+    return [float(word) for word in finish(process)[0].split()]
+
+
+@on_linux
+def test_a_hessian_vector_product_takes_the_same_memory_at_any_depth():
+    shallow, deep = measured("""
+for depth in 10, 1000:
+    f = ring(16, depth)
+    hvp(f)  # the program's tables do grow with the circuit
+    print(growth(lambda: hvp(f)))
+""")
+    assert shallow > 4  # four statevectors of 1 MiB
+    assert deep < shallow + 1
+
+
+@on_linux
+def test_a_gradient_takes_few_statevectors_and_a_batch_streams():
+    single, batch, many = measured("""
+print(growth(lambda: step(ring(22, 3))), growth(lambda: step(ring(21, 2), 5)))
+print(growth(lambda: step(ring(12, 2), 4096)))
+""")
+    assert 64 < single < 2 * 64 + 16
+    assert batch < 2 * 32 + 16
+    assert many < 16  # its states together are 256 MiB
+
+
+@on_linux
+def test_ten_thousand_steps():
+    (leaked,) = measured("""
+import gc
+gc.disable()  # a reference cycle would count as a leak
+f = ring(6, 2)
+for index in range(11_000):
+    if index == 1000:
+        before = mebibytes("VmRSS")
+    step(f, 1 + index % 100)
+    if index % 10 == 0:
+        step(ring(2, 1))
+print(mebibytes("VmRSS") - before)
+""")
+    assert leaked < 4
+
+
+@pytest.mark.parametrize("diff_method", ["adjoint", "parameter-shift", "backprop"])
+def test_nothing_keeps_a_live_tensor_alive(diff_method):
+    angle = torch.rand(3, requires_grad=True)
+    qt.QNode(qt.Circuit(1).rx(angle, 0), Z0, diff_method=diff_method)().sum().backward()
+    reference = weakref.ref(angle)
+    del angle
+    gc.collect()
+    assert reference() is None
+
+
+def test_the_refusal_says_what_is_needed(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 22 << 30)
+    with pytest.raises(MemoryError) as refusal:
+        qt.QNode(qt.Circuit(34).rx(T, 0), Z0)(
+            t=torch.ones((), dtype=torch.float64).requires_grad_()
+        )
+    assert str(refusal.value) == (
+        "34 qubits in float64 need 512 GiB for a gradient and 22 GiB is free; "
+        "float32 would need 256 GiB"
+    )
+
+
+@pytest.mark.parametrize("n_wires", [40, 63, 64, 5000])
+@pytest.mark.parametrize("measurement", [Z0, qt.state(), qt.probs()])
+@pytest.mark.parametrize("diff_method", ["adjoint", "parameter-shift", "backprop"])
+def test_a_state_that_no_machine_holds(n_wires, measurement, diff_method):
+    f = qt.QNode(qt.Circuit(n_wires).rx(T, 0), measurement, diff_method=diff_method)
+    with pytest.raises(MemoryError, match=f"{n_wires} qubits in float64 need"):
+        f(t=0.1)
+
+
+def test_outputs_shots_and_hessians_that_do_not_fit(simulator):
+    circuit = qt.Circuit(22).rx(T, 0)
+    with pytest.raises(MemoryError, match="in a batch of 1000000 need"):
+        qt.QNode(circuit, qt.state(), simulator)(t=torch.zeros(10**6))
+    with pytest.raises(MemoryError, match="fewer shots"):
+        qt.QNode(circuit, qt.sample(), simulator, shots=10**12)(t=0.1)
+    f = qt.QNode(qt.Circuit(1).rx(qt.Parameter("w", 10**6)[0], 0), Z0, simulator)
+    with pytest.raises(MemoryError, match="these derivatives need"):
+        f.hessian("w", w=torch.zeros(10**6))
+
+
+@pytest.mark.parametrize("transform", [func.grad, func.jacfwd])
+def test_an_order_too_high(monkeypatch, transform):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 100 << 20)
+    f = qt.QNode(qt.Circuit(20).rx(T, 0), Z0)
+    t, derivative = torch.tensor(0.3, dtype=torch.float64), transform(transform(lambda t: f(t=t)))
+    assert derivative(t).item() == pytest.approx(-t.cos().item())
+    with pytest.raises(MemoryError, match="for a derivative of order 3"):
+        transform(derivative)(t)

@@ -1,0 +1,76 @@
+"""The project as it is installed: the wheel, the kernels' cache, and the order of imports."""
+
+import ast
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from processes import ROOT, finish, start
+
+TRAIN = """
+    import os, sys, torch, qtorch as qt
+
+    assert not {"numba", "pennylane", "torch._dynamo"} & set(sys.modules)
+    assert qt.__file__.startswith(os.getcwd())
+    layer = qt.QuantumLayer(qt.Circuit(1).ry(qt.Parameter("w"), 0), qt.expval(qt.Z(0)), init=1.0)
+    for _ in range(30):
+        layer.w.data -= torch.autograd.grad(layer(), layer.w)[0]
+    print(f"{layer():.4f}")
+"""
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The wheel's files, built from a source archive as a release is."""
+    folder = tmp_path_factory.mktemp("wheel")
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "results")
+    shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=ignored)
+    command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, "source"]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    (wheel,) = folder.glob("qtorch_sim-*.whl")
+    zipfile.ZipFile(wheel).extractall(folder / "site")
+    return folder / "site"
+
+
+def sources():
+    return [
+        *(path.relative_to(ROOT) for path in (ROOT / "qtorch").glob("**/*.py")),
+        *("qtorch" / path.relative_to(ROOT) for path in (ROOT / "devices").glob("**/*.py")),
+    ]
+
+
+def test_the_wheel_holds_every_module_under_qtorch_alone(installed):
+    assert {path.relative_to(installed) for path in installed.glob("**/*.py")} == set(sources())
+    assert (installed / "qtorch" / "py.typed").exists()
+
+
+def test_a_read_only_install_compiles_once_for_processes_that_start_together(installed, tmp_path):
+    # A file where the cache folder belongs, since permissions do not stop root.
+    (installed / "qtorch/devices/simd/__pycache__").touch()
+    options = {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path), "NUMBA_CACHE_DIR": ""}
+    together = [finish(process) for process in [start(TRAIN, installed, **options) for _ in "ab"]]
+    later = finish(start(TRAIN, installed, **options))
+    assert [output for output, _ in (*together, later)] == ["-1.0000\n"] * 3
+    assert any("compiling its float32 kernels" in errors for _, errors in together)
+    assert "compiling" not in later[1]
+
+    (damaged,) = tmp_path.glob("**/*.nbc")
+    damaged.write_bytes(damaged.read_bytes()[:100])
+    output, errors = finish(start(TRAIN, installed, **options))
+    assert output == "-1.0000\n"
+    assert "set NUMBA_CACHE_DIR" in errors
+
+
+LAYERS = ["devices", "torch_private", "circuit", "compiler", "interface", "qnode", "nn", "__init__"]
+
+
+def test_imports_flow_one_way():
+    for path in sources():
+        layer = LAYERS.index(path.parts[1].removesuffix(".py"))
+        for node in ast.walk(ast.parse((ROOT / path).read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("qtorch"):
+                for alias in node.names:
+                    imported = f"{node.module}.{alias.name}".split(".")[1]
+                    assert LAYERS.index(imported) <= layer, f"{path} imports {imported}"
