@@ -9,7 +9,7 @@ demo: $(VENV)/installed-demos
 	$(BIN)/python demos/transfer_learning.py $(ARGS)
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check .

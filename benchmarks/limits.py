@@ -69,7 +69,7 @@ def fma_per_second() -> float:
 
 
 def bytes_per_second() -> float:
-    """Return the bytes read plus those written per second, when all cores update memory in place."""
+    """Return the bytes read plus those written per second, as all cores update memory in place."""
     parts = np.array_split(np.ones(1 << 26), count_cores())
     seconds = _best_on_all_cores(lambda core: np.negative(parts[core], out=parts[core]), 20)
     return 2 * sum(part.nbytes for part in parts) / seconds

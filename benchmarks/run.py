@@ -91,9 +91,7 @@ def print_ratios(results: Results) -> None:
 def print_share_of_limit(names: Sequence[str], timeout: float) -> None:
     """Time the layers that doubling a ring's depth adds, since no shortcut applies to those."""
     fma, bandwidth = limits.fma_per_second(), limits.bytes_per_second()
-    print(
-        f"\n{limits.count_cores()} cores: {fma / 1e9:.0f} G float64 FMA/s, {bandwidth / 1e9:.1f} GB/s"
-    )
+    print(f"\n{limits.count_cores()} cores: {fma / 1e9:.0f} G FMA/s, {bandwidth / 1e9:.1f} GB/s")
     rows = []
     for name in names:
         ring = replace(MAIN[name], ansatz="ring")
@@ -115,9 +113,7 @@ def print_start_up(timeout: float) -> None:
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, NUMBA_CACHE_DIR=empty):
         cold, warm = (measure("qtorch", MAIN["tiny"], "float64", timeout) for _ in range(2))
     assert isinstance(cold, Timing) and isinstance(warm, Timing)
-    print(
-        f"\nFirst gradient: {cold.first_seconds:.1f} s after installing, then {warm.first_seconds:.1f} s"
-    )
+    print(f"\nFirst gradient: {cold.first_seconds:.1f} s when new, then {warm.first_seconds:.1f} s")
 
 
 def plot_scaling(results: Results, path: Path) -> None:

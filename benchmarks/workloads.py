@@ -82,5 +82,5 @@ OTHER_CIRCUITS = {
     "medium-odd": Workload(10, 6, 37),
     "wide-odd": Workload(16, 4, 7),
 }
-SCALING = {f"{qubits}-qubits": Workload(qubits, 4, 1, "ring") for qubits in range(4, 25, 4)}
+SCALING = {f"{qubits}-qubits": Workload(qubits, 4, 1, "ring") for qubits in range(4, 21, 4)}
 WORKLOADS = {**MAIN, **OTHER_CIRCUITS, **SCALING}

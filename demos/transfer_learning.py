@@ -132,7 +132,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         dataset = pictures.load_folder(arguments.data) if arguments.data else pictures.load_digits()
         sizes = [len(dataset.labels[split]) for split in pictures.SPLITS]
         print(
-            f"{len(dataset.classes)} classes, {sizes[0]} training and {sizes[1]} validation pictures"
+            f"{len(dataset.classes)} classes, {sizes[0]} training, {sizes[1]} validation pictures"
         )
         if skipped := dataset.skipped:
             more = ", ..." if len(skipped) > 3 else ""

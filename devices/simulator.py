@@ -36,6 +36,8 @@ class Simulator(Protocol):
 
     name: str
 
+    def __hash__(self) -> int: ...
+
     def place(self, device: torch.device) -> torch.device:
         """Return the device on which to simulate when the caller's tensors are on `device`."""
 

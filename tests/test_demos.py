@@ -18,7 +18,7 @@ def backbone(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("backbone")
     torch.manual_seed(0)
-    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32], depths=[1])
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[512], depths=[1])
     transformers.ResNetModel(config).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(
         '{"image_processor_type": "ConvNextImageProcessor", "size": {"shortest_edge": 32}}'
@@ -56,14 +56,14 @@ def train(capsys, backbone, output, *options):
 def test_training_on_a_folder(capsys, monkeypatch, backbone, photographs, tmp_path, device):
     options = "--data", photographs, "--device", device, "--seed", 1
     lines = train(capsys, backbone, tmp_path, *options)
-    assert lines[0] == "2 classes, 20 training and 20 validation pictures"
+    assert lines[0] == "2 classes, 20 training, 20 validation pictures"
     assert lines[1].startswith("skipped 5 stray files")
     assert lines[-2].startswith("classical head")
     assert lines[-1] == "validation accuracy 1.000"
     assert Image.open(tmp_path / "transfer_learning.png").width > 1000
     saved = torch.load(tmp_path / "transfer_learning.pt")
     model = transfer_learning.Head(
-        32, transfer_learning.quantum_layer("auto"), len(saved["classes"])
+        512, transfer_learning.quantum_layer("auto"), len(saved["classes"])
     )
     model.load_state_dict(saved["state_dict"])
 
@@ -76,7 +76,7 @@ def test_training_on_a_folder(capsys, monkeypatch, backbone, photographs, tmp_pa
 
 def test_training_on_the_digits(capsys, backbone, tmp_path):
     lines = train(capsys, backbone, tmp_path, "--epochs", 1)
-    assert lines[0] == "10 classes, 1437 training and 360 validation pictures"
+    assert lines[0] == "10 classes, 1437 training, 360 validation pictures"
     history = torch.load(tmp_path / "transfer_learning.pt")["history"]
     assert lines[-1] == f"validation accuracy {history['hybrid']['val'][-1]:.3f}"
 

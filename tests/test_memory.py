@@ -43,7 +43,7 @@ def step(f, *batch):
 def hvp(f):
     torch.autograd.functional.hvp(f, *torch.rand(2, 7, dtype=torch.float64))
 
-torch.set_num_threads(2)
+torch.set_num_threads(1)
 hvp(ring(3, 1))
 """
 
@@ -58,11 +58,11 @@ def measured(code):
 def test_a_hessian_vector_product_takes_the_same_memory_at_any_depth():
     shallow, deep = measured("""
 for depth in 10, 1000:
-    f = ring(16, depth)
+    f = ring(15, depth)
     hvp(f)  # the program's tables do grow with the circuit
     print(growth(lambda: hvp(f)))
 """)
-    assert shallow > 4  # four statevectors of 1 MiB
+    assert shallow > 2  # four statevectors of half a MiB
     assert deep < shallow + 1
 
 

@@ -69,8 +69,8 @@ def clear_totals(work: Ref, launch: Ref, first_row: int, last_row: int) -> None:
     for index in range(launch.n_arrays):
         array = launch.arrays[index]
         first, last = first_row * array.row_stride, last_row * array.row_stride
-        if array.task_stride or not array.count:
-            first, last = work.task * array.count, (work.task + 1) * array.count
+        if array.task_stride or not array.n_totals:
+            first, last = work.task * array.n_totals, (work.task + 1) * array.n_totals
         clear(work.totals + (array.totals + first), last - first)
 
 
@@ -89,4 +89,4 @@ def deliver_totals(work: Ref, launch: Ref) -> None:
     for index in range(launch.n_arrays):
         array = launch.arrays[index]
         result, totals = reals_at(work, work.addresses[array.result]), work.totals + array.totals
-        _add_up(result, totals, array.count, launch.tasks - 1 if array.task_stride else 0)
+        _add_up(result, totals, array.n_totals, launch.tasks - 1 if array.task_stride else 0)

@@ -1,4 +1,4 @@
-"""The kernel's top level: claims tasks, and takes each one's groups of samples through the stages."""
+"""The kernel's top level: claims tasks, and takes each one's samples through the stages."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def _enter_group(job: Ref, work: Ref, group: int, first: int, last: int) -> None
 @inlined
 def _run_stage(work: Ref, stage: Ref) -> None:
     setup = work.setup
-    kind, index = stage.kind, stage.index
+    kind, index = stage.kind, stage.item
     readout = setup.readouts[index]
     if kind == tables.APPLY or kind == tables.UNDO:
         run_pass(work, setup.passes[index], kind == tables.UNDO)

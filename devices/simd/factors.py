@@ -99,7 +99,7 @@ def _load_tangents(work: Ref, turn: Ref, scale: float) -> None:
 
 @kernel
 def _rotate_tangents(u: Ptr, v: Ptr, angle: Ptr, jets: int, sign: Vec) -> None:
-    """Multiply u + i v by exp(i sign (angle - its value)): by 1 + i sign angle[S] e_S for each S."""
+    """Multiply u + i v by exp(i sign (angle - angle[0])): by 1 + i sign angle[S] e_S for each S."""
     for subset in range(1, jets):
         tangent = angle[subset] * sign
         plane = subset
@@ -218,7 +218,7 @@ def _signed_sum(target: Memory, table: Memory, count: Index, jets: Index, signs:
 
 @kernel
 def settle_factors(work: Ref, pass_: Ref) -> None:
-    """Turn a pass's overlaps into gradients. Shared factors go on adding up until the last group."""
+    """Turn a pass's overlaps into gradients. Shared factors add up until the last group."""
     jets = work.setup.jets
     for index in range(pass_.first_factor, pass_.last_factor):
         factor = work.setup.factors[index]

@@ -185,6 +185,7 @@ def formula(body: Callable[..., Any]) -> Callable[..., Any]:
     return body
 
 
+_operator: Callable[..., Any]
 for _operator in (operator.add, operator.sub, operator.mul):
     _register(_operator, VectorType)
 for _operator in (operator.add, operator.getitem, operator.setitem):

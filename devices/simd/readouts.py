@@ -153,7 +153,7 @@ def _gather_complex(
 
 @kernel
 def _locate(work: Ref, readout: Ref) -> tuple[Ptr, Ptr, int]:
-    """Return where the group's numbers start in the array, and the lanes' offsets and their unit."""
+    """Return where the group's numbers start, and the lanes' offsets from there and their unit."""
     array = work.arrays[readout.array]
     data = reals_at(work, work.addresses[array.data]) + work.row * array.row_stride
     if work.setup.spread:

@@ -24,7 +24,7 @@ _CACHED_CALLS = 64
 def _read(
     tensors: Sequence[Tensor], dtype: torch.dtype
 ) -> tuple[list[Tensor], list[int], tuple[int, ...]]:
-    """Return tensors whose memory holds exactly their numbers in order, its addresses and counts."""
+    """Return tensors whose memory holds their numbers in order, and its addresses and counts."""
     readable, addresses, counts = [], [], []
     for tensor in tensors:
         if tensor.dtype is not dtype or not tensor.is_cpu:

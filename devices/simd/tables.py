@@ -160,8 +160,8 @@ class Readout(NamedTuple):
 
 class Stage(NamedTuple):
     kind: int
-    index: int = 0
-    """Of a Pass, a Readout or a walk."""
+    item: int = 0
+    """Which Pass, Readout or walk."""
 
 
 class Product(NamedTuple):
@@ -214,11 +214,11 @@ class Array(NamedTuple):
     """Which of the Job's addresses it is at."""
     result: int = 0
     """Which of the Job's addresses its totals end up at: an input's gradient, or Pauli sums."""
-    count: int = 0
+    n_totals: int = 0
     """How many totals it has, or 0. They are kept in float64, in scratch memory."""
     totals: int = 0
     task_stride: int = 0
-    """Of the totals: `count` if each task has a copy, and 0 if each has rows of its own."""
+    """Of the totals: `n_totals` if each task has a copy, and 0 if each has rows of its own."""
 
 
 class Worker(NamedTuple):

@@ -33,7 +33,7 @@ class AngleMap:
     def apply(
         self, inputs: Sequence[Tensor], jets: int, dtype: torch.dtype, device: torch.device
     ) -> Tensor:
-        """Map inputs of shape (rows or 1, jets, size) to angles of shape (rows or 1, jets, count)."""
+        """Map inputs of shape (rows or 1, jets, size) to angles, (rows or 1, jets, count)."""
         offsets = constant([[self._offsets]], dtype, device)
         result = torch.nn.functional.pad(offsets, (0, 0, 0, jets - 1))
         for source, angles, entries, weights in self._by_source(offsets):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -48,7 +49,7 @@ def _pauli_rotation(letters: dict[int, str], angle: Angle) -> Iterator[Operation
     elif pivot is not None and not others:
         middle = [Block(pivot, (Turn("X", angle),))]
     else:
-        ladder += [Flip(after, wire) for wire, after in zip(others, others[1:], strict=False)]
+        ladder += [Flip(after, wire) for wire, after in pairwise(others)]
         if pivot is None:
             middle = [Phase((others[-1],), angle)]
         else:

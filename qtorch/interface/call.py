@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -90,8 +90,8 @@ def simulate(
 class _Handle:
     """Stands for a simulator and a program in an operator's arguments, which must be plain."""
 
-    live: WeakValueDictionary[str, _Handle] = WeakValueDictionary()
-    compiled: dict[tuple[Simulator, Program], _Handle] = {}
+    live: ClassVar[WeakValueDictionary[str, _Handle]] = WeakValueDictionary()
+    compiled: ClassVar[dict[tuple[Simulator, Program], _Handle]] = {}
     """A compiled graph may run at any later time, so the handles that it names are never freed."""
 
     def __init__(self, simulator: Simulator, program: Program) -> None:

@@ -136,14 +136,14 @@ class QuantumLayer(nn.Module):
         return ", ".join(parts + self._qnode._options())
 
     def __getstate__(self) -> dict[str, Any]:
-        module = super().__getstate__()  # type: ignore[no-untyped-call]
+        module = super().__getstate__()
         own = {name.lstrip("_"): module.pop(name) for name in _OWN_ATTRIBUTES}
         return storage.stamped(module=module, **own)
 
     def __setstate__(self, data: dict[str, Any]) -> None:
         data = storage.opened(data, "QuantumLayer")
         own = {name: data[name.lstrip("_")] for name in _OWN_ATTRIBUTES}
-        super().__setstate__({**data["module"], **own})  # type: ignore[no-untyped-call]
+        super().__setstate__({**data["module"], **own})
 
 
 def _input_names(inputs: Any, parameters: Mapping[str, Parameter]) -> tuple[str, ...]:

@@ -96,7 +96,7 @@ class QNode:
             return derivatives.jacobian(f)
 
     def hessian(self, wrt: str, /, **values: Any) -> Any:
-        """Return each output's second derivatives by the Parameter `wrt`, for each row of the batch.
+        """Return each output's second derivatives by the Parameter `wrt`, for each row.
 
         The shape is the batch shape, then the output's, then the Parameter's twice.
 
