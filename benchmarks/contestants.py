@@ -79,6 +79,7 @@ def _pennylane(device_name: str, workload: Workload, dtype: str) -> Step:
     import torch
 
     if device_name == "lightning.qubit":
+        torch.set_default_dtype(getattr(torch, dtype))  # its gradients pass through this dtype
         if workload.hessian:
             raise Unsupported("its adjoint method has no second derivative")
         precision = np.complex128 if dtype == "float64" else np.complex64

@@ -165,7 +165,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     }
     print_ratios(results)
     if "main" in arguments.workloads:
-        print_share_of_limit(["small", "medium", "wide", "large"], arguments.timeout)
+        print_share_of_limit(["medium", "wide", "large"], arguments.timeout)
         print_start_up(arguments.timeout)
     if "scaling" in arguments.workloads:
         plot_scaling(results, arguments.plot)

@@ -88,6 +88,9 @@ VALUE_ERRORS = {
     "a weight cannot be named 'type'": lambda: qt.QuantumLayer(
         qt.Circuit(1).rx(qt.Parameter("type"), 0), Z0
     ),
+    "a layer cannot hold a tensor that was computed": lambda: qt.QuantumLayer(
+        qt.Circuit(1).rx(torch.nn.Parameter(torch.ones(2))[0], 0), Z0
+    ),
     "init must be 'uniform'": lambda: qt.QuantumLayer(circuit(), Z0, init="xavier"),
     "init: there is no weight 'x'": lambda: qt.QuantumLayer(circuit(), Z0, "x", init={"x": 0}),
     "init: weight 'w' has shape (6, 4); got (4,)": lambda: qt.QuantumLayer(
@@ -105,6 +108,7 @@ TYPE_ERRORS = {
     "must be affine": lambda: X[0] * X[1],
     "with plain numbers as coefficients": lambda: torch.ones(()) * X[0],
     "give a list and not a set": lambda: qt.probs({0, 1}),
+    "divided by numbers only": lambda: qt.Z(0) / torch.ones(()),
     "multiply observables with @": lambda: qt.Z(0) * qt.Z(1),
     "coefficient must be a real number or a tensor; got complex": lambda: 1j * qt.Z(0),
     "coefficient must be a real number or a tensor; got Entries": lambda: qt.Z(0) * X[0],

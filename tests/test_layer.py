@@ -91,6 +91,21 @@ def test_tensors_in_the_circuit_train_and_move_with_the_layer():
     close((angle.grad, scale.grad), (-4 * (2 * angle + 0.5).sin(), (2 * angle + 0.5).cos()))
 
 
+@pytest.mark.parametrize("wrap", [torch.clone, nn.Parameter])
+def test_complex_tensors_change_precision_whole(wrap):
+    circuit = qt.Circuit(1).prepare(wrap(torch.tensor([1, 1j])), normalize=True)
+    layer = qt.QuantumLayer(circuit, qt.expval(qt.Y(0)))
+    close(layer.to(torch.float64)(), torch.tensor(1.0).double())
+    close(layer.float()(), torch.tensor(1.0), 1e-6)
+
+
+def test_layers_do_not_share_a_circuits_constant_tensors():
+    angle = torch.tensor(0.0).expand(2)
+    first, second = (qt.QuantumLayer(qt.Circuit(1).rx(angle, 0), Z0) for _ in range(2))
+    second.load_state_dict({"tensor_0": torch.full((2,), math.pi)})
+    assert (first().tolist(), second().tolist(), angle.tolist()) == ([1, 1], [-1, -1], [0, 0])
+
+
 def test_a_hybrid_model_learns():
     x, w = qt.Parameter("x", 2), qt.Parameter("w", (3, 2))
     circuit = qt.Circuit(2)

@@ -110,6 +110,19 @@ def test_no_tensors_means_float64(route):
     assert mean.item() == pytest.approx(math.cos(1), abs=1e-15)
 
 
+def test_lists_in_a_circuit_do_not_decide_the_precision():
+    for circuit in qt.Circuit(1).prepare([0, 1]), qt.Circuit(1).rx([math.pi], 0):
+        f = copy.deepcopy(qt.QNode(circuit.rx(T, 0), Z0))
+        assert f(t=torch.tensor(0.3)).dtype == torch.float32
+        assert f(t=0.3).item() == pytest.approx(-math.cos(0.3), abs=1e-15)
+
+
+@pytest.mark.parametrize("observable", [qt.Z(0) + 1000, qt.Hermitian([[1001, 0], [0, 999]], 0)])
+def test_a_constant_costs_a_variance_no_digits(route, observable):
+    result = qt.QNode(qt.Circuit(1).ry(T, 0), qt.var(observable), *route)(t=torch.tensor(0.3))
+    assert result.item() == pytest.approx(math.sin(0.3) ** 2, abs=1e-6)
+
+
 def test_gradients_have_their_own_inputs_precision(cosine):
     t, w = random(dtype=torch.float32), random(2, 3)
     cosine(t=t, w=w).backward()

@@ -38,6 +38,8 @@ class Circuit:
         self._start: Start | None = None
         self._instructions: list[Instruction] = []
         self._tensors: list[Tensor] = []
+        self._weak: set[int] = set()
+        """The tensors that were given as lists of numbers, and so have no precision."""
 
     @property
     def n_wires(self) -> int:
@@ -63,6 +65,7 @@ class Circuit:
         """
         if self._instructions or self._start is not None:
             raise ValueError("prepare: must come once, before any gate")
+        is_weak = isinstance(amplitudes, Sequence)
         if not isinstance(amplitudes, Parameter):
             amplitudes = as_tensor(amplitudes, "prepare: the amplitudes")
         shape = tuple(amplitudes.shape)
@@ -75,7 +78,7 @@ class Circuit:
             self._declare([amplitudes])
             self._start = Start(amplitudes.name, bool(normalize))
         else:
-            self._start = Start(self._hold(amplitudes), bool(normalize))
+            self._start = Start(self._hold(amplitudes, is_weak), bool(normalize))
         return self
 
     def pauli_rot(self, angle: AngleLike, word: str, wires: int | Sequence[int]) -> Circuit:
@@ -102,7 +105,9 @@ class Circuit:
         )
         return self._append("unitary", (), wires, detail)
 
-    def _hold(self, tensor: Tensor) -> int:
+    def _hold(self, tensor: Tensor, is_weak: bool = False) -> int:
+        if is_weak:
+            self._weak.add(len(self._tensors))
         self._tensors.append(tensor)
         return len(self._tensors) - 1
 
@@ -122,7 +127,7 @@ class Circuit:
         self, name: str, angles: Sequence[Any], wires: tuple[int, ...], detail: Any = None
     ) -> Circuit:
         """Add a gate. One that is refused leaves the circuit as it was."""
-        tensors: list[Tensor] = []
+        tensors: list[tuple[Tensor, bool]] = []
         parameters: list[Parameter] = []
         affines: list[Affine] = []
         for angle in angles:
@@ -139,9 +144,10 @@ class Circuit:
                 if tensor.is_complex():
                     raise TypeError(f"{name}: an angle must be real; got {tensor.dtype}")
                 affines.append((0.0, ((len(self._tensors) + len(tensors), 0, 1.0),)))
-                tensors.append(tensor)
+                tensors.append((tensor, isinstance(angle, Sequence)))
         self._declare(parameters)
-        self._tensors += tensors
+        for held in tensors:
+            self._hold(*held)
         self._instructions.append(Instruction(name, tuple(affines), wires, detail))
         return self
 
@@ -159,6 +165,7 @@ class Circuit:
         other = Circuit(self._n_wires)
         other._shapes, other._start = dict(self._shapes), self._start
         other._instructions, other._tensors = list(self._instructions), list(self._tensors)
+        other._weak = set(self._weak)
         return other
 
     def __getstate__(self) -> dict[str, Any]:
@@ -168,6 +175,7 @@ class Circuit:
             start=self._start and tuple(self._start),
             gates=[tuple(instruction) for instruction in self._instructions],
             tensors=list(self._tensors),
+            weak=sorted(self._weak),
         )
 
     def __setstate__(self, data: dict[str, Any]) -> None:
@@ -175,7 +183,7 @@ class Circuit:
         self._n_wires, self._shapes = data["n_wires"], data["parameters"]
         self._start = data["start"] and Start(*data["start"])
         self._instructions = [Instruction(*gate) for gate in data["gates"]]
-        self._tensors = data["tensors"]
+        self._tensors, self._weak = data["tensors"], set(data["weak"])
 
     def __repr__(self) -> str:
         gates = len(self._instructions)

@@ -82,7 +82,9 @@ class Observable:
     def __mul__(self, other: float | Tensor) -> Observable:
         return self @ self._scalar(other)
 
-    def __truediv__(self, other: float | Tensor) -> Observable:
+    def __truediv__(self, other: float) -> Observable:
+        if isinstance(other, Tensor):  # 1 / other would keep the value that it has now
+            raise TypeError("an observable is divided by numbers only; multiply it by a tensor")
         return self * (1 / other)
 
     def __add__(self, other: Observable | float | Tensor) -> Observable:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qtorch.circuit import storage
 from qtorch.circuit.circuit import Circuit
@@ -83,10 +83,16 @@ class QuantumLayer(nn.Module):
     ) -> None:
         """Register the circuit's own tensors, so that they train, move and replicate with the rest.
 
-        A tensor that autograd follows, but that is no nn.Parameter, belongs to the caller.
+        A leaf that requires grad, but that is no nn.Parameter, belongs to the caller.
         """
         names: dict[int, str] = {}
         for tensor in self._qnode._evaluator.live:
+            if tensor.grad_fn is not None:
+                raise ValueError(
+                    "a layer cannot hold a tensor that was computed from one that requires grad, "
+                    "since it would not follow that one's updates; use entries of a qt.Parameter, "
+                    "or build a QNode in forward"
+                )
             is_weight = isinstance(tensor, nn.Parameter)
             if id(tensor) not in names and (is_weight or not tensor.requires_grad):
                 name = f"tensor_{len(names)}"
@@ -98,8 +104,21 @@ class QuantumLayer(nn.Module):
                 else:
                     real = dtype or torch.get_default_dtype()
                     kept = tensor.to(device, real.to_complex() if tensor.is_complex() else real)
-                    self.register_buffer(name, kept)
+                    self.register_buffer(name, kept.clone(memory_format=torch.contiguous_format))
             self._live_names.append(names.get(id(tensor)))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Convert complex tensors part by part: `.to(torch.float32)` would drop the imaginary."""
+
+        def convert(tensor: Tensor) -> Tensor:
+            if not tensor.is_complex():
+                return fn(tensor)
+            pairs = fn(torch.view_as_real(tensor.resolve_conj()))
+            if pairs.is_complex():
+                return fn(tensor)
+            return torch.view_as_complex(pairs.to(torch.promote_types(pairs.dtype, torch.float32)))
+
+        return super()._apply(convert, recurse)
 
     def reset_parameters(self) -> None:
         """Initialise the weights again."""

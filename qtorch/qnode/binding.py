@@ -27,6 +27,8 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
     """What follows the batch dimensions."""
     may_be_complex: bool = False
+    is_weak: bool = False
+    """Whether it stands for plain numbers, which have no precision."""
 
 
 class Extent(NamedTuple):
@@ -75,7 +77,7 @@ def find_extent(slots: Sequence[Slot], tensors: Sequence[Tensor], weak: Sequence
             raise TypeError(f"the value of {slot.label} must be real; got {tensor.dtype}")
         if tensor.layout != torch.strided:
             as_tensor(tensor, f"the value of {slot.label}")
-        if index not in weak:
+        if index not in weak and not slot.is_weak:
             dtypes.add(tensor.dtype)
         if split and shape[:split] != batch:
             batched.append((slot.label, shape[:split]))

@@ -95,7 +95,8 @@ class Evaluator:
             return places[id(tensor), dims]
 
         shift = self._method == "parameter-shift"
-        self.outputs = [plan_output(m, n_wires, shift, shots, hold) for m in measurements]
+        normed = blueprint.start is None or self._normalize
+        self.outputs = [plan_output(m, n_wires, shift, shots, normed, hold) for m in measurements]
         self.compiled = compile_circuit(blueprint, tuple(o.readout for o in self.outputs), shift)
         angles = {key for s in self.compiled.sources if s.kind == "parameter" for key in s.keys}
         for kind, (key, *_), _ in self.compiled.sources:
@@ -105,6 +106,8 @@ class Evaluator:
             elif kind == "matrix":
                 assert isinstance(key, int)
                 self._slots[key] = Slot("a unitary's matrix", tuple(self.live[key].shape), True)
+        for key in circuit._weak:
+            self._slots[key] = self._slots[key]._replace(is_weak=True)
         self.slots = list(self._slots.values())
         self._shift = _shift_rule(self.compiled)
         sizes = [source.size for source in self.compiled.sources]

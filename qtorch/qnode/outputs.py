@@ -7,7 +7,7 @@ tensor is finished in torch, where it is differentiable to every order.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,9 @@ MOST_SHIFTED_TERMS = 1 << 22
 
 Finish = Callable[[Tensor, Sequence[Tensor], Call], Any]
 """From a readout's output, the QNode's live tensors and the call, to a measurement's result."""
+
+Hold = Callable[[Tensor, int], int]
+"""Registers a live tensor with so many dimensions of its own, and returns its place."""
 
 
 class Output(NamedTuple):
@@ -142,9 +145,16 @@ def _from_state(
 
 
 def _plan_observables(
-    kind: str, given: Any, n_wires: int, shift: bool, hold: Callable[[Tensor, int], int]
+    kind: str, given: Any, n_wires: int, shift: bool, normed: bool, hold: Hold
 ) -> Output:
     is_list, is_variance = not isinstance(given, Observable), kind == "var"
+
+    def centred(terms: Iterable[Term]) -> list[Term]:
+        """A constant leaves a variance as it is, but its square would swamp the result's digits."""
+        if not (is_variance and normed):
+            return list(terms)
+        return [term if term.word or term.matrices else term._replace(weight=0.0) for term in terms]
+
     observables = []
     for observable in given if is_list else [given]:
         terms = []
@@ -156,7 +166,7 @@ def _plan_observables(
                 (hold(m, 2) if isinstance(m, Tensor) else m, w) for m, w in term.matrices
             )
             terms.append(Term(term.weight, term.word, coefficients, matrices))
-        observables.append(terms)
+        observables.append(centred(terms))
     matrices = tuple(pair for terms in observables for term in terms for pair in term.matrices)
     if any(isinstance(matrix, int) for matrix, _ in matrices):
         if shift:
@@ -181,7 +191,7 @@ def _plan_observables(
             f"{kind}: parameter shift would have to expand this observable into more than "
             f'{MOST_SHIFTED_TERMS} Pauli words; use diff_method="adjoint", without shots'
         )
-    sums = [list(expand(terms)) for terms in observables]
+    sums = [centred(expand(terms)) for terms in observables]
     return _from_words(
         sums + [square(terms) for terms in sums if is_variance], is_variance, is_list
     )
@@ -214,12 +224,13 @@ def plan_output(
     n_wires: int,
     shift: bool,
     shots: int | None,
-    hold: Callable[[Tensor, int], int],
+    normed: bool,
+    hold: Hold,
 ) -> Output:
-    """`hold` registers a live tensor with so many dimensions of its own, and returns its place."""
+    """`normed` says that the state's norm is 1 whatever the inputs, and so has no derivative."""
     kind = measurement._kind
     if kind in ("expval", "var"):
-        return _plan_observables(kind, measurement._observables, n_wires, shift, hold)
+        return _plan_observables(kind, measurement._observables, n_wires, shift, normed, hold)
     if kind == "state":
         if shots is not None:
             raise ValueError("state() is exact, so it cannot be combined with shots")
