@@ -34,8 +34,6 @@ class Task(NamedTuple):
 class Simulator(Protocol):
     """Holds no state between calls but caches, so that threads can share it."""
 
-    name: str
-
     def __hash__(self) -> int: ...
 
     def place(self, device: torch.device) -> torch.device:

@@ -127,10 +127,9 @@ def _build_matrix(work: Ref, factor: Ref) -> None:
         second, third = q + (1 + (turn.axis + 1) % 3) * jets, q + (1 + (turn.axis + 2) % 3) * jets
         _rotate_planes(q, along, jets, cos, sin)
         _rotate_planes(second, third, jets, cos, sin)
-        if jets > 1:
-            _load_tangents(work, turn, 0.5)
-            _rotate_tangents(q, along, work.angle, jets, _sign(0))
-            _rotate_tangents(second, third, work.angle, jets, _sign(0))
+        _load_tangents(work, turn, 0.5)
+        _rotate_tangents(q, along, work.angle, jets, _sign(0))
+        _rotate_tangents(second, third, work.angle, jets, _sign(0))
     matrix = work.coefficients + factor.slot * jets
     _set_minus_i(matrix, q, q + 3 * jets, jets)
     _set_minus_i(matrix + jets, q + 2 * jets, q + jets, jets)

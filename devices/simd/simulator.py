@@ -79,8 +79,6 @@ def _prepare(task: Task, counts: tuple[int, ...], gradient: bool) -> _Prepared:
 
 
 class SimdSimulator:
-    name = "simd"
-
     def place(self, device: torch.device) -> torch.device:
         return _CPU
 

@@ -127,8 +127,6 @@ def _as_rows(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> lis
 
 
 class TorchSimulator:
-    name = "torch"
-
     def place(self, device: torch.device) -> torch.device:
         return device
 

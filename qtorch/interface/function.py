@@ -105,16 +105,13 @@ def _run_vectorized(call: Call, tensors: Sequence[Tensor], level: int) -> list[T
 
 def run(call: Call, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Answer a call differentiably, by the cheapest route that is exact for these tensors."""
-    results: Sequence[Tensor]
     if torch_private.are_plain(tensors, call.task.device):
         if torch.is_grad_enabled():
             for tensor in tensors:
                 if tensor.requires_grad:
-                    results = _apply_plainly(call, *tensors)
-                    return results
+                    return _apply_plainly(call, *tensors)
         return simulate(call, tensors)[0]
     for tensor in tensors:
         if torch_private.is_legacy_batched(tensor):
             return _run_vectorized(call, tensors, torch_private.legacy_level(tensor))
-    results = GeneralTorchInterface.apply(call, *tensors)
-    return results
+    return GeneralTorchInterface.apply(call, *tensors)

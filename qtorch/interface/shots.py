@@ -72,7 +72,7 @@ class Sampler:
     """A simulator of estimates. Its last input is the seed, so that it is a pure function."""
 
     def __init__(self, exact: Simulator, shots: int) -> None:
-        self.name, self._exact, self._shots = exact.name, exact, shots
+        self._exact, self._shots = exact, shots
 
     def place(self, device: torch.device) -> torch.device:
         return self._exact.place(device)
