@@ -19,15 +19,23 @@ class Unsupported(Exception):
 def _through_torch(workload: Workload, dtype: str, forward: Callable[[Any, Any], Any]) -> Step:
     import torch
 
-    x, w, c = map(torch.from_numpy, workload.values(dtype))
-    if workload.hessian:
-        hessian = torch.autograd.functional.hessian
-        return lambda: [hessian(lambda w: forward(x, w).sum(), w, vectorize=True)]
-    leaves = x.requires_grad_(), w.requires_grad_()
-    return lambda: torch.autograd.grad((forward(x, w) * c).sum(), leaves)
+    x, w, c = (torch.from_numpy(array).to(workload.device) for array in workload.values(dtype))
+    leaves = () if workload.hessian else (x.requires_grad_(), w.requires_grad_())
+
+    def step() -> Sequence[Any]:
+        if leaves:
+            return torch.autograd.grad((forward(x, w) * c).sum(), leaves)
+        return [torch.autograd.functional.hessian(lambda w: forward(x, w).sum(), w, vectorize=True)]
+
+    def finished_step() -> Sequence[Any]:
+        derivatives = step()
+        torch.cuda.synchronize(w.device)
+        return derivatives
+
+    return step if w.is_cpu else finished_step
 
 
-def qtorch(workload: Workload, dtype: str) -> Step:
+def qtorch(workload: Workload, dtype: str, simulator: str = "auto") -> Step:
     import qtorch as qt
 
     x = qt.Parameter("x", workload.qubits)
@@ -35,7 +43,7 @@ def qtorch(workload: Workload, dtype: str) -> Step:
     circuit = qt.Circuit(workload.qubits)
     for name, wires, angle in workload.gates(x, w):
         getattr(circuit, name)(*[angle] * (angle is not None), *wires)
-    f = qt.QNode(circuit, qt.expval([qt.Z(wire) for wire in range(workload.qubits)]))
+    f = qt.QNode(circuit, qt.expval([qt.Z(wire) for wire in range(workload.qubits)]), simulator)
     forward = (lambda x, w: f(w=w)) if workload.hessian else (lambda x, w: f(x=x, w=w))
     return _through_torch(workload, dtype, forward)
 
@@ -45,6 +53,10 @@ def tensorcircuit(workload: Workload, dtype: str) -> Step:
     import jax
     import tensorcircuit as tc
 
+    try:
+        jax.config.update("jax_default_device", jax.devices(workload.device)[0])
+    except RuntimeError:
+        raise Unsupported(f"this JAX has no {workload.device} backend") from None
     backend = tc.set_backend("jax")
     tc.set_dtype("complex128" if dtype == "float64" else "complex64")
     n = workload.qubits
@@ -83,6 +95,10 @@ def _pennylane(device_name: str, workload: Workload, dtype: str) -> Step:
         if workload.hessian:
             raise Unsupported("its adjoint method has no second derivative")
         precision = np.complex128 if dtype == "float64" else np.complex64
+        if workload.device != "cpu":
+            device_name = "lightning.gpu"
+            if device_name not in qml.plugin_devices:
+                raise Unsupported("pennylane-lightning-gpu is not installed")
         device = qml.device(device_name, workload.qubits, c_dtype=precision)
         options: dict[str, Any] = {"diff_method": "adjoint", "device_vjp": True}
     else:
@@ -104,8 +120,8 @@ def qulacs(workload: Workload, dtype: str) -> Step:
     """Without torch, and with one weighted observable per sample."""
     import qulacs
 
-    if workload.hessian or dtype != "float64":
-        raise Unsupported("it has first derivatives in float64 only")
+    if workload.hessian or dtype != "float64" or workload.device != "cpu":
+        raise Unsupported("it has first derivatives in float64 on the CPU only")
     x, w, c = workload.values(dtype)
     n, places = workload.qubits, []
     circuit = qulacs.ParametricQuantumCircuit(n)
@@ -142,3 +158,7 @@ CONTESTANTS: dict[str, Callable[[Workload, str], Step]] = {
     "default.qubit": partial(_pennylane, "default.qubit"),
     "Qulacs": qulacs,
 }
+
+OWN_RIVALS = {f"qtorch-{name}": partial(qtorch, simulator=name) for name in ("torch", "simd")}
+"""What else a user with a GPU could choose. They are timed, but they are not peers."""
+CONTESTANTS.update(OWN_RIVALS)

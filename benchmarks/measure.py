@@ -37,7 +37,7 @@ def _peak_bytes() -> int:
 def _child(name: str, workload: Workload, dtype: str, pipe: Connection) -> None:
     try:
         step = CONTESTANTS[name](workload, dtype)
-    except Unsupported as reason:
+    except (Unsupported, ModuleNotFoundError) as reason:
         pipe.send(str(reason))
         return
     times: list[float] = []

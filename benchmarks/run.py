@@ -13,11 +13,12 @@ from unittest import mock
 
 import limits
 import numpy as np
-from contestants import CONTESTANTS
+from contestants import CONTESTANTS, OWN_RIVALS
 from measure import Timing, measure
 from workloads import MAIN, OTHER_CIRCUITS, SCALING, WORKLOADS
 
 SUITES = {"main": MAIN, "circuits": OTHER_CIRCUITS, "scaling": SCALING}
+PEERS = [name for name in CONTESTANTS if not name.startswith("qtorch")]
 TOLERANCES = {"float64": 1e-9, "float32": 1e-3}
 
 INSTRUCTIONS_PER_PAIR = 16 + 2 * 16 + 12
@@ -42,10 +43,12 @@ def disagreement(ours: Timing, theirs: Timing) -> float:
     return float(np.max([abs(a - b).max() for a, b in pairs]) / max(abs(a).max() for a, _ in pairs))
 
 
-def race(name: str, dtype: str, peers: Sequence[str], timeout: float) -> dict[str, Timing]:
+def race(
+    name: str, dtype: str, peers: Sequence[str], timeout: float, device: str = "cpu"
+) -> dict[str, Timing]:
     timings: dict[str, Timing] = {}
-    for contestant in ("qtorch", *peers):
-        timing = measure(contestant, WORKLOADS[name], dtype, timeout)
+    for contestant in ("qtorch", *(() if device == "cpu" else OWN_RIVALS), *peers):
+        timing = measure(contestant, replace(WORKLOADS[name], device=device), dtype, timeout)
         label = f"{name}, {dtype}, {contestant}"
         if isinstance(timing, str):
             if contestant == "qtorch":
@@ -64,7 +67,7 @@ def print_ratios(results: Results) -> None:
     for (name, dtype), timings in results.items():
         ours = timings["qtorch"]
         row = [name, dtype, milliseconds(ours.seconds)]
-        if peers := {peer: t.seconds for peer, t in timings.items() if peer != "qtorch"}:
+        if peers := {peer: t.seconds for peer, t in timings.items() if peer in PEERS}:
             fastest = min(peers, key=peers.__getitem__)
             best = timings[fastest]
             row += [
@@ -141,30 +144,35 @@ def plot_scaling(results: Results, path: Path) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    peers = [name for name in CONTESTANTS if name != "qtorch"]
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add(
         "workloads", nargs="*", default=["main"], help=f"any of: {', '.join([*SUITES, *WORKLOADS])}"
     )
     add("--dtypes", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
-    add("--peers", nargs="*", choices=peers, default=peers)
+    add("--peers", nargs="*", choices=PEERS, default=PEERS)
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="where the tensors are")
     add("--timeout", type=float, default=150, help="seconds for one simulator on one workload")
     add("--plot", type=Path, default=Path("results/scaling.png"), help="for the scaling suite")
     arguments = parser.parse_args(argv)
     names = [name for given in arguments.workloads for name in SUITES.get(given, [given])]
     if unknown := [name for name in names if name not in WORKLOADS]:
         parser.error(f"there is no workload {unknown[0]!r}")
+    if arguments.device == "cuda":
+        import torch  # not above, where each peer's process would load it too
+
+        if not torch.cuda.is_available():
+            parser.error("--device cuda: torch sees no CUDA device; only cpu is available")
 
     for dtype in arguments.dtypes:  # so that no workload's first call pays for the kernels
-        measure("qtorch", MAIN["tiny"], dtype, arguments.timeout)
+        measure("qtorch", replace(MAIN["tiny"], device=arguments.device), dtype, arguments.timeout)
     results = {
-        (name, dtype): race(name, dtype, arguments.peers, arguments.timeout)
+        (name, dtype): race(name, dtype, arguments.peers, arguments.timeout, arguments.device)
         for dtype in arguments.dtypes
         for name in names
     }
     print_ratios(results)
-    if "main" in arguments.workloads:
+    if "main" in arguments.workloads and arguments.device == "cpu":
         print_share_of_limit(["medium", "wide", "large"], arguments.timeout)
         print_start_up(arguments.timeout)
     if "scaling" in arguments.workloads:

@@ -25,6 +25,7 @@ class Workload:
     batch: int
     ansatz: str = "chain"
     hessian: bool = False
+    device: str = "cpu"
 
     @property
     def weights_per_layer(self) -> int:

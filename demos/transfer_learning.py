@@ -3,26 +3,33 @@
 After Mari et al., "Transfer learning in hybrid classical-quantum neural networks" (2019). A
 classical head is trained beside it in the same way: this shows that the hybrid trains, and not that
 it has an advantage.
+
+Under torchrun, the processes share each batch through DistributedDataParallel.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
+import os
 import sys
 from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
 
 import pictures
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from tqdm import trange
 
 import qtorch as qt
 
 WIRES, DEPTH, BATCH = 4, 6, 4
 SHOWN = 8
+FEATURES_TIMEOUT = timedelta(hours=12)
+"""How long the other processes wait for the first one to compute the features."""
 
 Split = tuple[Tensor, Tensor]
 """Features and labels."""
@@ -60,18 +67,38 @@ def accuracy(model: nn.Module, split: Split) -> float:
     return (model(features).argmax(1) == labels).float().mean().item()
 
 
+def place_in_team() -> tuple[int, int]:
+    """Return this process's rank, and the number of processes."""
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return 0, 1
+
+
+def batch_loss(model: nn.Module, split: Split, rows: Tensor) -> Tensor:
+    """Return this process's part, scaled so that the mean of all parts is the batch's mean loss."""
+    (features, labels), (rank, size) = split, place_in_team()
+    own = rows[rank::size]
+    loss = nn.functional.cross_entropy(model(features[own]), labels[own], reduction="sum")
+    return loss * (size / len(rows))
+
+
 def train(
-    name: str, model: nn.Module, splits: dict[str, Split], epochs: int
+    name: str, model: nn.Module, splits: dict[str, Split], epochs: int, data_parallel: bool = False
 ) -> dict[str, list[float]]:
     """Return the accuracy on each split after each epoch."""
+    (rank, size), labels = place_in_team(), splits["train"][1]
+    shared = model
+    if size > 1:
+        shared = nn.parallel.DistributedDataParallel(model)
+    elif data_parallel:
+        shared = qt.DataParallel(model, ["cpu", "cpu"] if labels.is_cpu else None)
     optimizer = torch.optim.Adam(model.parameters(), 4e-4, foreach=True)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 10, 0.1)
-    features, labels = splits["train"]
     history: dict[str, list[float]] = {split: [] for split in splits}
-    for _ in (bar := trange(epochs, desc=name, unit="epoch")):
+    for _ in (bar := trange(epochs, desc=name, unit="epoch", disable=rank > 0)):
         for rows in torch.randperm(len(labels)).to(labels.device).split(BATCH):
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(features[rows]), labels[rows]).backward()
+            batch_loss(shared, splits["train"], rows).backward()
             optimizer.step()
         scheduler.step()
         for split, data in splits.items():
@@ -111,22 +138,33 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--data", type=Path, help="holds train/CLASS/ and val/CLASS/ (default: bundled digits)")
     add("--backbone", default="microsoft/resnet-50", help="a Hugging Face model, or its folder")
     add("--device", default="cpu", help="such as cpu or cuda (default: cpu)")
-    add("--simulator", default="auto", choices=("auto", "simd", "torch"))
+    add("--simulator", default="auto", choices=("auto", "simd", "torch", "triton"))
+    add("--data-parallel", action="store_true", help="split batches over all GPUs, or 2 threads")
     add("--epochs", type=int, default=30)
     add("--seed", type=int, default=0)
     add("--output", type=Path, default=Path("results"), help="for results and cached features")
     arguments = parser.parse_args(argv)
     if arguments.epochs < 1:
         parser.error(f"--epochs must be at least 1; got {arguments.epochs}")
+    if "LOCAL_RANK" in os.environ:  # started by torchrun
+        if arguments.data_parallel:
+            parser.error("--data-parallel is for one process; torchrun already splits the batches")
+        if arguments.device == "cuda":
+            arguments.device = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         arguments.device = torch.zeros(1, device=arguments.device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         parser.error(f"cannot use --device {arguments.device}: {str(error).splitlines()[0]}")
+    try:
+        quantum_layer(arguments.simulator).to(arguments.device)(
+            torch.zeros(0, WIRES, device=arguments.device)
+        )
+    except ValueError as error:
+        parser.error(str(error))
     return arguments
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    arguments = parse_arguments(argv)
+def load(arguments: argparse.Namespace) -> tuple[pictures.Dataset, dict[str, Split]]:
     device, output = arguments.device, arguments.output
     try:
         dataset = pictures.load_folder(arguments.data) if arguments.data else pictures.load_digits()
@@ -142,14 +180,31 @@ def main(argv: Sequence[str] | None = None) -> None:
         features = pictures.get_features(dataset, arguments.backbone, device, output)
     except (pictures.InputError, OSError) as error:
         sys.exit(f"error: {error}")
-    splits = {s: (features[s], torch.tensor(dataset.labels[s], device=device)) for s in features}
+    labels = {split: torch.tensor(dataset.labels[split], device=device) for split in features}
+    return dataset, {split: (features[split], labels[split]) for split in features}
+
+
+def run(arguments: argparse.Namespace) -> None:
+    device, output, (rank, size) = arguments.device, arguments.output, place_in_team()
+    if rank == 0:
+        dataset, splits = load(arguments)
+    if size > 1:
+        distributed.barrier()  # so that the others find the features in the cache
+    if rank > 0:
+        with contextlib.redirect_stdout(None):
+            dataset, splits = load(arguments)
+    features = {split: data[0] for split, data in splits.items()}
 
     models, histories = {}, {}
     for name in ("hybrid", "classical"):
         torch.manual_seed(arguments.seed)
         middle = quantum_layer(arguments.simulator) if name == "hybrid" else nn.Identity()
         models[name] = Head(features["train"].shape[1], middle, len(dataset.classes)).to(device)
-        histories[name] = train(name, models[name], splits, arguments.epochs)
+        histories[name] = train(
+            name, models[name], splits, arguments.epochs, arguments.data_parallel
+        )
+    if rank > 0:
+        return
 
     checkpoint, picture = output / "transfer_learning.pt", output / "transfer_learning.png"
     weights = {name: tensor.cpu() for name, tensor in models["hybrid"].state_dict().items()}
@@ -161,6 +216,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     classical, hybrid = (histories[name]["val"][-1] for name in ("classical", "hybrid"))
     print(f"classical head (the same without the circuit) {classical:.3f}, hybrid {hybrid:.3f}")
     print(f"validation accuracy {hybrid:.3f}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = parse_arguments(argv)
+    with contextlib.ExitStack() as stack:
+        if "LOCAL_RANK" in os.environ:
+            if arguments.device.type == "cuda":
+                torch.cuda.set_device(arguments.device)
+            backend = "nccl" if arguments.device.type == "cuda" else "gloo"
+            distributed.init_process_group(backend, timeout=FEATURES_TIMEOUT)
+            stack.callback(distributed.destroy_process_group)
+        run(arguments)
 
 
 if __name__ == "__main__":

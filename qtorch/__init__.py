@@ -10,6 +10,7 @@ from qtorch.circuit.parameter import Parameter
 from qtorch.interface.function import TorchInterface
 from qtorch.interface.placement import match_gpu_device
 from qtorch.nn.layer import QuantumLayer
+from qtorch.parallel.module import DataParallel
 from qtorch.qnode.metric import metric_tensor
 from qtorch.qnode.qnode import QNode
 
@@ -17,6 +18,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Circuit",
+    "DataParallel",
     "Hermitian",
     "Parameter",
     "QNode",

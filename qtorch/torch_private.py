@@ -132,6 +132,37 @@ def add_legacy_batch(tensor: Tensor, level: int) -> Tensor:
     return torch._add_batch_dim(tensor, 0, level)
 
 
+def is_bound_to_thread() -> bool:
+    """Whether a transform, a mode or a checkpoint is active, none of which another thread sees."""
+    return (
+        _transforms_active()
+        or _count_dispatch_modes() > 0
+        or torch._C._len_torch_function_stack() > 0
+        or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    )
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the dictionaries of a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def bare_replica(module: torch.nn.Module, made: dict[torch.nn.Module, Any]) -> torch.nn.Module:
+    """Copy a tree of modules as torch's `replicate` does, but for the tensors. `made` lists it."""
+    if module not in made:
+        replica = made[module] = module._replicate_for_data_parallel()
+        replica.__dict__.pop("_compiled_call_impl", None)  # it would call the original
+        for name, child in module._modules.items():
+            replica._modules[name] = None if child is None else bare_replica(child, made)
+    return made[module]
+
+
+def restore_parameters(replica: torch.nn.Module) -> None:
+    """torch's `replicate` leaves weights as plain attributes, so that `parameters()` is empty."""
+    for module in replica.modules():
+        module._parameters.update(module.__dict__["_former_parameters"])
+
+
 def is_tracing() -> bool:
     """Whether torch's operations are being recorded in a graph, as by `torch.compile`."""
     return (

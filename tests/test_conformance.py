@@ -8,12 +8,20 @@ import torch
 import twin
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from twin import RandomCircuit, close, derivatives, random
+from twin import ON_GPU_IF_ANY, RandomCircuit, close, derivatives, random
 
 import qtorch as qt
 from qtorch.circuit.gates import GATES
 
 seeds = st.integers(0, 2**31)
+
+
+@pytest.fixture(params=["simd", "torch", pytest.param("triton", marks=ON_GPU_IF_ANY)])
+def simulator(request, monkeypatch):
+    if request.param == "triton" and not ON_GPU_IF_ANY:
+        # The interpreter's time goes by the number of tiles. test_triton.py keeps a GPU's tiles.
+        monkeypatch.setattr("qtorch.devices.triton_kernels.launches.FEWEST_AMPLITUDES", 1 << 13)
+    return request.param
 
 
 @pytest.mark.parametrize("name", GATES)

@@ -1,6 +1,8 @@
 """The demos end to end. The backbone is a small random one, so that no download is needed."""
 
 import re
+import subprocess
+import sys
 
 import hessian
 import numpy as np
@@ -72,6 +74,28 @@ def test_training_on_a_folder(capsys, monkeypatch, backbone, photographs, tmp_pa
     (photographs / "val" / "hellé" / "0.JPG").unlink()
     with pytest.raises(TypeError, match="not callable"):  # and must not, once the pictures change
         train(capsys, backbone, tmp_path, *options)
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.multi_gpu])]
+)
+def test_replicas_and_processes_train_as_one_does(capsys, backbone, photographs, tmp_path, device):
+    def weights():
+        return torch.load(tmp_path / "transfer_learning.pt")["state_dict"]
+
+    (photographs / "train" / "hellé" / "0.JPG").unlink()
+    for name in ("1.jpeg", "2.PNG"):  # so that the last batch leaves one process without a row
+        (photographs / "train" / "hellé" / name).unlink()
+    options = ["--data", str(photographs), "--epochs", "2", "--device", device]
+    lines, expected = train(capsys, backbone, tmp_path, *options), weights()
+    assert train(capsys, backbone, tmp_path, *options, "--data-parallel") == lines
+    torch.testing.assert_close(weights(), expected)
+    (tmp_path / "transfer_learning.pt").unlink()
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    torchrun += ["--local-addr=127.0.0.1", "--nproc-per-node=2", transfer_learning.__file__]
+    options += ["--backbone", backbone, "--output", str(tmp_path)]
+    assert subprocess.check_output(torchrun + options, text=True, timeout=200).splitlines() == lines
+    torch.testing.assert_close(weights(), expected)
 
 
 def test_training_on_the_digits(capsys, backbone, tmp_path):

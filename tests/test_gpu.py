@@ -13,6 +13,8 @@ pytestmark = pytest.mark.gpu
 ROUTES = [
     ("auto", "adjoint"),
     ("simd", "adjoint"),
+    ("torch", "adjoint"),
+    ("triton", "parameter-shift"),
     ("torch", "backprop"),
     ("simd", "parameter-shift"),
     ("torch", "parameter-shift"),
@@ -122,3 +124,45 @@ def test_a_state_too_large_for_the_gpu_is_refused():
     with pytest.raises(MemoryError, match="36 qubits in float32 need"):
         f(t=torch.zeros((), device="cuda"))
     assert torch.cuda.memory_reserved() - before < 1 << 26
+
+
+def test_auto_is_triton_on_the_callers_stream_and_never_waits_for_it():
+    case = RandomCircuit(12, 30, seed=5)
+    f, leaves = qt.QNode(case.circuit(), case.measurements()[0]), (random(3, 2), random(3))
+    expected = torch.autograd.grad(f(x=leaves[0], w=leaves[1]).sum(), leaves)
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        x, w = moved(leaves, ["cuda"] * 2)
+        torch.autograd.grad(f(x=x, w=w).sum(), (x, w))
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            torch.cuda._sleep(10**8)  # a launch on another stream would overtake the next line
+            actual = torch.autograd.grad(f(x=x * 1, w=w * 1).sum(), (x, w))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    stream.synchronize()
+    close(actual, expected, check_device=False)
+    simulators = [type(bound.call.simulator).__name__ for bound in f._evaluator._bound.values()]
+    assert simulators == ["SimdSimulator", "TritonSimulator"]
+
+
+def test_a_gradient_takes_two_states_at_any_depth():
+    t = torch.ones((), device="cuda", requires_grad=True)
+    for depth in (2, 20):
+        circuit = qt.Circuit(24)
+        for wire in [*range(24)] * depth:
+            circuit.ry(qt.Parameter("t"), wire).cx(wire, (wire + 1) % 24)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        qt.QNode(circuit, qt.expval(qt.Z(0)))(t=t).backward()
+        assert torch.cuda.max_memory_allocated() - before < 2.5 * (8 << 24)
+
+
+@pytest.mark.multi_gpu
+@pytest.mark.parametrize("route", ROUTES, ids="-".join)
+@pytest.mark.parametrize("devices", [("cuda:1", "cuda:1"), ("cuda:1", "cuda:0")], ids="-".join)
+def test_on_a_gpu_that_is_not_the_current_one(route, devices):
+    case, leaves = RandomCircuit(5, 12, seed=1), (random(3, 2), random(3))
+    f = qt.QNode(case.circuit(), case.measurements()[0], *route)
+    actual = derivatives(lambda x, w: f(x=x, w=w).to("cuda:0"), moved(leaves, devices), 2)
+    assert all(tuple(str(g.device) for g in pair) == devices for pair in actual[1:])
+    close(actual, derivatives(lambda x, w: case.outputs(x, w)[0], leaves, 2), check_device=False)

@@ -12,7 +12,7 @@ from processes import ROOT, finish, start
 TRAIN = """
     import os, sys, torch, qtorch as qt
 
-    assert not {"numba", "pennylane", "torch._dynamo"} & set(sys.modules)
+    assert not {"numba", "pennylane", "triton", "torch._dynamo"} & set(sys.modules)
     assert qt.__file__.startswith(os.getcwd())
     layer = qt.QuantumLayer(qt.Circuit(1).ry(qt.Parameter("w"), 0), qt.expval(qt.Z(0)), init=1.0)
     for _ in range(30):
@@ -63,7 +63,17 @@ def test_a_read_only_install_compiles_once_for_processes_that_start_together(ins
     assert "set NUMBA_CACHE_DIR" in errors
 
 
-LAYERS = ["devices", "torch_private", "circuit", "compiler", "interface", "qnode", "nn", "__init__"]
+LAYERS = [
+    "devices",
+    "torch_private",
+    "circuit",
+    "compiler",
+    "interface",
+    "qnode",
+    "nn",
+    "parallel",
+    "__init__",
+]
 
 
 def test_imports_flow_one_way():

@@ -80,3 +80,24 @@ def test_forward_mode_can_be_turned_on_again():
             doubled = 2 * forward_ad.make_dual(ONES, ONES)
             assert forward_ad.unpack_dual(doubled).tangent.tolist() == [2, 2, 2]
         assert not torch._C._is_fwd_grad_enabled()
+
+
+def test_what_belongs_to_one_thread_is_noticed():
+    seen = [torch_private.is_bound_to_thread()]
+    torch.func.grad(lambda t: seen.append(torch_private.is_bound_to_thread()) or t)(torch.ones(()))
+    for mode in (torch.device("cpu"), torch.autograd.graph.saved_tensors_hooks(abs, abs)):
+        with mode:
+            seen.append(torch_private.is_bound_to_thread())
+    assert seen == [False, True, True, True]
+
+
+def test_a_bare_replica_shares_no_module_and_has_no_weights():
+    inner, made = torch.nn.BatchNorm1d(2), {}
+    model = torch.nn.Sequential(inner, inner)
+    model.compile(backend="eager")
+    replica = torch_private.bare_replica(model, made)
+    assert replica[0] is replica[1] is made[inner] is not inner
+    assert replica._compiled_call_impl is None
+    weights, buffers = torch_private.tensor_tables(replica[0])
+    buffers.clear()
+    assert (weights, len(list(inner.buffers()))) == ({}, 3)

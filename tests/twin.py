@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 import scipy.linalg
 import scipy.stats
 import torch
@@ -19,6 +20,9 @@ PAULI = {
     "Z": np.diag([1, -1]),
 }
 N_INPUTS, N_WEIGHTS = 2, 3
+
+ON_GPU_IF_ANY = [pytest.mark.gpu] * torch.cuda.is_available()
+"""The marks of a test of the Triton kernels, which without a GPU run in Triton's interpreter."""
 
 
 def word_matrix(word):

@@ -12,7 +12,7 @@ from torch import Tensor
 from qtorch.devices import memory
 from qtorch.devices import program as ir
 from qtorch.devices.simulator import Task
-from qtorch.devices.torch_ops import states
+from qtorch.devices.torch_ops import readouts, states
 from qtorch.devices.torch_ops.angles import AngleMap
 
 _FORWARD_COPIES, _BACKWARD_COPIES = 6, 8
@@ -76,49 +76,6 @@ def _apply_dense(state: Tensor, step: ir.Dense, matrix: np.ndarray | Tensor) -> 
     return states.where_controlled(step.controls, changed, state)
 
 
-def _to_complex(pairs: Tensor) -> Tensor:
-    return torch.complex(pairs[..., 0::2], pairs[..., 1::2])
-
-
-def _to_pairs(state: Tensor) -> Tensor:
-    return torch.stack([state.real, state.imag], -1).flatten(-2)
-
-
-def _overlap(bra: Tensor, ket: Tensor) -> Tensor:
-    return states.jet_product(lambda a, b: states.real_product(a, b).sum(-1), bra, ket)
-
-
-def _apply_sum(state: Tensor, terms: Sequence[tuple[float, ir.Word]]) -> Tensor:
-    images = (weight * states.apply_word(state, word) for weight, word in terms)
-    return sum(images, torch.zeros_like(state))
-
-
-def _read(state: Tensor, readout: ir.Readout) -> Tensor:
-    if isinstance(readout, ir.Expectations):
-        return torch.stack(
-            [_overlap(state, _apply_sum(state, terms)) for terms in readout.sums], -1
-        )
-    if isinstance(readout, ir.Probabilities):
-        density = states.jet_product(states.real_product, state, state)
-        return states.split(density, readout.wires).sum(-1)
-    return _to_pairs(state)
-
-
-def _seed(state: Tensor, readout: ir.Readout, cotangent: Tensor) -> Tensor:
-    """Return the costate, for which d(sum(cotangent * output)) = Re <costate|d state>."""
-    if isinstance(readout, ir.Expectations):
-        images = (
-            states.jet_product(torch.mul, 2 * cotangent[..., index, None], _apply_sum(state, terms))
-            for index, terms in enumerate(readout.sums)
-        )
-        return sum(images, torch.zeros_like(state))
-    if isinstance(readout, ir.Probabilities):
-        parts = states.split(state, readout.wires)
-        parts = states.jet_product(torch.mul, 2 * cotangent[..., None], parts)
-        return states.join(parts, readout.wires)
-    return _to_complex(cotangent)
-
-
 def _as_rows(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
     return [
         tensor.reshape(1 if tensor.numel() == task.jets * size else task.rows, task.jets, size)
@@ -145,7 +102,7 @@ class TorchSimulator:
             real = torch.nn.functional.pad(one, (0, (1 << program.n_wires) - 1, 0, task.jets - 1))
             state = torch.complex(real, torch.zeros_like(real))
         else:
-            state = _to_complex(inputs[program.start])
+            state = states.to_complex(inputs[program.start])
         state = state.expand(task.rows, -1, -1)
         for step in steps:
             if isinstance(step, _Rotation):
@@ -154,7 +111,7 @@ class TorchSimulator:
                 state = _flip(state, step)
             elif isinstance(step.matrix, int):
                 size = 1 << len(step.targets)
-                matrix = _to_complex(inputs[step.matrix]).reshape(size, size)
+                matrix = states.to_complex(inputs[step.matrix]).reshape(size, size)
                 state = _apply_dense(state, step, matrix)
             else:
                 state = _apply_dense(state, step, step.matrix)
@@ -167,7 +124,7 @@ class TorchSimulator:
     def _outputs(self, task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
         state, _ = self._evolve(task, inputs)
         pairs = zip(task.program.readouts, task.shapes, strict=True)
-        return [_read(state, readout).reshape(shape) for readout, shape in pairs]
+        return [readouts.read(state, readout).reshape(shape) for readout, shape in pairs]
 
     def trace(self, task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Compute the outputs in view of autograd, which keeps a few states per turn."""
@@ -195,7 +152,9 @@ class TorchSimulator:
         steps, angle_map = self._steps(program)
         state, phases = self._evolve(task, inputs)
         weights = _as_rows(task, cotangents, program.output_sizes)
-        seeds = (_seed(state, *pair) for pair in zip(program.readouts, weights, strict=True))
+        seeds = (
+            readouts.seed(state, *pair) for pair in zip(program.readouts, weights, strict=True)
+        )
         costate = sum(seeds, torch.zeros_like(state))
         by_angle = torch.zeros(
             task.rows, task.jets, len(phases), dtype=task.dtype, device=task.device
@@ -207,7 +166,7 @@ class TorchSimulator:
                     velocity = states.where_controlled(
                         step.controls, velocity, torch.zeros_like(state)
                     )
-                by_angle[..., step.angle] = _overlap(costate, velocity)
+                by_angle[..., step.angle] = readouts.overlap(costate, velocity)
                 del velocity
                 inverse = phases[step.angle].conj()
                 state = _rotate(state, step, inverse)
@@ -220,7 +179,7 @@ class TorchSimulator:
                 costate = _apply_dense(costate, step, step.matrix.conj().T)
         gradients = angle_map.transpose(by_angle)
         if program.start is not None:
-            gradients[program.start] = _to_pairs(costate)
+            gradients[program.start] = states.to_pairs(costate)
         return [
             (gradient if gradient.numel() == tensor.numel() else gradient.sum(0))
             .reshape(tensor.shape)

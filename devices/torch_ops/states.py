@@ -17,6 +17,14 @@ def constant(data: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.tensor(data, dtype=dtype, device="cpu").to(device)
 
 
+def to_complex(pairs: Tensor) -> Tensor:
+    return torch.complex(pairs[..., 0::2], pairs[..., 1::2])
+
+
+def to_pairs(state: Tensor) -> Tensor:
+    return torch.stack([state.real, state.imag], -1).flatten(-2)
+
+
 def _n_wires(state: Tensor) -> int:
     return int(state.shape[-1]).bit_length() - 1
 

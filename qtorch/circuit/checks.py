@@ -96,7 +96,11 @@ def as_matrix(value: Any, n_wires: int, owner: str, rule: str) -> np.ndarray | T
             f"{owner}: a matrix on {n_wires} wire{'s' * (n_wires > 1)} must have shape "
             f"({size}, {size}); got {tuple(matrix.shape)}"
         )
-    array = torch_private.peek(matrix, torch.complex128)
+    array = (
+        torch_private.peek(matrix, torch.complex128)
+        if isinstance(value, Tensor)
+        else np.array(value, complex)  # the tensor has no numbers under a fake mode
+    )
     if array is not None and array.ndim == 2:
         if not np.isfinite(array).all():
             raise ValueError(f"{owner}: the matrix is not {rule}: it holds NaN or infinity")

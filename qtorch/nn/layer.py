@@ -12,6 +12,7 @@ from qtorch.circuit import storage
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import Measurement
 from qtorch.circuit.parameter import Parameter
+from qtorch.devices import hardware
 from qtorch.nn.initializer import Init, Initializer
 from qtorch.qnode.qnode import QNode
 
@@ -68,6 +69,9 @@ class QuantumLayer(nn.Module):
         self._live_names: list[str | None] = []
         if dtype is not None and not dtype.is_floating_point:
             raise TypeError(f"a QuantumLayer's weights must be real floating point; got {dtype}")
+        if device is not None:
+            device = hardware.as_device(device)
+        hardware.require_dtype(device or torch.get_default_device(), dtype or torch.float32)
         for name in weights:
             if hasattr(self, name):
                 raise ValueError(

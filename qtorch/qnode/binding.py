@@ -15,7 +15,7 @@ from qtorch import torch_private
 from qtorch.circuit.blueprint import Key
 from qtorch.circuit.checks import as_tensor
 from qtorch.compiler.compile import Source
-from qtorch.devices import memory
+from qtorch.devices import hardware, memory
 
 NORM_TOLERANCE = 1e-4
 
@@ -78,6 +78,7 @@ def find_extent(slots: Sequence[Slot], tensors: Sequence[Tensor], weak: Sequence
         if tensor.layout != torch.strided:
             as_tensor(tensor, f"the value of {slot.label}")
         if index not in weak and not slot.is_weak:
+            hardware.require_dtype(tensor.device, tensor.dtype)
             dtypes.add(tensor.dtype)
         if split and shape[:split] != batch:
             batched.append((slot.label, shape[:split]))

@@ -18,7 +18,8 @@ from qtorch.circuit.blueprint import Key
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import Measurement
 from qtorch.compiler.compile import SEED_SIZE, Compiled, compile_circuit
-from qtorch.devices import get_simulator, memory
+from qtorch.devices import get_simulator, hardware, memory
+from qtorch.devices.automatic import choose_simulator
 from qtorch.devices.simulator import Task
 from qtorch.devices.torch_ops import TorchSimulator
 from qtorch.devices.torch_ops.angles import AngleMap
@@ -130,8 +131,11 @@ class Evaluator:
         extent = binding.find_extent(self.slots, tensors, weak)
         devices = {tensor.device for tensor in tensors}
         device = match_gpu_device(tensors)[0].device if devices - {_CPU} else _CPU
+        hardware.require_dtype(device, extent.dtype)
         name = self._simulator
-        simulator = get_simulator(name if name != "auto" else "simd" if device == _CPU else "torch")
+        simulator = get_simulator(
+            choose_simulator(device, extent.dtype) if name == "auto" else name
+        )
         if self._shots is not None:
             simulator = get_sampler(simulator, self._shots)
         rows, shapes = math.prod(extent.batch), tuple(extent.batch + o.shape for o in self.outputs)

@@ -25,7 +25,8 @@ class QNode:
     of measurements gives a tuple. Gates added to the circuit later do not change the QNode.
 
     Args:
-        simulator: "simd" (CPU), "torch" (any device), or "auto": "simd" for values on the CPU.
+        simulator: "simd" (CPU), "triton" (CUDA), "torch" (any device), or "auto": the fastest
+            of these on the values' device.
         diff_method: "adjoint", "parameter-shift", "backprop", or "auto": adjoint where it applies.
         shots: Estimate results from this many shots. None gives exact results.
         generator: Where shots get their randomness, if not from torch's default generator.

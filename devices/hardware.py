@@ -1,0 +1,50 @@
+"""Which devices this machine has, and what they can compute in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+_LACKS_FLOAT64 = ("mps",)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def accelerators() -> list[torch.device]:
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    count = 0 if kind is None else torch.accelerator.device_count()
+    return [torch.device(kind.type, index) for index in range(count) if kind is not None]
+
+
+def describe() -> str:
+    return ", ".join(["cpu", *map(str, accelerators())])
+
+
+def as_device(given: Any) -> torch.device:
+    """Return a device that exists, with its index. An integer is an accelerator's index."""
+    if isinstance(given, bool) or not isinstance(given, (str, int, torch.device)):
+        raise TypeError(f'expected a device such as "cpu" or "cuda:0"; got {given!r}')
+    try:
+        device = torch.device(given)
+    except RuntimeError:
+        device = None
+    if device is not None and device.type in ("cpu", "meta"):
+        return torch.device("cpu") if device.type == "cpu" else device
+    for known in accelerators() if device is not None else ():
+        assert device is not None
+        index = torch.accelerator.current_device_index() if device.index is None else device.index
+        if (known.type, known.index) == (device.type, index):
+            return known
+    raise ValueError(f"there is no device {str(given)!r}; the devices here are {describe()}")
+
+
+def require_dtype(device: torch.device, dtype: torch.dtype) -> None:
+    """Raise for a floating-point or complex type in which the device cannot run a circuit."""
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return
+    available = _FLOATS[:-1] if device.type in _LACKS_FLOAT64 else _FLOATS
+    if dtype.to_real() not in available:
+        names = [str(each).removeprefix("torch.") for each in (dtype, *available)]
+        raise TypeError(
+            f"circuits cannot run in {names[0]} on {device}; it has {', '.join(names[1:])}"
+        )

@@ -1,0 +1,140 @@
+"""Launches the kernels for some rows, on the current stream. Nothing is copied to the host."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtorch.devices.simulator import Task
+from qtorch.devices.torch_ops import readouts
+from qtorch.devices.triton_kernels import angles, paulis, tiles
+from qtorch.devices.triton_kernels.plan import Plan
+
+LANES = 128
+"""Of the kernels on angles."""
+
+FEWEST_AMPLITUDES = 128
+"""A tile of smaller states takes several rows, to fill a warp."""
+
+
+_OPTIONS = {"enable_fp_fusion": True}
+
+
+def _tile_options(bits: int) -> dict[str, Any]:
+    """A thread holds four amplitudes."""
+    rows, warps = max(FEWEST_AMPLITUDES >> bits, 1), max((1 << bits) // 128, 1)
+    return {"ROWS": rows, "BITS": bits, "num_warps": warps, **_OPTIONS}
+
+
+class Evolution:
+    """The final state of a task's rows. Inputs have the shape (rows or 1, size)."""
+
+    def __init__(
+        self, task: Task, plan: Plan, tables: tuple[Tensor, Tensor], inputs: Sequence[Tensor]
+    ) -> None:
+        program, rows = task.program, task.rows
+        self._task, self._plan, self._tables = task, plan, tables
+        self._options = _tile_options(plan.bits)
+        self._groups = -(-rows // self._options["ROWS"])
+        self._chunks = 1 << program.n_wires - plan.bits
+        self._matrices = self._empty(rows, max(plan.n_slots, 1), 4)
+        self._angles = self._empty(rows, plan.n_turns, 2, dtype=torch.float64)
+        self._turns = rows, plan.n_slots, plan.n_turns, plan.turns, plan.axes
+        if plan.n_slots:
+            flat = [inputs[source].reshape(-1) for source in plan.uses]
+            joined = torch.cat(flat) if any(map(len, flat)) else self._empty(1)
+            angles.build_matrices[self._grid(plan.n_slots)](
+                *(self._matrices, self._angles, joined, *tables),
+                *(*self._turns, plan.offsets, plan.terms, LANES),
+                **_OPTIONS,
+            )
+        self._state = self._empty(rows, 2 << program.n_wires)
+        if program.start is not None:
+            self._state.copy_(inputs[program.start])
+        elif self._chunks > 1:
+            self._state.zero_()
+        for index, each in enumerate(plan.passes):
+            fresh = int(index == 0 and program.start is None)
+            tiles.evolve[self._groups << each.outer_bits,](
+                *(self._state, self._matrices, *tables),
+                *(rows, program.n_wires, plan.n_slots, fresh, *each),
+                **self._options,
+            )
+
+    def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self._task.dtype, device=self._task.device)
+
+    def _grid(self, per_row: int) -> tuple[int]:
+        return (-(-self._task.rows * per_row // LANES),)
+
+    def _complex_state(self) -> Tensor:
+        return torch.view_as_complex(self._state.view(self._task.rows, 1, -1, 2))
+
+    def outputs(self) -> list[Tensor]:
+        program, rows = self._task.program, self._task.rows
+        outputs = []
+        for readout, sums in zip(program.readouts, self._plan.sums, strict=True):
+            if sums is None:
+                outputs.append(readouts.read(self._complex_state(), readout).flatten(1))
+                continue
+            parts = self._empty(rows, self._chunks, readout.size)
+            paulis.measure[self._groups * self._chunks,](
+                *(parts, self._state, *self._tables),
+                *(rows, program.n_wires, sums, readout.size),
+                **self._options,
+            )
+            outputs.append(parts.sum(1) if self._chunks > 1 else parts.flatten(1))
+        return outputs
+
+    def _seed(self, cotangents: Sequence[Tensor]) -> Tensor:
+        program, rows = self._task.program, self._task.rows
+        costate = torch.empty_like(self._state)
+        for index, (readout, sums) in enumerate(
+            zip(program.readouts, self._plan.sums, strict=True)
+        ):
+            cotangent = cotangents[index]
+            if sums is None:
+                part = readouts.seed(self._complex_state(), readout, cotangent[:, None])
+                part = torch.view_as_real(part).flatten(1)
+                costate = costate.add_(part) if index else costate.copy_(part)
+                continue
+            stride = readout.size * (len(cotangent) > 1)
+            paulis.seed[self._groups * self._chunks,](
+                *(costate, self._state, cotangent, *self._tables),
+                *(rows, program.n_wires, sums, readout.size, stride, int(index > 0)),
+                **self._options,
+            )
+        return costate
+
+    def gradients(self, cotangents: Sequence[Tensor]) -> list[Tensor]:
+        """Return each input's gradient, row by row. This uses the state up."""
+        program, rows, plan = self._task.program, self._task.rows, self._plan
+        costate, moments = self._seed(cotangents), []
+        for each in reversed(plan.passes):
+            parts = self._empty(rows, 1 << each.outer_bits, max(each.n_slots, 1), 3)
+            tiles.unwind[self._groups << each.outer_bits,](
+                *(self._state, costate, parts, self._matrices, *self._tables),
+                *(rows, program.n_wires, plan.n_slots, *each),
+                **self._options,
+            )
+            if each.n_slots:
+                moments.append(parts.sum(1) if each.outer_bits else parts[:, 0])
+        by_turn = self._empty(rows, max(plan.n_turns, 1), dtype=torch.float64)
+        if moments:
+            joined = torch.cat(moments[::-1], 1) if len(moments) > 1 else moments[0]
+            angles.differentiate_turns[self._grid(plan.n_slots)](
+                by_turn, joined, self._angles, self._tables[0], *self._turns, LANES, **_OPTIONS
+            )
+        gradients = []
+        for source, size in enumerate(program.input_sizes):
+            gradients.append(costate if source == program.start else self._empty(rows, size))
+            if source != program.start and size:
+                angles.collect_gradient[self._grid(size)](
+                    *(gradients[-1], by_turn, *self._tables),
+                    *(rows, size, plan.n_turns, plan.uses[source], LANES),
+                    **_OPTIONS,
+                )
+        return gradients

@@ -1,0 +1,226 @@
+"""A program as the tables that the kernels walk, so that no circuit compiles a kernel.
+
+A pass holds a tile of 2**bits amplitudes on chip. Within it, a CNOT moves nothing: it changes the
+frame, which says for each wire where an amplitude's partner is (XOR by the wire's flip mask) and
+what its own bit is (the parity under the wire's sign mask). The tile is stored through that frame.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from qtorch.devices import program as ir
+from qtorch.devices.schedule import schedule
+
+STEP_FIELDS = 6
+"""flip mask, sign mask, slot, wanted moments, number of controls, and where its extras begin."""
+
+DENSE = -1
+"""In the place of a slot. Such a step has its numbers of targets and diagonals for its masks."""
+
+ONE = 1 << 15
+"""A bit that every position has, so that a sign mask which holds it is negated."""
+
+HALF = 6
+"""A position's offset in the state is looked up in two tables, for this many bits each."""
+
+LOW_WIRES = 2
+"""Each tile has room for the least significant wires, so that it reads whole 32-byte sectors."""
+
+SLOTS_PER_PASS = 256
+"""Keeps the sums that a tile hands back smaller than the tile."""
+
+
+class Pass(NamedTuple):
+    header: int
+    """Where its offset tables begin. The positions of its outer bits follow them."""
+    outer_bits: int
+    """How many wires lie outside the tile and may hold a 1. The other tiles are still zero."""
+    steps: int
+    n_steps: int
+    first_slot: int
+    n_slots: int
+
+
+class _Frame:
+    def __init__(self, wires: Sequence[int]) -> None:
+        self.flips = {wire: 1 << bit for bit, wire in enumerate(wires)}
+        self.signs = dict(self.flips)
+
+    def follow(self, flip: ir.Flip) -> None:
+        if flip.control is None:
+            self.signs[flip.target] ^= ONE
+        else:
+            self.signs[flip.target] ^= self.signs[flip.control]
+            self.flips[flip.control] ^= self.flips[flip.target]
+
+    def offsets(self, n_wires: int) -> list[int]:
+        """Return the two tables whose entries, XORed, give each position's index in the state."""
+
+        def column(bit: int) -> int:
+            return sum(1 << n_wires - 1 - w for w, sign in self.signs.items() if sign & bit)
+
+        low, high = [column(ONE)], [0]
+        for bit in range(2 * HALF):
+            table, moved = low if bit < HALF else high, column(1 << bit)
+            table += [entry ^ moved for entry in table]
+        return low + high
+
+
+def _segments(program: ir.Program, bits: int) -> Iterable[tuple[set[int], list[ir.Operation]]]:
+    whole = program.n_wires == bits
+    width = bits if whole else max(bits - LOW_WIRES, program.widest)
+    passes = schedule(program, width, 0, 1)
+    if whole:
+        yield set(range(bits)), [op for each in passes for sweep in each.sweeps for op in sweep]
+        return
+    for each in passes:
+        operations = [operation for sweep in each.sweeps for operation in sweep]
+        for first in range(0, len(operations), SLOTS_PER_PASS):
+            yield set(each.wires), operations[first : first + SLOTS_PER_PASS]
+    if not passes:
+        yield set(), []
+
+
+class Plan:
+    """`integers` and `reals` are the tables, and the other fields say where their parts begin.
+
+    A slot is a Block or a Phase: something with a matrix per row, and a gradient.
+    """
+
+    def __init__(self, program: ir.Program, bits: int, shared: Sequence[bool]) -> None:
+        self.bits = bits
+        self._integers: list[int] = []
+        self._reals: list[float] = []
+        self._slots: list[Sequence[ir.Turn]] = []
+        self.passes: list[Pass] = []
+        n_wires = program.n_wires
+        awake = set() if program.start is None else set(range(n_wires))
+        for wires, operations in _segments(program, bits):
+            others = [wire for wire in reversed(range(n_wires)) if wire not in wires]
+            inner = sorted([*wires, *others[: bits - len(wires)]], reverse=True)
+            outer = [wire for wire in others[bits - len(wires) :] if wire in awake]
+            self._add_pass(n_wires, inner, outer, operations)
+            awake.update(wire for operation in operations for wire in operation.targets)
+        self.n_slots = len(self._slots)
+        self._add_turns(program, shared)
+        self.sums = [
+            self._add_sums(readout, n_wires) if isinstance(readout, ir.Expectations) else None
+            for readout in program.readouts
+        ]
+        self.integers = np.array([*self._integers, 0], np.int64)
+        self.reals = np.array([*self._reals, 0], np.float64)
+        del self._integers, self._reals, self._slots
+
+    def _put(self, integers: Iterable[int]) -> int:
+        start = len(self._integers)
+        self._integers += integers
+        return start
+
+    def _put_reals(self, reals: Iterable[float]) -> int:
+        start = len(self._reals)
+        self._reals += reals
+        return start
+
+    def _put_lists(self, lists: Iterable[Sequence[Sequence[int]]]) -> int:
+        """Store lists of records. Return where their bounds are: list i ends where i + 1 begins."""
+        bounds = [self._put(field for record in records for field in record) for records in lists]
+        return self._put([*bounds, len(self._integers)])
+
+    def _add_pass(
+        self, n_wires: int, inner: list[int], outer: list[int], operations: list[ir.Operation]
+    ) -> None:
+        frame, first_slot = _Frame(inner), len(self._slots)
+        before = frame.offsets(n_wires)
+        steps: list[int] = []
+        for operation in operations:
+            if isinstance(operation, ir.Flip):
+                frame.follow(operation)
+            else:
+                steps += self._step(operation, frame, first_slot)
+        header = self._put([*before, *frame.offsets(n_wires), *[n_wires - 1 - w for w in outer]])
+        n_steps, n_slots = len(steps) // STEP_FIELDS, len(self._slots) - first_slot
+        self.passes.append(Pass(header, len(outer), self._put(steps), n_steps, first_slot, n_slots))
+
+    def _step(
+        self, operation: ir.Block | ir.Phase | ir.Dense, frame: _Frame, first_slot: int
+    ) -> tuple[int, ...]:
+        controls = () if isinstance(operation, ir.Phase) else operation.controls
+        extras = self._put(frame.signs[wire] ^ (0 if bit else ONE) for wire, bit in controls)
+        if isinstance(operation, ir.Dense):
+            count = self._add_diagonals(operation, frame)
+            return len(operation.targets), count, DENSE, 0, len(controls), extras
+        if isinstance(operation, ir.Block):
+            flip, sign = frame.flips[operation.target], frame.signs[operation.target]
+            turns = operation.turns
+        else:
+            flip, sign, turns = 0, 0, (ir.Turn("Z", operation.angle),)
+            for wire in operation.wires:
+                sign ^= frame.signs[wire]
+        trained = [index for index, turn in enumerate(turns) if turn.angle.terms]
+        # The gradient of any turn but the last mixes the moments about all three axes.
+        wanted = (
+            1 << "XYZ".index(turns[-1].axis) if trained == [len(turns) - 1] else 7 * bool(trained)
+        )
+        self._slots.append(turns)
+        return flip, sign, len(self._slots) - 1 - first_slot, wanted, len(controls), extras
+
+    def _add_diagonals(self, dense: ir.Dense, frame: _Frame) -> int:
+        """Store the targets' sign masks, and then each nonzero diagonal M[r, r ^ d].
+
+        A diagonal is its flip mask and where its entries are. An entry is six reals: that of the
+        matrix, of its inverse, which undoes the state, and of its adjoint, which moves the costate.
+        """
+        matrix, targets = dense.matrix, dense.targets
+        assert isinstance(matrix, np.ndarray)
+        self._put(frame.signs[wire] for wire in targets)
+        three = np.stack([matrix, np.linalg.inv(matrix), matrix.conj().T], -1).astype(complex)
+        rows, count = np.arange(len(matrix)), 0
+        for difference in rows:
+            if (entries := three[rows, rows ^ difference]).any():
+                flip = 0
+                for bit, wire in enumerate(reversed(targets)):
+                    flip ^= frame.flips[wire] * int(difference >> bit & 1)
+                self._put([flip, self._put_reals(entries.ravel().view(np.float64).tolist())])
+                count += 1
+        return count
+
+    def _add_turns(self, program: ir.Program, shared: Sequence[bool]) -> None:
+        """The inputs lie end to end, so a number is at fixed + scaled * rows + stride * row."""
+        places, fixed, scaled = [], 0, 0
+        uses: dict[int, list[list[tuple[int, int]]]] = {}
+        for source, size in enumerate(program.input_sizes):
+            places.append((fixed, scaled, 0 if shared[source] else size))
+            if source != program.start:
+                fixed, scaled = (fixed + size, scaled) if shared[source] else (fixed, scaled + size)
+                uses[source] = [[] for _ in range(size)]
+        turns = [turn for run in self._slots for turn in run]
+        terms: list[list[tuple[int, ...]]] = [[] for _ in turns]
+        for index, turn in enumerate(turns):
+            for source, entry, scale in turn.angle.terms:
+                weight, (fixed, scaled, stride) = self._put_reals([scale]), places[source]
+                terms[index].append((fixed + entry, scaled, stride, weight))
+                uses[source][entry].append((index, weight))
+        self.n_turns = len(turns)
+        self.offsets = self._put_reals(turn.angle.offset for turn in turns)
+        self.axes = self._put("XYZ".index(turn.axis) for turn in turns)
+        self.terms = self._put_lists(terms)
+        self.turns = self._put(np.cumsum([0, *map(len, self._slots)]).tolist())
+        self.uses = {source: self._put_lists(entries) for source, entries in uses.items()}
+
+    def _add_sums(self, readout: ir.Expectations, n_wires: int) -> int:
+        """A term is a flip mask, a sign mask, and where its complex weight is.
+
+        (P psi)[i] = (-i)**(number of Ys) (-1)**parity(i & sign) psi[i ^ flip].
+        """
+
+        def record(weight: float, word: ir.Word) -> tuple[int, int, int]:
+            flip = sum(1 << n_wires - 1 - wire for wire, letter in word if letter != "Z")
+            sign = sum(1 << n_wires - 1 - wire for wire, letter in word if letter != "X")
+            factor = weight * (1, -1j, -1, 1j)[(flip & sign).bit_count() % 4]
+            return flip, sign, self._put_reals([factor.real, factor.imag])
+
+        return self._put_lists([sorted(record(*term) for term in terms) for terms in readout.sums])

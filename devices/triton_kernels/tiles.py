@@ -1,0 +1,247 @@
+"""The kernels that run a pass on a tile of (rows, positions), forwards and backwards.
+
+A Block's matrix is w - i (x X + y Y + z Z), and a Phase is one with x = y = 0. A step's moments
+are Im <costate|P|state> / 2 for P = X, Y and Z, from which all of its angles' gradients follow.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from qtorch.devices.triton_kernels import plan
+
+STEP_FIELDS, DENSE = tl.constexpr(plan.STEP_FIELDS), tl.constexpr(plan.DENSE)
+ONE, HALF = tl.constexpr(plan.ONE), tl.constexpr(plan.HALF)
+TABLE = tl.constexpr(1 << plan.HALF)
+
+_VARYING = ["rows", "n_wires", "all_slots", "fresh", *plan.Pass._fields]
+
+
+@triton.jit
+def parity(bits: tl.tensor) -> tl.tensor:
+    """Of the low 16 bits."""
+    bits ^= bits >> 8
+    return (0x6996 >> ((bits ^ (bits >> 4)) & 15)) & 1
+
+
+@triton.jit
+def load_pairs(pointers: tl.tensor) -> Any:
+    return tl.split(tl.load(pointers[:, :, None] + tl.arange(0, 2)[None, None, :]))
+
+
+@triton.jit
+def store_pairs(pointers: tl.tensor, real: tl.tensor, imag: tl.tensor, mask: tl.tensor) -> None:
+    pointers = pointers[:, :, None] + tl.arange(0, 2)[None, None, :]
+    tl.store(pointers, tl.join(real, imag), mask[:, :, None])
+
+
+@triton.jit
+def _locate(
+    header: tl.tensor,
+    outer_bits: tl.tensor,
+    rows: tl.tensor,
+    n_wires: tl.tensor,
+    ROWS: tl.constexpr,
+    BITS: tl.constexpr,
+) -> Any:
+    """Rows past the end repeat the last one, so that only stores need a mask."""
+    program = tl.program_id(0).to(tl.int64)
+    tile = program & ((1 << outer_bits.to(tl.int64)) - 1)
+    row = (program >> outer_bits) * ROWS + tl.arange(0, ROWS)[:, None]
+    real_row = row < rows
+    row = tl.minimum(row, rows - 1)
+    corner = row << n_wires
+    for bit in range(outer_bits):
+        corner += (tile >> bit & 1) << tl.load(header + 4 * TABLE + bit)
+    return tile, row, real_row, corner, tl.arange(0, 1 << BITS)[None, :]
+
+
+@triton.jit
+def _index(tables: tl.tensor, position: tl.tensor) -> tl.tensor:
+    return tl.load(tables + (position & (TABLE - 1))) ^ tl.load(tables + TABLE + (position >> HALF))
+
+
+@triton.jit
+def _partners(real: tl.tensor, imag: tl.tensor, flip: tl.tensor) -> Any:
+    """Gathers from a flat tile, which goes through shared memory.
+
+    Triton would put each row of a 2-d one in a single warp, and emit megabytes of shuffles.
+    """
+    partner = tl.arange(0, real.numel) ^ flip
+    other_real = tl.gather(tl.reshape(real, partner.shape), partner, 0)
+    other_imag = tl.gather(tl.reshape(imag, partner.shape), partner, 0)
+    return tl.reshape(other_real, real.shape), tl.reshape(other_imag, real.shape)
+
+
+@triton.jit
+def _is_acted_on(masks: tl.tensor, count: tl.tensor, marked: tl.tensor) -> tl.tensor:
+    active = marked > 0
+    for control in range(count):
+        active &= parity(marked & tl.load(masks + control).to(tl.int32)) == 1
+    return active
+
+
+@triton.jit
+def _dense(
+    real: tl.tensor,
+    imag: tl.tensor,
+    extras: tl.tensor,
+    n_targets: tl.tensor,
+    n_diagonals: tl.tensor,
+    entries: tl.tensor,
+    position: tl.tensor,
+) -> Any:
+    line = position * 0
+    for target in range(n_targets):
+        line = 2 * line + parity((position | ONE) & tl.load(extras + target).to(tl.int32))
+    new_real = tl.full(real.shape, 0, real.dtype)
+    new_imag = tl.full(real.shape, 0, real.dtype)
+    for diagonal in range(n_diagonals):
+        record = extras + n_targets + 2 * diagonal
+        other_real, other_imag = _partners(real, imag, tl.load(record).to(tl.int32))
+        entry = entries + tl.load(record + 1) + 6 * line
+        a, b = tl.load(entry).to(real.dtype), tl.load(entry + 1).to(real.dtype)
+        new_real += a * other_real - b * other_imag
+        new_imag += a * other_imag + b * other_real
+    return new_real, new_imag
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def evolve(
+    state: tl.tensor,
+    matrices: tl.tensor,
+    integers: tl.tensor,
+    reals: tl.tensor,
+    rows: tl.int64,
+    n_wires: tl.int32,
+    all_slots: tl.int32,
+    fresh: tl.int32,
+    header: tl.int32,
+    outer_bits: tl.int32,
+    steps: tl.int32,
+    n_steps: tl.int32,
+    first_slot: tl.int32,
+    n_slots: tl.int32,
+    ROWS: tl.constexpr,
+    BITS: tl.constexpr,
+) -> None:
+    """Apply a pass in place. If `fresh`, the state is |0>, whatever its memory holds."""
+    tables = integers + header
+    _, row, real_row, corner, position = _locate(tables, outer_bits, rows, n_wires, ROWS, BITS)
+    marked = position | ONE
+    imag = tl.full((ROWS, 1 << BITS), 0, state.dtype.element_ty)
+    real = tl.where(position == 0, 1, imag)
+    if fresh == 0:
+        real, imag = load_pairs(state + 2 * (corner + _index(tables, position)))
+    matrices += 4 * (row * all_slots + first_slot)
+    for index in range(n_steps):
+        step = integers + steps + STEP_FIELDS * index
+        flip, signs = tl.load(step).to(tl.int32), tl.load(step + 1).to(tl.int32)
+        slot, n_controls = tl.load(step + 2), tl.load(step + 4).to(tl.int32)
+        extras = integers + tl.load(step + 5)
+        if slot == DENSE:
+            new_real, new_imag = _dense(
+                real, imag, extras + n_controls, flip, signs, reals, position
+            )
+        else:
+            matrix = matrices + 4 * slot
+            is_one = parity(marked & signs) == 1
+            w, z = tl.load(matrix), tl.load(matrix + 3)
+            z = tl.where(is_one, -z, z)
+            new_real, new_imag = w * real + z * imag, w * imag - z * real
+            if flip != 0:
+                other_real, other_imag = _partners(real, imag, flip)
+                x, y = tl.load(matrix + 1), tl.load(matrix + 2)
+                y = tl.where(is_one, -y, y)
+                new_real += x * other_imag - y * other_real
+                new_imag -= x * other_real + y * other_imag
+        if n_controls > 0:
+            active = _is_acted_on(extras, n_controls, marked)
+            new_real, new_imag = tl.where(active, new_real, real), tl.where(active, new_imag, imag)
+        real, imag = new_real, new_imag
+    tl.debug_barrier()  # the frame makes a thread store where another one loads
+    store_pairs(state + 2 * (corner + _index(tables + 2 * TABLE, position)), real, imag, real_row)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def unwind(
+    state: tl.tensor,
+    costate: tl.tensor,
+    moments: tl.tensor,
+    matrices: tl.tensor,
+    integers: tl.tensor,
+    reals: tl.tensor,
+    rows: tl.int64,
+    n_wires: tl.int32,
+    all_slots: tl.int32,
+    header: tl.int32,
+    outer_bits: tl.int32,
+    steps: tl.int32,
+    n_steps: tl.int32,
+    first_slot: tl.int32,
+    n_slots: tl.int32,
+    ROWS: tl.constexpr,
+    BITS: tl.constexpr,
+) -> None:
+    """Undo a pass on the state and the costate, and fill `moments`: (rows, tiles, n_slots, 3)."""
+    tables = integers + header
+    tile, row, real_row, corner, position = _locate(tables, outer_bits, rows, n_wires, ROWS, BITS)
+    marked = position | ONE
+    place = 2 * (corner + _index(tables + 2 * TABLE, position))
+    real, imag = load_pairs(state + place)
+    co_real, co_imag = load_pairs(costate + place)
+    matrices += 4 * (row * all_slots + first_slot)
+    moments += 3 * ((row << outer_bits) + tile) * n_slots
+    nothing = tl.full((ROWS, 1), 0, real.dtype)
+    for index in range(n_steps):
+        step = integers + steps + STEP_FIELDS * (n_steps - 1 - index)
+        flip, signs = tl.load(step).to(tl.int32), tl.load(step + 1).to(tl.int32)
+        slot, wanted = tl.load(step + 2), tl.load(step + 3)
+        n_controls, extras = tl.load(step + 4).to(tl.int32), integers + tl.load(step + 5)
+        active = marked > 0
+        if n_controls > 0:
+            active = _is_acted_on(extras, n_controls, marked)
+        if slot == DENSE:
+            extras += n_controls
+            new_real, new_imag = _dense(real, imag, extras, flip, signs, reals + 2, position)
+            new_co_real, new_co_imag = _dense(
+                co_real, co_imag, extras, flip, signs, reals + 4, position
+            )
+        else:
+            matrix = matrices + 4 * slot
+            sign = tl.where(parity(marked & signs) == 1, -1, 1).to(real.dtype)
+            w, z = tl.load(matrix), tl.load(matrix + 3) * sign
+            new_real, new_imag = w * real - z * imag, w * imag + z * real
+            new_co_real, new_co_imag = w * co_real - z * co_imag, w * co_imag + z * co_real
+            about_x, about_y, about_z = nothing, nothing, nothing
+            if (wanted & 4) != 0:
+                term = sign * (co_real * imag - co_imag * real)
+                about_z = tl.sum(tl.where(active, term, 0), 1, keep_dims=True)
+            if flip != 0:
+                x, y = tl.load(matrix + 1), tl.load(matrix + 2) * sign
+                other_real, other_imag = _partners(real, imag, flip)
+                new_real -= x * other_imag - y * other_real
+                new_imag += x * other_real + y * other_imag
+                if (wanted & 1) != 0:
+                    term = co_real * other_imag - co_imag * other_real
+                    about_x = tl.sum(tl.where(active, term, 0), 1, keep_dims=True)
+                if (wanted & 2) != 0:
+                    term = -sign * (co_real * other_real + co_imag * other_imag)
+                    about_y = tl.sum(tl.where(active, term, 0), 1, keep_dims=True)
+                other_real, other_imag = _partners(co_real, co_imag, flip)
+                new_co_real -= x * other_imag - y * other_real
+                new_co_imag += x * other_real + y * other_imag
+            moment = moments + 3 * slot
+            tl.store(moment, 0.5 * about_x, real_row)
+            tl.store(moment + 1, 0.5 * about_y, real_row)
+            tl.store(moment + 2, 0.5 * about_z, real_row)
+        real, imag = tl.where(active, new_real, real), tl.where(active, new_imag, imag)
+        co_real = tl.where(active, new_co_real, co_real)
+        co_imag = tl.where(active, new_co_imag, co_imag)
+    tl.debug_barrier()
+    place = 2 * (corner + _index(tables, position))
+    store_pairs(state + place, real, imag, real_row)
+    store_pairs(costate + place, co_real, co_imag, real_row)

@@ -1,0 +1,1 @@
+"""Splits a batch over replicas of a module."""

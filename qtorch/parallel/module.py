@@ -1,0 +1,61 @@
+"""Data parallelism on any list of devices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from qtorch.devices import hardware
+from qtorch.parallel.batches import gather, scatter
+from qtorch.parallel.replicas import replicate, run_all
+
+
+class DataParallel(nn.Module):
+    """Splits each batch over replicas of `module`, one per device, that run in threads.
+
+    Tensor arguments are split along their first dimension, and results are joined on the first
+    device, to which `module` is moved. Gradients of every order reach its own weights.
+
+    Args:
+        devices: A device may be repeated. The default is all GPUs or, without any, the CPU.
+
+    >>> model = DataParallel(nn.Linear(3, 2), ["cpu", "cpu"])
+    >>> model(torch.ones(5, 3)).shape
+    torch.Size([5, 2])
+    """
+
+    def __init__(
+        self, module: nn.Module, devices: Iterable[torch.device | str | int] | None = None
+    ) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"DataParallel: expected an nn.Module; got {type(module).__name__}")
+        if devices is None:
+            devices = hardware.accelerators() or ["cpu"]
+        if isinstance(devices, str) or not isinstance(devices, Iterable):
+            raise TypeError(f"DataParallel: expected a list of devices; got {devices!r}")
+        self.devices = [hardware.as_device(device) for device in devices]
+        if not self.devices:
+            raise ValueError(f"DataParallel needs a device; those here are {hardware.describe()}")
+        if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
+            raise TypeError("DataParallel cannot replicate a TorchScript module")
+        self.module = module
+        if any(t.device != self.devices[0] for t in (*module.parameters(), *module.buffers())):
+            module.to(self.devices[0])  # so that the first replica shares its buffers
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        parts, sizes = scatter((args, kwargs), self.devices)
+        if len(self.devices) == 1:
+            return self.module(*parts[0][0], **parts[0][1])
+        if any(map(nn.parameter.is_lazy, (*self.parameters(), *self.buffers()))):
+            raise ValueError("DataParallel: call a lazy module once, so that it has its weights")
+        replicas = replicate(self.module, self.devices[: len(parts)])
+        jobs = [partial(r, *part[0], **part[1]) for r, part in zip(replicas, parts, strict=True)]
+        return gather(run_all(jobs, self.devices), sizes, self.devices[0])
+
+    def extra_repr(self) -> str:
+        return f"devices={[str(device) for device in self.devices]}"
