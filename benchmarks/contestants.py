@@ -43,6 +43,8 @@ def qtorch(workload: Workload, dtype: str, simulator: str = "auto") -> Step:
     circuit = qt.Circuit(workload.qubits)
     for name, wires, angle in workload.gates(x, w):
         getattr(circuit, name)(*[angle] * (angle is not None), *wires)
+    if workload.noise:
+        circuit = qt.NoiseModel().add("depolarizing", workload.noise).apply(circuit)
     f = qt.QNode(circuit, qt.expval([qt.Z(wire) for wire in range(workload.qubits)]), simulator)
     forward = (lambda x, w: f(w=w)) if workload.hessian else (lambda x, w: f(x=x, w=w))
     return _through_torch(workload, dtype, forward)
@@ -50,6 +52,8 @@ def qtorch(workload: Workload, dtype: str, simulator: str = "auto") -> Step:
 
 def tensorcircuit(workload: Workload, dtype: str) -> Step:
     """In JAX alone, so that it pays nothing for torch."""
+    if workload.noise:
+        raise Unsupported("it is raced without noise only")
     import jax
     import tensorcircuit as tc
 
@@ -90,17 +94,23 @@ def _pennylane(device_name: str, workload: Workload, dtype: str) -> Step:
     import pennylane as qml
     import torch
 
-    if device_name == "lightning.qubit":
-        torch.set_default_dtype(getattr(torch, dtype))  # its gradients pass through this dtype
+    if device_name != "qtorch.qubit" and bool(workload.noise) != (device_name == "default.mixed"):
+        raise Unsupported(f"it is raced {'without' if workload.noise else 'with'} noise only")
+    if device_name in ("lightning.qubit", "default.mixed"):
+        torch.set_default_dtype(getattr(torch, dtype))  # their gradients pass through this dtype
+    precision = np.complex128 if dtype == "float64" else np.complex64
+    if device_name == "qtorch.qubit":
+        options: dict[str, Any] = {}
+        device = qml.device(device_name, workload.qubits, c_dtype=precision)
+    elif device_name == "lightning.qubit":
         if workload.hessian:
             raise Unsupported("its adjoint method has no second derivative")
-        precision = np.complex128 if dtype == "float64" else np.complex64
         if workload.device != "cpu":
             device_name = "lightning.gpu"
             if device_name not in qml.plugin_devices:
                 raise Unsupported("pennylane-lightning-gpu is not installed")
         device = qml.device(device_name, workload.qubits, c_dtype=precision)
-        options: dict[str, Any] = {"diff_method": "adjoint", "device_vjp": True}
+        options = {"diff_method": "adjoint", "device_vjp": True}
     else:
         if workload.batch << workload.qubits > 1 << 20:
             raise Unsupported("backpropagation takes too much memory")
@@ -111,6 +121,8 @@ def _pennylane(device_name: str, workload: Workload, dtype: str) -> Step:
     def circuit(x: Any, w: Any) -> Any:
         for name, wires, angle in workload.gates(x, w):
             gates[name](*[angle] * (angle is not None), wires=wires)
+            for wire in wires if workload.noise else ():
+                qml.DepolarizingChannel(workload.noise, wire)
         return [qml.expval(qml.Z(wire)) for wire in range(workload.qubits)]
 
     return _through_torch(workload, dtype, lambda x, w: torch.stack(circuit(x, w), -1))
@@ -120,8 +132,8 @@ def qulacs(workload: Workload, dtype: str) -> Step:
     """Without torch, and with one weighted observable per sample."""
     import qulacs
 
-    if workload.hessian or dtype != "float64" or workload.device != "cpu":
-        raise Unsupported("it has first derivatives in float64 on the CPU only")
+    if workload.hessian or dtype != "float64" or workload.device != "cpu" or workload.noise:
+        raise Unsupported("it has first derivatives of pure states in float64 on the CPU only")
     x, w, c = workload.values(dtype)
     n, places = workload.qubits, []
     circuit = qulacs.ParametricQuantumCircuit(n)
@@ -156,7 +168,9 @@ CONTESTANTS: dict[str, Callable[[Workload, str], Step]] = {
     "TensorCircuit-NG": tensorcircuit,
     "Lightning": partial(_pennylane, "lightning.qubit"),
     "default.qubit": partial(_pennylane, "default.qubit"),
+    "default.mixed": partial(_pennylane, "default.mixed"),
     "Qulacs": qulacs,
+    "qtorch.qubit": partial(_pennylane, "qtorch.qubit"),
 }
 
 OWN_RIVALS = {f"qtorch-{name}": partial(qtorch, simulator=name) for name in ("torch", "simd")}

@@ -19,6 +19,7 @@ from workloads import MAIN, OTHER_CIRCUITS, SCALING, WORKLOADS
 
 SUITES = {"main": MAIN, "circuits": OTHER_CIRCUITS, "scaling": SCALING}
 PEERS = [name for name in CONTESTANTS if not name.startswith("qtorch")]
+PLUGIN, PENNYLANES = "qtorch.qubit", ("default.qubit", "Lightning", "default.mixed")
 TOLERANCES = {"float64": 1e-9, "float32": 1e-3}
 
 INSTRUCTIONS_PER_PAIR = 16 + 2 * 16 + 12
@@ -91,6 +92,19 @@ def print_ratios(results: Results) -> None:
         print(f"\nfloat32 over float64: {', '.join(gains)}")
 
 
+def print_plugin_ratios(results: Results) -> None:
+    """The same PennyLane program, with only the device changed."""
+    rows = []
+    for (name, dtype), timings in results.items():
+        rivals = {peer: timings[peer].seconds for peer in PENNYLANES if peer in timings}
+        if PLUGIN in timings and rivals:
+            ours, fastest = timings[PLUGIN].seconds, min(rivals, key=rivals.__getitem__)
+            theirs = f"{fastest}, {milliseconds(rivals[fastest])}"
+            rows.append([name, dtype, milliseconds(ours), theirs, f"{rivals[fastest] / ours:.1f}x"])
+    if rows:
+        print_table(["Workload", "Precision", PLUGIN, "PennyLane's fastest", "Speed-up"], rows)
+
+
 def print_share_of_limit(names: Sequence[str], timeout: float) -> None:
     """Time the layers that doubling a ring's depth adds, since no shortcut applies to those."""
     fma, bandwidth = limits.fma_per_second(), limits.bytes_per_second()
@@ -150,7 +164,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "workloads", nargs="*", default=["main"], help=f"any of: {', '.join([*SUITES, *WORKLOADS])}"
     )
     add("--dtypes", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
-    add("--peers", nargs="*", choices=PEERS, default=PEERS)
+    add("--peers", nargs="*", choices=[*PEERS, PLUGIN], default=[*PEERS, PLUGIN])
     add("--device", choices=("cpu", "cuda"), default="cpu", help="where the tensors are")
     add("--timeout", type=float, default=150, help="seconds for one simulator on one workload")
     add("--plot", type=Path, default=Path("results/scaling.png"), help="for the scaling suite")
@@ -172,6 +186,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for name in names
     }
     print_ratios(results)
+    print_plugin_ratios(results)
     if "main" in arguments.workloads and arguments.device == "cpu":
         print_share_of_limit(["medium", "wide", "large"], arguments.timeout)
         print_start_up(arguments.timeout)

@@ -26,6 +26,8 @@ class Workload:
     ansatz: str = "chain"
     hessian: bool = False
     device: str = "cpu"
+    noise: float = 0.0
+    """The strength of depolarizing noise after each gate, on each of its wires."""
 
     @property
     def weights_per_layer(self) -> int:
@@ -83,5 +85,6 @@ OTHER_CIRCUITS = {
     "medium-odd": Workload(10, 6, 37),
     "wide-odd": Workload(16, 4, 7),
 }
+NOISY = {"noisy": Workload(6, 6, 32, noise=0.01)}
 SCALING = {f"{qubits}-qubits": Workload(qubits, 4, 1, "ring") for qubits in range(4, 21, 4)}
-WORKLOADS = {**MAIN, **OTHER_CIRCUITS, **SCALING}
+WORKLOADS = {**MAIN, **OTHER_CIRCUITS, **SCALING, **NOISY}

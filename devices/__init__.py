@@ -32,6 +32,10 @@ def get_simulator(name: str) -> Simulator:
         from qtorch.devices.torch_ops import TorchSimulator
 
         return TorchSimulator()
+    if name == "density":  # which a noisy circuit selects by itself
+        from qtorch.devices.density import DensitySimulator
+
+        return DensitySimulator()
     if name == "triton":
         require_installed(name)
         from qtorch.devices.triton_kernels import TritonSimulator

@@ -84,13 +84,80 @@ class Dense(NamedTuple):
     targets: tuple[int, ...]
     matrix: np.ndarray | int
     controls: Controls = ()
+    adjoint: bool = False
+    """Whether a matrix that is an input is applied as its conjugate transpose."""
 
     @property
     def wires(self) -> tuple[int, ...]:
         return (*self.targets, *[wire for wire, _ in self.controls])
 
 
-Operation = Block | Flip | Phase | Dense
+class Noise(NamedTuple):
+    """A one-wire channel, whose Pauli transfer matrix is (1, p, sqrt(1 - p)) . transfer."""
+
+    targets: tuple[int]
+    transfer: np.ndarray
+    strength: Angle
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return self.targets
+
+
+class Kraus(NamedTuple):
+    """A channel by its operators: constants, or the index of the input that holds them."""
+
+    targets: tuple[int, ...]
+    matrices: np.ndarray | int
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return self.targets
+
+
+class Collapse(NamedTuple):
+    """Measures a wire into a classical one or, without `bit`, resets it."""
+
+    wire: int
+    bit: int | None = None
+
+    @property
+    def targets(self) -> tuple[int, ...]:
+        return (self.wire if self.bit is None else self.bit,)
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return (self.wire,) if self.bit is None else (self.wire, self.bit)
+
+
+class Conditional(NamedTuple):
+    """Operations that run if the classical wires match one of `cases`, which exclude each other.
+
+    A Collapse stands alone in it.
+    """
+
+    cases: tuple[Controls, ...]
+    operations: tuple[Operation, ...]
+
+    @property
+    def targets(self) -> tuple[int, ...]:
+        return tuple({wire for operation in self.operations for wire in operation.targets})
+
+    @property
+    def tested(self) -> tuple[int, ...]:
+        return tuple({wire for case in self.cases for wire, _ in case})
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return tuple(
+            {w for operation in self.operations for w in operation.wires}.union(self.tested)
+        )
+
+
+Gate = Block | Flip | Phase | Dense
+"""All that a statevector simulator runs."""
+
+Operation = Gate | Noise | Kraus | Collapse | Conditional
 """An operation involves its `wires`, and commutes with Z on all of them but its `targets`."""
 
 
@@ -128,6 +195,17 @@ class Amplitudes:
 
 
 @dataclass(frozen=True)
+class Density:
+    """The reduced density matrix of `wires`. Only the density-matrix simulator answers this."""
+
+    wires: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return 2 << 2 * len(self.wires)
+
+
+@dataclass(frozen=True)
 class Samples:
     """The bits of `wires` in each shot. A simulator never sees this: the sampler answers it."""
 
@@ -139,7 +217,7 @@ class Samples:
         return self.shots * len(self.wires)
 
 
-Readout = Expectations | Probabilities | Amplitudes | Samples
+Readout = Expectations | Probabilities | Amplitudes | Density | Samples
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,6 +230,10 @@ class Program:
     readouts: tuple[Readout, ...]
     start: int | None = None
     """The input that holds the start state's amplitudes. Without one, the state starts as |0>."""
+    n_bits: int = 0
+    """Classical wires, which are numbered from `n_wires` and start at 0."""
+    misread: tuple[Angle, Angle] | None = None
+    """The probabilities that a measured 0 is read as 1, and a 1 as 0."""
 
     @cached_property
     def derived(self) -> dict[Any, Any]:
@@ -161,6 +243,13 @@ class Program:
     @cached_property
     def output_sizes(self) -> tuple[int, ...]:
         return tuple(readout.size for readout in self.readouts)
+
+    @cached_property
+    def gates(self) -> tuple[Gate, ...]:
+        """The operations of a program that a statevector simulator can run."""
+        gates = tuple(operation for operation in self.operations if isinstance(operation, Gate))
+        assert len(gates) == len(self.operations) and not self.n_bits and self.misread is None
+        return gates
 
     @cached_property
     def widest(self) -> int:

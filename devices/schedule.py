@@ -11,7 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from qtorch.devices.program import Block, Operation, Phase, Program
+from qtorch.devices.program import Block, Gate, Phase, Program
 
 DIAGONAL_WIRES = 6
 """Phases on up to this many wires in all are applied as one table of 2**DIAGONAL_WIRES factors."""
@@ -19,7 +19,7 @@ DIAGONAL_WIRES = 6
 SWEEPS_PER_PASS = 512
 """Bounds a pass's matrices, so that scratch memory does not grow with depth."""
 
-Sweep = tuple[Operation, ...]
+Sweep = tuple[Gate, ...]
 """Commuting operations to apply together: uncontrolled Blocks, or Phases, or any one operation."""
 
 
@@ -33,7 +33,7 @@ class Pass(NamedTuple):
 class _Frontier:
     """Tracks which operations may run next. Those that are diagonal on a wire commute there."""
 
-    def __init__(self, operations: Sequence[Operation]) -> None:
+    def __init__(self, operations: Sequence[Gate]) -> None:
         self.wires = [frozenset(operation.wires) for operation in operations]
         self._runs: dict[int, deque[list[int]]] = defaultdict(deque)
         self._waiting = [0] * len(operations)
@@ -67,9 +67,7 @@ class _Frontier:
         return ready
 
 
-def _partition(
-    operations: Sequence[Operation], width: int, overlap: int
-) -> Iterator[list[Operation]]:
+def _partition(operations: Sequence[Gate], width: int, overlap: int) -> Iterator[list[Gate]]:
     """Split into groups on `width` wires at most, growing each along the circuit's light cone.
 
     A group leaves room for `overlap` wires of the one before it.
@@ -99,8 +97,8 @@ def _partition(
         yield [operations[index] for index in sorted(chosen)]
 
 
-def _pack_phases(phases: Sequence[Operation]) -> list[Sweep]:
-    packs: list[tuple[set[int], list[Operation]]] = []
+def _pack_phases(phases: Sequence[Gate]) -> list[Sweep]:
+    packs: list[tuple[set[int], list[Gate]]] = []
     for phase in phases:
         roomy = [pack for pack in packs[-32:] if len(pack[0].union(phase.wires)) <= DIAGONAL_WIRES]
         if not roomy:
@@ -111,11 +109,11 @@ def _pack_phases(phases: Sequence[Operation]) -> list[Sweep]:
     return [tuple(members) for _, members in packs]
 
 
-def _is_plain_block(operation: Operation) -> bool:
+def _is_plain_block(operation: Gate) -> bool:
     return isinstance(operation, Block) and not operation.controls
 
 
-def _order(operations: Sequence[Operation], awake: set[int], blocks_per_sweep: int) -> list[Sweep]:
+def _order(operations: Sequence[Gate], awake: set[int], blocks_per_sweep: int) -> list[Sweep]:
     """Group operations into sweeps, and wake wires as late as possible.
 
     A wire that nothing has touched is asleep: it still holds |0>, so each one halves the number of
@@ -159,9 +157,9 @@ def schedule(program: Program, width: int, overlap: int, blocks_per_sweep: int) 
     assert width >= program.widest
     awake = set() if program.start is None else set(range(program.n_wires))
     groups = (
-        [list(program.operations)]
+        [list(program.gates)]
         if program.n_wires <= width
-        else _partition(program.operations, width, overlap)
+        else _partition(program.gates, width, overlap)
     )
     passes = []
     for group in groups:

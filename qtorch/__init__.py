@@ -3,14 +3,33 @@
 The names in `__all__` are the public interface. The submodules are not.
 """
 
+from qtorch import templates
 from qtorch.circuit.circuit import Circuit
-from qtorch.circuit.measurements import counts, expval, probs, sample, state, var
+from qtorch.circuit.measurements import (
+    counts,
+    density_matrix,
+    entropy,
+    expval,
+    probs,
+    purity,
+    sample,
+    state,
+    var,
+)
+from qtorch.circuit.noise import NoiseModel
 from qtorch.circuit.observables import Hermitian, X, Y, Z
 from qtorch.circuit.parameter import Parameter
+from qtorch.drawing.figure import plot
+from qtorch.drawing.text import draw
 from qtorch.interface.function import TorchInterface
 from qtorch.interface.placement import match_gpu_device
 from qtorch.nn.layer import QuantumLayer
+from qtorch.optim import NaturalGradient
 from qtorch.parallel.module import DataParallel
+from qtorch.plugin import from_pennylane
+from qtorch.qasm.reader import from_qasm, load_qasm
+from qtorch.qasm.writer import to_qasm
+from qtorch.qnode.kernel import fidelity_kernel
 from qtorch.qnode.metric import metric_tensor
 from qtorch.qnode.qnode import QNode
 
@@ -20,6 +39,8 @@ __all__ = [
     "Circuit",
     "DataParallel",
     "Hermitian",
+    "NaturalGradient",
+    "NoiseModel",
     "Parameter",
     "QNode",
     "QuantumLayer",
@@ -28,11 +49,22 @@ __all__ = [
     "Y",
     "Z",
     "counts",
+    "density_matrix",
+    "draw",
+    "entropy",
     "expval",
+    "fidelity_kernel",
+    "from_pennylane",
+    "from_qasm",
+    "load_qasm",
     "match_gpu_device",
     "metric_tensor",
+    "plot",
     "probs",
+    "purity",
     "sample",
     "state",
+    "templates",
+    "to_qasm",
     "var",
 ]

@@ -13,15 +13,17 @@ from workloads import WORKLOADS, Workload
     [
         *(Workload(6, 2, 3, ansatz) for ansatz in sorted({w.ansatz for w in WORKLOADS.values()})),
         Workload(3, 2, 1, hessian=True),
+        Workload(2, 1, 2, noise=0.1),
     ],
     ids=str,
 )
 def test_qtorch_and_pennylane_are_given_the_same_job(workload):
-    ours, theirs = (
-        CONTESTANTS[name](workload, "float64")() for name in ("qtorch", "default.qubit")
-    )
-    for actual, expected in zip(ours, theirs, strict=True):
-        np.testing.assert_allclose(actual, expected, atol=1e-11)
+    theirs = CONTESTANTS["default.mixed" if workload.noise else "default.qubit"](
+        workload, "float64"
+    )()
+    for name in ("qtorch", "qtorch.qubit"):
+        for actual, expected in zip(CONTESTANTS[name](workload, "float64")(), theirs, strict=True):
+            np.testing.assert_allclose(actual, expected, atol=1e-11)
 
 
 @pytest.mark.parametrize("wrong", [1.001, np.nan])

@@ -11,6 +11,7 @@ from twin import RandomCircuit, close, random
 import qtorch as qt
 from qtorch.compiler import compile as compiler
 from qtorch.compiler import fuse
+from qtorch.compiler.translate import lower_circuit
 from qtorch.devices import get_simulator
 from qtorch.devices.program import Amplitudes, Block, Flip, Phase
 from qtorch.devices.schedule import schedule
@@ -28,9 +29,7 @@ cases = st.builds(
 
 
 def unfused(circuit):
-    return compiler.lower_circuit(
-        circuit._blueprint(), (Amplitudes(circuit.n_wires),), False
-    ).program
+    return lower_circuit(circuit._blueprint(), (Amplitudes(circuit.n_wires),), False).program
 
 
 def assert_same_state(program, operations):

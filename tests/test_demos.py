@@ -5,12 +5,14 @@ import subprocess
 import sys
 
 import hessian
+import kernel
 import numpy as np
 import pictures
 import pinn
 import pytest
 import torch
 import transfer_learning
+import vqe
 from PIL import Image
 
 
@@ -140,3 +142,18 @@ def test_the_differential_equation_is_solved(capsys, tmp_path):
     pinn.main(["--output", str(tmp_path)])
     assert float(capsys.readouterr().out.split()[-1]) < 5e-3
     assert (tmp_path / "pinn.png").exists()
+
+
+def test_both_optimisers_reach_the_energy_of_hydrogen(capsys, tmp_path):
+    vqe.main(["--output", str(tmp_path)])
+    errors = re.findall(r"error (\S+) hartree", capsys.readouterr().out)
+    assert len(errors) == 2 and max(map(float, errors)) < 1e-6
+    assert vqe.exact_energy() == pytest.approx(-1.137270, abs=1e-6)  # the published full CI
+    assert (tmp_path / "vqe.png").exists()
+
+
+def test_both_kernels_classify(capsys, tmp_path):
+    kernel.main(["--output", str(tmp_path)])
+    accuracies = re.findall(r"test accuracy (\S+)", capsys.readouterr().out)
+    assert len(accuracies) == 2 and min(map(float, accuracies)) > 0.92
+    assert (tmp_path / "kernel.png").exists()

@@ -72,6 +72,13 @@ LAYERS = [
     "qnode",
     "nn",
     "parallel",
+    "optim",
+    "templates",
+    "drawing",
+    "qasm",
+    "plugin",
+    "cli",
+    "__main__",
     "__init__",
 ]
 

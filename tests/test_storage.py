@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 import pickle
 import pickletools
 from pathlib import Path
@@ -79,6 +80,19 @@ def test_a_later_format_is_refused_by_name():
     data = {**qt.Circuit(1).__getstate__(), "version": 99}
     with pytest.raises(ValueError, match="stored in format 99.*upgrade qtorch"):
         qt.Circuit(1).__setstate__(data)
+
+
+def test_format_2_opens():
+    """It holds a noisy dynamic layer with a plain torch twin's results. Never write it again."""
+    stored = torch.load(STORED / "format_2.pt", weights_only=False)
+    close(stored["layer"](stored["x"]), stored["expected"])
+    close(qt.QNode(stored["composed"], stored["entropy"])(x=[0.3, 0.8]), stored["bits"])
+    noisy = stored["noise"].apply(qt.Circuit(1).x(0))
+    assert qt.QNode(noisy, qt.probs())().tolist() == pytest.approx([0.34, 0.66])
+    model, optimizer = stored["training"]
+    model().backward()
+    optimizer.step()
+    assert model.w.item() == pytest.approx(1 + math.sin(1))
 
 
 def test_format_1_opens():

@@ -83,11 +83,11 @@ def test_forward_mode_can_be_turned_on_again():
 
 
 def test_what_belongs_to_one_thread_is_noticed():
-    seen = [torch_private.is_bound_to_thread()]
-    torch.func.grad(lambda t: seen.append(torch_private.is_bound_to_thread()) or t)(torch.ones(()))
+    seen = [private.is_bound_to_thread()]
+    torch.func.grad(lambda t: seen.append(private.is_bound_to_thread()) or t)(torch.ones(()))
     for mode in (torch.device("cpu"), torch.autograd.graph.saved_tensors_hooks(abs, abs)):
         with mode:
-            seen.append(torch_private.is_bound_to_thread())
+            seen.append(private.is_bound_to_thread())
     assert seen == [False, True, True, True]
 
 
@@ -95,9 +95,9 @@ def test_a_bare_replica_shares_no_module_and_has_no_weights():
     inner, made = torch.nn.BatchNorm1d(2), {}
     model = torch.nn.Sequential(inner, inner)
     model.compile(backend="eager")
-    replica = torch_private.bare_replica(model, made)
+    replica = private.bare_replica(model, made)
     assert replica[0] is replica[1] is made[inner] is not inner
     assert replica._compiled_call_impl is None
-    weights, buffers = torch_private.tensor_tables(replica[0])
+    weights, buffers = private.tensor_tables(replica[0])
     buffers.clear()
     assert (weights, len(list(inner.buffers()))) == ({}, 3)

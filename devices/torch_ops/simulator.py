@@ -31,7 +31,7 @@ _Step = _Rotation | ir.Flip | ir.Dense
 def _unfuse(program: ir.Program) -> tuple[list[_Step], AngleMap]:
     steps: list[_Step] = []
     angles: list[ir.Angle] = []
-    for operation in program.operations:
+    for operation in program.gates:
         if isinstance(operation, ir.Block):
             for axis, angle in operation.turns:
                 steps.append(
@@ -112,7 +112,9 @@ class TorchSimulator:
             elif isinstance(step.matrix, int):
                 size = 1 << len(step.targets)
                 matrix = states.to_complex(inputs[step.matrix]).reshape(size, size)
-                state = _apply_dense(state, step, matrix)
+                state = _apply_dense(
+                    state, step, states.adjoint(matrix) if step.adjoint else matrix
+                )
             else:
                 state = _apply_dense(state, step, step.matrix)
         return state, phases

@@ -85,6 +85,11 @@ def apply_matrix(state: Tensor, matrix: Tensor, wires: Sequence[int]) -> Tensor:
     return join(matrix @ split(state, wires), wires)
 
 
+def adjoint(matrix: Tensor) -> Tensor:
+    """Return matrix.mH, whose lazy conjugate fails under vectorized forward mode."""
+    return torch.complex(matrix.real, -matrix.imag).mT
+
+
 def scale(real: Tensor, state: Tensor) -> Tensor:
     """Return real * state. torch's complex product fails under vectorized forward-over-reverse."""
     return torch.complex(real * state.real, real * state.imag)

@@ -70,7 +70,7 @@ class _Frame:
         return low + high
 
 
-def _segments(program: ir.Program, bits: int) -> Iterable[tuple[set[int], list[ir.Operation]]]:
+def _segments(program: ir.Program, bits: int) -> Iterable[tuple[set[int], list[ir.Gate]]]:
     whole = program.n_wires == bits
     width = bits if whole else max(bits - LOW_WIRES, program.widest)
     passes = schedule(program, width, 0, 1)
@@ -131,7 +131,7 @@ class Plan:
         return self._put([*bounds, len(self._integers)])
 
     def _add_pass(
-        self, n_wires: int, inner: list[int], outer: list[int], operations: list[ir.Operation]
+        self, n_wires: int, inner: list[int], outer: list[int], operations: list[ir.Gate]
     ) -> None:
         frame, first_slot = _Frame(inner), len(self._slots)
         before = frame.offsets(n_wires)

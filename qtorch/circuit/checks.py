@@ -85,6 +85,38 @@ def as_tensor(value: Any, what: str) -> Tensor:
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 
+def _numbers(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return torch_private.peek(value, torch.complex128)
+    return np.array(value, complex)  # not by way of a tensor, which a fake mode would empty
+
+
+def as_kraus(value: Any, n_wires: int) -> np.ndarray | Tensor:
+    """Check that Kraus operators preserve the trace, and return them as `as_matrix` does."""
+    if isinstance(value, (list, tuple)) and any(isinstance(each, Tensor) for each in value):
+        parts = [as_tensor(each, "kraus: a matrix") for each in value]
+        if len({part.shape for part in parts}) > 1:
+            raise ValueError("kraus: the matrices have different shapes")
+        value = torch.stack(parts)
+    matrices, size = as_tensor(value, "kraus: the matrices"), 1 << n_wires
+    if matrices.shape[1:] != (size, size):
+        raise ValueError(
+            f"kraus: operators on {n_wires} wire{'s' * (n_wires > 1)} must have shape "
+            f"(count, {size}, {size}); got {tuple(matrices.shape)}"
+        )
+    array = _numbers(value)
+    if array is not None and array.ndim == 3:
+        total = np.einsum("kji,kjl->il", array.conj(), array)
+        if not (error := np.abs(total - np.eye(len(total))).max()) <= MATRIX_TOLERANCE:
+            raise ValueError(
+                "kraus: the operators do not preserve the trace: sum(K^H K) - I has an entry of "
+                f"size {error:.2g}"
+            )
+    if isinstance(value, Tensor) and not torch_private.is_constant(matrices):
+        return matrices
+    return np.array(array)
+
+
 def as_matrix(value: Any, n_wires: int, owner: str, rule: str) -> np.ndarray | Tensor:
     """Check that a matrix is "unitary" or "Hermitian".
 
@@ -96,11 +128,7 @@ def as_matrix(value: Any, n_wires: int, owner: str, rule: str) -> np.ndarray | T
             f"{owner}: a matrix on {n_wires} wire{'s' * (n_wires > 1)} must have shape "
             f"({size}, {size}); got {tuple(matrix.shape)}"
         )
-    array = (
-        torch_private.peek(matrix, torch.complex128)
-        if isinstance(value, Tensor)
-        else np.array(value, complex)  # the tensor has no numbers under a fake mode
-    )
+    array = _numbers(value)
     if array is not None and array.ndim == 2:
         if not np.isfinite(array).all():
             raise ValueError(f"{owner}: the matrix is not {rule}: it holds NaN or infinity")

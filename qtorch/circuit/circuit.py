@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
 
-from qtorch.circuit import storage
-from qtorch.circuit.blueprint import Affine, Blueprint, Instruction, Key, Start
-from qtorch.circuit.checks import as_integer, as_matrix, as_number, as_tensor, as_wires
+from qtorch.circuit import storage, transforms
+from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Instruction, Key, Start
+from qtorch.circuit.channels import CHANNELS, NOISE, Channel, check_probability
+from qtorch.circuit.checks import as_integer, as_kraus, as_matrix, as_number, as_tensor, as_wires
 from qtorch.circuit.gates import GATES, Gate
 from qtorch.circuit.parameter import Expression, Parameter
 
 AngleLike = float | Expression | Tensor | np.ndarray
+
+_CHANGED_CONDITION = "when: a measurement into a bit that the condition reads must end the block"
 
 
 class Circuit:
@@ -40,6 +45,10 @@ class Circuit:
         self._tensors: list[Tensor] = []
         self._weak: set[int] = set()
         """The tensors that were given as lists of numbers, and so have no precision."""
+        self._registers: dict[str, int] = {}
+        self._condition: tuple[Clause, ...] = ()
+        self._settled = 0
+        """The depth of the outermost open `when` whose bits have been measured again, or 0."""
 
     @property
     def n_wires(self) -> int:
@@ -50,12 +59,17 @@ class Circuit:
         """The Parameters that need a value, by name, in the order of their first use."""
         return {name: Parameter(name, shape) for name, shape in self._shapes.items()}
 
+    @property
+    def registers(self) -> dict[str, int]:
+        """The number of bits of each classical register, by name."""
+        return dict(self._registers)
+
     def declare(self, *parameters: Parameter) -> Circuit:
         """Accept values for Parameters even if no gate uses them. Using one declares it."""
         for parameter in parameters:
             if not isinstance(parameter, Parameter):
                 raise TypeError(f"declare: expected a Parameter; got {type(parameter).__name__}")
-        self._declare(parameters)
+        self._declare([(each.name, each.shape) for each in parameters])
         return self
 
     def prepare(self, amplitudes: Any, normalize: bool = False) -> Circuit:
@@ -63,7 +77,7 @@ class Circuit:
 
         Their norm must be 1, unless `normalize` is set. This must come before any gate.
         """
-        if self._instructions or self._start is not None:
+        if self._instructions or self._start is not None or self._condition:
             raise ValueError("prepare: must come once, before any gate")
         is_weak = isinstance(amplitudes, Sequence)
         if not isinstance(amplitudes, Parameter):
@@ -74,8 +88,14 @@ class Circuit:
                 f"prepare: {self._n_wires} wires take amplitudes of shape "
                 f"({1 << self._n_wires},); got {shape}"
             )
+        return self._start_from(amplitudes, normalize, is_weak)
+
+    def _start_from(
+        self, amplitudes: Parameter | Tensor, normalize: bool, is_weak: bool = False
+    ) -> Circuit:
+        """Fewer amplitudes than the state has are its first ones."""
         if isinstance(amplitudes, Parameter):
-            self._declare([amplitudes])
+            self._declare([(amplitudes.name, amplitudes.shape)])
             self._start = Start(amplitudes.name, bool(normalize))
         else:
             self._start = Start(self._hold(amplitudes, is_weak), bool(normalize))
@@ -99,11 +119,163 @@ class Circuit:
         A matrix that requires grad is differentiated by `diff_method="backprop"`.
         """
         wires = as_wires(wires, "unitary", self._n_wires)
-        matrix = as_matrix(matrix, len(wires), "unitary", "unitary")
-        detail = (
-            self._hold(matrix) if isinstance(matrix, Tensor) else matrix.astype("<c16").tobytes()
+        return self._append(
+            "unitary", (), wires, as_matrix(matrix, len(wires), "unitary", "unitary")
         )
-        return self._append("unitary", (), wires, detail)
+
+    def kraus(self, matrices: Any, wires: int | Sequence[int]) -> Circuit:
+        """Apply the channel rho -> sum(K rho K^H). The operators must preserve the trace."""
+        wires = as_wires(wires, "kraus", self._n_wires)
+        return self._append("kraus", (), wires, as_kraus(matrices, len(wires)))
+
+    def readout_error(self, p: AngleLike, p_of_one: AngleLike | None = None) -> Circuit:
+        """Misread every measured bit with probability `p` or, if it is 1, `p_of_one`."""
+        self._refuse_second_readout_error()
+        if self._condition:
+            raise ValueError("readout_error: holds for the whole circuit, so it cannot be in when")
+        return self._append("readout_error", (p, p if p_of_one is None else p_of_one), ())
+
+    def register(self, name: str, size: int = 1) -> Circuit:
+        """Add a classical register, which starts at 0. Its bit i is worth 2**i."""
+        if not isinstance(name, str):
+            raise TypeError(f"a register's name must be a string; got {name!r}")
+        if not name.isidentifier():
+            raise ValueError(f"a register's name must be a Python identifier; got {name!r}")
+        if (size := as_integer(size, f"register {name!r}: the size")) < 1:
+            raise ValueError(f"register {name!r} needs at least one bit; got {size}")
+        self._check_registers({name: size})
+        self._registers[name] = size
+        return self
+
+    def measure(self, wire: int, register: str, index: int = 0) -> Circuit:
+        """Measure a wire, which collapses, into a register's bit. A new register has one bit."""
+        wires = as_wires((wire,), "measure", self._n_wires)
+        self._require_open_condition()
+        if index == 0 and not (isinstance(register, str) and register in self._registers):
+            self.register(register)
+        return self._append("measure", (), wires, (register, self._bit(register, index, "measure")))
+
+    def reset(self, wire: int) -> Circuit:
+        """Put a wire back to 0, whatever it held."""
+        return self._append("reset", (), as_wires((wire,), "reset", self._n_wires))
+
+    @contextmanager
+    def when(
+        self, register: str, value: int = 1, index: int | None = None, *, equal: bool = True
+    ) -> Iterator[Circuit]:
+        """Run what is added in this block only if the register, or its bit `index`, is `value`.
+
+        With `equal=False`, run it only if not. Blocks nest.
+
+        >>> circuit = Circuit(2).h(0).measure(0, "m")
+        >>> with circuit.when("m", 1):
+        ...     _ = circuit.x(1)
+        """
+        bit = self._bit(register, 0 if index is None else index, "when")
+        size = self._registers[register] if index is None else 1
+        value = int(value) if isinstance(value, bool) else as_integer(value, "when: the value")
+        if not 0 <= value < 1 << size:
+            raise ValueError(f"when: {value} does not fit in {size} bit{'s' * (size > 1)}")
+        outer = self._condition
+        self._condition += ((register, None if index is None else bit, value, bool(equal)),)
+        try:
+            yield self
+        finally:
+            self._condition = outer
+            self._settled *= self._settled <= len(outer)
+
+    def append(self, other: Circuit, wires: int | Sequence[int] | None = None) -> Circuit:
+        """Add another circuit, with its wire i on `wires[i]`. The default is the first wires.
+
+        Parameters and registers of the same name are the same ones.
+        """
+        if not isinstance(other, Circuit):
+            raise TypeError(f"append: expected a Circuit; got {type(other).__name__}")
+        wires = as_wires(range(other._n_wires) if wires is None else wires, "append", self._n_wires)
+        if len(wires) != other._n_wires:
+            raise ValueError(f"append: that circuit has {other._n_wires} wires; got {len(wires)}")
+        is_blank = not (self._instructions or self._start or self._condition)
+        whole = ["prepare"] * (other._start is not None)
+        whole += [i.name for i in other._instructions if i.name == "readout_error"]
+        if whole and not (is_blank and wires == tuple(range(self._n_wires))):
+            raise ValueError(f"append: a circuit with {whole[0]} must come first, on all wires")
+        added = list(other._instructions)
+        if self._settled or any(
+            transforms.changes_condition(i, self._condition) for i in added[:-1]
+        ):
+            raise ValueError(_CHANGED_CONDITION)
+        first = self._take_over(other)
+        if other._start is not None:
+            key, normalize = other._start
+            self._start = Start(key + first if isinstance(key, int) else key, normalize)
+        for instruction in added:
+            self._push(transforms.moved(instruction, wires, first))
+        return self
+
+    def inverse(self) -> Circuit:
+        """Return a new circuit that undoes this one."""
+        transforms.require_unitary(self._instructions, self._start is not None, "inverse")
+        other = copy.copy(self)
+        other._instructions = [*map(transforms.inverted, reversed(self._instructions))]
+        return other
+
+    def control(self, bits: int | Sequence[int] = 1) -> Circuit:
+        """Return a new circuit with control wires in front of this one's wires.
+
+        `bits` is their number, or the bit that each must hold: `control([1, 0])` adds two.
+        """
+        transforms.require_unitary(self._instructions, self._start is not None, "control")
+        if not isinstance(bits, Sequence):
+            bits = [1] * as_integer(bits, "control: the number of controls")
+        if not bits or any(bit not in (0, 1) for bit in bits):
+            raise ValueError(f"control: needs one control or more, each on 0 or 1; got {bits}")
+        other = Circuit(len(bits) + self._n_wires)
+        other.append(self, range(len(bits), other._n_wires))
+        added = tuple(enumerate(map(int, bits)))
+        other._instructions = [i._replace(controls=added + i.controls) for i in other._instructions]
+        return other
+
+    def _bit(self, register: Any, index: Any, owner: str) -> int:
+        if not isinstance(register, str) or register not in self._registers:
+            raise ValueError(
+                f"{owner}: there is no register {register!r}, only {list(self._registers)}; add "
+                "one with register(name, size)"
+            )
+        index, size = as_integer(index, f"{owner}: a bit's index"), self._registers[register]
+        if not 0 <= index < size:
+            raise ValueError(f"{owner}: bit {index} is outside {register!r}'s bits 0..{size - 1}")
+        return int(index)
+
+    def _check_registers(self, sizes: Mapping[str, int]) -> None:
+        for name, size in sizes.items():
+            if (known := self._registers.get(name, size)) != size:
+                raise ValueError(f"register {name!r} has size {known} here, and not {size}")
+
+    def _refuse_second_readout_error(self) -> None:
+        if any(instruction.name == "readout_error" for instruction in self._instructions):
+            raise ValueError("readout_error: this circuit has one already")
+
+    def _require_open_condition(self) -> None:
+        if self._settled:
+            raise ValueError(_CHANGED_CONDITION)
+
+    def _take_over(self, other: Circuit) -> int:
+        """Adopt what another's instructions refer to. Return where its live tensors now begin."""
+        self._check_registers(other._registers)
+        self._declare(list(other._shapes.items()))
+        self._registers.update(other._registers)
+        first = len(self._tensors)
+        self._weak |= {first + key for key in other._weak}
+        self._tensors += list(other._tensors)
+        return first
+
+    def _push(self, instruction: Instruction) -> None:
+        if self._condition:
+            for depth in range(len(self._condition), 0, -1):
+                if transforms.changes_condition(instruction, self._condition[:depth]):
+                    self._settled = depth
+            instruction = instruction._replace(condition=self._condition + instruction.condition)
+        self._instructions.append(instruction)
 
     def _hold(self, tensor: Tensor, is_weak: bool = False) -> int:
         if is_weak:
@@ -111,10 +283,9 @@ class Circuit:
         self._tensors.append(tensor)
         return len(self._tensors) - 1
 
-    def _declare(self, parameters: Sequence[Parameter]) -> None:
+    def _declare(self, parameters: Sequence[tuple[str, tuple[int, ...]]]) -> None:
         new: dict[str, tuple[int, ...]] = {}
-        for parameter in parameters:
-            name, shape = parameter.name, parameter.shape
+        for name, shape in parameters:
             known = self._shapes[name] if name in self._shapes else new.setdefault(name, shape)
             if known != shape:
                 raise ValueError(
@@ -124,20 +295,29 @@ class Circuit:
         self._shapes.update(new)
 
     def _append(
-        self, name: str, angles: Sequence[Any], wires: tuple[int, ...], detail: Any = None
+        self,
+        name: str,
+        angles: Sequence[Any],
+        wires: tuple[int, ...],
+        detail: Any = None,
+        controls: tuple[tuple[int, int], ...] = (),
+        inverse: bool = False,
     ) -> Circuit:
         """Add a gate. One that is refused leaves the circuit as it was."""
+        self._require_open_condition()
         tensors: list[tuple[Tensor, bool]] = []
-        parameters: list[Parameter] = []
+        parameters: list[tuple[str, tuple[int, ...]]] = []
         affines: list[Affine] = []
         for angle in angles:
             if isinstance(angle, Expression):
-                offset, terms = angle._affine()
-                parameters += [parameter for parameter, _, _ in terms]
-                affines.append((offset, tuple([(p.name, entry, w) for p, entry, w in terms])))
+                terms = angle._affine()[1]
+                parameters += [(p.name, p.shape) for source, _, _ in terms for p in source._leaves]
+                affines.append(angle._as_data())
             elif type(angle) is not Tensor and (
                 (number := as_number(angle, f"{name}: an angle")) is not None
             ):
+                if name in NOISE:
+                    check_probability(number, name)
                 affines.append((number, ()))
             else:
                 tensor = as_tensor(angle, f"{name}: an angle")
@@ -148,7 +328,12 @@ class Circuit:
         self._declare(parameters)
         for held in tensors:
             self._hold(*held)
-        self._instructions.append(Instruction(name, tuple(affines), wires, detail))
+        if isinstance(detail, Tensor):
+            detail = self._hold(detail)
+        elif isinstance(detail, np.ndarray):
+            detail = detail.astype("<c16").tobytes()
+        instruction = Instruction(name, tuple(affines), wires, detail, controls)
+        self._push(transforms.inverted(instruction) if inverse else instruction)
         return self
 
     def _blueprint(self) -> Blueprint:
@@ -158,14 +343,19 @@ class Circuit:
             keys = {key for _, terms in angles for key, _, _ in terms}
         batched = frozenset(k for k in keys if isinstance(k, int) and self._tensors[k].ndim)
         shapes, instructions = tuple(self._shapes.items()), tuple(self._instructions)
-        return Blueprint(self._n_wires, shapes, self._start, instructions, batched)
+        registers = tuple(self._registers.items())
+        live = [i.detail for i in instructions if type(i.detail) is int] if self._tensors else []
+        sizes = tuple({key: 2 * self._tensors[key].numel() for key in live}.items())
+        return Blueprint(
+            self._n_wires, shapes, self._start, instructions, batched, registers, sizes
+        )
 
     def __copy__(self) -> Circuit:
         """Return a circuit that grows apart from this one, and shares its live tensors."""
         other = Circuit(self._n_wires)
         other._shapes, other._start = dict(self._shapes), self._start
         other._instructions, other._tensors = list(self._instructions), list(self._tensors)
-        other._weak = set(self._weak)
+        other._weak, other._registers = set(self._weak), dict(self._registers)
         return other
 
     def __getstate__(self) -> dict[str, Any]:
@@ -176,6 +366,7 @@ class Circuit:
             gates=[tuple(instruction) for instruction in self._instructions],
             tensors=list(self._tensors),
             weak=sorted(self._weak),
+            registers=dict(self._registers),
         )
 
     def __setstate__(self, data: dict[str, Any]) -> None:
@@ -184,18 +375,20 @@ class Circuit:
         self._start = data["start"] and Start(*data["start"])
         self._instructions = [Instruction(*gate) for gate in data["gates"]]
         self._tensors, self._weak = data["tensors"], set(data["weak"])
+        self._registers, self._condition, self._settled = dict(data["registers"]), (), 0
 
     def __repr__(self) -> str:
         gates = len(self._instructions)
         return f"Circuit(n_wires={self._n_wires}, gates={gates}, parameters={self._shapes})"
 
-    if TYPE_CHECKING:  # the methods of the gate table are added below
+    if TYPE_CHECKING:  # the methods of the gates and the channels are added below
 
         def __getattr__(self, name: str) -> Callable[..., Circuit]: ...
 
 
-def _gate_method(gate: Gate) -> Callable[..., Circuit]:
-    names, n_angles = (*gate.angles, *gate.wires), len(gate.angles)
+def _gate_method(gate: Gate | Channel) -> Callable[..., Circuit]:
+    angles, wires = (gate.angles, gate.wires) if isinstance(gate, Gate) else (("p",), ("wire",))
+    names, n_angles = (*angles, *wires), len(angles)
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     signature = inspect.Signature([inspect.Parameter(name, kind) for name in ("self", *names)])
 
@@ -214,5 +407,6 @@ def _gate_method(gate: Gate) -> Callable[..., Circuit]:
     return method
 
 
-for _gate in GATES.values():
+_RECORDS: list[Gate | Channel] = [*GATES.values(), *CHANNELS.values()]
+for _gate in _RECORDS:
     setattr(Circuit, _gate.name, _gate_method(_gate))

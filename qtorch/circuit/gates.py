@@ -26,6 +26,7 @@ class Not(NamedTuple):
 
 class Gate(NamedTuple):
     name: str
+    pennylane: str
     angles: tuple[str, ...]
     wires: tuple[str, ...]
     summary: str
@@ -58,51 +59,60 @@ _FAN_OUT = Not("1X.."), Not("1.X."), Not("1..X")
 
 # fmt: off
 GATES = {gate.name: gate for gate in (
-    Gate("h", (), _ONE, "Hadamard", (Rotate("Y", (), pi / 2), Not("X"))),
-    Gate("x", (), _ONE, "Pauli X", (Not("X"),)),
-    Gate("y", (), _ONE, "Pauli Y", _phased("Y", (), pi)),
-    Gate("z", (), _ONE, "Pauli Z", _phased("Z", (), pi)),
-    Gate("s", (), _ONE, "diag(1, i)", _phased("Z", (), pi / 2)),
-    Gate("sdg", (), _ONE, "diag(1, -i)", _phased("Z", (), -pi / 2)),
-    Gate("t", (), _ONE, "diag(1, exp(i pi / 4))", _phased("Z", (), pi / 4)),
-    Gate("tdg", (), _ONE, "diag(1, exp(-i pi / 4))", _phased("Z", (), -pi / 4)),
-    Gate("sx", (), _ONE, "The square root of X", _phased("X", (), pi / 2)),
-    Gate("sxdg", (), _ONE, "The inverse of sx", _phased("X", (), -pi / 2)),
-    Gate("rx", _ANGLE, _ONE, "exp(-i angle X / 2)", (Rotate("X", (1,)),)),
-    Gate("ry", _ANGLE, _ONE, "exp(-i angle Y / 2)", (Rotate("Y", (1,)),)),
-    Gate("rz", _ANGLE, _ONE, "exp(-i angle Z / 2)", (Rotate("Z", (1,)),)),
-    Gate("p", _ANGLE, _ONE, "diag(1, exp(i angle))", _phased("Z", (1,))),
-    Gate("u", ("theta", "phi", "lam"), _ONE, "p(lam), then ry(theta), then p(phi)",
+    Gate("h", "Hadamard", (), _ONE, "Hadamard", (Rotate("Y", (), pi / 2), Not("X"))),
+    Gate("x", "PauliX", (), _ONE, "Pauli X", (Not("X"),)),
+    Gate("y", "PauliY", (), _ONE, "Pauli Y", _phased("Y", (), pi)),
+    Gate("z", "PauliZ", (), _ONE, "Pauli Z", _phased("Z", (), pi)),
+    Gate("s", "S", (), _ONE, "diag(1, i)", _phased("Z", (), pi / 2)),
+    Gate("sdg", "Adjoint(S)", (), _ONE, "diag(1, -i)", _phased("Z", (), -pi / 2)),
+    Gate("t", "T", (), _ONE, "diag(1, exp(i pi / 4))", _phased("Z", (), pi / 4)),
+    Gate("tdg", "Adjoint(T)", (), _ONE, "diag(1, exp(-i pi / 4))", _phased("Z", (), -pi / 4)),
+    Gate("sx", "SX", (), _ONE, "The square root of X", _phased("X", (), pi / 2)),
+    Gate("sxdg", "Adjoint(SX)", (), _ONE, "The inverse of sx", _phased("X", (), -pi / 2)),
+    Gate("rx", "RX", _ANGLE, _ONE, "exp(-i angle X / 2)", (Rotate("X", (1,)),)),
+    Gate("ry", "RY", _ANGLE, _ONE, "exp(-i angle Y / 2)", (Rotate("Y", (1,)),)),
+    Gate("rz", "RZ", _ANGLE, _ONE, "exp(-i angle Z / 2)", (Rotate("Z", (1,)),)),
+    Gate("p", "PhaseShift", _ANGLE, _ONE, "diag(1, exp(i angle))", _phased("Z", (1,))),
+    Gate("u", "U3", ("theta", "phi", "lam"), _ONE, "p(lam), then ry(theta), then p(phi)",
          (*_phased("Z", (0, 0, 1)), Rotate("Y", (1, 0, 0)), *_phased("Z", (0, 1, 0)))),
-    Gate("rot", ("phi", "theta", "omega"), _ONE, "rz(phi), then ry(theta), then rz(omega)",
+    Gate("rot", "Rot", ("phi", "theta", "omega"), _ONE, "rz(phi), then ry(theta), then rz(omega)",
          (Rotate("Z", (1, 0, 0)), Rotate("Y", (0, 1, 0)), Rotate("Z", (0, 0, 1)))),
-    Gate("cx", (), _CONTROLLED, "Controlled X (CNOT)", (Not("1X"),)),
-    Gate("cy", (), _CONTROLLED, "Controlled Y", _conjugated_cx("Z", -pi / 2)),
-    Gate("cz", (), _CONTROLLED, "Controlled Z", _controlled_phase(0, pi)),
-    Gate("ch", (), _CONTROLLED, "Controlled Hadamard", _conjugated_cx("Y", pi / 4)),
-    Gate("swap", (), _PAIR, "Swaps two wires", _SWAP),
-    Gate("iswap", (), _PAIR, "Swaps 01 and 10, and multiplies them by i",
+    Gate("cx", "CNOT", (), _CONTROLLED, "Controlled X (CNOT)", (Not("1X"),)),
+    Gate("cy", "CY", (), _CONTROLLED, "Controlled Y", _conjugated_cx("Z", -pi / 2)),
+    Gate("cz", "CZ", (), _CONTROLLED, "Controlled Z", _controlled_phase(0, pi)),
+    Gate("ch", "CH", (), _CONTROLLED, "Controlled Hadamard", _conjugated_cx("Y", pi / 4)),
+    Gate("swap", "SWAP", (), _PAIR, "Swaps two wires", _SWAP),
+    Gate("iswap", "ISWAP", (), _PAIR, "Swaps 01 and 10, and multiplies them by i",
          (*_SWAP, Rotate("ZZ", (), pi / 2), Rotate("..", (), -pi / 2))),
-    Gate("crx", _ANGLE, _CONTROLLED, "Controlled rx", (Rotate("1X", (1,)),), True),
-    Gate("cry", _ANGLE, _CONTROLLED, "Controlled ry", (Rotate("1Y", (1,)),), True),
-    Gate("crz", _ANGLE, _CONTROLLED, "Controlled rz",
+    Gate("crx", "CRX", _ANGLE, _CONTROLLED, "Controlled rx", (Rotate("1X", (1,)),), True),
+    Gate("cry", "CRY", _ANGLE, _CONTROLLED, "Controlled ry", (Rotate("1Y", (1,)),), True),
+    Gate("crz", "CRZ", _ANGLE, _CONTROLLED, "Controlled rz",
          (Rotate(".Z", (0.5,)), Rotate("ZZ", (-0.5,))), True),
-    Gate("cp", _ANGLE, _CONTROLLED, "diag(1, 1, 1, exp(i angle))", _controlled_phase(1, 0)),
-    Gate("rxx", _ANGLE, _PAIR, "exp(-i angle XX / 2)", (Rotate("XX", (1,)),)),
-    Gate("ryy", _ANGLE, _PAIR, "exp(-i angle YY / 2)", (Rotate("YY", (1,)),)),
-    Gate("rzz", _ANGLE, _PAIR, "exp(-i angle ZZ / 2)", (Rotate("ZZ", (1,)),)),
-    Gate("ccx", (), ("first_control", "second_control", "target"), "Toffoli", (Not("11X"),)),
-    Gate("cswap", (), ("control", *_PAIR), "Controlled swap", (Not(".X1"), Not("11X"), Not(".X1"))),
-    Gate("single_excitation", _ANGLE, _PAIR, "Turns 01 towards 10, by angle / 2",
+    Gate("cp", "ControlledPhaseShift", _ANGLE, _CONTROLLED, "diag(1, 1, 1, exp(i angle))",
+         _controlled_phase(1, 0)),
+    Gate("rxx", "IsingXX", _ANGLE, _PAIR, "exp(-i angle XX / 2)", (Rotate("XX", (1,)),)),
+    Gate("ryy", "IsingYY", _ANGLE, _PAIR, "exp(-i angle YY / 2)", (Rotate("YY", (1,)),)),
+    Gate("rzz", "IsingZZ", _ANGLE, _PAIR, "exp(-i angle ZZ / 2)", (Rotate("ZZ", (1,)),)),
+    Gate("ccx", "Toffoli", (), ("first_control", "second_control", "target"), "Toffoli",
+         (Not("11X"),)),
+    Gate("cswap", "CSWAP", (), ("control", *_PAIR), "Controlled swap",
+         (Not(".X1"), Not("11X"), Not(".X1"))),
+    Gate("single_excitation", "SingleExcitation",
+         _ANGLE, _PAIR, "Turns 01 towards 10, by angle / 2",
          (Not("1X"), Rotate("Y1", (1,)), Not("1X")), True),
-    Gate("double_excitation", _ANGLE, (*_PAIR, "third", "fourth"),
+    Gate("double_excitation", "DoubleExcitation", _ANGLE, (*_PAIR, "third", "fourth"),
          "Turns 0011 towards 1100, by angle / 2",
          (*_FAN_OUT, Rotate("Y011", (1,)), *_FAN_OUT), True),
 )}
 # fmt: on
 
+SELF_INVERSE = frozenset({"h", "x", "y", "z", "cx", "cy", "cz", "ch", "swap", "ccx", "cswap"})
+"""Left as they are in an inverse. Any other gate is inverted by its angle, or step by step."""
+
 
 def pauli_rot_gate(word: str) -> Gate:
     """Return the record of exp(-i angle P / 2) for one word of I, X, Y and Z."""
     steps = (Rotate(word.replace("I", "."), (1,)),)
-    return Gate("pauli_rot", _ANGLE, _ONE * len(word), f"exp(-i angle {word} / 2)", steps)
+    return Gate(
+        "pauli_rot", "PauliRot", _ANGLE, _ONE * len(word), f"exp(-i angle {word} / 2)", steps
+    )

@@ -6,37 +6,43 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from qtorch.circuit import storage
-from qtorch.circuit.checks import as_wires
+from qtorch.circuit.checks import as_number, as_wires
 from qtorch.circuit.observables import Observable
+
+_FIELDS = "kind", "observables", "wires", "registers", "base"
+
+Wires = int | Sequence[int] | None
+Registers = str | Sequence[str] | None
 
 
 class Measurement:
-    """Made by `expval`, `var`, `probs`, `state`, `sample` or `counts`, which is its `kind`."""
+    """Made by one of the functions below, whose name is its `kind`."""
 
     def __init__(
         self,
         kind: str,
         observables: Observable | tuple[Observable, ...] = (),
         wires: tuple[int, ...] | None = None,
+        registers: tuple[str, ...] | None = None,
+        base: float | None = None,
     ) -> None:
         self._kind, self._observables, self._wires = kind, observables, wires
+        self._registers, self._base = registers, base
 
     def __getstate__(self) -> dict[str, Any]:
-        return storage.stamped(kind=self._kind, observables=self._observables, wires=self._wires)
+        return storage.stamped(**{name: getattr(self, f"_{name}") for name in _FIELDS})
 
     def __setstate__(self, data: dict[str, Any]) -> None:
         data = storage.opened(data, "measurement")
-        self._kind, self._observables, self._wires = (
-            data["kind"],
-            data["observables"],
-            data["wires"],
-        )
+        Measurement.__init__(self, *[data[name] for name in _FIELDS])
 
     def __repr__(self) -> str:
         if isinstance(self._observables, Observable):
             return f"{self._kind}({self._observables!r})"
         if len(self._observables) > 8:
             return f"{self._kind}([{self._observables[0]!r}, ... {len(self._observables)} in all])"
+        if self._registers:
+            return f"{self._kind}(register={list(self._registers)})"
         return f"{self._kind}({list(self._observables or self._wires or ()) or ''})"
 
 
@@ -55,8 +61,17 @@ def _of_observables(kind: str, given: Observable | Iterable[Observable]) -> Meas
     return Measurement(kind, observables)
 
 
-def _of_wires(kind: str, wires: int | Sequence[int] | None) -> Measurement:
-    return Measurement(kind, wires=None if wires is None else as_wires(wires, kind))
+def _of_wires(kind: str, wires: Wires, register: Registers = None) -> Measurement:
+    if register is None:
+        return Measurement(kind, wires=None if wires is None else as_wires(wires, kind))
+    if wires is not None:
+        raise ValueError(f"{kind}: give wires or registers, and not both")
+    names = tuple(register) if isinstance(register, (list, tuple)) else (register,)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{kind}: expected a register's name, or a list of them; got {register!r}")
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"{kind}: needs one register or more, each once; got {list(names)}")
+    return Measurement(kind, registers=tuple(map(str, names)))
 
 
 def expval(observables: Observable | Iterable[Observable]) -> Measurement:
@@ -69,12 +84,13 @@ def var(observables: Observable | Iterable[Observable]) -> Measurement:
     return _of_observables("var", observables)
 
 
-def probs(wires: int | Sequence[int] | None = None) -> Measurement:
+def probs(wires: Wires = None, *, register: Registers = None) -> Measurement:
     """Measure the distribution of `wires`, or of all: shape (*batch, 2**len(wires)).
 
-    The first wire given is the most significant bit of the index.
+    The first wire given is the most significant bit of the index. With `register`, the index is
+    that classical register's value; of several, the first is the most significant.
     """
-    return _of_wires("probs", wires)
+    return _of_wires("probs", wires, register)
 
 
 def state() -> Measurement:
@@ -82,15 +98,37 @@ def state() -> Measurement:
     return Measurement("state")
 
 
-def sample(wires: int | Sequence[int] | None = None) -> Measurement:
+def sample(wires: Wires = None, *, register: Registers = None) -> Measurement:
     """Draw the bits of `wires`, or of all: int64, of shape (*batch, shots, len(wires)).
 
     Samples have no derivative. While torch is tracking one, they come as floating-point numbers,
     so that an attempt to differentiate them can raise an error.
     """
-    return _of_wires("sample", wires)
+    return _of_wires("sample", wires, register)
 
 
-def counts(wires: int | Sequence[int] | None = None) -> Measurement:
+def counts(wires: Wires = None, *, register: Registers = None) -> Measurement:
     """Count the outcomes that occur, as in {"00": 493, "11": 507}. A batch gives nested lists."""
-    return _of_wires("counts", wires)
+    return _of_wires("counts", wires, register)
+
+
+def density_matrix(wires: Wires = None) -> Measurement:
+    """Return the reduced density matrix of `wires`, or of all: complex, (*batch, 2**k, 2**k)."""
+    return _of_wires("density_matrix", wires)
+
+
+def purity(wires: Wires = None) -> Measurement:
+    """Measure trace(rho**2) of the reduced density matrix. The result has the batch shape."""
+    return _of_wires("purity", wires)
+
+
+def entropy(wires: Wires = None, base: float | None = None) -> Measurement:
+    """Measure -trace(rho log(rho)) of the reduced density matrix, in nats or to another `base`.
+
+    Of a pure state, this is the entanglement entropy between `wires` and the rest.
+    """
+    if base is not None and ((as_number(base, "entropy: the base") or 0) <= 0 or base == 1):
+        raise ValueError(f"entropy: the base must be a positive number other than 1; got {base!r}")
+    measurement = _of_wires("entropy", wires)
+    measurement._base = base
+    return measurement

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from qtorch.circuit.blueprint import Affine
 from qtorch.circuit.checks import as_integer, as_number
 
 
@@ -27,6 +28,10 @@ class Expression:
 
     def _affine(self) -> tuple[float, tuple[tuple[Parameter, int, float], ...]]:
         return self._offset, self._terms
+
+    def _as_data(self) -> Affine:
+        offset, terms = self._affine()
+        return offset, tuple([(source.name, entry, weight) for source, entry, weight in terms])
 
     @staticmethod
     def _constant(other: Any) -> float:
@@ -152,6 +157,10 @@ class Parameter(Entries):
     @property
     def shape(self) -> tuple[int, ...]:
         return self._shape
+
+    @property
+    def _leaves(self) -> list[Parameter]:
+        return [self]
 
     @property
     def _parameter(self) -> Parameter:  # type: ignore[override]

@@ -9,7 +9,8 @@ from itertools import pairwise
 import numpy as np
 
 from qtorch.circuit.gates import Gate, Not
-from qtorch.devices.program import Angle, Block, Controls, Dense, Flip, Operation, Phase, Turn
+from qtorch.devices import program as ir
+from qtorch.devices.program import Angle, Block, Controls, Dense, Flip, Phase, Turn
 
 WIDEST_PHASE = 4
 """A wider string of Zs is folded onto one wire with CNOTs, so that it need not fit in one tile."""
@@ -27,7 +28,16 @@ def combine(offset: float, weights: Sequence[float], angles: Sequence[Angle]) ->
     return Angle(offset, tuple(terms))
 
 
-def _pauli_rotation(letters: dict[int, str], angle: Angle) -> Iterator[Operation]:
+def controlled_not(target: int, controls: Controls) -> list[ir.Gate]:
+    if len(controls) > 1:
+        return [Dense((target,), _NOT, controls)]
+    if not controls:
+        return [Flip(target)]
+    ((wire, bit),) = controls
+    return [Flip(target, wire), *[Flip(target)] * (bit == 0)]
+
+
+def _pauli_rotation(letters: dict[int, str], angle: Angle) -> Iterator[ir.Gate]:
     """Conjugate by CNOTs, which cost nothing, until the word is Z, X, Y, or X beside Z.
 
     A CNOT maps X on its control to XX, and Z on its target to ZZ.
@@ -42,7 +52,7 @@ def _pauli_rotation(letters: dict[int, str], angle: Angle) -> Iterator[Operation
     # The word is i**n_ys X...X Z...Z, and the ladder leaves a Z on the pivot if n_ys is odd.
     if n_ys & 2:
         angle, opposite = opposite, angle
-    middle: list[Operation]
+    middle: list[ir.Gate]
     if pivot is not None and n_ys % 2:
         ladder += [Flip(pivot, wire) for wire in others]
         middle = [Block(pivot, (Turn("Y", angle),))]
@@ -66,17 +76,14 @@ def _parse(pattern: str) -> tuple[Controls, tuple[tuple[int, str], ...]]:
     return controls, tuple((place, mark) for place, mark in enumerate(pattern) if mark in "XYZ")
 
 
-def lower(gate: Gate, angles: Sequence[Angle], wires: Sequence[int]) -> Iterator[Operation]:
+def lower(gate: Gate, angles: Sequence[Angle], wires: Sequence[int]) -> Iterator[ir.Gate]:
     for step in gate.steps:
         controlling, acting = _parse(step.pattern)
         controls = tuple([(wires[place], bit) for place, bit in controlling])
         letters = {wires[place]: letter for place, letter in acting}
         if isinstance(step, Not):
             (target,) = letters
-            if len(controls) > 1 or not all(bit for _, bit in controls):
-                yield Dense((target,), _NOT, controls)
-            else:
-                yield Flip(target, controls[0][0] if controls else None)
+            yield from controlled_not(target, controls)
             continue
         angle = combine(step.offset, step.weights, angles)
         diagonal = not controls and all(letter == "Z" for letter in letters.values())

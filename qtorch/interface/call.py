@@ -19,8 +19,8 @@ from qtorch.interface.placement import match_gpu_device
 class ShiftRule(NamedTuple):
     """What parameter shift needs to know about a program; see `Compiled` for its inputs."""
 
-    half_frequency: tuple[tuple[bool, ...], ...]
-    """For each input of angles, and each angle in it."""
+    half_frequency: tuple[tuple[bool | None, ...], ...]
+    """For each input of angles, and each angle in it. It is None for the strength of noise."""
     smooth: Program
     """The program without the readouts that no shift rule differentiates."""
 

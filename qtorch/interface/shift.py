@@ -43,7 +43,8 @@ def _refuse(readout: Readout) -> None:
         )
     if isinstance(readout, Amplitudes):
         raise ValueError(
-            'parameter shift cannot differentiate state(); use diff_method="adjoint" or "backprop"'
+            "parameter shift cannot differentiate state(), or a density matrix, purity or entropy "
+            'from it; use diff_method="adjoint" or "backprop"'
         )
 
 
@@ -62,6 +63,11 @@ def _jacobians(
             'diff_method="adjoint" or "backprop", without shots'
         )
     flags = [flag for source in wanted for flag in rule.half_frequency[source]]
+    if None in flags:
+        raise ValueError(
+            "parameter shift cannot differentiate the strength of noise; detach it, or use "
+            'diff_method="backprop", without shots'
+        )
     pairs = [
         (angle, *pair)
         for angle, flag in enumerate(flags)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from math import pi
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,31 +15,23 @@ from torch import Tensor
 from qtorch.devices import memory
 from qtorch.devices import program as ir
 from qtorch.devices.simulator import Simulator, Task
+from qtorch.interface.branches import Tree
+from qtorch.interface.tally import Basis, Tally, draw, estimate
 
 _TO_Z_BASIS = {"X": ir.Turn("Y", ir.Angle(-pi / 2)), "Y": ir.Turn("X", ir.Angle(pi / 2))}
 _PROBABILITIES_AT_ONCE = 1 << 22
 
 
-class _Basis(NamedTuple):
-    """One set of shots, and all that is estimated from it."""
-
-    letters: dict[int, str]
-    terms: list[tuple[int, int, float, ir.Word]]
-    """(readout, output, weight, word)."""
-    distributions: list[int]
-    """The readouts of probabilities and of samples."""
-
-
-def _choose_bases(program: ir.Program) -> list[tuple[_Basis, ir.Program]]:
+def _choose_bases(program: ir.Program) -> list[tuple[Basis, ir.Program]]:
     """Let words that agree on every wire share shots. Probabilities and samples are words of Zs."""
-    bases: list[_Basis] = []
+    bases: list[Basis] = []
 
-    def basis_for(word: ir.Word) -> _Basis:
+    def basis_for(word: ir.Word) -> Basis:
         for basis in bases:
             if all(basis.letters.get(wire, letter) == letter for wire, letter in word):
                 break
         else:
-            bases.append(basis := _Basis({}, [], []))
+            bases.append(basis := Basis({}, [], []))
         basis.letters.update(word)
         return basis
 
@@ -61,18 +52,12 @@ def _choose_bases(program: ir.Program) -> list[tuple[_Basis, ir.Program]]:
     return result
 
 
-def _marginal(tally: np.ndarray, measured: Sequence[int], wires: Sequence[int]) -> np.ndarray:
-    axes = [1 + measured.index(wire) for wire in wires]
-    grid = tally.reshape(len(tally), *[2] * len(measured))
-    kept = np.moveaxis(grid, axes, range(1, 1 + len(axes)))
-    return np.asarray(kept.reshape(len(tally), 1 << len(wires), -1).sum(-1))
-
-
 class Sampler:
     """A simulator of estimates. Its last input is the seed, so that it is a pure function."""
 
-    def __init__(self, exact: Simulator, shots: int) -> None:
-        self._exact, self._shots = exact, shots
+    def __init__(self, exact: Simulator, shots: int, branching: bool) -> None:
+        """With `branching`, `exact` runs the gates between a program's mid-circuit measurements."""
+        self._exact, self._shots, self._branching = exact, shots, branching
 
     def place(self, device: torch.device) -> torch.device:
         return self._exact.place(device)
@@ -92,61 +77,34 @@ class Sampler:
         outputs = [np.zeros((task.rows, size)) for size in program.output_sizes]
         if Sampler not in program.derived:
             program.derived[Sampler] = _choose_bases(program)
+        given = [
+            tensor.reshape(1 if tensor.numel() == size else task.rows, size)
+            for tensor, size in zip(inputs, program.input_sizes, strict=True)
+        ]
         for basis, rotated in program.derived[Sampler]:
-            chunk = max(1, _PROBABILITIES_AT_ONCE >> len(basis.letters))
+            width = min(len(basis.letters), program.n_wires if self._branching else 64)
+            chunk = max(1, _PROBABILITIES_AT_ONCE >> width)
             for first in range(0, task.rows, chunk):
                 rows = slice(first, min(first + chunk, task.rows))
-                tally = self._draw(task._replace(program=rotated), inputs, rows, random)
-                self._estimate(program, basis, tally, [out[rows] for out in outputs], random)
+                some = [tensor if len(tensor) == 1 else tensor[rows] for tensor in given]
+                tally = self._draw(
+                    task._replace(program=rotated, rows=rows.stop - first), some, random
+                )
+                parts = [output[rows] for output in outputs]
+                estimate(program.readouts, basis, tally, self._shots, parts, random)
         pairs = zip(outputs, task.shapes, strict=True)
         return [
             torch.tensor(o.reshape(s), dtype=task.dtype, device=task.device) for o, s in pairs
         ], None
 
-    def _draw(
-        self, task: Task, inputs: Sequence[Tensor], rows: slice, random: np.random.Generator
-    ) -> np.ndarray:
-        """Return how often each outcome came up, or NaN for a row whose state is NaN."""
-        count, size = rows.stop - rows.start, task.program.output_sizes[0]
-        some = [
-            tensor if tensor.numel() == width else tensor.reshape(task.rows, width)[rows]
-            for tensor, width in zip(inputs, task.program.input_sizes, strict=True)
-        ]
-        (exact,), _ = self._exact.forward(task._replace(rows=count, shapes=((count, size),)), some)
-        probabilities = exact.numpy(force=True).astype(np.float64)
-        total = probabilities.sum(1, keepdims=True)
-        valid = np.isfinite(total) & (total > 0)
-        probabilities = np.where(valid, probabilities / np.where(valid, total, 1), 1 / size)
-        return np.where(valid, random.multinomial(self._shots, probabilities), np.nan)
-
-    def _estimate(
-        self,
-        program: ir.Program,
-        basis: _Basis,
-        tally: np.ndarray,
-        outputs: Sequence[np.ndarray],
-        random: np.random.Generator,
-    ) -> None:
-        measured, outcomes = list(basis.letters), np.arange(tally.shape[1])
-        bit_of = {wire: bit for bit, wire in enumerate(reversed(measured))}
-        for index, output, weight, word in basis.terms:
-            signs = np.ones(len(outcomes))
-            for wire, _ in word:
-                signs[outcomes >> bit_of[wire] & 1 == 1] *= -1
-            outputs[index][:, output] += weight * (tally @ signs) / self._shots
-        sequence = None
-        for index in basis.distributions:
-            readout = program.readouts[index]
-            if isinstance(readout, ir.Probabilities):
-                outputs[index][:] = _marginal(tally, measured, readout.wires) / self._shots
-            elif isinstance(readout, ir.Samples):
-                if np.isnan(tally).any():
-                    raise ValueError("cannot draw samples: an angle or an amplitude is not finite")
-                if sequence is None:
-                    ordered = np.stack([np.repeat(outcomes, row.astype(np.int64)) for row in tally])
-                    sequence = random.permuted(ordered, axis=1)
-                bits = sequence[..., None] >> [bit_of[wire] for wire in readout.wires] & 1
-                outputs[index][:] = bits.reshape(len(tally), -1)
+    def _draw(self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator) -> Tally:
+        if self._branching:
+            derived = task.program.derived
+            tree = derived.get(Tree) or derived.setdefault(Tree, Tree(task.program))
+            return tree.draw(self._exact, task, inputs, self._shots, random)
+        shape = task.rows, task.program.output_sizes[0]
+        (exact,), _ = self._exact.forward(task._replace(shapes=(shape,)), inputs)
+        return draw(exact.numpy(force=True), self._shots, random)
 
     def backward(
         self,
@@ -159,5 +117,5 @@ class Sampler:
 
 
 @lru_cache(maxsize=64)
-def get_sampler(exact: Simulator, shots: int) -> Sampler:
-    return Sampler(exact, shots)
+def get_sampler(exact: Simulator, shots: int, branching: bool) -> Sampler:
+    return Sampler(exact, shots, branching)

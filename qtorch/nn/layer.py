@@ -141,9 +141,11 @@ class QuantumLayer(nn.Module):
             given.update(named)
         # Looked up on each call: functional_call, parametrizations and replicas swap them.
         values = [given[name] if name in given else getattr(self, name) for name in evaluator.names]
-        for name, tensor in zip(self._live_names, evaluator.live, strict=True):
-            values.append(tensor if name is None else getattr(self, name))
-        return evaluator.call(values)
+        return evaluator.call(values + self._live_tensors() if self._live_names else values)
+
+    def _live_tensors(self) -> list[Tensor]:
+        pairs = zip(self._live_names, self._qnode._evaluator.live, strict=True)
+        return [tensor if name is None else getattr(self, name) for name, tensor in pairs]
 
     def extra_repr(self) -> str:
         circuit = self._qnode._arguments["circuit"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -14,8 +15,9 @@ from torch import Tensor
 from qtorch import torch_private
 from qtorch.circuit.blueprint import Key
 from qtorch.circuit.checks import as_tensor
-from qtorch.compiler.compile import Source
+from qtorch.compiler.translate import Source
 from qtorch.devices import hardware, memory
+from qtorch.qnode.formulas import FormulaMap
 
 NORM_TOLERANCE = 1e-4
 
@@ -129,15 +131,29 @@ def spread(tensor: Tensor, own_dims: int, batch: tuple[int, ...]) -> Tensor:
     return tensor.expand(*batch, *tensor.shape[split:])
 
 
+def as_rows(inputs: Sequence[Tensor], sources: Sequence[Source], rows: int) -> list[Tensor]:
+    """Return the first sources' inputs in the shape (rows or 1, 1, size)."""
+    return [
+        tensor.reshape(1 if tensor.numel() == source.size else rows, 1, source.size)
+        for tensor, source in zip(inputs, sources, strict=False)
+    ]
+
+
 def make_inputs(
     sources: Sequence[Source],
     tensors: Mapping[Key, Tensor],
     slots: Mapping[Key, Slot],
     extent: Extent,
     normalize: bool,
+    formulas: FormulaMap | None,
 ) -> list[Tensor]:
-    inputs = []
+    inputs: list[Tensor] = []
     for source in sources:
+        if source.kind == "formulas":
+            assert formulas is not None
+            earlier = as_rows(inputs, sources, math.prod(extent.batch))
+            inputs.append(formulas.apply(earlier, extent.dtype, inputs[0].device))
+            continue
         tensor = tensors[source.keys[0]]
         if source.kind == "parameter":
             tensor, own_dims = tensor.to(extent.dtype), len(slots[source.keys[0]].shape)
@@ -153,7 +169,15 @@ def make_inputs(
                 needed = 8 * count * extent.dtype.itemsize
                 memory.require(needed, tensor.device, "prepare's amplitudes", "use fewer of them")
             tensor, own_dims = _start_state(tensor, extent.dtype, normalize), 2
+            if missing := source.size // 2 - tensor.shape[-2]:
+                memory.require(
+                    2 * source.size * tensor.itemsize * max(1, tensor.shape[:-2].numel()),
+                    tensor.device,
+                    "the padded amplitudes",
+                    "use fewer wires",
+                )
+                tensor = torch.nn.functional.pad(tensor, (0, 0, 0, missing))
         else:
-            tensor, own_dims = _to_pairs(tensor, extent.dtype), 3
+            tensor, own_dims = _to_pairs(tensor, extent.dtype), tensor.ndim + 1
         inputs.append(spread(tensor, own_dims, extent.batch))
     return inputs

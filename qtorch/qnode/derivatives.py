@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,35 +21,50 @@ _COPIES = 24
 
 
 class Restriction:
-    """A QNode as a function of one Parameter, of which each row of the batch has its own copy.
+    """A QNode as a function of some Parameters, of which each row of the batch has its own copy.
 
     Rows do not affect each other, so one direction serves them all.
     """
 
-    def __init__(self, evaluator: Evaluator, wrt: str, values: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        wrt: Sequence[str],
+        values: Mapping[str, Any],
+        live: Sequence[Tensor],
+    ) -> None:
         names = evaluator.names
-        if not isinstance(wrt, str):
-            raise TypeError(f"name the Parameter to differentiate by; got {type(wrt).__name__}")
-        if wrt not in names:
-            raise ValueError(
-                f"there is no Parameter {wrt!r} to differentiate by, only {list(names)}"
-            )
+        for name in wrt:
+            if not isinstance(name, str):
+                raise TypeError(
+                    f"name the Parameter to differentiate by; got {type(name).__name__}"
+                )
+            if name not in names:
+                raise ValueError(
+                    f"there is no Parameter {name!r} to differentiate by, only {list(names)}"
+                )
         if any(isinstance(output.readout, Samples) for output in evaluator.outputs):
             raise ValueError("samples have no derivative; differentiate expval, var or probs")
-        given = [*binding.gather_values(names, values), *evaluator.live]
+        given = [*binding.gather_values(names, values), *live]
         tensors, weak = binding.to_tensors(evaluator.slots, given)
         self.batch, dtype, self._result_dtype = binding.find_extent(evaluator.slots, tensors, weak)
         self._tensors = [
             tensor.to(dtype.to_complex() if tensor.is_complex() else dtype, copy=True)
             for tensor in match_gpu_device(tensors)
         ]
-        self._evaluator, self._place = evaluator, names.index(wrt)
-        self.shape = evaluator.slots[self._place].shape
-        self.size = math.prod(self.shape)
-        if self._tensors[self._place].is_complex():
-            raise TypeError(f"the value of Parameter {wrt!r} must be real to differentiate by it")
-        point = self._tensors[self._place].expand((*self.batch, *self.shape))
-        self.point = point.reshape(*self.batch, self.size).clone()
+        self._evaluator, parts = evaluator, []
+        self._shapes = {place: evaluator.slots[place].shape for place in map(names.index, wrt)}
+        for name, (place, shape) in zip(wrt, self._shapes.items(), strict=True):
+            if (tensor := self._tensors[place]).is_complex():
+                raise TypeError(
+                    f"the value of Parameter {name!r} must be real to differentiate by it"
+                )
+            parts.append(
+                tensor.expand((*self.batch, *shape)).reshape(*self.batch, math.prod(shape))
+            )
+        self.point, self._sizes = torch.cat(parts, -1), [part.shape[-1] for part in parts]
+        self.size = sum(self._sizes)
+        self.shape = self._shapes[place] if len(wrt) == 1 else (self.size,)
         program = evaluator.compiled.program
         self._numbers = math.prod(self.batch) * (
             sum(program.input_sizes + program.output_sizes) + self.size
@@ -61,7 +76,9 @@ class Restriction:
 
         def function(point: Tensor) -> Tensor:
             tensors = list(self._tensors)
-            tensors[self._place] = point.reshape((*self.batch, *self.shape))
+            parts = point.split(self._sizes, -1) if len(self._sizes) > 1 else [point]
+            for (place, shape), part in zip(self._shapes.items(), parts, strict=True):
+                tensors[place] = part.reshape((*self.batch, *shape))
             result: Tensor = self._evaluator.evaluate(tensors)[index]
             shape = tuple(result.shape[len(self.batch) :])
             self._output_shapes[index] = shape, result.is_complex()
@@ -118,11 +135,16 @@ class Restriction:
 
 
 @contextmanager
-def restrict(evaluator: Evaluator, wrt: str, values: Mapping[str, Any]) -> Iterator[Restriction]:
+def restrict(
+    evaluator: Evaluator,
+    wrt: Sequence[str],
+    values: Mapping[str, Any],
+    live: Sequence[Tensor] | None = None,
+) -> Iterator[Restriction]:
     """`torch.func` does not work in inference mode in every release, so this steps out of it."""
     grad_mode = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad_mode):
-        yield Restriction(evaluator, wrt, values)
+        yield Restriction(evaluator, wrt, values, evaluator.live if live is None else live)
 
 
 def jacobian(f: Restriction) -> Any:

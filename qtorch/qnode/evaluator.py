@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from qtorch import torch_private
 from qtorch.circuit.blueprint import Key
+from qtorch.circuit.channels import check_probability
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import Measurement
-from qtorch.compiler.compile import SEED_SIZE, Compiled, compile_circuit
+from qtorch.compiler.translate import SEED_SIZE, Compiled
 from qtorch.devices import get_simulator, hardware, memory
 from qtorch.devices.automatic import choose_simulator
 from qtorch.devices.simulator import Task
@@ -28,9 +30,10 @@ from qtorch.interface.function import run
 from qtorch.interface.placement import match_gpu_device
 from qtorch.interface.shift import is_smooth
 from qtorch.interface.shots import get_sampler
-from qtorch.qnode import binding, method
+from qtorch.qnode import binding
 from qtorch.qnode.binding import Extent, Slot
-from qtorch.qnode.outputs import plan_output
+from qtorch.qnode.formulas import FormulaMap
+from qtorch.qnode.route import plan_route
 
 _CPU = torch.device("cpu")
 _CACHED_SIGNATURES = 64
@@ -72,12 +75,8 @@ class Evaluator:
         shots: int | None,
         generator: torch.Generator | None,
     ) -> None:
-        blueprint, n_wires = circuit._blueprint(), circuit.n_wires
+        blueprint = circuit._blueprint()
         self.live = list(circuit._tensors)
-        trains_matrix = bool(self.live) and any(
-            type(i.detail) is int for i in blueprint.instructions
-        )
-        self._simulator, self._method = method.resolve(simulator, diff_method, shots, trains_matrix)
         self.several, self._shots, self._generator = several, shots, generator
         self._normalize = blueprint.start is not None and blueprint.start.normalize
         self.names = tuple(name for name, _ in blueprint.parameters)
@@ -95,24 +94,32 @@ class Evaluator:
                 self.live.append(tensor)
             return places[id(tensor), dims]
 
-        shift = self._method == "parameter-shift"
-        normed = blueprint.start is None or self._normalize
-        self.outputs = [plan_output(m, n_wires, shift, shots, normed, hold) for m in measurements]
-        self.compiled = compile_circuit(blueprint, tuple(o.readout for o in self.outputs), shift)
+        route = plan_route(blueprint, measurements, simulator, diff_method, shots, hold)
+        self._simulator, self._method, self.outputs, self.compiled = route[:4]
+        self._branching, self._outcome_wires = route.branching, route.outcome_wires
         angles = {key for s in self.compiled.sources if s.kind == "parameter" for key in s.keys}
         for kind, (key, *_), _ in self.compiled.sources:
             if kind == "start" and key not in angles:
-                label = self._slots[key].label if isinstance(key, str) else "prepare's tensor"
-                self._slots[key] = Slot(label, (1 << n_wires,), True)
+                label, shape, *_ = self._slots[key]
+                if isinstance(key, int):
+                    label, shape = "prepare's tensor", tuple(self.live[key].shape[-1:])
+                self._slots[key] = Slot(label, shape, True)
             elif kind == "matrix":
                 assert isinstance(key, int)
-                self._slots[key] = Slot("a unitary's matrix", tuple(self.live[key].shape), True)
+                self._slots[key] = Slot("a gate's matrix", tuple(self.live[key].shape), True)
         for key in circuit._weak:
             self._slots[key] = self._slots[key]._replace(is_weak=True)
         self.slots = list(self._slots.values())
         self._shift = _shift_rule(self.compiled)
         sizes = [source.size for source in self.compiled.sources]
         self._angle_maps = [AngleMap(g.angles, sizes) for g in self.compiled.gate_angles or ()]
+        strengths = list(self.compiled.strengths)
+        self._strengths = AngleMap(strengths, sizes) if strengths else None
+        self._formulas = None
+        for kind, keys, _ in self.compiled.sources:
+            if kind == "formulas":
+                indices = {s.keys[0]: index for index, s in enumerate(self.compiled.sources)}
+                self._formulas = FormulaMap(cast(Any, keys), cast(Any, indices))
         self._bound: dict[Any, _Bound] = {}
         self._key = str(next(self._keys))  # torch.compile would make an integer symbolic
         self.registry[self._key] = self
@@ -127,6 +134,45 @@ class Evaluator:
             results = self.evaluate(values)
         return tuple(results) if self.several else results[0]
 
+    def _require_state(self, task: Task) -> None:
+        if self._outcome_wires:
+            n_qubits = task.program.n_wires - self._outcome_wires
+            memory.require(
+                memory.state_bytes(task),
+                task.device,
+                f"the 2^{self._outcome_wires} outcomes of mid-circuit measurements "
+                f"on {n_qubits} qubits",
+                "with shots, only the outcomes that occur are followed",
+            )
+        elif task.program.n_wires > 40 and self._simulator != "density":
+            memory.require_for(task, memory.state_bytes(task), False)  # its shapes may overflow
+
+    def _check_strengths(self, inputs: list[Tensor], task: Task, device: torch.device) -> None:
+        assert self._strengths is not None
+        rows = binding.as_rows([t.detach() for t in inputs], self.compiled.sources, task.rows)
+        values = self._strengths.apply(rows, 1, task.dtype, device)
+        known = torch_private.peek(values, torch.float64)
+        if known is not None and ((known < 0) | (known > 1)).any():
+            for name, column in zip(
+                self.compiled.strengths.values(), values.unbind(-1), strict=True
+            ):
+                for value in torch_private.peek(column, torch.float64).ravel():
+                    check_probability(value, name)
+
+    def _widen_start(self, inputs: list[Tensor], task: Task) -> list[Tensor]:
+        """Put the wires that hold outcomes, at 0, behind the amplitudes of `prepare`."""
+        if self._outcome_wires and (start := task.program.start) is not None:
+            padding = 0, (2 << self._outcome_wires) - 2
+            needed = 2 * (inputs[start].numel() << self._outcome_wires) * task.dtype.itemsize
+            if isinstance(needed, int):  # torch.compile may leave it symbolic
+                memory.require(needed, task.device, "the outcomes' start states", "use shots")
+            inputs = [
+                *inputs[:start],
+                torch.nn.functional.pad(inputs[start], padding),
+                *inputs[start + 1 :],
+            ]
+        return inputs
+
     def _bind(self, tensors: Sequence[Tensor], weak: Sequence[int]) -> _Bound:
         extent = binding.find_extent(self.slots, tensors, weak)
         devices = {tensor.device for tensor in tensors}
@@ -137,11 +183,11 @@ class Evaluator:
             choose_simulator(device, extent.dtype) if name == "auto" else name
         )
         if self._shots is not None:
-            simulator = get_sampler(simulator, self._shots)
+            simulator = get_sampler(simulator, self._shots, self._branching)
         rows, shapes = math.prod(extent.batch), tuple(extent.batch + o.shape for o in self.outputs)
         task = Task(self.compiled.program, rows, 1, extent.dtype, simulator.place(device), shapes)
-        if task.device.type != "meta" and isinstance(rows, int) and task.program.n_wires > 40:
-            memory.require_for(task, memory.state_bytes(task), False)  # its shapes may overflow
+        if task.device.type != "meta" and isinstance(rows, int):
+            self._require_state(task)
         direct = (
             self._method == "adjoint"
             and not self.live
@@ -180,14 +226,17 @@ class Evaluator:
         tensors = match_gpu_device(tensors)
         by_key = dict(zip(self._slots, tensors, strict=True))
         inputs = binding.make_inputs(
-            self.compiled.sources, by_key, self._slots, extent, self._normalize
+            self.compiled.sources, by_key, self._slots, extent, self._normalize, self._formulas
         )
         arrays: Sequence[Tensor]
         device = tensors[0].device if tensors else _CPU
+        if self._strengths is not None:
+            self._check_strengths(inputs, call.task, device)
+        given = inputs if self._shift is None else self._shift_inputs(call, inputs, device)
+        given = self._widen_start(given, call.task)
         if self._method == "backprop":
-            arrays = cast(TorchSimulator, call.simulator).trace(call.task, inputs)
+            arrays = cast(TorchSimulator, call.simulator).trace(call.task, given)
         else:
-            given = inputs if self._shift is None else self._shift_inputs(call, inputs, device)
             arrays = [array.to(device) for array in run(call, given)]
         if self._method != "adjoint" and inputs:
             # A sum of no entries, so that an input that no gate uses gets zeros and not None.
@@ -208,7 +257,7 @@ class Evaluator:
         self, call: Call, sources: list[Tensor], device: torch.device
     ) -> list[Tensor]:
         dtype, kinds = call.task.dtype, self.compiled.sources
-        rows = [call.as_rows(t, source.size) for t, source in zip(sources, kinds, strict=True)]
+        rows = binding.as_rows(sources, kinds, call.task.rows)
         inputs = [angle_map.apply(rows, 1, dtype, device) for angle_map in self._angle_maps]
         inputs += [t for t, source in zip(sources, kinds, strict=True) if source.kind == "start"]
         if self._shots is None:

@@ -19,7 +19,7 @@ def _check_choice(value: Any, what: str, choices: Sequence[str]) -> None:
 
 
 def resolve(
-    simulator: str, diff_method: str, shots: int | None, trains_matrix: bool
+    simulator: str, diff_method: str, shots: int | None, trains_matrix: bool, noisy: bool
 ) -> tuple[str, str]:
     """Return the simulator, which may still be "auto", and the method, which may not."""
     _check_choice(simulator, "simulator", SIMULATORS)
@@ -33,13 +33,22 @@ def resolve(
                 'shots; use diff_method="parameter-shift"'
             )
         diff_method = "parameter-shift"
+    if noisy:
+        if diff_method == "adjoint":
+            raise ValueError(
+                'a channel cannot be undone, so a noisy circuit cannot use diff_method="adjoint"; '
+                'use "auto" or "backprop"'
+            )
+        simulator = "auto"
     if trains_matrix:
         if diff_method not in ("auto", "backprop") or simulator not in ("auto", "torch"):
             raise ValueError(
-                'unitary: a matrix that requires grad needs diff_method="backprop", on the "torch" '
-                "simulator and without shots; detach the matrix to use it as a constant"
+                'unitary or kraus: a matrix that requires grad needs diff_method="backprop", on '
+                'the "torch" simulator and without shots; detach it to use it as a constant'
             )
         diff_method = "backprop"
+    if noisy:
+        return "density", "backprop" if diff_method == "auto" else diff_method
     if diff_method == "backprop":
         if simulator not in ("auto", "torch"):
             raise ValueError(f'diff_method="backprop" needs simulator="torch"; got {simulator!r}')

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, func
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import state
 from qtorch.qnode.derivatives import Restriction, restrict
+from qtorch.qnode.evaluator import Evaluator
 from qtorch.qnode.qnode import QNode
 
 
@@ -23,8 +25,22 @@ def metric_tensor(circuit: Circuit, wrt: str, /, **values: Any) -> Tensor:
     >>> metric_tensor(Circuit(1).ry(t, 0), "t", t=torch.tensor(0.3))
     tensor(0.2500)
     """
-    with restrict(QNode(circuit, state())._evaluator, wrt, values) as f:
+    with restrict(state_evaluator(circuit), [wrt], values) as f:
         return _metric(f)
+
+
+def state_evaluator(circuit: Circuit) -> Evaluator:
+    if isinstance(circuit, Circuit) and (cause := circuit._blueprint().mixed_by):
+        raise ValueError(f"the metric is that of a pure state, and this circuit has {cause}")
+    return QNode(circuit, state())._evaluator
+
+
+def joint_metric(
+    evaluator: Evaluator, wrt: Sequence[str], values: Mapping[str, Any], live: Sequence[Tensor]
+) -> Tensor:
+    """Return the metric of several Parameters, flattened and joined: (*batch, size, size)."""
+    with restrict(evaluator, wrt, values, live) as f:
+        return _metric(f).reshape(*f.batch, f.size, f.size)
 
 
 def _metric(f: Restriction) -> Tensor:

@@ -7,7 +7,7 @@ tensor is finished in torch, where it is differentiable to every order.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from qtorch.devices import program as ir
 from qtorch.devices.torch_ops import states
 from qtorch.interface.call import Call
 from qtorch.interface.function import run
+from qtorch.qnode import reduced
 from qtorch.qnode.paulis import Term, expand, square
 
 EXPANDED_WIRES, SQUARED_TERMS = 3, 24
@@ -36,6 +37,25 @@ Finish = Callable[[Tensor, Sequence[Tensor], Call], Any]
 
 Hold = Callable[[Tensor, int], int]
 """Registers a live tensor with so many dimensions of its own, and returns its place."""
+
+
+class Setting(NamedTuple):
+    """What a measurement's plan depends on."""
+
+    n_wires: int
+    registers: Mapping[str, range]
+    blank_bits: frozenset[int]
+    """The classical wires that nothing is measured into."""
+    shift: bool
+    shots: int | None
+    normed: bool
+    """Whether the state's norm is 1 whatever the inputs, and so has no derivative."""
+    mixed_by: str | None
+    """An instruction after which the circuit has no statevector."""
+    is_density: bool
+    misreads: bool
+    width: int
+    """The wires of the simulated state, which include those that hold outcomes."""
 
 
 class Output(NamedTuple):
@@ -144,9 +164,41 @@ def _from_state(
     return Output(ir.Amplitudes(n_wires), (1 << n_wires, 2), finish)
 
 
-def _plan_observables(
-    kind: str, given: Any, n_wires: int, shift: bool, normed: bool, hold: Hold
+def _from_density(
+    observables: Sequence[Sequence[Term]], is_variance: bool, is_list: bool
 ) -> Output:
+    terms = [term for each in observables for term in each]
+    used = {wire for term in terms for wire, _ in term.word}
+    wires = sorted(used.union(*[own for term in terms for _, own in term.matrices])) or [0]
+
+    def finish(pairs: Tensor, tensors: Sequence[Tensor], call: Call) -> Tensor:
+        rho, values = _complex(pairs), []
+        for each in observables:
+            mean, *second = reduced.moments(rho, wires, each, tensors, 1 + is_variance)
+            values.append(second[0] - mean * mean if is_variance else mean)
+        return torch.stack(values, -1) if is_list else values[0]
+
+    return Output(ir.Density(tuple(wires)), (1 << len(wires), 1 << len(wires), 2), finish)
+
+
+def _plan_reduced(
+    kind: str, wires: tuple[int, ...], base: float | None, setting: Setting
+) -> Output:
+    def finish(pairs: Tensor, tensors: Sequence[Tensor], call: Call) -> Tensor:
+        if setting.is_density:
+            return reduced.finish(kind, _complex(pairs), base)
+        return reduced.finish(
+            kind, reduced.reduce_state(pairs, wires, kind != "density_matrix"), base
+        )
+
+    if setting.is_density:
+        return Output(ir.Density(wires), (1 << len(wires), 1 << len(wires), 2), finish)
+    return Output(ir.Amplitudes(setting.width), (1 << setting.width, 2), finish)
+
+
+def _plan_observables(kind: str, given: Any, setting: Setting, hold: Hold) -> Output:
+    n_wires, normed = setting.n_wires, setting.normed
+    needs_words = setting.shift or setting.misreads
     is_list, is_variance = not isinstance(given, Observable), kind == "var"
 
     def centred(terms: Iterable[Term]) -> list[Term]:
@@ -168,13 +220,23 @@ def _plan_observables(
             terms.append(Term(term.weight, term.word, coefficients, matrices))
         observables.append(centred(terms))
     matrices = tuple(pair for terms in observables for term in terms for pair in term.matrices)
+
+    def without_words() -> Output:
+        if setting.is_density:
+            return _from_density(observables, is_variance, is_list)
+        return _from_state(observables, is_variance, is_list, setting.width)
+
     if any(isinstance(matrix, int) for matrix, _ in matrices):
-        if shift:
+        if setting.misreads:
+            raise ValueError(
+                "with a readout error, a Hermitian's matrix must be constant; detach it"
+            )
+        if needs_words:
             raise ValueError(
                 "parameter shift cannot differentiate a Hermitian's matrix; detach it, or use "
                 'diff_method="adjoint" or "backprop", without shots'
             )
-        return _from_state(observables, is_variance, is_list, n_wires)
+        return without_words()
     most_terms = max(
         sum(4 ** sum(len(wires) for _, wires in term.matrices) for term in terms)
         for terms in observables
@@ -184,11 +246,12 @@ def _plan_observables(
         for terms in observables
         for term in terms
     )
-    if not shift and (is_wide or (is_variance and most_terms > SQUARED_TERMS)):
-        return _from_state(observables, is_variance, is_list, n_wires)
-    if shift and most_terms ** (1 + is_variance) > MOST_SHIFTED_TERMS:
+    if not needs_words and (is_wide or (is_variance and most_terms > SQUARED_TERMS)):
+        return without_words()
+    if needs_words and most_terms ** (1 + is_variance) > MOST_SHIFTED_TERMS:
         raise ValueError(
-            f"{kind}: parameter shift would have to expand this observable into more than "
+            f"{kind}: {'a readout error' if setting.misreads else 'parameter shift'} would have to "
+            "expand this observable into more than "
             f'{MOST_SHIFTED_TERMS} Pauli words; use diff_method="adjoint", without shots'
         )
     sums = [centred(expand(terms)) for terms in observables]
@@ -208,8 +271,9 @@ def _finish_sample(bits: Tensor, tensors: Sequence[Tensor], call: Call) -> Tenso
 def _tally(bits: np.ndarray) -> Any:
     if bits.ndim > 2:
         return [_tally(row) for row in bits]
-    outcomes = Counter((bits @ 2.0 ** np.arange(bits.shape[1])[::-1]).astype(np.int64).tolist())
-    return {f"{outcome:0{bits.shape[1]}b}": outcomes[outcome] for outcome in sorted(outcomes)}
+    digits = np.ascontiguousarray(bits + ord("0"), np.uint8).view(f"S{bits.shape[1]}")
+    outcomes = Counter(digits[:, 0].tolist())
+    return {outcome.decode(): outcomes[outcome] for outcome in sorted(outcomes)}
 
 
 def _finish_counts(bits: Tensor, tensors: Sequence[Tensor], call: Call) -> Any:
@@ -219,23 +283,54 @@ def _finish_counts(bits: Tensor, tensors: Sequence[Tensor], call: Call) -> Any:
     return _tally(array)
 
 
-def plan_output(
-    measurement: Measurement,
-    n_wires: int,
-    shift: bool,
-    shots: int | None,
-    normed: bool,
-    hold: Hold,
-) -> Output:
-    """`normed` says that the state's norm is 1 whatever the inputs, and so has no derivative."""
-    kind = measurement._kind
+def _measured_wires(measurement: Measurement, setting: Setting) -> tuple[int, ...]:
+    kind, names = measurement._kind, measurement._registers
+    if names is None:
+        return as_wires(measurement._wires or range(setting.n_wires), kind, setting.n_wires)
+    if unknown := [name for name in names if name not in setting.registers]:
+        raise ValueError(
+            f"{kind}: there is no register {unknown[0]!r}, only {[*setting.registers]}"
+        )
+    return tuple(wire for name in names for wire in reversed(setting.registers[name]))
+
+
+def _plan_with_blanks(wires: Sequence[int], blank: frozenset[int]) -> Output:
+    """Bits that are always 0 would each double the simulation, so they are put in afterwards."""
+    read = tuple(wire for wire in wires if wire not in blank) or tuple(wires[:1])
+
+    def finish(values: Tensor, tensors: Sequence[Tensor], call: Call) -> Tensor:
+        if isinstance(count := values.numel(), int):  # torch.compile may leave it symbolic
+            needed = 3 * count * values.itemsize << len(wires) - len(read)
+            memory.require(needed, values.device, f"the values of {len(wires)} bits", "use counts")
+        for place, wire in enumerate(wires):
+            if wire not in read:
+                halves = values.reshape(
+                    *values.shape[:-1], 1 << place, 1, values.shape[-1] >> place
+                )
+                values = torch.nn.functional.pad(halves, (0, 0, 0, 1)).flatten(-3)
+        return values
+
+    return Output(ir.Probabilities(read), (1 << len(read),), finish)
+
+
+def plan_output(measurement: Measurement, setting: Setting, hold: Hold) -> Output:
+    kind, shots = measurement._kind, setting.shots
     if kind in ("expval", "var"):
-        return _plan_observables(kind, measurement._observables, n_wires, shift, normed, hold)
+        return _plan_observables(kind, measurement._observables, setting, hold)
+    if shots is not None and kind not in ("probs", "sample", "counts"):
+        raise ValueError(f"{kind}() is exact, so it cannot be combined with shots")
     if kind == "state":
-        if shots is not None:
-            raise ValueError("state() is exact, so it cannot be combined with shots")
-        return Output(ir.Amplitudes(n_wires), (1 << n_wires, 2), _finish_state)
-    wires = as_wires(measurement._wires or range(n_wires), kind, n_wires)
+        if setting.mixed_by is not None:
+            raise ValueError(
+                f"state(): a circuit with {setting.mixed_by} has no statevector; "
+                "use density_matrix()"
+            )
+        return Output(ir.Amplitudes(setting.n_wires), (1 << setting.n_wires, 2), _finish_state)
+    wires = _measured_wires(measurement, setting)
+    if kind in ("density_matrix", "purity", "entropy"):
+        return _plan_reduced(kind, wires, measurement._base, setting)
+    if kind == "probs" and not setting.blank_bits.isdisjoint(wires):
+        return _plan_with_blanks(wires, setting.blank_bits)
     if kind == "probs":
         return Output(ir.Probabilities(wires), (1 << len(wires),))
     if shots is None:

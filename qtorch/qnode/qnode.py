@@ -93,7 +93,7 @@ class QNode:
         >>> f.jacobian("w", w=torch.tensor([0.3, 0.0]))
         tensor([-0.2955, -0.5910])
         """
-        with derivatives.restrict(self._evaluator, wrt, values) as f:
+        with derivatives.restrict(self._evaluator, [wrt], values) as f:
             return derivatives.jacobian(f)
 
     def hessian(self, wrt: str, /, **values: Any) -> Any:
@@ -106,7 +106,7 @@ class QNode:
         >>> f.hessian("t", t=torch.tensor(0.3))
         tensor(-0.9553)
         """
-        with derivatives.restrict(self._evaluator, wrt, values) as f:
+        with derivatives.restrict(self._evaluator, [wrt], values) as f:
             return derivatives.hessian(f)
 
     def __getstate__(self) -> dict[str, Any]:

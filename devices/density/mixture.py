@@ -1,0 +1,104 @@
+"""A batch of density matrices as one real tensor, with an axis for each wire that is in use."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qtorch.devices.density.transfer import PAULIS
+from qtorch.devices.torch_ops.states import adjoint, constant
+
+_TO_ENTRIES = PAULIS.reshape(4, 4).T / 2
+_TO_COEFFICIENTS = PAULIS.conj().reshape(4, 4)
+
+
+def _change_basis(tensor: Tensor, change: Any, n_wires: int) -> Tensor:
+    """Apply a 4x4 matrix to each wire of a complex tensor (rows, 4**n_wires, rest)."""
+    matrix, shape = constant(change, tensor.dtype, tensor.device), tensor.shape
+    for wire in range(n_wires):
+        tensor = matrix @ tensor.reshape(
+            shape[0] * 4**wire, 4, shape[1] * shape[2] // 4 ** (wire + 1)
+        )
+    return tensor.reshape(shape)
+
+
+def _to_matrices(coefficients: Tensor, n_wires: int) -> Tensor:
+    """From real (rows, 4**n_wires, rest) to complex (rows, rest, 2**n_wires, 2**n_wires)."""
+    rows, _, rest = coefficients.shape
+    tensor = torch.complex(coefficients, torch.zeros_like(coefficients))
+    tensor = _change_basis(tensor, _TO_ENTRIES, n_wires).reshape(rows, *[2] * 2 * n_wires, rest)
+    axes = [*range(1, 2 * n_wires, 2), *range(2, 2 * n_wires + 1, 2)]
+    return tensor.permute(0, -1, *axes).reshape(rows, rest, 1 << n_wires, 1 << n_wires)
+
+
+def _to_coefficients(matrices: Tensor, n_wires: int) -> Tensor:
+    rows, rest = matrices.shape[:2]
+    axes = [2 + wire + half for wire in range(n_wires) for half in (0, n_wires)]
+    tensor = matrices.reshape(rows, rest, *[2] * 2 * n_wires).permute(0, *axes, 1)
+    return _change_basis(tensor.reshape(rows, 4**n_wires, rest), _TO_COEFFICIENTS, n_wires).real
+
+
+class Mixture(NamedTuple):
+    """The tensor's first axis is the rows, or 1 while all rows are alike. None works in place."""
+
+    tensor: Tensor
+    wires: tuple[int, ...] = ()
+
+    @staticmethod
+    def of_state(state: Tensor, n_wires: int) -> Mixture:
+        column = state.reshape(state.shape[0], 1, 1 << n_wires, 1)
+        coefficients = _to_coefficients(column @ adjoint(column), n_wires)
+        return Mixture(coefficients.reshape(state.shape[0], *[4] * n_wires), tuple(range(n_wires)))
+
+    def including(self, wires: Iterable[int], size: Callable[[int], int]) -> Mixture:
+        """Add those of the wires that are not there yet, at 0."""
+        tensor, held = self
+        for wire in wires:
+            if wire not in held:
+                zero = torch.zeros_like(tensor)
+                parts = [tensor, zero] if size(wire) == 2 else [tensor, zero, zero, tensor]
+                tensor, held = torch.stack(parts, 1), (wire, *held)
+        return Mixture(tensor, held)
+
+    def without(self, wires: Iterable[int]) -> Mixture:
+        tensor, held = self.tensor, list(self.wires)
+        for wire in wires:
+            axis = 1 + held.index(wire)
+            tensor = tensor.sum(axis) if tensor.shape[axis] == 2 else tensor.select(axis, 0)
+            held.remove(wire)
+        return Mixture(tensor, tuple(held))
+
+    def fronted(self, wires: Sequence[int]) -> Mixture:
+        order = (*wires, *[wire for wire in self.wires if wire not in wires])
+        return Mixture(self.tensor.permute(0, *[1 + self.wires.index(w) for w in order]), order)
+
+    def only(self, wires: Sequence[int]) -> Mixture:
+        return self.without([wire for wire in self.wires if wire not in wires]).fronted(wires)
+
+    def _folded(self, count: int) -> Tensor:
+        rows, *sizes = self.tensor.shape
+        return self.tensor.reshape(rows, math.prod(sizes[:count]), math.prod(sizes[count:]))
+
+    def transformed(self, matrix: Tensor, wires: Sequence[int]) -> Mixture:
+        """Apply real matrices, (rows or 1, size, size). On one wire they need not be square."""
+        front = self.fronted(wires)
+        if matrix.ndim == 2 or matrix.shape[0] == 1:  # or torch would transpose the whole state
+            matrix = matrix.expand(self.tensor.shape[0], -1, -1)
+        result, sizes = matrix @ front._folded(len(wires)), list(front.tensor.shape[1:])
+        if len(wires) == 1:
+            sizes[0] = matrix.shape[-2]
+        return Mixture(result.reshape(result.shape[0], *sizes), front.wires)
+
+    def conjugated(self, operators: Tensor, wires: Sequence[int]) -> Mixture:
+        """Apply rho -> sum(K rho K^H), for complex operators (rows or 1, count, size, size)."""
+        front, operators = self.fronted(wires), operators[:, :, None]
+        matrices = _to_matrices(front._folded(len(wires)), len(wires))[:, None]
+        result = _to_coefficients((operators @ matrices @ adjoint(operators)).sum(1), len(wires))
+        return Mixture(result.reshape(result.shape[0], *front.tensor.shape[1:]), front.wires)
+
+    def density_matrix(self, wires: Sequence[int]) -> Tensor:
+        return _to_matrices(self.only(wires)._folded(len(wires)), len(wires))[:, 0]

@@ -1,0 +1,99 @@
+"""Operations as real matrices on the coefficients trace(P rho) of the Pauli words P.
+
+A qubit's axis has the four entries I, X, Y and Z, and a classical bit's has two probabilities.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from qtorch.devices import program as ir
+
+PAULIS = np.array([[[1, 0], [0, 1]], [[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
+
+OUTCOMES = np.array([[1, 0, 0, 1], [1, 0, 0, -1]]) / 2
+"""From a qubit's coefficients to the probabilities of 0 and 1."""
+
+RESET = 2 * np.outer(OUTCOMES[0], [1, 0, 0, 0])
+
+MEASURE = sum(
+    np.kron(2 * np.outer(row, row), np.outer(np.eye(2)[bit], [1, 1]))
+    for bit, row in enumerate(OUTCOMES)
+)
+"""On a qubit and then the bit that it overwrites."""
+
+MISREAD = {
+    2: np.array([np.eye(2), [[-1, 0], [1, 0]], [[0, 1], [0, -1]]]),
+    4: np.array(
+        [
+            np.eye(4),
+            *[np.outer([0, 1, 1, 1], [s, 0, 0, 0]) - np.diag([0, 1, 1, 1]) for s in (-1, 1)],
+        ]
+    ),
+}
+"""By the axis's size: the parts that are constant, and linear in each probability of misreading.
+
+A qubit is misread alike in whichever basis it is measured.
+"""
+
+
+def of_kraus(operators: np.ndarray) -> np.ndarray:
+    size = operators.shape[-1]
+    words = PAULIS if size == 2 else np.array([np.kron(a, b) for a in PAULIS for b in PAULIS])
+    images = (operators[:, None] @ words @ operators[:, None].conj().swapaxes(-1, -2)).sum(0)
+    return np.einsum("pij,qji->pq", words, images).real / size
+
+
+def controlled(matrix: np.ndarray, bits: Sequence[int], idle: float = 1) -> np.ndarray:
+    """Return the matrix on its targets and then its controls. Elsewhere it is `idle`."""
+    for bit in bits:
+        active = np.diag(np.eye(2)[bit])
+        matrix = np.kron(matrix, active) + idle * np.kron(np.eye(len(matrix)), np.eye(2) - active)
+    return matrix
+
+
+def rotation_parts(word: str, bits: Sequence[int]) -> np.ndarray:
+    """Return the A, B and C of a controlled rotation, A + B cos(t / 2) + C sin(t / 2)."""
+    pauli = functools.reduce(np.kron, [PAULIS["IXYZ".index(letter)] for letter in word])
+    acting = controlled(np.eye(len(pauli)), bits, 0)
+    return np.array([np.eye(len(acting)) - acting, acting, -1j * controlled(pauli, bits, 0)])
+
+
+def turn_features(angle: float) -> list[float]:
+    return [1, math.cos(angle / 2), math.sin(angle / 2), math.cos(angle), math.sin(angle)]
+
+
+@functools.cache
+def of_rotation(word: str, bits: tuple[int, ...]) -> np.ndarray:
+    """Return the five matrices that `turn_features` weigh. Their entries are quarters."""
+    parts = rotation_parts(word, bits)
+    features = np.array([turn_features(0.8 * math.pi * index) for index in range(5)])
+    sampled = np.array([of_kraus(np.tensordot(row[:3], parts, 1)[None]) for row in features])
+    return np.round(4 * np.tensordot(np.linalg.inv(features), sampled, 1)) / 4
+
+
+def rotations(gate: ir.Block | ir.Phase) -> list[tuple[str, tuple[int, ...], ir.Angle]]:
+    """Return each rotation's word, its controls' bits and its angle."""
+    if isinstance(gate, ir.Phase):
+        return [("Z" * len(gate.wires), (), gate.angle)]
+    bits = tuple(bit for _, bit in gate.controls)
+    return [(axis, bits, angle) for axis, angle in gate.turns]
+
+
+@functools.cache
+def of_flip(has_control: bool) -> np.ndarray:
+    return of_kraus(controlled(PAULIS[1], [1] * has_control)[None])
+
+
+def embed(matrices: np.ndarray, wires: Sequence[int], sizes: dict[int, int]) -> np.ndarray:
+    """Return matrices on `wires` as matrices on the one or two wires of `sizes`, in that order."""
+    if list(wires) == list(sizes):
+        return matrices
+    (first, a), (_, b) = sizes.items()
+    if len(wires) == 2:
+        return matrices.reshape(-1, b, a, b, a).transpose(0, 2, 1, 4, 3).reshape(-1, a * b, a * b)
+    return np.kron(matrices, np.eye(b)) if wires[0] == first else np.kron(np.eye(a), matrices)

@@ -1,0 +1,55 @@
+"""Moves and inverts instructions, and checks where they may stand."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from qtorch.circuit.blueprint import Clause, Instruction, Key
+from qtorch.circuit.channels import COLLAPSES, NOISE
+from qtorch.circuit.gates import SELF_INVERSE
+
+
+def moved(instruction: Instruction, wires: Sequence[int], first_tensor: int) -> Instruction:
+    """Send wire i to wires[i], and live tensor k to first_tensor + k."""
+
+    def renumbered(key: Key) -> Key:
+        return key + first_tensor if isinstance(key, int) else key
+
+    angles, detail = instruction.angles, instruction.detail
+    if first_tensor:
+        angles = tuple(
+            (offset, tuple((renumbered(key), entry, weight) for key, entry, weight in terms))
+            for offset, terms in angles
+        )
+    return instruction._replace(
+        angles=angles,
+        wires=tuple(wires[wire] for wire in instruction.wires),
+        detail=detail + first_tensor if isinstance(detail, int) else detail,
+        controls=tuple((wires[wire], bit) for wire, bit in instruction.controls),
+    )
+
+
+def inverted(instruction: Instruction) -> Instruction:
+    if instruction.name in SELF_INVERSE:
+        return instruction
+    if len(instruction.angles) == 1:  # exp(-i angle G)
+        ((offset, terms),) = instruction.angles
+        opposite = 0.0 - offset, tuple((key, entry, -weight) for key, entry, weight in terms)
+        return instruction._replace(angles=(opposite,))
+    return instruction._replace(inverse=not instruction.inverse)
+
+
+def changes_condition(instruction: Instruction, condition: Sequence[Clause]) -> bool:
+    """Whether this is a measurement into a bit that the condition reads."""
+    written = instruction.detail
+    return isinstance(written, tuple) and any(
+        register == written[0] and index in (None, written[1])
+        for register, index, _, _ in condition
+    )
+
+
+def require_unitary(instructions: Sequence[Instruction], prepares: bool, owner: str) -> None:
+    found = [i.name for i in instructions if i.name in NOISE or i.name in COLLAPSES]
+    found += ["prepare"] * prepares + ["when"] * any(i.condition for i in instructions)
+    if found:
+        raise ValueError(f"{owner}: needs a circuit of gates alone; this one has {found[0]}")

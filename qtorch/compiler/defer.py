@@ -1,0 +1,132 @@
+"""Turns measurements, resets and conditions into gates on further wires.
+
+A measurement copies its wire onto a new one, which nothing disturbs again, and a condition becomes
+a control there. The wider state then holds the whole tree of outcomes, exactly and differentiably.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from qtorch.compiler.lower import controlled_not
+from qtorch.compiler.modify import control
+from qtorch.devices import program as ir
+
+
+class _Deferral:
+    def __init__(self, program: ir.Program) -> None:
+        self.gates: list[ir.Gate] = []
+        self.n_wires = self._n_qubits = program.n_wires
+        self._holders: dict[int, int] = {}
+        """The wire that holds each bit which has been written."""
+        self._copies: dict[int, int] = {}
+        """For a wire that has not changed since it was measured, the wire with its outcome."""
+        self._zero = set(range(program.n_wires) if program.start is None else ())
+        # A wire that a conditioned gate involves cannot be that gate's control too.
+        self._last_change = {
+            wire: index
+            for index, each in enumerate(program.operations)
+            for wire in (each.wires if isinstance(each, ir.Conditional) else each.targets)
+        }
+        for readout in program.readouts:
+            if isinstance(readout, ir.Expectations):
+                words = (word for terms in readout.sums for _, word in terms)
+                turned = [wire for word in words for wire, letter in word if letter != "Z"]
+            else:
+                turned = list(range(program.n_wires if isinstance(readout, ir.Amplitudes) else 0))
+            self._last_change.update(dict.fromkeys(turned, len(program.operations)))
+        for index, operation in enumerate(program.operations):
+            self._add(index, operation)
+
+    def _new_wire(self) -> int:
+        self.n_wires += 1
+        return self.n_wires - 1
+
+    def _copy_of(self, wire: int) -> int:
+        if wire not in self._copies:
+            self._copies[wire] = self._new_wire()
+            self.gates.append(ir.Flip(self._copies[wire], wire))
+        return self._copies[wire]
+
+    def _controls(self, case: ir.Controls) -> ir.Controls | None:
+        """Return the case on the wires that hold its bits, or None if it cannot be met."""
+        needed: dict[int, int] = {}
+        for bit, value in case:
+            held = needed.setdefault(self._holders[bit], value) if bit in self._holders else 0
+            if held != value:
+                return None
+        return tuple(needed.items())
+
+    def _collapse(self, index: int, collapse: ir.Collapse) -> None:
+        wire, bit = collapse
+        if wire in self._zero:
+            self._holders.pop(-1 if bit is None else bit, None)
+        elif bit is None:
+            self.gates.append(ir.Flip(wire, self._copy_of(wire)))
+            del self._copies[wire]
+            self._zero.add(wire)
+        else:
+            is_final = self._last_change.get(wire, -1) < index
+            self._holders[bit] = wire if is_final else self._copy_of(wire)
+
+    def _collapse_if(self, cases: list[ir.Controls], collapse: ir.Collapse) -> None:
+        (wire, bit), outcome = collapse, self._new_wire()
+        old = None if bit is None else self._holders.get(bit)
+        if old is not None:
+            self.gates.append(ir.Flip(outcome, old))
+        for case in cases:
+            for source in (wire,) if old is None else (old, wire):
+                if (source, 0) not in case:
+                    self.gates += controlled_not(outcome, tuple({**dict(case), source: 1}.items()))
+        if bit is None:
+            self.gates.append(ir.Flip(wire, outcome))
+        else:
+            self._holders[bit] = outcome
+
+    def _add(self, index: int, operation: ir.Operation) -> None:
+        if isinstance(operation, ir.Collapse):
+            self._collapse(index, operation)
+            return
+        if isinstance(operation, ir.Conditional):
+            cases = [case for case in map(self._controls, operation.cases) if case is not None]
+            for inner in operation.operations:
+                if isinstance(inner, ir.Collapse):
+                    self._collapse_if(cases, inner)
+            gates = [inner for inner in operation.operations if isinstance(inner, ir.Gate)]
+            for case in cases:
+                self.gates += control(gates, case)
+        else:
+            assert isinstance(operation, ir.Gate)
+            self.gates.append(operation)
+        for wire in operation.targets:
+            self._copies.pop(wire, None)
+            self._zero.discard(wire)
+
+    def readout(self, readout: ir.Readout) -> ir.Readout:
+        if not isinstance(readout, ir.Probabilities):
+            return readout
+        wires: list[int] = []
+        for given in readout.wires:
+            wire = given if given < self._n_qubits else self._holders.get(given)
+            if wire is None or wire in wires:
+                source, wire = wire, self._new_wire()
+                self.gates += [] if source is None else [ir.Flip(wire, source)]
+            wires.append(wire)
+        return ir.Probabilities(tuple(wires))
+
+
+def defer(program: ir.Program) -> ir.Program:
+    """The new wires come last. A start state, and any amplitudes read out, span them too."""
+    deferral = _Deferral(program)
+    readouts = [deferral.readout(readout) for readout in program.readouts]
+    n_wires, sizes = deferral.n_wires, list(program.input_sizes)
+    if program.start is not None:
+        sizes[program.start] = 2 << n_wires
+    return replace(
+        program,
+        n_wires=n_wires,
+        n_bits=0,
+        input_sizes=tuple(sizes),
+        operations=tuple(deferral.gates),
+        readouts=tuple(ir.Amplitudes(n_wires) if type(r) is ir.Amplitudes else r for r in readouts),
+    )

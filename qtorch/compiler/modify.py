@@ -1,0 +1,63 @@
+"""Inverts and controls lowered gates, global phase included."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from qtorch.compiler.lower import combine, controlled_not
+from qtorch.devices.program import Angle, Block, Controls, Dense, Flip, Gate, Phase, Turn
+
+
+def _scaled(angle: Angle, factor: float) -> Angle:
+    return combine(0.0, (factor,), (angle,))
+
+
+def invert(gates: Sequence[Gate]) -> Iterator[Gate]:
+    for gate in reversed(gates):
+        if isinstance(gate, Block):
+            turns = (Turn(axis, _scaled(angle, -1)) for axis, angle in reversed(gate.turns))
+            yield gate._replace(turns=tuple(turns))
+        elif isinstance(gate, Phase):
+            yield gate._replace(angle=_scaled(gate.angle, -1))
+        elif isinstance(gate, Flip):
+            yield gate
+        elif isinstance(gate.matrix, int):
+            yield gate._replace(adjoint=not gate.adjoint)
+        else:
+            yield gate._replace(matrix=gate.matrix.conj().T.copy())
+
+
+def _control_phase(phase: Phase, controls: Controls) -> Iterator[Gate]:
+    angle = phase.angle
+    if phase.wires:
+        *others, last = phase.wires
+        ladder = [Flip(last, wire) for wire in others]
+        yield from ladder
+        yield Block(last, (Turn("Z", angle),), controls)
+        yield from ladder
+        return
+    # A global phase where a wire holds a bit is half of it everywhere, and half about that Z.
+    while controls:
+        (wire, bit), controls, angle = controls[-1], controls[:-1], _scaled(angle, 0.5)
+        yield Block(wire, (Turn("Z", _scaled(angle, 1 - 2 * bit)),), controls)
+    yield Phase((), angle)
+
+
+def control(gates: Sequence[Gate], controls: Controls) -> Iterator[Gate]:
+    """CNOTs that open the list and close it in reverse cancel by themselves, so they stay free."""
+    outer = 0
+    while controls and 2 * outer + 1 < len(gates):
+        first, last = gates[outer], gates[-1 - outer]
+        if not (isinstance(first, Flip) and isinstance(last, Flip) and first == last):
+            break
+        outer += 1
+    for index, gate in enumerate(gates):
+        if not controls or min(index, len(gates) - 1 - index) < outer:
+            yield gate
+        elif isinstance(gate, (Block, Dense)):
+            yield gate._replace(controls=controls + gate.controls)
+        elif isinstance(gate, Flip):
+            own = () if gate.control is None else ((gate.control, 1),)
+            yield from controlled_not(gate.target, controls + own)
+        else:
+            yield from _control_phase(gate, controls)

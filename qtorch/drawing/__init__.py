@@ -1,0 +1,1 @@
+"""Diagrams of circuits, as text and as Matplotlib figures."""

@@ -1,0 +1,139 @@
+"""Places a circuit's instructions in columns. Rows are the wires, and then the registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from qtorch import torch_private
+from qtorch.circuit.blueprint import Affine, Instruction, Key
+from qtorch.circuit.channels import COLLAPSES, NOISE
+from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.gates import GATES
+
+_LONGEST_ANGLE = 28
+_OPERATORS = {"mul": "*", "div": "/", "pow": "^"}
+
+
+class Mark(NamedTuple):
+    label: str
+    kind: Literal["gate", "noise", "collapse", "classical", "symbol"] = "gate"
+
+
+Element = dict[int, Mark]
+"""An instruction's marks by row. A line joins them."""
+
+
+def _number(value: float) -> str:
+    for denominator in (1, 2, 3, 4, 6, 8, 16):
+        multiple = value * denominator / math.pi
+        if 0.5 < abs(multiple) < 33 and abs(multiple - round(multiple)) < 1e-9:
+            factor = {1: "", -1: "-"}.get(round(multiple), round(multiple))
+            return f"{factor}π" + f"/{denominator}" * (denominator > 1)
+    return f"{value + 0:.3g}"
+
+
+def _source(circuit: Circuit, key: Key, entry: int) -> str:
+    if isinstance(key, str):
+        index = ",".join(map(str, np.unravel_index(entry, circuit._shapes[key])))
+        return f"{key}[{index}]" if index else key
+    if isinstance(key, int):
+        tensor = circuit._tensors[key]
+        value = None if tensor.ndim else torch_private.peek(tensor, torch.float64)
+        return "tensor" if value is None or value.ndim else f"{value:.3g}"
+    operands = [_affine(circuit, operand) for operand in key[1:]]
+    if key[0] not in _OPERATORS:
+        return f"{key[0]}({operands[0]})"
+    return _OPERATORS[key[0]].join(f"({o})" if set(o) & set("+-*/^") else o for o in operands)
+
+
+def _affine(circuit: Circuit, affine: Affine) -> str:
+    offset, terms = affine
+    parts = [
+        {1.0: "", -1.0: "-"}.get(weight, f"{_number(weight)}*") + _source(circuit, key, entry)
+        for key, entry, weight in terms
+    ]
+    return "+".join(parts + [_number(offset)] * bool(offset or not parts)).replace("+-", "-")
+
+
+def _wire_marks(circuit: Circuit, instruction: Instruction) -> list[Mark]:
+    name, affines, wires, detail, _, inverse, _ = instruction
+    angles = [_affine(circuit, affine) for affine in affines]
+    angles = [a if len(a) <= _LONGEST_ANGLE else a[: _LONGEST_ANGLE - 1] + "…" for a in angles]
+    suffix = f"({', '.join(angles)})" * bool(angles) + "†" * inverse
+    if name in COLLAPSES:
+        return [Mark("M" if name == "measure" else "|0>", "collapse")]
+    if name == "readout_error":
+        return [Mark(name + suffix, "noise")] * circuit.n_wires
+    if name == "pauli_rot":
+        return [Mark(f"R_{detail!s}{suffix}:{letter}") for letter in str(detail)]
+    controls = sum("control" in wire for wire in GATES[name].wires) if name in GATES else 0
+    name, count = name[controls:], len(wires) - controls
+    if name == "swap":
+        marks = [Mark("\N{MULTIPLICATION SIGN}", "symbol")] * 2
+    elif name in NOISE:
+        marks = [Mark(name + suffix + f":{i}" * (count > 1), "noise") for i in range(count)]
+    else:
+        label = name.upper().replace("DG", "†") if len(name) <= 5 else name
+        is_ordered = count > 1 and len(name) > 5
+        marks = [Mark(label + suffix + f":{i}" * is_ordered) for i in range(count)]
+    return [Mark("●", "symbol")] * controls + marks
+
+
+def _element(circuit: Circuit, instruction: Instruction) -> Element:
+    rows = instruction.wires or range(circuit.n_wires)
+    element = dict(zip(rows, _wire_marks(circuit, instruction), strict=True))
+    element.update({wire: Mark("○●"[bit], "symbol") for wire, bit in instruction.controls})
+    notes = [
+        (name, ("" if index is None else f"[{index}]") + f"{'=' if equal else '≠'}{value}")
+        for name, index, value, equal in instruction.condition
+    ]
+    if isinstance(instruction.detail, tuple):
+        notes.append((instruction.detail[0], f"[{instruction.detail[1]}]"))
+    for row, register in enumerate(circuit._registers if notes else (), circuit.n_wires):
+        if own := [note for name, note in notes if name == register]:
+            element[row] = Mark(",".join(own), "classical")
+    return element
+
+
+def arrange(circuit: Circuit) -> tuple[list[str], list[list[Element]]]:
+    """Return the rows' names, and the elements of each column."""
+    if not isinstance(circuit, Circuit):
+        raise TypeError(f"expected a Circuit; got {type(circuit).__name__}")
+    names = [*map(str, range(circuit.n_wires)), *circuit._registers]
+    ordered = sorted(circuit._instructions, key=lambda each: each.name == "readout_error")
+    elements = [_element(circuit, instruction) for instruction in ordered]
+    if circuit._start is not None:
+        key = circuit._start.key
+        mark = Mark(f"prepare({key})" if isinstance(key, str) else "prepare")
+        elements.insert(0, dict.fromkeys(range(circuit.n_wires), mark))
+    columns: list[list[Element]] = []
+    free = [0] * len(names)
+    for element in elements:
+        first, end = min(element), max(element) + 1
+        column = max(free[first:end])
+        free[first:end] = [column + 1] * (end - first)
+        columns += [[] for _ in range(column + 1 - len(columns))]
+        columns[column].append(element)
+    return names, columns
+
+
+def label_width(column: Sequence[Element]) -> int:
+    return max(len(mark.label) for element in column for mark in element.values())
+
+
+def wrap(widths: Sequence[float], room: float) -> list[list[int]]:
+    """Return the columns of each line. One that is wider than the room stands alone."""
+    lines: list[list[int]] = [[]]
+    used = 0.0
+    for index, width in enumerate(widths):
+        if lines[-1] and used + width > room:
+            lines.append([])
+            used = 0
+        lines[-1].append(index)
+        used += width
+    return lines

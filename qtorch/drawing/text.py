@@ -1,0 +1,57 @@
+"""A circuit as a text diagram."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from qtorch.circuit.checks import as_integer
+from qtorch.circuit.circuit import Circuit
+from qtorch.drawing.layout import Element, arrange, label_width, wrap
+
+_NARROWEST = 20
+
+
+def _cells(column: Sequence[Element], n_wires: int, n_rows: int, width: int) -> list[str]:
+    """Return a column's part of each line. The rows' lines alternate with those between them."""
+    fills = [" " if line % 2 else "─═"[line >= 2 * n_wires] for line in range(2 * n_rows - 1)]
+    labels = [""] * len(fills)
+    for element in column:
+        for line in range(2 * min(element), 2 * max(element)):
+            labels[line] = {" ": "│", "─": "┼", "═": "╪"}[fills[line]]
+        for row, (label, _) in element.items():
+            labels[2 * row] = label if len(label) <= width else label[: width - 1] + "…"
+    pads = [
+        fill * ((width - 1) // 2 - (len(label) - 1) // 2)
+        for label, fill in zip(labels, fills, strict=True)
+    ]
+    return [
+        (f + p + label).ljust(width + 2, f)[: width + 2]
+        for label, f, p in zip(labels, fills, pads, strict=True)
+    ]
+
+
+def draw(circuit: Circuit, width: int = 100) -> str:
+    """Return a diagram whose lines are at most `width` characters long.
+
+    >>> import qtorch as qt
+    >>> print(draw(Circuit(2).h(0).cx(0, 1).rz(2 * qt.Parameter("t"), 1)))
+    0: ─H──●──────────
+           │
+    1: ────X──RZ(2*t)─
+    """
+    if (width := as_integer(width, "draw: the width")) < _NARROWEST:
+        raise ValueError(f"draw: the width must be at least {_NARROWEST}; got {width}")
+    names, columns = arrange(circuit)
+    margin = min(max(map(len, names)), width // 3)
+    heads = [" " * (margin + 2)] * (2 * len(names) - 1)
+    heads[::2] = [f"{name[:margin]:>{margin}}: " for name in names]
+    room = width - margin - 3
+    widths = [min(label_width(column), room - 2) for column in columns] or [1]
+    lines, blocks = wrap([each + 2 for each in widths], room), []
+    for line in lines:
+        cells = [_cells((columns or [[]])[i], circuit.n_wires, len(names), widths[i]) for i in line]
+        texts = ["".join(parts) for parts in zip(heads, *cells, strict=True)]
+        if line is not lines[-1]:
+            texts[::2] = [f"{text}»" for text in texts[::2]]
+        blocks.append("\n".join(text.rstrip() for text in texts))
+    return "\n\n\n".join(blocks)

@@ -1,0 +1,130 @@
+"""Optimisers that know the geometry of a circuit's states."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtorch.circuit import storage
+from qtorch.circuit.checks import as_number
+from qtorch.circuit.circuit import Circuit
+from qtorch.nn.layer import QuantumLayer
+from qtorch.qnode.metric import joint_metric, state_evaluator
+
+_OWN_ATTRIBUTES = ("_circuit", "_layer", "_names")
+
+
+class NaturalGradient(torch.optim.Optimizer):
+    """Steps along (g + damping I)^-1 gradient, where g is the exact Fubini-Study metric.
+
+    The metric is that of all the weights together, with no block approximation.
+
+    Args:
+        model: A QuantumLayer, or a Circuit.
+        weights: With a Circuit, the tensor to train for each Parameter's name.
+        damping: With 0, the pseudo-inverse is used.
+
+    >>> import qtorch as qt
+    >>> layer = QuantumLayer(Circuit(1).ry(qt.Parameter("w"), 0), qt.expval(qt.Z(0)), init=1.0)
+    >>> optimizer = NaturalGradient(layer, lr=0.25)
+    >>> for _ in range(5):
+    ...     optimizer.zero_grad()
+    ...     layer().backward()
+    ...     optimizer.step()
+    >>> round(layer().item(), 4)
+    -1.0
+    """
+
+    def __init__(
+        self,
+        model: QuantumLayer | Circuit,
+        weights: Mapping[str, Tensor] | None = None,
+        *,
+        lr: float = 0.01,
+        damping: float = 1e-4,
+    ) -> None:
+        for name, value in (("lr", lr), ("damping", damping)):
+            if (number := as_number(value, name)) is None or number < 0:
+                raise ValueError(f"{name} must be a number, and not negative; got {value!r}")
+        self._layer = model if isinstance(model, QuantumLayer) else None
+        if isinstance(model, QuantumLayer) and weights is None:
+            self._circuit = model._qnode._arguments["circuit"]
+            weights = dict(model.named_parameters())
+        elif isinstance(model, Circuit) and isinstance(weights, Mapping):
+            self._circuit = model.__copy__()
+        else:
+            raise TypeError(
+                'NaturalGradient takes a QuantumLayer, or a Circuit and weights such as {"w": w}; '
+                f"got {type(model).__name__} and {type(weights).__name__}"
+            )
+        known = self._circuit.parameters
+        for name, weight in weights.items():
+            if name not in known:
+                raise ValueError(
+                    f"NaturalGradient trains Parameters; {name!r} is not in {[*known]}"
+                )
+            if tuple(weight.shape) != known[name].shape or weight.is_complex():
+                raise ValueError(
+                    f"Parameter {name!r} takes a real weight of shape {known[name].shape}; "
+                    f"got {weight.dtype} of shape {tuple(weight.shape)}"
+                )
+        self._names, self._evaluator = list(weights), state_evaluator(self._circuit)
+        super().__init__(list(weights.values()), {"lr": lr, "damping": damping})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.param_groups:
+            raise ValueError("NaturalGradient has one metric; give other weights another optimiser")
+        super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None, **values: Any) -> Any:
+        """Update the weights that have a gradient.
+
+        `values` are those of the other Parameters, such as a layer's inputs. The metric is the mean
+        over their batch.
+        """
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        (group,) = self.param_groups
+        weights = dict(zip(self._names, group["params"], strict=True))
+        if clash := weights.keys() & values.keys():
+            raise ValueError(f"step: {min(clash)!r} is a weight, so it takes no value")
+        trained = {name: weight for name, weight in weights.items() if weight.grad is not None}
+        if not trained:
+            return loss
+        live = self._evaluator.live
+        if self._layer is not None:
+            live = self._layer._live_tensors()[: len(live)]
+        with torch.no_grad():
+            metric = joint_metric(self._evaluator, list(trained), {**weights, **values}, live)
+            size = metric.shape[-1]
+            # Directions that the metric's own precision cannot tell from 0 are left alone.
+            cutoff = size * torch.finfo(metric.dtype).eps
+            if not (metric.numel() and metric.isfinite().all()):
+                raise ValueError("step: the metric is not finite, or the batch is empty")
+            metric = metric.reshape(-1, size, size).mean(0).to("cpu", torch.float64)
+            gradient = torch.cat(
+                [w.grad.flatten().to("cpu", torch.float64) for w in trained.values()]
+            )
+            spectrum, basis = torch.linalg.eigh(metric)
+            damped = spectrum.clamp(min=0) + group["damping"]
+            inverse = torch.where((spectrum > cutoff) | (group["damping"] > 0), 1 / damped, 0)
+            parts = (basis @ (inverse * (gradient @ basis))).split(
+                [w.numel() for w in trained.values()]
+            )
+            for weight, part in zip(trained.values(), parts, strict=True):
+                weight -= group["lr"] * part.reshape(weight.shape).to(weight)
+        return loss
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name.lstrip("_"): getattr(self, name) for name in _OWN_ATTRIBUTES}
+        return {**super().__getstate__(), "own": storage.stamped(**own)}
+
+    def __setstate__(self, data: dict[str, Any]) -> None:
+        if "own" in data:  # load_state_dict comes here too, without it
+            own = storage.opened(data["own"], "NaturalGradient")
+            self._circuit, self._layer, self._names = own["circuit"], own["layer"], own["names"]
+            self._evaluator = state_evaluator(self._circuit)
+        super().__setstate__({key: value for key, value in data.items() if key != "own"})

@@ -1,0 +1,117 @@
+"""Turns a quantum function into a Circuit."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pennylane as qml
+from pennylane.exceptions import DeviceError
+
+from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.parameter import Expression, Parameter
+from qtorch.plugin import operations
+from qtorch.plugin.device import decompose
+from qtorch.plugin.symbols import trace
+
+
+def _parameters(value: Any) -> Iterator[Parameter]:
+    if isinstance(value, Expression):
+        whole = getattr(value, "_parameter", None)
+        yield from (
+            [whole]
+            if whole is not None
+            else [p for s, _, _ in value._affine()[1] for p in s._leaves]
+        )
+    elif isinstance(value, (list, tuple, dict)):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _parameters(each)
+
+
+def _is_symbolic(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == object
+
+
+def _angle(value: Any) -> Any:
+    if _is_symbolic(value):
+        if value.ndim:
+            raise ValueError(
+                f"a gate got {value.shape} entries of a Parameter as one angle; declare the "
+                "Parameter without its batch dimensions"
+            )
+        return value.item()
+    return value
+
+
+def _prepare(circuit: Circuit, operation: Any, order: Sequence[Hashable]) -> None:
+    amplitudes = operation.state_vector(order)
+    if not _is_symbolic(amplitudes):
+        circuit.prepare(amplitudes.reshape(*(-1,) * bool(operation.batch_size), 1 << len(order)))
+        return
+    entries = amplitudes.ravel().tolist()
+    whole = next(_parameters(entries), None)
+    size = len(whole) if whole is not None and len(whole.shape) == 1 else 0
+    found = [each._as_data() if isinstance(each, Expression) else each for each in entries]
+    if whole is None or found != [whole[i]._as_data() for i in range(size)] + [0] * (
+        len(entries) - size
+    ):
+        raise ValueError("amplitudes must be one whole Parameter, on all wires in their order")
+    options = operation.hyperparameters
+    circuit._start_from(whole, options["normalize"] or options["pad_with"] is not None)
+
+
+def _default_order(tape: Any) -> list[Hashable]:
+    if all(isinstance(wire, (int, np.integer)) and wire >= 0 for wire in tape.wires):
+        return list(range(max(tape.wires, default=0) + 1))
+    return list(tape.wires)
+
+
+def _record(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if isinstance(function, (qml.tape.QuantumScript, qml.operation.Operator)):
+        if args or kwargs:
+            raise TypeError("from_pennylane: a tape or an operator takes no arguments")
+        is_tape = isinstance(function, qml.tape.QuantumScript)
+        return function if is_tape else qml.tape.QuantumScript([function])
+    if not callable(function):
+        raise TypeError(f"from_pennylane: expected a function; got {type(function).__name__}")
+    if isinstance(function, qml.QNode):
+        if function.compile_pipeline:
+            raise ValueError("from_pennylane: this QNode has transforms; pass its quantum function")
+        function = function.func
+    return qml.tape.make_qscript(function)(*trace(list(args)), **trace(dict(kwargs)))
+
+
+def convert(
+    function: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    wire_order: Sequence[Hashable] | None,
+) -> Circuit:
+    tape = _record(function, args, kwargs)
+    if any(isinstance(operation, qml.ops.MidMeasure) for operation in tape.operations):
+        raise ValueError("from_pennylane: write mid-circuit measurements with Circuit.measure")
+    if wire_order is None and isinstance(function, qml.QNode):
+        wire_order = function.device.wires
+    try:
+        decomposed = decompose(tape)
+    except DeviceError as error:
+        raise ValueError(f"from_pennylane: {error}") from None
+    both = qml.tape.QuantumScript([*tape.operations, *decomposed.operations], tape.measurements)
+    order = _default_order(both) if wire_order is None else list(qml.wires.Wires(wire_order))
+    if missing := [wire for wire in both.wires if wire not in order]:
+        raise ValueError(f"from_pennylane: wire {missing[0]!r} is not in the order {order}")
+    circuit = Circuit(len(order)).declare(*_parameters([args, dict(kwargs)]))
+    places = {wire: place for place, wire in enumerate(order)}
+    for index, operation in enumerate(decomposed.operations):
+        if index == 0 and isinstance(operation, qml.StatePrep):
+            _prepare(circuit, operation, order)
+            continue
+        if operations.takes_matrix(operation) and (
+            operation.batch_size or any(map(_is_symbolic, operation.data))
+        ):
+            raise ValueError(f"from_pennylane: {operation.name} needs a constant, single matrix")
+        step, angles = operations.translate(operation, places)
+        if step is not None:
+            operations.add_step(circuit, step, [_angle(angle) for angle in angles])
+    return circuit

@@ -1,0 +1,172 @@
+"""The PennyLane device."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pennylane as qml
+import torch
+from autograd.tracer import isbox
+from pennylane.devices import Device, ExecutionConfig, preprocess
+from pennylane.devices.modifiers import simulator_tracking, single_tape_support
+from pennylane.exceptions import DeviceError
+from pennylane.math import Interface
+from pennylane.measurements import ClassicalShadowMP, SampleMeasurement, ShadowExpvalMP, StateMP
+from torch import Tensor
+
+from qtorch.plugin import interfaces, operations
+from qtorch.plugin.execution import Executor, wire_order
+from qtorch.qnode.method import resolve
+
+NAME = "qtorch.qubit"
+
+_OUR_METHODS = ("best", "backprop", "adjoint", "device")
+_TRACED_BY_US = (Interface.TORCH, Interface.AUTOGRAD, Interface.NUMPY, Interface.AUTO)
+_SHADOWS = (ClassicalShadowMP, ShadowExpvalMP)
+_PRECISIONS = {np.dtype(np.complex64): torch.float32, np.dtype(np.complex128): torch.float64}
+
+
+def _is_sampled(process: Any) -> bool:
+    return isinstance(process, (SampleMeasurement, *_SHADOWS))
+
+
+def _decomposition(operation: Any) -> Any:
+    """PennyLane would take a controlled gate apart by its matrix, which is not smooth."""
+    if isinstance(operation, qml.ops.Controlled) and operation.base.has_decomposition:
+        controls = operation.control_wires, operation.control_values
+        return [qml.ops.Controlled(each, *controls) for each in _decomposition(operation.base)]
+    return operation.decomposition()
+
+
+def decompose(tape: Any, wires: Any = None) -> Any:
+    """Return the tape with supported operations alone, but for an opening StatePrep."""
+    (tape,), _ = preprocess.decompose(
+        tape,
+        operations.is_supported,
+        skip_initial_state_prep=bool(tape.operations) and isinstance(tape[0], qml.StatePrep),
+        decomposer=_decomposition,
+        device_wires=wires,
+        target_gates=operations.NATIVE,
+        name=NAME,
+        strict=False,
+    )
+    return tape
+
+
+@qml.transform
+def _prepare(tape: Any, wires: Any) -> tuple[Any, Any]:
+    """One transform for all steps, since each costs time on every call."""
+    if any(isinstance(operation, qml.ops.MidMeasure) for operation in tape.operations):
+        # The wires that deferring adds are not the user's, so the device need not have them.
+        (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
+        (tape,), _ = qml.defer_measurements(tape, allow_postselect=False)
+        wires = None
+    tape = decompose(tape, wires)
+    (tape,), _ = preprocess.device_resolve_dynamic_wires(tape, wires, allow_resets=False)
+    (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
+    (tape,), _ = preprocess.validate_measurements(tape, None, _is_sampled, NAME)
+    if tape.batch_size is not None:
+        rest = tape.operations[isinstance(tape[0], qml.StatePrep) :]
+        if any(isinstance(process, _SHADOWS) for process in tape.measurements) or any(
+            each.batch_size is not None and operations.takes_matrix(each) for each in rest
+        ):
+            return qml.transforms.broadcast_expand(tape)
+    return (tape,), lambda results: results[0]
+
+
+@simulator_tracking
+@single_tape_support
+class QtorchQubit(Device):
+    """`qml.device("qtorch.qubit")`.
+
+    With torch or Autograd, "best", "adjoint" and "backprop" all mean qtorch's adjoint method, which
+    is exact at every order. It is declared as backpropagation, so that PennyLane stays out of it.
+
+    Args:
+        seed: For shots. "global" takes one from NumPy's global generator.
+        c_dtype: The precision to compute in: `np.complex128` or `np.complex64`.
+        simulator: As for `qt.QNode`.
+    """
+
+    def __init__(
+        self,
+        wires: Any = None,
+        shots: Any = None,
+        *,
+        seed: Any = "global",
+        c_dtype: Any = np.complex128,
+        simulator: str = "auto",
+    ) -> None:
+        super().__init__(wires=wires, shots=shots)
+        if (precision := np.dtype(c_dtype)) not in _PRECISIONS:
+            raise TypeError(f"c_dtype must be complex64 or complex128; got {precision}")
+        resolve(simulator, "auto", None, False, False)
+        is_global = isinstance(seed, str) and seed == "global"
+        self._random = np.random.default_rng(np.random.randint(1 << 31) if is_global else seed)
+        self._executor = Executor(simulator, _PRECISIONS[precision])
+
+    @property
+    def name(self) -> str:
+        return NAME
+
+    def supports_derivatives(self, execution_config: Any = None, circuit: Any = None) -> bool:
+        if execution_config is None:
+            return True
+        has_shots = circuit is not None and bool(circuit.shots)
+        return execution_config.gradient_method in _OUR_METHODS and not has_shots
+
+    supports_vjp = supports_derivatives
+
+    def setup_execution_config(self, config: Any = None, circuit: Any = None) -> Any:
+        config = config or ExecutionConfig()
+        if config.mcm_config.mcm_method not in (None, "deferred", "device"):
+            raise DeviceError(f'{NAME} offers mcm_method="deferred" alone')
+        config = replace(config, mcm_config=replace(config.mcm_config, mcm_method="deferred"))
+        if not self.supports_derivatives(config, circuit):
+            return config
+        method: Any = "backprop"
+        if config.interface not in _TRACED_BY_US:
+            method = "adjoint" if config.derivative_order == 1 else qml.gradients.param_shift
+        # PennyLane makes the product with a Jacobian real, which a state's is not.
+        is_complex = (
+            any(isinstance(each, StateMP) for each in circuit.measurements) if circuit else False
+        )
+        return replace(
+            config,
+            gradient_method=method,
+            use_device_gradient=isinstance(method, str),
+            use_device_jacobian_product=method == "adjoint"
+            and bool(config.use_device_jacobian_product or is_complex),
+            grad_on_execution=False,
+        )
+
+    def preprocess_transforms(self, execution_config: Any = None) -> Any:
+        pipeline = qml.CompilePipeline()
+        pipeline.add_transform(_prepare, wires=self.wires)
+        return pipeline
+
+    def _run(self, tape: Any) -> Any:
+        if tape.shots:
+            return self._executor.sampled(tape, self._random)
+        parameters = tape.get_parameters(trainable_only=False)
+        if traced := [index for index, value in enumerate(parameters) if isbox(value)]:
+            results = interfaces.through_autograd(self._executor, tape, traced)
+        else:
+            results = self._executor.exact(tape, tape.measurements, wire_order(tape))
+            if not any(isinstance(value, Tensor) for value in parameters):
+                results = [operations.to_array(result)[()] for result in results]
+                if any(isinstance(value, qml.numpy.tensor) for value in parameters):
+                    results = [qml.numpy.array(result) for result in results]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def execute(self, circuits: Any, execution_config: Any = None) -> Any:
+        return tuple(map(self._run, circuits))
+
+    def compute_derivatives(self, circuits: Any, execution_config: Any = None) -> Any:
+        return tuple(interfaces.jacobian(self._executor, tape) for tape in circuits)
+
+    def compute_vjp(self, circuits: Any, cotangents: Any, execution_config: Any = None) -> Any:
+        pairs = zip(circuits, cotangents, strict=True)
+        return tuple(interfaces.vector_jacobian(self._executor, *pair) for pair in pairs)

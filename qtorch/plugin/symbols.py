@@ -1,0 +1,167 @@
+"""Parameters dressed as NumPy arrays, so that a quantum function can be run on them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import autoray
+import numpy as np
+
+from qtorch.circuit import formula
+from qtorch.circuit.formula import Symbol
+from qtorch.circuit.parameter import Expression
+
+_OPERATIONS: dict[str, Any] = {
+    **{name: partial(formula.apply, name) for name in formula.FUNCTIONS},
+    **{f"arc{name}": partial(formula.apply, f"a{name}") for name in ("sin", "cos", "tan")},
+    "add": operator.add,
+    **dict.fromkeys(("subtract", "sub"), operator.sub),
+    **dict.fromkeys(("multiply", "mul"), operator.mul),
+    **dict.fromkeys(("divide", "div"), operator.truediv),
+    **dict.fromkeys(("negative", "neg"), operator.neg),
+    **dict.fromkeys(("positive", "conjugate"), operator.pos),
+    "absolute": partial(formula.apply, "abs"),
+    "power": operator.pow,
+    "square": lambda value: value * value,
+}
+"""By their names in NumPy and in torch."""
+
+
+class _UnitNorm:
+    """What state preparations are told, so that they leave normalising to `prepare`."""
+
+    def __array_function__(self, function: Any, *_: Any) -> Any:
+        return True if function is np.allclose else NotImplemented
+
+
+class _Complex:
+    """Evolutions multiply their time by i, and their decompositions take it out again."""
+
+    def __init__(self, real: Any, imag: Any) -> None:
+        self.real, self.imag = real, imag
+
+    @staticmethod
+    def combine(name: str, operands: Sequence[Any]) -> Any:
+        (a, b), (c, d) = map(_parts, (*operands, 0)[:2])
+        if name in ("multiply", "mul"):
+            real, imag = _times(a, c) - _times(b, d), _times(a, d) + _times(b, c)
+        elif name in ("add", "subtract", "sub"):
+            real, imag = _OPERATIONS[name](a, c), _OPERATIONS[name](b, d)
+        elif name in ("divide", "div") and _is_zero(d):
+            real, imag = (part if _is_zero(part) else part / c for part in (a, b))
+        elif name in ("negative", "neg", "conjugate"):
+            real, imag = a if name == "conjugate" else -a, -b
+        else:
+            raise TypeError(f"{name} cannot be applied to a Parameter and a complex number")
+        return real if _is_zero(imag) else _Complex(real, imag)
+
+
+def _is_zero(value: Any) -> bool:
+    return not isinstance(value, Expression) and value == 0
+
+
+def _times(a: Any, b: Any) -> Any:
+    return 0.0 if _is_zero(a) or _is_zero(b) else a * b
+
+
+def _parts(value: Any) -> tuple[Any, Any]:
+    return (value, 0.0) if isinstance(value, Expression) else (value.real, value.imag)
+
+
+def _operate(name: str, *operands: Any) -> Any:
+    if any(isinstance(operand, (complex, _Complex)) for operand in operands):
+        return _Complex.combine(name, operands)
+    return _OPERATIONS[name](*operands)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return type(value)(map(_plain, value))
+    if isinstance(value, Traced):
+        return np.array(value.tolist(), object).reshape(value.shape)
+    return value
+
+
+def _traced(value: Any) -> Any:
+    """Wrap what still depends on a Parameter, and give back anything else as numbers."""
+    if isinstance(value, (Expression, _Complex)) or getattr(value, "dtype", None) == np.dtype(
+        object
+    ):
+        array = np.asarray(value, object)
+        entries = [e.item() if isinstance(e, np.ndarray) else e for e in array.ravel().tolist()]
+        if not any(isinstance(entry, (Expression, _Complex)) for entry in entries):
+            return np.array(entries).reshape(array.shape)
+        return np.array(entries, object).reshape(array.shape).view(Traced)
+    return value
+
+
+def _elementwise(name: str, operands: Any) -> Any:
+    if name not in _OPERATIONS:
+        raise TypeError(f"{name} cannot be applied to a Parameter")
+    arrays = [
+        np.asarray(each.tolist() if hasattr(each, "tolist") else each, object) for each in operands
+    ]
+    return _traced(np.frompyfunc(partial(_operate, name), len(arrays), 1)(*arrays))
+
+
+class Traced(np.ndarray):
+    """An array of Symbols. A single entry stays an array, which PennyLane takes for a number."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return _traced(super().__getitem__(index))
+
+    def __iter__(self) -> Any:
+        return (self[index] for index in range(len(self)))
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        options.pop("out", None)  # as in x *= 2, which leaves the Parameter itself alone
+        if method == "__call__" and ufunc is not np.matmul:
+            return _elementwise(ufunc.__name__, inputs)
+        if ufunc not in (np.add, np.multiply, np.matmul):
+            raise TypeError(f"{ufunc.__name__} cannot be applied to a Parameter")
+        return _traced(getattr(ufunc, method)(*_plain(inputs), **options))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if function is np.linalg.norm:
+            return _UnitNorm()
+        if function in (np.real, np.imag):
+            return _traced(
+                np.frompyfunc(lambda v: _parts(v)[function is np.imag], 1, 1)(_plain(self))
+            )
+        if function is np.allclose:  # decompositions ask this to drop gates
+            return False
+        try:
+            return _traced(function(*_plain(args), **options))
+        except TypeError as error:
+            raise TypeError(f"{function.__name__} cannot be applied to a Parameter") from error
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), options: Any = None
+    ) -> Any:
+        return _elementwise(function.__name__, args)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError("a Parameter has no value yet, so it cannot be compared or converted")
+
+    __bool__ = __float__ = __int__ = __index__ = __complex__ = __eq__ = __ne__ = _refuse
+
+
+for _kind in (Traced, _UnitNorm):
+    autoray.register_backend(_kind, "numpy")
+
+
+def trace(value: Any) -> Any:
+    """Return an argument with its Parameters as Traced arrays."""
+    if isinstance(value, dict):
+        return {key: trace(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(trace, value))
+    if not isinstance(value, Expression):
+        return value
+    shape = getattr(value, "shape", ())
+    entries = [value[index] for index in np.ndindex(shape)] if shape else [value]  # type: ignore[index]
+    return np.array([Symbol.of(entry) for entry in entries], object).reshape(shape).view(Traced)

@@ -1,0 +1,1 @@
+"""Reads and writes OpenQASM 2 and 3."""

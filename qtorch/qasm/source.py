@@ -1,0 +1,101 @@
+"""A program's text: decoding it, finding its includes, and pointing into it."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+MOST_BYTES = 32 << 20
+"""Of a program and all that it includes."""
+MOST_INCLUDES = 1000
+MOST_NESTING = 64
+"""Of definitions, blocks, includes, modifiers, and the right-hand sides of operators."""
+MOST_GATES = 2_000_000
+"""After expansion. Calls of defined gates, and long expressions, count too."""
+MOST_BITS = 100_000
+"""Qubits, and classical bits."""
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+class QasmError(ValueError):
+    """Its message is `file:line:column: cause`."""
+
+
+class Fault(Exception):
+    """An error at a token, before the file is known."""
+
+    def __init__(self, token: Any, cause: str) -> None:
+        super().__init__(cause)
+        self.line, self.column = (
+            getattr(token, "line", None) or 1,
+            getattr(token, "column", None) or 1,
+        )
+
+    def located(self, name: str) -> QasmError:
+        return QasmError(f"{name}:{self.line}:{self.column}: {self}")
+
+
+def shown(text: Any) -> str:
+    """Quote a part of the file, which may be long or hold control characters."""
+    text = str(text)
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def decode(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return data.decode(encoding, "replace")
+    head = data[:200]
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if 4 * max(even, odd) > len(head):  # UTF-16 without a mark
+        return data.decode("utf-16-be" if even > odd else "utf-16-le", "replace")
+    try:
+        return data.decode("utf-8")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def tidy(text: str) -> str:
+    """Drop byte-order marks and DOS's end-of-file mark, and end every line alike."""
+    return re.sub(
+        "\r+\n?",
+        lambda end: "\n" if end[0][-1] == "\n" else "\n" * len(end[0]),
+        text.replace("\ufeff", "").rstrip("\x1a"),
+    )
+
+
+def read_file(path: Path) -> bytes:
+    """Reading stops one byte past the limit."""
+    with path.open("rb") as file:
+        return file.read(MOST_BYTES + 1)
+
+
+def find_include(token: Any, name: str, folder: Path | None) -> Path:
+    if folder is None:
+        raise Fault(
+            token,
+            f"cannot include {shown(name)} in a text; load_qasm reads a file beside a program",
+        )
+    try:
+        path = (folder / name).resolve()
+        is_beside = not os.path.isabs(name) and path.parent == folder.resolve()
+        if is_beside and path.is_file():
+            return path
+    except (OSError, ValueError, RuntimeError):  # a name that no file can have, or a loop of links
+        is_beside = True
+    if is_beside:
+        raise Fault(
+            token, f"cannot include {shown(name)}: there is no such file beside the program"
+        )
+    raise Fault(
+        token, f"cannot include {shown(name)}: only a file beside the program may be included"
+    )

@@ -1,0 +1,71 @@
+"""Matrices and states as rotations and CNOTs, global phase included."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import scipy  # which loads its slow submodules when they are used
+
+from qtorch.devices.program import Angle, Block, Flip, Gate, Phase, Turn
+
+
+def _turn(wire: int, axis: str, angle: float) -> Iterator[Gate]:
+    if angle:
+        yield Block(wire, (Turn(axis, Angle(float(angle))),))
+
+
+def multiplex(
+    axis: str, angles: np.ndarray, controls: Sequence[int], target: int
+) -> Iterator[Gate]:
+    """Turn about Y or Z by angles[k], where k is what the controls hold.
+
+    A CNOT reverses the turns after it, so a Gray code visits every parity of the controls once.
+    """
+    shares = np.array(angles, float).reshape([2] * len(controls))
+    for index in range(len(controls)):
+        low, high = np.moveaxis(shares, index, 0)
+        shares = np.stack([low + high, low - high], index) / 2
+    for step in range(shares.size if shares.any() else 0):
+        yield from _turn(target, axis, shares.flat[step ^ step >> 1])
+        if controls:
+            changed = min(((step + 1) & ~step).bit_length(), len(controls))
+            yield Flip(target, controls[-changed])
+
+
+def _either(first: np.ndarray, second: np.ndarray, wires: Sequence[int]) -> Iterator[Gate]:
+    """Apply `first` to the other wires if wires[0] is 0, and else `second`."""
+    triangle, basis = scipy.linalg.schur(first @ second.conj().T, output="complex")
+    phases = np.angle(triangle.diagonal())
+    yield from unitary(np.exp(0.5j * phases)[:, None] * basis.conj().T @ second, wires[1:])
+    yield from multiplex("Z", -phases, wires[1:], wires[0])
+    yield from unitary(basis, wires[1:])
+
+
+def unitary(matrix: np.ndarray, wires: Sequence[int]) -> Iterator[Gate]:
+    """The quantum Shannon decomposition, which takes about 4**len(wires) CNOTs."""
+    if not wires:
+        yield Phase((), Angle(-2 * float(np.angle(matrix[0, 0]))))
+        return
+    half = len(matrix) // 2
+    after, angles, before = scipy.linalg.cossin(matrix, half, half, separate=True)
+    yield from _either(before[0], before[1], wires)
+    yield from multiplex("Y", 2 * angles, wires[1:], wires[0])
+    yield from _either(after[0], after[1], wires)
+
+
+def state(amplitudes: np.ndarray) -> Iterator[Gate]:
+    """Prepare a state from 0: each wire's weights given those before it, and then all phases."""
+    wires, weights, phases = (
+        range(len(amplitudes).bit_length() - 1),
+        abs(amplitudes) ** 2,
+        np.angle(amplitudes),
+    )
+    for wire in wires:
+        low, high = np.sqrt(weights.reshape(1 << wire, 2, -1).sum(2)).T
+        yield from multiplex("Y", 2 * np.arctan2(high, low), wires[:wire], wire)
+    for wire in reversed(wires):
+        low, high = phases.reshape(-1, 2).T
+        yield from multiplex("Z", high - low, wires[:wire], wire)
+        phases = (low + high) / 2
+    yield Phase((), Angle(-2 * float(phases[0])))

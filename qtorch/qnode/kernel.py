@@ -1,0 +1,96 @@
+"""Gram matrices of the overlaps between a circuit's states."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.measurements import density_matrix, state
+from qtorch.devices import memory
+from qtorch.devices.torch_ops import states
+from qtorch.interface.placement import match_gpu_device
+from qtorch.qnode import binding
+from qtorch.qnode.qnode import QNode
+
+_COPIES = 12
+"""A bound on the states' worth of memory that one sample takes, in a block with a gradient."""
+
+
+def _overlaps(left: Tensor, right: Tensor, is_pure: bool) -> Tensor:
+    products = left.flatten(1) @ states.adjoint(right.flatten(1))
+    return states.real_product(products, products) if is_pure else products.real
+
+
+def fidelity_kernel(circuit: Circuit, wrt: str, a: Any, b: Any = None, /, **values: Any) -> Tensor:
+    """Return |<psi(a[i])|psi(b[j])>|**2, of shape (len(a), len(b)), differentiably.
+
+    `a` and `b` are batches of values for the Parameter `wrt`, and `b` defaults to `a`. It takes one
+    simulation per sample and a matrix product. If the states do not fit in memory, it works in
+    blocks and simulates some again. For a noisy circuit it returns trace(rho(a[i]) rho(b[j])).
+
+    >>> import qtorch as qt
+    >>> fidelity_kernel(Circuit(1).ry(qt.Parameter("x"), 0), "x", torch.tensor([0, torch.pi / 2]))
+    tensor([[1.0000, 0.5000],
+            [0.5000, 1.0000]])
+    """
+    is_pure = not isinstance(circuit, Circuit) or circuit._blueprint().mixed_by is None
+    evaluator = QNode(circuit, state() if is_pure else density_matrix())._evaluator
+    if not isinstance(wrt, str):
+        raise TypeError(f"name the Parameter that takes the samples; got {type(wrt).__name__}")
+    if wrt in values:
+        raise ValueError(f"Parameter {wrt!r} takes the samples, so it cannot have a value too")
+    given = [*binding.gather_values(evaluator.names, {**values, wrt: a}), *evaluator.live]
+    is_square, place = b is None or b is a, evaluator.names.index(wrt)
+    slots = [*evaluator.slots, evaluator.slots[place]]
+    tensors, weak = binding.to_tensors(slots, [*given, a if is_square else b])
+    for index, (slot, tensor) in enumerate(zip(slots, tensors, strict=True)):
+        is_batch = index in (place, len(given))
+        if tensor.ndim != len(slot.shape) + is_batch or tensor.shape[is_batch:] != slot.shape:
+            shape = ", ".join(["samples"] * is_batch + [*map(str, slot.shape)])
+            raise ValueError(
+                f"fidelity_kernel: {slot.label} must have shape ({shape}); "
+                f"got {tuple(tensor.shape)}"
+            )
+    unbatched = [t[:0] if i in (place, len(given)) else t for i, t in enumerate(tensors)]
+    _, dtype, result_dtype = binding.find_extent(slots, unbatched, weak)
+    *others, b = [
+        t.to(dtype.to_complex() if t.is_complex() else dtype) for t in match_gpu_device(tensors)
+    ]
+    a = others[place]
+
+    def simulate(samples: Tensor, *fixed: Tensor) -> Tensor:
+        return evaluator.evaluate([*fixed[:place], samples, *fixed[place + 1 :]])[0]
+
+    def block(left: Tensor, right: Tensor, *fixed: Tensor) -> Tensor:
+        return _overlaps(simulate(left, *fixed), simulate(right, *fixed), is_pure)
+
+    per_sample = _COPIES * 2 * dtype.itemsize << circuit.n_wires * (2 - is_pure)
+    gram = 8 * len(a) * len(b) * dtype.itemsize
+    memory.require(gram, a.device, f"{len(a)} by {len(b)} overlaps", "use fewer samples")
+    fitting = count = len(a) + len(b) * (not is_square)
+    if count * per_sample > memory.ALWAYS_FITS:
+        fitting = max(2, (memory.free_bytes(a.device) - gram) // per_sample)
+    if count <= fitting or not (len(a) and len(b)):
+        left = simulate(a, *others)
+        return _overlaps(left, left if is_square else simulate(b, *others), is_pure).to(
+            result_dtype
+        )
+    # The shorter side is held, in as few parts as fit, while the longer one streams past it.
+    swapped = len(b) < len(a)
+    held, streamed = (b, a) if swapped else (a, b)
+    size, rows = min(len(held), max(1, 3 * fitting // 4)), []
+    recorded = torch.is_grad_enabled() and any(t.requires_grad for t in (b, *others))
+    for part in held.split(size):
+        parts = streamed.split(fitting - size)
+        if recorded:
+            row = [checkpoint(block, part, each, *others, use_reentrant=False) for each in parts]
+        else:
+            left = simulate(part, *others)
+            row = [_overlaps(left, simulate(each, *others), is_pure) for each in parts]
+        rows.append(torch.cat(row, 1))
+    result = torch.cat(rows).to(result_dtype)
+    return result.T.contiguous() if swapped else result

@@ -1,0 +1,147 @@
+"""The fidelity kernel, and the natural-gradient optimiser."""
+
+import copy
+import pickle
+
+import numpy as np
+import pennylane as qml
+import pytest
+import torch
+from sklearn.svm import SVC
+from twin import RandomCircuit, close, derivatives, random
+
+import qtorch as qt
+from qtorch.devices import memory
+from qtorch.qnode.evaluator import Evaluator
+
+CASE = RandomCircuit(3, 10, seed=0)
+
+
+def plain(a, b, w):
+    products = CASE.state(a, w) @ CASE.state(b, w).mH
+    return products.real**2 + products.imag**2
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    rows, evaluate = [], Evaluator.evaluate
+
+    def counting(self, values):
+        rows.append(len(values[self.names.index("x")]))
+        return evaluate(self, values)
+
+    monkeypatch.setattr(Evaluator, "evaluate", counting)
+    return rows
+
+
+def ours(a, b, w):
+    return qt.fidelity_kernel(CASE.circuit(), "x", a, b, w=w)
+
+
+def test_it_takes_one_simulation_per_sample(simulated):
+    a, b, w = leaves = random(5, 2), random(3, 2), random(3)
+    close(derivatives(ours, leaves, 2), derivatives(plain, leaves, 2))
+    close(ours(a, None, w), plain(a, a, w))
+    assert simulated == [5, 3, 5]
+    assert ours(a[:0], b, w).shape == (0, 3)
+    assert ours(a.float(), b.float(), w.tolist()).dtype == torch.float32
+
+
+@pytest.mark.parametrize("sizes", [(9, 2), (7, 8)])
+def test_blocks_when_memory_is_short(simulated, monkeypatch, sizes):
+    monkeypatch.setattr("qtorch.qnode.kernel._COPIES", 1 << 20)
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 11 << 26)
+    leaves = random(sizes[0], 2), random(sizes[1], 2), random(3)
+    with torch.no_grad():
+        close(ours(*leaves), plain(*leaves))
+    assert max(simulated) <= 3
+    assert (sum(simulated) == sum(sizes)) == (min(sizes) == 2)
+    close(derivatives(ours, leaves, 2), derivatives(plain, leaves, 2))
+
+
+def test_it_is_pennylanes_and_feeds_a_support_vector_machine():
+    x = np.random.default_rng(0).uniform(-1, 1, (30, 2))
+    labels, circuit = x.prod(1) > 0, qt.templates.iqp_embedding(qt.Circuit(2), qt.Parameter("x", 2))
+
+    @qml.qnode(qml.device("default.qubit"))
+    def overlap(a, b):
+        qml.IQPEmbedding(a, [0, 1]), qml.adjoint(qml.IQPEmbedding)(b, [0, 1])
+        return qml.probs()
+
+    gram = qt.fidelity_kernel(circuit, "x", x)
+    expected = qml.kernels.kernel_matrix(x[:3], x[:4], lambda a, b: overlap(a, b)[0])
+    np.testing.assert_allclose(gram[:3, :4], expected, atol=1e-12)
+    assert SVC(kernel="precomputed", C=100).fit(gram, labels).score(gram, labels) > 0.9
+
+
+def test_a_noisy_kernel_and_bad_input():
+    circuit, a = qt.Circuit(1).ry(qt.Parameter("x"), 0), random(3)
+    noisy = qt.NoiseModel().add("depolarizing", 0.3).apply(circuit)
+    close(qt.fidelity_kernel(noisy, "x", a), (1 + 0.36 * (a - a[:, None]).cos()) / 2)
+    with pytest.raises(ValueError, match=r"must have shape \(samples\); got \(3, 1\)"):
+        qt.fidelity_kernel(circuit, "x", a, a[:, None])
+    with pytest.raises(ValueError, match="there is no Parameter 'y'"):
+        qt.fidelity_kernel(circuit, "y", a)
+
+
+def ansatz(gate, v, w, x=0.0):
+    gate("RX", x + 0.4, 0), gate("RY", v, 0), gate("RY", w[0], 1), gate("CRX", w[1], 0, 1)
+    gate("RX", 2 * v, 1), gate("RZ", w[0], 0)
+
+
+def ansatz_circuit():
+    circuit = qt.Circuit(2)
+    parameters = qt.Parameter("v"), qt.Parameter("w", 2), qt.Parameter("x")
+    ansatz(lambda name, *given: getattr(circuit, name.lower())(*given), *parameters)
+    return circuit
+
+
+@pytest.mark.parametrize("damping", [0, 0.01])
+def test_natural_gradient_takes_pennylanes_steps(damping):
+    @qml.qnode(qml.device("default.qubit", wires=2))
+    def cost(t):
+        ansatz(lambda name, angle, *wires: getattr(qml, name)(angle, wires), t[0], t[1:])
+        return qml.expval(qml.Z(1) @ qml.X(0))
+
+    theirs, step = qml.numpy.array([0.3, 0.8, 1.3]), qml.QNGOptimizer(0.05, lam=damping).step
+    v, w = (
+        torch.tensor(part.numpy(), requires_grad=True)
+        for part in (theirs[0:1].reshape(()), theirs[1:])
+    )
+    f = qt.QNode(ansatz_circuit(), qt.expval(qt.Z(1) @ qt.X(0)))
+    optimizer = qt.NaturalGradient(ansatz_circuit(), {"w": w, "v": v}, lr=0.05, damping=damping)
+    for _ in range(3):
+        theirs = step(cost, theirs, metric_tensor_fn=qml.adjoint_metric_tensor(cost))
+        optimizer.zero_grad()
+        optimizer.step(lambda: f(v=v, w=w, x=0).backward(), x=0)
+    np.testing.assert_allclose([v.item(), *w.tolist()], theirs, atol=1e-9)
+
+
+def test_natural_gradient_on_a_layer_with_a_batch_a_frozen_weight_and_copies():
+    layer = qt.QuantumLayer(ansatz_circuit(), qt.expval(qt.Z(1)), "x", dtype=torch.float64)
+    layer.v.requires_grad_(False)
+    optimizer, x = qt.NaturalGradient(layer, lr=1.0, damping=0.1), random(4).detach()
+    torch.optim.lr_scheduler.ConstantLR(optimizer, 0.5)
+    optimizer.load_state_dict(optimizer.state_dict())
+    with torch.no_grad():
+        metric = qt.metric_tensor(ansatz_circuit(), "w", w=layer.w, v=layer.v, x=x).mean(0)
+    (gradient,) = torch.autograd.grad(layer(x).sum(), layer.w)
+    expected = layer.w - 0.5 * torch.linalg.solve(metric + 0.1 * torch.eye(2).double(), gradient)
+    pair = layer, optimizer
+    for model, each in (copy.deepcopy(pair), pickle.loads(pickle.dumps(pair)), pair):
+        model(x).sum().backward()
+        each.step(x=x)
+        close(model.w, expected)
+    with pytest.raises(ValueError, match="Parameter 'x' has no value"):
+        optimizer.step()
+    close(layer.w, expected)
+
+
+def test_natural_gradient_refuses_what_has_no_metric():
+    w = random(2)
+    with pytest.raises(ValueError, match="pure state, and this circuit has bit_flip"):
+        qt.NaturalGradient(ansatz_circuit().bit_flip(0.1, 0), {"w": w})
+    with pytest.raises(ValueError, match=r"weight of shape \(\)"):
+        qt.NaturalGradient(ansatz_circuit(), {"v": w})
+    with pytest.raises(TypeError, match="takes a QuantumLayer"):
+        qt.NaturalGradient([w])

@@ -1,0 +1,97 @@
+"""What `to_qasm` writes must give the same state in Qiskit and in qtorch."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from mixed_twin import RandomProcess
+from qiskit import qasm2, qasm3
+from qiskit.quantum_info import Statevector
+from twin import RandomCircuit, close, random
+
+import qtorch as qt
+from qtorch.circuit.gates import GATES
+
+seeds = st.integers(0, 2**31)
+
+
+def in_qiskit(text):
+    return qasm2.loads(text, strict=True) if "OPENQASM 2" in text else qasm3.loads(text)
+
+
+def check(circuit, version, **values):
+    text, expected = qt.to_qasm(circuit, version, **values), qt.QNode(circuit, qt.state())(**values)
+    close(qt.QNode(qt.from_qasm(text), qt.state())(), expected)
+    close(torch.tensor(Statevector(in_qiskit(text)).reverse_qargs().data), expected)
+
+
+def numbers():
+    return {"x": random(2).detach(), "w": random(3).detach()}
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("name", [*GATES, "pauli_rot", "unitary"])
+def test_each_gate(name, version):
+    check(RandomCircuit(4, 2, 3, (name,)).circuit(), version, **numbers())
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@given(
+    n_wires=st.integers(1, 3), bits=st.lists(st.integers(0, 1), min_size=1, max_size=2), seed=seeds
+)
+@settings(max_examples=6)
+def test_start_states_inverses_controls_and_live_tensors(version, n_wires, bits, seed):
+    torch.manual_seed(seed)
+    block = RandomCircuit(n_wires, 3, seed).circuit(**numbers()).inverse().control(bits)
+    start = random(2**block.n_wires, dtype=torch.complex128).detach()
+    start[1] = 0
+    check(qt.Circuit(block.n_wires).prepare(start, True).append(block), version)
+
+
+def test_parameters_without_values_become_inputs():
+    circuit, values = RandomCircuit(3, 12, 1).circuit(), numbers()
+    qt.templates.iqp_embedding(circuit, qt.Parameter("w", 3))
+    text, expected = qt.to_qasm(circuit, x=values["x"]), qt.QNode(circuit, qt.state())(**values)
+    entries = {f"w_{index}": value for index, value in enumerate(values["w"].tolist())}
+    close(qt.QNode(qt.from_qasm(text), qt.state())(**entries), expected)
+    bound = in_qiskit(text).assign_parameters(entries)
+    close(torch.tensor(Statevector(bound).reverse_qargs().data), expected)
+
+
+def test_names_cannot_break_the_program():
+    names = ["q", "q_", "pi", "h", "gate", "sin", "measure", "θ", "w_0", "_", "U", "ℇ", "a·b", "im"]
+    circuit = qt.Circuit(1).rx(qt.Parameter("w", 1)[0], 0)
+    for name in names:
+        circuit.ry(qt.Parameter(name), 0).measure(0, name)
+    text = qt.to_qasm(circuit)
+    assert len(qt.from_qasm(text).parameters) == in_qiskit(text).num_parameters == len(names) + 1
+    text = qt.to_qasm(circuit, w=[1], **dict.fromkeys(names, 1e-7))
+    assert len(qt.from_qasm(text).registers) == len(in_qiskit(text).cregs) == len(names)
+    with pytest.raises(ValueError, match="must be a Python identifier"):
+        circuit.register("c[1]; x q; creg d")
+
+
+@given(seed=seeds)
+@settings(max_examples=8)
+def test_dynamic_circuits(seed):
+    torch.manual_seed(seed)
+    circuit, values = RandomProcess(2, 5, seed, False, True).circuit(), {**numbers(), "p": [0, 0]}
+    text, readouts = qt.to_qasm(circuit, **values), (qt.density_matrix(), qt.probs(register="c"))
+    assert in_qiskit(text).num_clbits == 3
+    loaded = qt.from_qasm(text, measurements=True).register("c", 3)
+    close(qt.QNode(loaded, readouts)(), qt.QNode(circuit, readouts)(**values))
+
+
+def test_bad_input():
+    circuit = qt.Circuit(1).rx(qt.Parameter("t"), 0)
+    for message, attempt in {
+        "has no noise": lambda: qt.to_qasm(qt.Circuit(1).bit_flip(0.1, 0)),
+        "since Parameter 't' has no value": lambda: qt.to_qasm(circuit, 2),
+        "give the version by position": lambda: qt.to_qasm(circuit, version=3),
+        r"has shape \(\); got \(2,\)": lambda: qt.to_qasm(circuit, t=[1, 2]),
+        "must be finite": lambda: qt.to_qasm(circuit, t=torch.nan),
+        "one real number": lambda: qt.to_qasm(qt.Circuit(1).rx(torch.ones(2), 0)),
+        "have norm 2": lambda: qt.to_qasm(qt.Circuit(1).prepare([2, 0])),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            attempt()
