@@ -1,6 +1,6 @@
 """A differentiable quantum-circuit simulator for PyTorch.
 
-The names in `__all__` are the public interface. The submodules are not.
+The names in `__all__` are the public interface. The submodules, but for `templates`, are not.
 """
 
 from qtorch import templates
@@ -33,7 +33,7 @@ from qtorch.qnode.kernel import fidelity_kernel
 from qtorch.qnode.metric import metric_tensor
 from qtorch.qnode.qnode import QNode
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Circuit",

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 import torch
@@ -16,6 +17,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only files that have such tests, so it needs no PennyLane and no Qiskit."""
+    if config.option.markexpr in ("gpu", "multi_gpu") and collection_path.match("test_*.py"):
+        return None if re.search(r"mark\.gpu|ON_GPU_IF_ANY", collection_path.read_text()) else True
 
 
 def pytest_collection_modifyitems(items):

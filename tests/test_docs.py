@@ -9,6 +9,7 @@ import pytest
 from processes import ROOT
 
 import qtorch
+from qtorch.circuit.channels import CHANNELS
 from qtorch.circuit.gates import GATES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,5 +37,10 @@ def test_the_reference_lists_every_gate_and_public_name():
     for gate in GATES.values():
         row = f"| `{gate.name}({', '.join(gate.angles + gate.wires)})` | {gate.summary} |"
         assert row in text
+    for channel in CHANNELS.values():
+        row = f"| `{channel.name}(p, wire)` | {channel.summary} |"
+        assert row in (ROOT / "docs" / "noise.md").read_text()
+    for name in qtorch.templates.__all__:
+        assert f"| `{name}(circuit" in (ROOT / "docs" / "templates.md").read_text()
     for name in qtorch.__all__:
         assert f"qt.{name}" in text

@@ -1,7 +1,9 @@
 """On a real CUDA device. These need neither PennyLane nor a network."""
 
+import mixed_twin
 import pytest
 import torch
+from mixed_twin import RandomProcess
 from torch import func, nn
 from torch.autograd import functional
 from twin import RandomCircuit, close, derivatives, loss, random
@@ -166,3 +168,28 @@ def test_on_a_gpu_that_is_not_the_current_one(route, devices):
     actual = derivatives(lambda x, w: f(x=x, w=w).to("cuda:0"), moved(leaves, devices), 2)
     assert all(tuple(str(g.device) for g in pair) == devices for pair in actual[1:])
     close(actual, derivatives(lambda x, w: case.outputs(x, w)[0], leaves, 2), check_device=False)
+
+
+@pytest.mark.parametrize(("noisy", "dynamic"), [(True, False), (False, True), (True, True)])
+def test_noise_and_mid_circuit_measurement(noisy, dynamic):
+    case, leaves = RandomProcess(3, 8, 0, noisy, dynamic), mixed_twin.leaves(2)
+    on_gpu, expected = moved(leaves, ["cuda"] * 3), mixed_twin.derivatives(case.outputs, leaves, 2)
+    f = mixed_twin.call(qt.QNode(case.circuit(), case.measurements()))
+    close(mixed_twin.derivatives(f, on_gpu, 2), expected, 1e-8, check_device=False)
+    sampled = mixed_twin.call(qt.QNode(case.circuit(), case.measurements(False), shots=10**9))
+    close(sampled(*on_gpu), expected[0][:-2], 2e-3, check_device=False)
+
+
+def test_kernels_entropy_and_natural_gradient():
+    x, w = qt.Parameter("x", 3), qt.Parameter("w", (2, 3, 3))
+    circuit = qt.templates.data_reuploading(qt.templates.iqp_embedding(qt.Circuit(3), x), x, w)
+
+    def results(device):
+        torch.manual_seed(0)
+        layer = qt.QuantumLayer(circuit, qt.entropy(0), "x").to(device, torch.float64)
+        batch = random(4, 3).detach().to(device)
+        layer(batch).sum().backward()
+        qt.NaturalGradient(layer, damping=0.01).step(x=batch)
+        return qt.fidelity_kernel(circuit, "x", batch, w=layer.w)
+
+    close(results("cuda"), results("cpu").cuda())

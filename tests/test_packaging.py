@@ -12,7 +12,8 @@ from processes import ROOT, finish, start
 TRAIN = """
     import os, sys, torch, qtorch as qt
 
-    assert not {"numba", "pennylane", "triton", "torch._dynamo"} & set(sys.modules)
+    slow = {"lark", "matplotlib", "numba", "pennylane", "triton", "torch._dynamo"}
+    assert not slow & set(sys.modules)
     assert qt.__file__.startswith(os.getcwd())
     layer = qt.QuantumLayer(qt.Circuit(1).ry(qt.Parameter("w"), 0), qt.expval(qt.Z(0)), init=1.0)
     for _ in range(30):
@@ -61,6 +62,16 @@ def test_a_read_only_install_compiles_once_for_processes_that_start_together(ins
     output, errors = finish(start(TRAIN, installed, **options))
     assert output == "-1.0000\n"
     assert "set NUMBA_CACHE_DIR" in errors
+
+
+def test_the_gpu_tests_need_no_pennylane():
+    code = """
+        import sys, pytest
+
+        sys.modules.update(pennylane=None, qiskit=None)
+        sys.exit(pytest.main(["--collect-only", "-q", "-m", "gpu", "-p", "no:cacheprovider"]))
+    """
+    assert "test_parallel.py::test_a_gradient_penalty" in finish(start(code))[0]
 
 
 LAYERS = [

@@ -2,6 +2,7 @@
 
 import functools
 
+import pennylane as qml
 import pytest
 import torch
 from twin import RandomCircuit, close, loss, random
@@ -9,25 +10,11 @@ from twin import RandomCircuit, close, loss, random
 import qtorch as qt
 from qtorch.circuit.gates import GATES
 
-NAMES = {
-    "h": "Hadamard", "x": "PauliX", "y": "PauliY", "z": "PauliZ", "s": "S", "t": "T", "sx": "SX",
-    "rx": "RX", "ry": "RY", "rz": "RZ", "p": "PhaseShift", "u": "U3", "rot": "Rot",
-    "cx": "CNOT", "cy": "CY", "cz": "CZ", "ch": "CH", "swap": "SWAP", "iswap": "ISWAP",
-    "crx": "CRX", "cry": "CRY", "crz": "CRZ", "cp": "ControlledPhaseShift",
-    "rxx": "IsingXX", "ryy": "IsingYY", "rzz": "IsingZZ", "ccx": "Toffoli", "cswap": "CSWAP",
-    "single_excitation": "SingleExcitation", "double_excitation": "DoubleExcitation",
-    "pauli_rot": "PauliRot", "unitary": "QubitUnitary",
-}  # fmt: skip
+NAMES = {name: gate.pennylane for name, gate in GATES.items()}
+NAMES |= {"pauli_rot": "PauliRot", "unitary": "QubitUnitary"}
 
 
-@pytest.fixture(scope="module")
-def qml():
-    import pennylane  # here, so that the GPU tests can be collected without it
-
-    return pennylane
-
-
-def judge(qml, case):
+def judge(case):
     def hamiltonian(terms):
         words = [
             functools.reduce(qml.prod, [getattr(qml, p)(wire) for wire, p in letters.items()])
@@ -71,7 +58,7 @@ def value_gradient_hessian(function, x, w):
     [(1, 1), (2, 9), (3, 17), (4, 4), (5, 8), (6, 2), (7, 1), (8, 7), (9, 3), (10, 6), (11, 1),
      (12, 2), (13, 1), (14, 3), (15, 1), (16, 2), (17, 1)],
 )  # fmt: skip
-def test_random_circuits(qml, n_wires, rows):
+def test_random_circuits(n_wires, rows):
     case = RandomCircuit(n_wires, 0, seed=n_wires)
     for index, name in enumerate(torch.randperm(len(case.names)).tolist()):  # each gate that fits
         name = case.names[name]
@@ -79,18 +66,18 @@ def test_random_circuits(qml, n_wires, rows):
             case.gates.append(RandomCircuit(n_wires, 1, 100 * n_wires + index, (name,)).gates[-1])
     means, _, probs, state = case.measurements()
     x, w = random(rows, 2), random(3)
-    expected = value_gradient_hessian(judge(qml, case), x, w)
+    expected = value_gradient_hessian(judge(case), x, w)
     for simulator in ("simd", "torch") if n_wires <= 12 else ("simd",):
         f = qt.QNode(case.circuit(), (means, probs, state), simulator)
         close(value_gradient_hessian(lambda x, w, f=f: f(x=x, w=w), x, w), expected, 1e-9)
 
 
-def test_metric_tensor(qml):
+def test_metric_tensor():
     case = RandomCircuit(3, 25, seed=0)
     x, w = random(1, 2).detach(), random(3).detach()
-    state = judge(qml, case)(x, w)[2][0]
+    state = judge(case)(x, w)[2][0]
     jacobian = torch.autograd.functional.jacobian(
-        lambda w: torch.view_as_real(judge(qml, case)(x, w)[2][0]), w
+        lambda w: torch.view_as_real(judge(case)(x, w)[2][0]), w
     )
     jacobian = torch.complex(*jacobian.unbind(1))
     along = jacobian.mH @ state

@@ -11,7 +11,8 @@ from qtorch.circuit.measurements import Measurement
 from qtorch.compiler.compile import compile_circuit
 from qtorch.compiler.translate import Compiled
 from qtorch.qnode import method
-from qtorch.qnode.outputs import Hold, Output, Setting, plan_output
+from qtorch.qnode.outputs import plan_output
+from qtorch.qnode.setting import Hold, Output, Setting
 
 _SMALL_TREE, _LARGEST_DENSITY = 16, 15
 """In wires: a tree that is always cheap, and a density matrix that may still fit."""
