@@ -110,7 +110,7 @@ class NaturalGradient(torch.optim.Optimizer):
             )
             spectrum, basis = torch.linalg.eigh(metric)
             damped = spectrum.clamp(min=0) + group["damping"]
-            inverse = torch.where((spectrum > cutoff) | (group["damping"] > 0), 1 / damped, 0)
+            inverse = torch.where(damped > cutoff, 1 / damped, 0)
             parts = (basis @ (inverse * (gradient @ basis))).split(
                 [w.numel() for w in trained.values()]
             )

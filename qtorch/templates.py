@@ -47,11 +47,23 @@ def _blank(circuit: Circuit, wires: Wires, owner: str) -> tuple[Circuit, tuple[i
     return Circuit(len(wires)), wires
 
 
+def _holds_expression(values: Any) -> bool:
+    return isinstance(values, (list, tuple)) and any(
+        isinstance(value, Expression) or _holds_expression(value) for value in values
+    )
+
+
+def _as_lists(values: Any) -> Any:
+    if isinstance(values, (list, tuple)) or len(getattr(values, "shape", ())):
+        return [_as_lists(value) for value in values]
+    return Symbol.of(values)
+
+
 def _array(values: Any, shape: Sequence[int | str], what: str) -> Any:
     """Return something to index with [..., i], that ends in `shape`. A name matches any size."""
     array: Any
-    if isinstance(values, (list, tuple)) and any(isinstance(v, Expression) for v in values):
-        array = np.array([Symbol.of(value) for value in values], object)
+    if _holds_expression(values):
+        array = np.array(_as_lists(values), object)
     elif isinstance(values, (Entries, Tensor)):
         array = values
     else:
@@ -72,14 +84,14 @@ def _at(array: Any, *index: int) -> Any:
     return array[(...,) * isinstance(array, Tensor) + index]
 
 
-def _times(a: Any, b: Any) -> Any:
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        if isinstance(a, Expression) or isinstance(b, Expression):
-            raise TypeError(
-                "a Parameter cannot be multiplied by a tensor; make both one or the other"
-            )
-        return a * b
-    return Symbol.of(a) * b if isinstance(a, Expression) or isinstance(b, Expression) else a * b
+def _symbol(block: Circuit, value: Any, what: str) -> Symbol:
+    """Arithmetic on the result reads a tensor at each call, and so follows its updates."""
+    if isinstance(value, Expression) or (not isinstance(value, Tensor) and np.ndim(value) == 0):
+        return Symbol.of(value)
+    if (tensor := as_tensor(value, what)).is_complex():
+        raise TypeError(f"{what} must be real; got {tensor.dtype}")
+    is_weak = isinstance(value, Sequence) or not tensor.is_floating_point()
+    return Symbol.of_tensor(block._hold(tensor, is_weak))
 
 
 def _rotation(block: Circuit, axis: str, owner: str) -> Any:
@@ -138,11 +150,10 @@ def basis_embedding(circuit: Circuit, bits: Any, wires: Wires = None) -> Circuit
     known = torch_private.peek(bits, torch.float64) if isinstance(bits, Tensor) else bits
     if isinstance(known, np.ndarray) and known.dtype != object and not np.isin(known, (0, 1)).all():
         raise ValueError("basis_embedding: each bit must be 0 or 1")
-    if isinstance(bits, Tensor) and not bits.is_floating_point():
-        bits = bits.double()  # pi in float32 would leave a trace of the other state
     for wire in range(len(wires)):
         if not isinstance(bit := _at(bits, wire), float):
-            block.rx(math.pi * bit, wire).pauli_rot(-math.pi * bit, "I", wire)
+            angle = math.pi * _symbol(block, bit, "basis_embedding: the bits")
+            block.rx(angle, wire).pauli_rot(-angle, "I", wire)
         elif bit:
             block.x(wire)
     return circuit.append(block, wires)
@@ -166,11 +177,12 @@ def iqp_embedding(
         raise ValueError(f"iqp_embedding: each pair must be two of the wires {wires}; got {pairs}")
     listed = combinations(wires, 2) if pairs is None else chosen
     places = [(wires.index(first), wires.index(second)) for first, second in listed]
+    x = [_symbol(block, _at(x, wire), "iqp_embedding: x") for wire in range(len(wires))]
     for _ in range(_positive(repeats, "iqp_embedding: repeats")):
         for wire in range(len(wires)):
-            block.h(wire).rz(_at(x, wire), wire)
+            block.h(wire).rz(x[wire], wire)
         for i, j in places:
-            block.rzz(_times(_at(x, i), _at(x, j)), i, j)
+            block.rzz(x[i] * x[j], i, j)
     return circuit.append(block, wires)
 
 
@@ -242,16 +254,21 @@ def qft(circuit: Circuit, wires: Wires = None) -> Circuit:
     return circuit.append(block, wires)
 
 
-def _pauli_terms(hamiltonian: Observable, owner: str) -> list[tuple[Any, str, list[int]]]:
+def _pauli_terms(
+    block: Circuit, hamiltonian: Observable, owner: str
+) -> list[tuple[Any, str, list[int]]]:
     if not isinstance(hamiltonian, Observable):
         raise TypeError(f"{owner}: expected a sum of Paulis; got {type(hamiltonian).__name__}")
     terms = []
     for weight, word, coefficients, matrices in hamiltonian._terms:
         if any(isinstance(matrix, Tensor) for matrix, _ in matrices):
             raise ValueError(f"{owner}: a Hermitian's matrix must be constant; detach it")
+        factors = [_symbol(block, tensor, f"{owner}: a coefficient") for tensor in coefficients]
         for term in paulis.expand([paulis.Term(weight, word, (), matrices)]):  # type: ignore[arg-type]
             wires, letters = zip(*term.word or ((0, "I"),), strict=True)
-            terms.append((math.prod(coefficients, start=term.weight), "".join(letters), [*wires]))
+            terms.append(
+                (math.prod(factors, start=Symbol.of(term.weight)), "".join(letters), [*wires])
+            )
     return terms
 
 
@@ -275,12 +292,13 @@ def trotter(
     Terms act in the order in which they were added. `time` is anything that an angle can be.
     """
     block, _ = _blank(circuit, None, "trotter")
-    terms, steps = _pauli_terms(hamiltonian, "trotter"), _positive(steps, "trotter: steps")
+    terms, steps = _pauli_terms(block, hamiltonian, "trotter"), _positive(steps, "trotter: steps")
     if (order := _positive(order, "trotter: the order")) > 1 and (order % 2 or order > 10):
         raise ValueError(f"trotter: the order must be 1, 2, 4, 6, 8 or 10; got {order}")
+    time = _symbol(block, time, "trotter: the time")
     for index, share in _suzuki(len(terms), order, 1 / steps) * steps:
         weight, word, wires = terms[index]
-        block.pauli_rot(_times(time, 2 * share * weight), word, wires)
+        block.pauli_rot(2 * share * weight * time, word, wires)
     return circuit.append(block)
 
 

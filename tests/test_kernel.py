@@ -137,6 +137,16 @@ def test_natural_gradient_on_a_layer_with_a_batch_a_frozen_weight_and_copies():
     close(layer.w, expected)
 
 
+def test_tiny_damping_does_not_magnify_the_rounding_of_float32():
+    circuit = qt.templates.strongly_entangling_layers(qt.Circuit(3), qt.Parameter("w", (4, 3, 3)))
+    start, ends = 6 * torch.rand(4, 3, 3), []
+    for dtype in (torch.float32, torch.float64):
+        layer = qt.QuantumLayer(circuit, qt.expval(qt.Z(0)), init=start, dtype=dtype)
+        qt.NaturalGradient(layer, lr=0.1, damping=1e-10).step(lambda f=layer: f().backward())
+        ends.append(layer.w.float())
+    close(*ends, 1e-4)
+
+
 def test_natural_gradient_refuses_what_has_no_metric():
     w = random(2)
     with pytest.raises(ValueError, match="pure state, and this circuit has bit_flip"):

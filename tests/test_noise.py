@@ -105,6 +105,24 @@ def test_damping_at_its_ends():
     f = qt.QNode(qt.Circuit(1).ry(T, 0).amplitude_damping(P, 0), qt.expval([qt.X(0), qt.Z(0)]))
     close(f.jacobian("p", t=t, p=p), torch.stack([-t.sin() / 2, 1 - t.cos()]))
     close(f.jacobian("t", t=t, p=1.0), torch.zeros(2, dtype=torch.float64))
+    by_p = f.jacobian("p", t=t, p=1.0)
+    assert by_p[0] < -1e8 and by_p[1].item() == pytest.approx(1 - t.cos().item())
+    twice = qt.QNode(qt.Circuit(1).h(0).phase_damping(P, 0).phase_damping(P, 0), qt.expval(qt.X(0)))
+    assert twice.jacobian("p", p=1.0).item() == pytest.approx(-1)
+
+
+def test_kraus_operators_that_training_has_moved_are_refused():
+    matrices = torch.nn.Parameter(torch.stack([0.8 * torch.eye(2), 0.6 * torch.eye(2).flip(0)]))
+    layer = qt.QuantumLayer(qt.Circuit(1).kraus(matrices, 0), qt.probs())
+    matrices.data += 0.1 * torch.autograd.grad(layer()[0], matrices)[0]
+    with pytest.raises(ValueError, match="do not preserve the trace"):
+        layer()
+
+
+def test_the_noise_model_knows_inverted_and_controlled_gates():
+    model = qt.NoiseModel().add("bit_flip", 0.1, after=["sdg", "cx"])
+    for circuit in (qt.Circuit(1).s(0).inverse(), qt.Circuit(1).x(0).control()):
+        assert qt.QNode(model.apply(circuit), Z0)().item() == pytest.approx(0.8)
 
 
 def test_a_start_state_live_matrices_and_wide_observables():

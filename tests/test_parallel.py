@@ -196,6 +196,16 @@ def test_inputs_by_name_arrays_no_inputs_and_counts(devices):
     assert qt.DataParallel(counter, devices)(angles) == [{"0": 9}, {"1": 9}] * 2
 
 
+def test_seeded_shots_repeat_and_differ_between_replicas(devices):
+    coin = qt.QuantumLayer(qt.Circuit(1).rx(qt.Parameter("t"), 0), qt.sample(), "t", shots=50)
+    model, results = qt.DataParallel(coin, devices), []
+    for _ in range(30):
+        torch.manual_seed(0)
+        results.append(model(torch.full((len(devices),), 1.5)))
+    assert all(torch.equal(result, results[0]) for result in results)
+    assert not torch.equal(*results[0][:2])
+
+
 def _dual(f, x):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(f(forward_ad.make_dual(x, x.cos()))).tangent

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +86,7 @@ OPERATIONS = {
     "batched unitary": lambda t: qml.QubitUnitary(qml.RX.compute_matrix(t), 1),
     "diagonal": lambda t: qml.DiagonalQubitUnitary((1j * t[:2]).exp(), 2),
     "exponential": lambda t: qml.evolve(qml.X(0) @ qml.Y(1) + qml.Z(0), t[0]),
+    "one word": lambda t: qml.ctrl(qml.adjoint(qml.evolve(t[1] * qml.X(0) @ qml.Y(1), t[0])), 2),
     "power": lambda t: (qml.pow(qml.RX(t[0], 0), 3), qml.pow(qml.SWAP([0, 1]), 0.5)),
     "measurement": lambda t: qml.cond(qml.measure(0, reset=True), qml.RY)(t[0], 1),
 }
@@ -130,6 +130,16 @@ def test_measurements_with_and_without_noise(name, judge):
     close(ours(*leaves), theirs(*leaves), check_dtype=False)
     # By differences, since PennyLane drops the gradient by a Hermitian's matrix in a product.
     assert torch.autograd.gradcheck(ours, leaves, atol=1e-8, rtol=1e-7)
+
+
+def test_an_evolution_is_differentiated_by_a_coefficient_of_zero():
+    def function(c):
+        qml.evolve(c[0] * qml.X(0) + c[1] * qml.Z(0), 0.7), qml.evolve(c[0] * qml.X(0), 0.2)
+        return qml.expval(qml.Y(0))
+
+    leaves = [torch.tensor([0, 0.5], dtype=torch.float64, requires_grad=True)]
+    assert torch.autograd.gradcheck(both(function)[0], leaves, atol=1e-8, rtol=1e-7)
+    close(*[derivatives(f, leaves, 2) for f in both(function)], 1e-8)
 
 
 def test_a_sparse_observable_has_derivatives():
@@ -197,23 +207,40 @@ def test_shots_and_shot_vectors_on_a_batch(noisy):
     close(torch.autograd.grad(qml.set_shots(node(), 10**5)(x)[0], x)[0], -x.sin(), 0.02)
 
 
-def test_device_jacobians_and_their_products():
-    tape = qml.tape.QuantumScript(
-        [qml.RX(0.3, 0), qml.Rot(0.1, 0.5, 0.7, 1), qml.CNOT([0, 1])],
-        [qml.expval(qml.Z(1)), qml.probs([1, 0])],
-        trainable_params=[0, 2],
-    )
-    device = qml.device("qtorch.qubit")
-    tapes, finish = qml.gradients.param_shift(tape)
-    expected, weights = finish(qml.device("default.qubit").execute(tapes)), np.arange(4.0)
-    for actual, theirs in zip(device.compute_derivatives(tape), expected, strict=True):
-        np.testing.assert_allclose(actual, theirs, atol=1e-12)
-    product = 2 * np.array(expected[0]) + np.array(expected[1]) @ weights
-    np.testing.assert_allclose(device.compute_vjp(tape, (2.0, weights)), product)
-    for order, method in ((1, "adjoint"), (2, qml.gradients.param_shift)):
-        config = qml.devices.ExecutionConfig(gradient_method="best", derivative_order=order)
-        config = device.setup_execution_config(replace(config, interface="jax"))
-        assert config.gradient_method == method
+def _layered(x):
+    qml.AmplitudeEmbedding(qml.math.cos(x[:, :2] + 1j), 0, normalize=True)
+    qml.AngleEmbedding(qml.math.tanh(x), range(3)), qml.evolve(x[0, 0] * qml.Y(1), 0.7)
+    return qml.expval(qml.Z(0) @ qml.X(1)), qml.probs([2, 0]), qml.state()
+
+
+@pytest.mark.parametrize("options", METHODS[::3], ids=str)
+def test_jax_gets_every_order(options):
+    import jax
+
+    with jax.enable_x64():
+        f, plain = qml.QNode(rx, qml.device("qtorch.qubit"), **options), jax.numpy.cos
+        second = jax.hessian if not options else lambda f: jax.grad(jax.grad(f))
+        assert second(f)(0.3) == pytest.approx(-0.6491, abs=1e-4)
+        third = [jax.grad(second(g))(0.3) for g in (f, lambda x: plain(jax.numpy.tanh(x)))]
+        np.testing.assert_allclose(*third, atol=1e-10)
+        ours, theirs = both(_layered)
+        x = jax.numpy.arange(6.0).reshape(2, 3) / 5
+
+        def total(node):
+            return lambda x: sum((part**2 + part).real.sum() for part in node(x))
+
+        actual = jax.jit(jax.vmap(jax.grad(total(ours.update(**options)))))(x[None])[0]
+        np.testing.assert_allclose(actual, jax.jit(jax.grad(total(theirs)))(x), atol=1e-10)
+
+
+@pytest.mark.parametrize("shots", [None, 3])
+@pytest.mark.parametrize("wires", [range(3), "abc"])
+def test_wires_that_a_decomposition_leaves_idle_keep_their_places(wires, shots):
+    def function():
+        qml.BasisState(np.array([0, 1, 0]), list(wires)), qml.Permute([5, 4], [5, 4])
+        return qml.probs()
+
+    np.testing.assert_allclose(*[qml.set_shots(f, shots)() for f in both(function)])
 
 
 def test_bad_input():

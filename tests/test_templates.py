@@ -147,6 +147,28 @@ def test_the_trotter_error_falls_with_its_order(order):
     assert (coarse / fine).item() == pytest.approx(2**order, rel=0.05)
 
 
+def test_tensors_stay_live_and_keep_their_precision():
+    x, c = random(2, 2, dtype=torch.float32), random(dtype=torch.float32)
+
+    def node():
+        circuit = templates.basis_embedding(qt.Circuit(2).ry(c, 0), np.array([1, 0]))
+        templates.qaoa(templates.iqp_embedding(circuit, x), c * qt.Y(0) @ qt.Z(1), x[0], [0.1, 0.2])
+        t = qt.Parameter("t", 2)
+        templates.basic_entangling_layers(
+            templates.trotter(circuit, qt.X(1), [1, 2]), [t, [t[1], 1]]
+        )
+        return qt.QNode(templates.trotter(circuit, c * qt.X(0), t[0]), qt.probs())
+
+    f = node()
+    for _ in range(2):
+        results = [derivatives(lambda *_, g=g: g(t=[1, 2]), (x, c), 1) for g in (f, node())]
+        close(*results, 1e-6)
+        assert results[0][0].dtype == torch.float32
+        with torch.no_grad():
+            x += 0.5
+            c += 0.5
+
+
 def test_basis_embedding():
     expected = torch.eye(16, dtype=torch.complex128)[0b1010]
     for bits in (6, [1, 1, 0], np.array([[1, 1, 0]]), torch.tensor([True, True, False])):
@@ -195,7 +217,17 @@ def _arithmetic(x, w):
     return qml.expval(qml.Z(0))
 
 
+def _in_place(w):
+    w = w * 1
+    w[1:] += 1
+    part = w[:2]
+    part *= 2
+    w[3] = 0.5
+    qml.AngleEmbedding(w, ALL)
+
+
 CONVERTED = {
+    "in place": ([(4,)], _in_place),
     "arithmetic": ([(2,), (2, 2)], lambda x, w: qml.QueuingManager.remove(_arithmetic(x, w))),
     "two-design": ([(4,), (2, 3, 2)], lambda v, w: qml.SimplifiedTwoDesign(v, w, ALL)),
     "qaoa embedding": ([(3,), (2, 8)], lambda x, w: qml.QAOAEmbedding(x, w, ALL)),
@@ -244,6 +276,8 @@ def test_from_pennylane_refuses_what_needs_a_value():
         lambda x: qml.RX(float(x[0]), 0),
         lambda x: qml.RX(torch.relu(x[0]), 0),
         lambda x: qml.RX(np.max(x), 0),
+        lambda x: qml.RX(x[0] / np.linalg.norm(x), 0),
+        lambda x: qml.RX(torch.add(x[0], x[1], alpha=3), 0),
     ):
         with pytest.raises(TypeError, match="a Parameter"):
             qt.from_pennylane(function, x)

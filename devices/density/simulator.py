@@ -35,8 +35,11 @@ _WORKING_COPIES = 4
 def _features(kind: str, t: Tensor) -> Tensor:
     if kind == "turn":
         features = [(t / 2).cos(), (t / 2).sin(), t.cos(), t.sin()]
+    elif kind == "root":
+        # A hair short of 1, or the root's infinite slope would make NaN of finite derivatives.
+        features = [t, (1 - t + (t == 1).to(t.dtype) * torch.finfo(t.dtype).eps ** 1.25).sqrt()]
     else:
-        features = [t, (1 - t).sqrt()] if kind == "root" else [t]
+        features = [t]
     return torch.stack([torch.ones_like(t), *features], -1)
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from qtorch.circuit.channels import COLLAPSES, NOISE
 
 Formula = tuple[Any, ...]
-"""A function's name, followed by its one or two operands, which are Affines of Parameters."""
+"""A function's name, followed by its one or two operands, which are Affines."""
 
 Key = str | int | Formula
 """A Parameter's name, the position of a live tensor in the circuit's list of them, or a Formula."""
@@ -17,6 +18,15 @@ Affine = tuple[float, tuple[tuple[Key, int, float], ...]]
 
 Clause = tuple[str, int | None, int, bool]
 """A register, one of its bits or None for all, a value, and whether they must equal it or not."""
+
+
+def keys_in(angles: Iterable[Affine]) -> Iterator[Key]:
+    """Yield the keys of the angles' terms, and the Parameters and tensors inside any Formulas."""
+    for _, terms in angles:
+        for key, _, _ in terms:
+            yield key
+            if isinstance(key, tuple):
+                yield from (inner for inner in keys_in(key[1:]) if not isinstance(inner, tuple))
 
 
 class Instruction(NamedTuple):

@@ -104,17 +104,20 @@ def as_kraus(value: Any, n_wires: int) -> np.ndarray | Tensor:
             f"kraus: operators on {n_wires} wire{'s' * (n_wires > 1)} must have shape "
             f"(count, {size}, {size}); got {tuple(matrices.shape)}"
         )
-    array = _numbers(value)
+    require_trace_preserved(array := _numbers(value), MATRIX_TOLERANCE)
+    if isinstance(value, Tensor) and not torch_private.is_constant(matrices):
+        return matrices
+    return np.array(array)
+
+
+def require_trace_preserved(array: np.ndarray | None, tolerance: float) -> None:
     if array is not None and array.ndim == 3:
         total = np.einsum("kji,kjl->il", array.conj(), array)
-        if not (error := np.abs(total - np.eye(len(total))).max()) <= MATRIX_TOLERANCE:
+        if not (error := np.abs(total - np.eye(len(total))).max()) <= tolerance:
             raise ValueError(
                 "kraus: the operators do not preserve the trace: sum(K^H K) - I has an entry of "
                 f"size {error:.2g}"
             )
-    if isinstance(value, Tensor) and not torch_private.is_constant(matrices):
-        return matrices
-    return np.array(array)
 
 
 def as_matrix(value: Any, n_wires: int, owner: str, rule: str) -> np.ndarray | Tensor:

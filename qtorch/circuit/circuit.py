@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from qtorch.circuit import storage, transforms
-from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Instruction, Key, Start
+from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Instruction, Key, Start, keys_in
 from qtorch.circuit.channels import CHANNELS, NOISE, Channel, check_probability
 from qtorch.circuit.checks import as_integer, as_kraus, as_matrix, as_number, as_tensor, as_wires
 from qtorch.circuit.gates import GATES, Gate
@@ -243,7 +243,10 @@ class Circuit:
             )
         index, size = as_integer(index, f"{owner}: a bit's index"), self._registers[register]
         if not 0 <= index < size:
-            raise ValueError(f"{owner}: bit {index} is outside {register!r}'s bits 0..{size - 1}")
+            raise ValueError(
+                f"{owner}: bit {index} is outside {register!r}'s bits 0..{size - 1}; "
+                "register(name, size) sets their number, before the first use"
+            )
         return int(index)
 
     def _check_registers(self, sizes: Mapping[str, int]) -> None:
@@ -340,7 +343,7 @@ class Circuit:
         keys: set[Key] = set()
         if any(tensor.ndim for tensor in self._tensors):
             angles = (angle for instruction in self._instructions for angle in instruction.angles)
-            keys = {key for _, terms in angles for key, _, _ in terms}
+            keys = set(keys_in(angles))
         batched = frozenset(k for k in keys if isinstance(k, int) and self._tensors[k].ndim)
         shapes, instructions = tuple(self._shapes.items()), tuple(self._instructions)
         registers = tuple(self._registers.items())

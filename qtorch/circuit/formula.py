@@ -9,7 +9,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from qtorch.circuit.checks import as_number
 from qtorch.circuit.parameter import Expression
@@ -47,6 +47,17 @@ class _Derived:
         self._leaves = [leaf for source in inner for leaf in source._leaves]
 
 
+class _Held(NamedTuple):
+    """A circuit's live tensor, which stands in an expression's terms in the same way."""
+
+    name: int
+    shape: tuple[()] = ()
+
+    @property
+    def _leaves(self) -> list[Any]:
+        return []
+
+
 class Symbol(Expression):
     """An expression that takes any arithmetic."""
 
@@ -58,6 +69,12 @@ class Symbol(Expression):
         if number is None:
             raise TypeError(f"cannot combine a Parameter with {type(value).__name__} in an angle")
         return Symbol(number, ())
+
+    @staticmethod
+    def of_tensor(key: int) -> Symbol:
+        """It means something only in the circuit that holds the tensor under this key."""
+        held: Any = _Held(key)
+        return Symbol(0.0, ((held, 0, 1.0),))
 
     def __add__(self, other: Any) -> Symbol:
         other = Symbol.of(other)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from qtorch.circuit import storage
+from qtorch.circuit.blueprint import Instruction
 from qtorch.circuit.channels import CHANNELS, COLLAPSES
 from qtorch.circuit.checks import as_wires
 from qtorch.circuit.circuit import Circuit
@@ -14,6 +15,16 @@ from qtorch.circuit.gates import GATES
 from qtorch.circuit.transforms import changes_condition, moved
 
 _GATE_NAMES = (*GATES, "pauli_rot", "unitary")
+
+
+def _effective_name(gate: Instruction) -> str:
+    """An inverted s is an sdg, and a controlled x is a cx."""
+    name = gate.name
+    if gate.inverse:
+        opposite = name.removesuffix("dg") if name.endswith("dg") else f"{name}dg"
+        name = opposite if opposite in GATES else name
+    controlled = "c" * len(gate.controls) + name
+    return controlled if controlled in GATES else name
 
 
 class NoiseModel:
@@ -76,7 +87,7 @@ class NoiseModel:
             if gate.name == "pauli_rot" and not str(gate.detail).strip("I"):
                 touched = touched[: len(gate.controls)]  # a global phase
             for (rule, names, wires), first in zip(self._rules, firsts, strict=True):
-                if gate.name in names:
+                if _effective_name(gate) in names:
                     added = [
                         moved(rule._instructions[0], (wire,), first)
                         for wire in touched

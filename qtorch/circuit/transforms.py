@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from qtorch.circuit.blueprint import Clause, Instruction, Key
+from qtorch.circuit.blueprint import Affine, Clause, Instruction, Key
 from qtorch.circuit.channels import COLLAPSES, NOISE
 from qtorch.circuit.gates import SELF_INVERSE
 
@@ -13,14 +13,16 @@ def moved(instruction: Instruction, wires: Sequence[int], first_tensor: int) -> 
     """Send wire i to wires[i], and live tensor k to first_tensor + k."""
 
     def renumbered(key: Key) -> Key:
+        if isinstance(key, tuple):
+            return key[0], *map(shifted, key[1:])
         return key + first_tensor if isinstance(key, int) else key
+
+    def shifted(angle: Affine) -> Affine:
+        return angle[0], tuple((renumbered(key), entry, weight) for key, entry, weight in angle[1])
 
     angles, detail = instruction.angles, instruction.detail
     if first_tensor:
-        angles = tuple(
-            (offset, tuple((renumbered(key), entry, weight) for key, entry, weight in terms))
-            for offset, terms in angles
-        )
+        angles = tuple(map(shifted, angles))
     return instruction._replace(
         angles=angles,
         wires=tuple(wires[wire] for wire in instruction.wires),

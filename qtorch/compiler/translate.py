@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Instruction, Key
+from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Instruction, Key, keys_in
 from qtorch.circuit.channels import CHANNELS, NOISE
 from qtorch.circuit.gates import GATES, pauli_rot_gate
 from qtorch.compiler.lower import lower
@@ -53,16 +53,8 @@ class Compiled(NamedTuple):
     """The probabilities that depend on the sources, and a channel that has each."""
 
 
-def _keys(angles: Iterable[Affine]) -> Iterator[Key]:
-    for _, terms in angles:
-        for key, _, _ in terms:
-            yield key
-            if isinstance(key, tuple):
-                yield from (inner for inner in _keys(key[1:]) if isinstance(inner, str))
-
-
 def _find_sources(blueprint: Blueprint) -> list[Source]:
-    used = dict.fromkeys(_keys(angle for each in blueprint.instructions for angle in each.angles))
+    used = dict.fromkeys(keys_in(angle for each in blueprint.instructions for angle in each.angles))
     start = blueprint.start
     sources = [
         Source("parameter", (name,), math.prod(shape))
@@ -79,6 +71,16 @@ def _find_sources(blueprint: Blueprint) -> list[Source]:
     if start is not None:
         sources.append(Source("start", (start.key,), 2 << blueprint.n_wires))
     return sources + [Source("matrix", (key,), size) for key, size in blueprint.matrix_sizes]
+
+
+def places_in(sources: Sequence[Source]) -> dict[Key, tuple[int, int]]:
+    """Return the input that holds each key, and where in it the key's numbers begin."""
+    return {
+        key: (index, offset)
+        for index, source in enumerate(sources)
+        if source.kind != "start"
+        for offset, key in enumerate(source.keys)
+    }
 
 
 def _cases(condition: Sequence[Clause], registers: Mapping[str, range]) -> tuple[ir.Controls, ...]:
@@ -119,12 +121,7 @@ class _Translation:
     def __init__(self, blueprint: Blueprint, shift: bool) -> None:
         self._shift, self._registers = shift, blueprint.register_wires()
         self.sources = _find_sources(blueprint)
-        self._places = {
-            key: (index, offset)
-            for index, source in enumerate(self.sources)
-            if source.kind != "start"
-            for offset, key in enumerate(source.keys)
-        }
+        self._places = places_in(self.sources)
         self.exposed: dict[object, tuple[int, list[Angle], list[bool | None]]] = {}
         """Grouped by what they depend on, so that no shift is spent where no gradient is needed."""
         self.strengths: dict[Angle, str] = {}

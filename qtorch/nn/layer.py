@@ -124,6 +124,12 @@ class QuantumLayer(nn.Module):
 
         return super()._apply(convert, recurse)
 
+    def _replicate_for_data_parallel(self) -> Any:
+        replica, qnode = super()._replicate_for_data_parallel(), QNode.__new__(QNode)
+        vars(qnode).update(vars(self._qnode), _evaluator=self._qnode._evaluator.for_replica())
+        replica._qnode = qnode
+        return replica
+
     def reset_parameters(self) -> None:
         """Initialise the weights again."""
         for name, initializer in self._initializers.items():

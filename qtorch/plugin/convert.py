@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 import pennylane as qml
+import torch
 from pennylane.exceptions import DeviceError
 
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.parameter import Expression, Parameter
 from qtorch.plugin import operations
-from qtorch.plugin.device import decompose
+from qtorch.plugin.decomposition import decompose
+from qtorch.plugin.execution import real_angles
 from qtorch.plugin.symbols import trace
 
 
@@ -41,7 +43,9 @@ def _angle(value: Any) -> Any:
                 "Parameter without its batch dimensions"
             )
         return value.item()
-    return value
+    if isinstance(value, torch.Tensor):
+        return real_angles(value)
+    return real_angles(torch.tensor(np.array(value))).numpy() if np.iscomplexobj(value) else value
 
 
 def _prepare(circuit: Circuit, operation: Any, order: Sequence[Hashable]) -> None:

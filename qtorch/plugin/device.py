@@ -13,46 +13,26 @@ from pennylane.devices import Device, ExecutionConfig, preprocess
 from pennylane.devices.modifiers import simulator_tracking, single_tape_support
 from pennylane.exceptions import DeviceError
 from pennylane.math import Interface
-from pennylane.measurements import ClassicalShadowMP, SampleMeasurement, ShadowExpvalMP, StateMP
+from pennylane.measurements import ClassicalShadowMP, SampleMeasurement, ShadowExpvalMP
 from torch import Tensor
 
 from qtorch.plugin import interfaces, operations
+from qtorch.plugin.decomposition import NAME, decompose
 from qtorch.plugin.execution import Executor, wire_order
 from qtorch.qnode.method import resolve
 
-NAME = "qtorch.qubit"
-
 _OUR_METHODS = ("best", "backprop", "adjoint", "device")
-_TRACED_BY_US = (Interface.TORCH, Interface.AUTOGRAD, Interface.NUMPY, Interface.AUTO)
+_OTHER_INTERFACES = (Interface.TF, Interface.TF_AUTOGRAPH)
 _SHADOWS = (ClassicalShadowMP, ShadowExpvalMP)
 _PRECISIONS = {np.dtype(np.complex64): torch.float32, np.dtype(np.complex128): torch.float64}
 
 
+def _is_jax(value: Any) -> bool:
+    return type(value).__module__.startswith("jax")
+
+
 def _is_sampled(process: Any) -> bool:
     return isinstance(process, (SampleMeasurement, *_SHADOWS))
-
-
-def _decomposition(operation: Any) -> Any:
-    """PennyLane would take a controlled gate apart by its matrix, which is not smooth."""
-    if isinstance(operation, qml.ops.Controlled) and operation.base.has_decomposition:
-        controls = operation.control_wires, operation.control_values
-        return [qml.ops.Controlled(each, *controls) for each in _decomposition(operation.base)]
-    return operation.decomposition()
-
-
-def decompose(tape: Any, wires: Any = None) -> Any:
-    """Return the tape with supported operations alone, but for an opening StatePrep."""
-    (tape,), _ = preprocess.decompose(
-        tape,
-        operations.is_supported,
-        skip_initial_state_prep=bool(tape.operations) and isinstance(tape[0], qml.StatePrep),
-        decomposer=_decomposition,
-        device_wires=wires,
-        target_gates=operations.NATIVE,
-        name=NAME,
-        strict=False,
-    )
-    return tape
 
 
 @qml.transform
@@ -81,8 +61,9 @@ def _prepare(tape: Any, wires: Any) -> tuple[Any, Any]:
 class QtorchQubit(Device):
     """`qml.device("qtorch.qubit")`.
 
-    With torch or Autograd, "best", "adjoint" and "backprop" all mean qtorch's adjoint method, which
-    is exact at every order. It is declared as backpropagation, so that PennyLane stays out of it.
+    "best", "adjoint" and "backprop" all mean qtorch's adjoint method, which is exact at every
+    order. It is declared as backpropagation, since PennyLane's route for a device's own Jacobians
+    drops terms of second derivatives.
 
     Args:
         seed: For shots. "global" takes one from NumPy's global generator.
@@ -114,8 +95,11 @@ class QtorchQubit(Device):
     def supports_derivatives(self, execution_config: Any = None, circuit: Any = None) -> bool:
         if execution_config is None:
             return True
-        has_shots = circuit is not None and bool(circuit.shots)
-        return execution_config.gradient_method in _OUR_METHODS and not has_shots
+        return (
+            execution_config.gradient_method in _OUR_METHODS
+            and execution_config.interface not in _OTHER_INTERFACES
+            and not (circuit is not None and circuit.shots)
+        )
 
     supports_vjp = supports_derivatives
 
@@ -126,20 +110,14 @@ class QtorchQubit(Device):
         config = replace(config, mcm_config=replace(config.mcm_config, mcm_method="deferred"))
         if not self.supports_derivatives(config, circuit):
             return config
-        method: Any = "backprop"
-        if config.interface not in _TRACED_BY_US:
-            method = "adjoint" if config.derivative_order == 1 else qml.gradients.param_shift
-        # PennyLane makes the product with a Jacobian real, which a state's is not.
-        is_complex = (
-            any(isinstance(each, StateMP) for each in circuit.measurements) if circuit else False
-        )
+        asked = bool(config.use_device_jacobian_product)
         return replace(
             config,
-            gradient_method=method,
-            use_device_gradient=isinstance(method, str),
-            use_device_jacobian_product=method == "adjoint"
-            and bool(config.use_device_jacobian_product or is_complex),
+            gradient_method="backprop",
+            use_device_gradient=True,
+            use_device_jacobian_product=False,
             grad_on_execution=False,
+            device_options={"device_vjp": asked, **config.device_options},
         )
 
     def preprocess_transforms(self, execution_config: Any = None) -> Any:
@@ -147,26 +125,23 @@ class QtorchQubit(Device):
         pipeline.add_transform(_prepare, wires=self.wires)
         return pipeline
 
-    def _run(self, tape: Any) -> Any:
+    def _run(self, tape: Any, by_products: bool) -> Any:
         if tape.shots:
             return self._executor.sampled(tape, self._random)
         parameters = tape.get_parameters(trainable_only=False)
         if traced := [index for index, value in enumerate(parameters) if isbox(value)]:
             results = interfaces.through_autograd(self._executor, tape, traced)
+        elif traced := [index for index, value in enumerate(parameters) if _is_jax(value)]:
+            results = interfaces.through_jax(self._executor, tape, traced, by_products)
         else:
             results = self._executor.exact(tape, tape.measurements, wire_order(tape))
-            if not any(isinstance(value, Tensor) for value in parameters):
+            is_torch = any(isinstance(value, Tensor) for value in parameters)
+            if not (is_torch or any(map(operations.is_live, results))):
                 results = [operations.to_array(result)[()] for result in results]
                 if any(isinstance(value, qml.numpy.tensor) for value in parameters):
                     results = [qml.numpy.array(result) for result in results]
         return results[0] if len(results) == 1 else tuple(results)
 
     def execute(self, circuits: Any, execution_config: Any = None) -> Any:
-        return tuple(map(self._run, circuits))
-
-    def compute_derivatives(self, circuits: Any, execution_config: Any = None) -> Any:
-        return tuple(interfaces.jacobian(self._executor, tape) for tape in circuits)
-
-    def compute_vjp(self, circuits: Any, cotangents: Any, execution_config: Any = None) -> Any:
-        pairs = zip(circuits, cotangents, strict=True)
-        return tuple(interfaces.vector_jacobian(self._executor, *pair) for pair in pairs)
+        by_products = execution_config and execution_config.device_options.get("device_vjp")
+        return tuple(self._run(tape, bool(by_products)) for tape in circuits)

@@ -62,13 +62,13 @@ class Executor:
 
     def _stack(self, angles: Sequence[Any]) -> Tensor:
         if not any(isinstance(angle, Tensor) for angle in angles):
-            return _real(torch.from_numpy(np.stack(angles, -1))).to(self._dtype)
+            return real_angles(torch.from_numpy(np.stack(angles, -1))).to(self._dtype)
         try:
             stacked = torch.stack(list(angles), -1)
         except (TypeError, RuntimeError):  # arrays among them, or several devices
             tensors = [a if isinstance(a, Tensor) else torch.from_numpy(a) for a in angles]
             stacked = torch.stack(match_gpu_device(tensors), -1)
-        return _real(stacked).to(self._dtype)
+        return real_angles(stacked).to(self._dtype)
 
     def exact(self, tape: Any, processes: Sequence[Any], order: Sequence[Hashable]) -> list[Any]:
         """Return each measurement's result as a tensor."""
@@ -113,8 +113,8 @@ class Executor:
             (state,) = self.exact(tape, [qml.state()], order)
         state = to_array(state, complex)
         if is_batched:  # a batch of idle gates leaves no trace
-            state = np.broadcast_to(state, (tape.batch_size, *state.shape[-1 - _is_noisy(tape) :]))
-        module, dims = (qubit_mixed, 2) if _is_noisy(tape) else (qubit, 1)
+            state = np.broadcast_to(state, (tape.batch_size, *state.shape[-1 - is_noisy(tape) :]))
+        module, dims = (qubit_mixed, 2) if is_noisy(tape) else (qubit, 1)
         if dims == 1:
             state = state / np.linalg.norm(state, axis=-1, keepdims=True)
         grid = state.reshape(*state.shape[:-dims], *[2] * dims * len(order))
@@ -125,11 +125,11 @@ class Executor:
         return tuple(r[0] for r in results) if tape.shots.has_partitioned_shots else results[0]
 
 
-def _is_noisy(tape: Any) -> bool:
+def is_noisy(tape: Any) -> bool:
     return any(isinstance(operation, qml.operation.Channel) for operation in tape.operations)
 
 
-def _real(angles: Tensor) -> Tensor:
+def real_angles(angles: Tensor) -> Tensor:
     """Decompositions hand on some angles as complex numbers."""
     if not angles.is_complex():
         return angles

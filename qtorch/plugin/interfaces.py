@@ -1,4 +1,4 @@
-"""Derivatives for PennyLane's other interfaces, computed by torch."""
+"""Lets Autograd and JAX differentiate a tape, at every order, by way of torch."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from autograd.extend import defvjp, primitive
 from torch import Tensor
 from torch.autograd import functional
 
-from qtorch.plugin.execution import Executor, wire_order
+from qtorch.plugin.execution import Executor, is_noisy, wire_order
 from qtorch.plugin.operations import to_array
 
 Layout = list[tuple[tuple[int, ...], bool]]
@@ -32,14 +32,13 @@ def _pack(arrays: Sequence[Any], library: Any) -> tuple[Any, Layout]:
 
 
 def _unpack(vector: Any, layout: Layout) -> list[Any]:
-    """Split along the first axis, whose place the arrays' own axes take."""
     arrays, first = [], 0
     for shape, is_complex in layout:
         size = math.prod(shape)
         array = vector[first : first + size]
         if is_complex:
             array = array + 1j * vector[first + size : first + 2 * size]
-        arrays.append(array.reshape((*shape, *vector.shape[1:])))
+        arrays.append(array.reshape(shape))
         first += size * (1 + is_complex)
     return arrays
 
@@ -47,11 +46,11 @@ def _unpack(vector: Any, layout: Layout) -> list[Any]:
 class TapeFunction:
     """A tape as a torch function from one real vector, of some parameters, to one of results."""
 
-    def __init__(self, executor: Executor, tape: Any, indices: Sequence[int]) -> None:
+    def __init__(self, executor: Executor, tape: Any, indices: Sequence[int], library: Any) -> None:
         self._executor, self._tape, self._indices = executor, tape, list(indices)
         self.outputs: Layout = []
         parameters = tape.get_parameters(trainable_only=False)
-        self.point, self.inputs = _pack([parameters[index] for index in indices], anp)
+        self.point, self.inputs = _pack([parameters[index] for index in indices], library)
 
     def __call__(self, vector: Tensor) -> Tensor:
         with qml.QueuingManager.stop_recording():
@@ -65,15 +64,22 @@ def _to_tensor(vector: Any) -> Tensor:
     return torch.from_numpy(np.array(vector, float))
 
 
+def _pulled_back(function: Callable[[Tensor], Tensor], size: int) -> Callable[[Tensor], Tensor]:
+    """Return the vector-Jacobian product, as a function of the point and then the cotangent."""
+
+    def pulled(joined: Tensor) -> Any:
+        point, cotangent = joined[:size], joined[size:]
+        return functional.vjp(function, point, cotangent, create_graph=joined.requires_grad)[1]
+
+    return pulled
+
+
 def _as_primitive(function: Callable[[Tensor], Tensor]) -> Any:
     """Its vector-Jacobian product is another such primitive, so Autograd gets every order."""
 
     def pull_back(_: Any, point: Any) -> Any:
-        def pulled(joined: Tensor) -> Any:
-            where, cotangent = joined[: len(point)], joined[len(point) :]
-            return functional.vjp(function, where, cotangent, create_graph=joined.requires_grad)[1]
-
-        return lambda cotangent: _as_primitive(pulled)(anp.concatenate([point, cotangent]))
+        pulled = _as_primitive(_pulled_back(function, len(point)))
+        return lambda cotangent: pulled(anp.concatenate([point, cotangent]))
 
     wrapped = primitive(lambda vector: to_array(function(_to_tensor(vector))))
     defvjp(wrapped, pull_back)
@@ -81,37 +87,58 @@ def _as_primitive(function: Callable[[Tensor], Tensor]) -> Any:
 
 
 def through_autograd(executor: Executor, tape: Any, traced: Sequence[int]) -> list[Any]:
-    function = TapeFunction(executor, tape, traced)
+    function = TapeFunction(executor, tape, traced, anp)
     packed = _as_primitive(function)(function.point)
     return _unpack(packed, function.outputs)
 
 
-def _one_or_all(items: Sequence[Any]) -> Any:
-    return items[0] if len(items) == 1 else tuple(items)
+def _as_callback(function: Callable[[Tensor], Tensor], size: int, by_products: bool) -> Any:
+    """The same for JAX. Whole Jacobians serve every mode, and their products the reverse one."""
+    import jax
+
+    def call(vector: Any) -> Any:
+        def on_host(array: Any) -> np.ndarray:
+            return to_array(function(_to_tensor(array)), vector.dtype)
+
+        result = jax.ShapeDtypeStruct((size,), vector.dtype)
+        return jax.pure_callback(on_host, result, vector, vmap_method="sequential")
+
+    def jacobian(vector: Tensor) -> Tensor:
+        options = {"create_graph": vector.requires_grad, "vectorize": True}
+        return functional.jacobian(function, vector, **options).flatten()
+
+    def push(primals: Any, tangents: Any) -> Any:
+        (point,), (tangent,) = primals, tangents
+        matrix = _as_callback(jacobian, size * len(point), False)(point)
+        return wrapped(point), matrix.reshape(size, len(point)) @ tangent
+
+    def pull(point: Any, cotangent: Any) -> Any:
+        pulled = _as_callback(_pulled_back(function, len(point)), len(point), True)
+        return (pulled(jax.numpy.concatenate([point, cotangent])),)
+
+    wrapped: Any = (jax.custom_vjp if by_products else jax.custom_jvp)(call)
+    if by_products:
+        wrapped.defvjp(lambda point: (wrapped(point), point), pull)
+    else:
+        wrapped.defjvp(push)
+    return wrapped
 
 
-def jacobian(executor: Executor, tape: Any) -> Any:
-    """Return the derivative of each measurement by each trainable parameter."""
-    if not tape.trainable_params:
-        return _one_or_all([()] * len(tape.measurements))
-    function = TapeFunction(executor, tape, tape.trainable_params)
-    if any(is_complex for _, is_complex in function.inputs):
-        raise ValueError("a Jacobian by a complex parameter is not offered; use device_vjp=True")
-    matrix = to_array(functional.jacobian(function, _to_tensor(function.point), vectorize=True))
-    results = []
-    for rows in _unpack(matrix, function.outputs):
-        blocks, own = _unpack(np.moveaxis(rows, -1, 0), function.inputs), rows.ndim - 1
-        axes = range(-own, 0), range(own)
-        results.append(_one_or_all([np.moveaxis(block, *axes) for block in blocks]))
-    return _one_or_all(results)
+def _result_layout(tape: Any) -> Layout:
+    """JAX must know the results' shapes before there are any numbers."""
+    batch, layout = () if tape.batch_size is None else (tape.batch_size,), []
+    for process in tape.measurements:
+        shape = tuple(process.shape(None, len(wire_order(tape))))
+        is_matrix = type(process) is qml.measurements.StateMP and is_noisy(tape)
+        layout.append((batch + shape * (1 + is_matrix), process.numeric_type is complex))
+    return layout
 
 
-def vector_jacobian(executor: Executor, tape: Any, cotangents: Any) -> tuple[Any, ...]:
-    """JAX conjugates neither complex cotangents nor gradients, whereas torch does both."""
-    if not tape.trainable_params:
-        return ()
-    function = TapeFunction(executor, tape, tape.trainable_params)
-    listed = cotangents if len(tape.measurements) > 1 else [cotangents]
-    packed, _ = _pack([np.conj(to_array(cotangent)) for cotangent in listed], np)
-    _, gradient = functional.vjp(function, _to_tensor(function.point), _to_tensor(packed))
-    return tuple(np.conj(part) for part in _unpack(to_array(gradient), function.inputs))
+def through_jax(
+    executor: Executor, tape: Any, traced: Sequence[int], by_products: bool
+) -> list[Any]:
+    import jax.numpy as jnp
+
+    function, layout = TapeFunction(executor, tape, traced, jnp), _result_layout(tape)
+    size = sum(math.prod(shape) * (1 + is_complex) for shape, is_complex in layout)
+    return _unpack(_as_callback(function, size, by_products)(function.point.astype(float)), layout)

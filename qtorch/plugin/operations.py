@@ -21,8 +21,6 @@ _ROTATIONS = {"PauliRot", "MultiRZ", "GlobalPhase", "U2"}
 _IDLE = {"Identity", "Barrier", "WireCut", "Snapshot", "Allocate", "Deallocate"}
 """The last two are resolved after decomposition."""
 
-NATIVE = frozenset({*_NAMES, *_ROTATIONS, *_IDLE, "QubitUnitary"})
-
 _BY_MATRIX = {"QubitUnitary", "SpecialUnitary", "DiagonalQubitUnitary", "BlockEncode"}
 """Their decompositions cut the graph, or are right for first derivatives alone."""
 
@@ -57,6 +55,10 @@ def is_supported(operation: Any) -> bool:
     base = _base(operation)
     if isinstance(base, qml.operation.Channel):
         return True
+    if isinstance(base, qml.ops.Exp):
+        return False
+    if base.name == "Projector":
+        raise ValueError("a Projector cannot be a gate here, so postselection is not supported")
     has_matrix = base.has_matrix or base.has_sparse_matrix
     return has_matrix and (base.name in _BY_MATRIX or not base.has_decomposition)
 

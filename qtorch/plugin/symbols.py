@@ -72,6 +72,8 @@ def _parts(value: Any) -> tuple[Any, Any]:
 
 
 def _operate(name: str, *operands: Any) -> Any:
+    if any(isinstance(operand, _UnitNorm) for operand in operands):
+        raise TypeError("norm cannot be applied to a Parameter; write sqrt(sum(x ** 2))")
     if any(isinstance(operand, (complex, _Complex)) for operand in operands):
         return _Complex.combine(name, operands)
     return _OPERATIONS[name](*operands)
@@ -81,7 +83,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return type(value)(map(_plain, value))
     if isinstance(value, Traced):
-        return np.array(value.tolist(), object).reshape(value.shape)
+        return value.view(np.ndarray)
     return value
 
 
@@ -94,7 +96,9 @@ def _traced(value: Any) -> Any:
         entries = [e.item() if isinstance(e, np.ndarray) else e for e in array.ravel().tolist()]
         if not any(isinstance(entry, (Expression, _Complex)) for entry in entries):
             return np.array(entries).reshape(array.shape)
-        return np.array(entries, object).reshape(array.shape).view(Traced)
+        if any(isinstance(entry, np.ndarray) for entry in array.flat):
+            array = np.array(entries, object).reshape(array.shape)
+        return array.view(Traced)
     return value
 
 
@@ -111,16 +115,22 @@ class Traced(np.ndarray):
     """An array of Symbols. A single entry stays an array, which PennyLane takes for a number."""
 
     def __getitem__(self, index: Any) -> Any:
-        return _traced(super().__getitem__(index))
+        part = _plain(self)[index]
+        return part.view(Traced) if isinstance(part, np.ndarray) else _traced(part)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        _plain(self)[index] = value.item() if getattr(value, "shape", None) == () else _plain(value)
 
     def __iter__(self) -> Any:
         return (self[index] for index in range(len(self)))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        options.pop("out", None)  # as in x *= 2, which leaves the Parameter itself alone
-        if method == "__call__" and ufunc is not np.matmul:
+        if (out := options.pop("out", None)) is not None:
+            out[0][...] = self.__array_ufunc__(ufunc, method, *inputs, **options)
+            return out[0]
+        if method == "__call__" and ufunc is not np.matmul and not options:
             return _elementwise(ufunc.__name__, inputs)
-        if ufunc not in (np.add, np.multiply, np.matmul):
+        if ufunc not in (np.add, np.multiply, np.matmul) or method == "at":
             raise TypeError(f"{ufunc.__name__} cannot be applied to a Parameter")
         return _traced(getattr(ufunc, method)(*_plain(inputs), **options))
 
@@ -142,6 +152,8 @@ class Traced(np.ndarray):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), options: Any = None
     ) -> Any:
+        if options:
+            raise TypeError(f"{function.__name__} with keywords cannot be applied to a Parameter")
         return _elementwise(function.__name__, args)
 
     def _refuse(self, *_: Any) -> NoReturn:

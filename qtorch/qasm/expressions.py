@@ -16,7 +16,8 @@ CONSTANTS: dict[str, float] = {"pi": math.pi, "π": math.pi, "true": 1, "false":
 CONSTANTS |= {"tau": math.tau, "\N{GREEK SMALL LETTER TAU}": math.tau, "euler": math.e, "ℇ": math.e}
 
 _FUNCTIONS = {name: name for name in ("sin", "cos", "tan", "asin", "acos", "atan", "exp", "log")}
-_FUNCTIONS |= {"sqrt": "sqrt", "ln": "log", "arcsin": "asin", "arccos": "acos", "arctan": "atan"}
+_FUNCTIONS |= {"abs": "abs", "sqrt": "sqrt"}
+_FUNCTIONS |= {"ln": "log", "arcsin": "asin", "arccos": "acos", "arctan": "atan"}
 
 _UNARY: dict[str, Callable[[Any], Any]] = {
     "-": operator.neg,
@@ -31,6 +32,10 @@ _BINARY: dict[str, Callable[[Any, Any], Any]] = {
 }
 _LONGEST = 20_000
 _LARGEST_INTEGER = 1 << 4096
+
+
+class LoopValue(int):
+    """Qiskit writes i/2 for half of a loop's variable, and not for an integer division."""
 
 
 def _literal(token: Any) -> int | float:
@@ -80,7 +85,7 @@ class Postfix:
                 else:
                     right, left = stack.pop(), stack.pop()
                     value = _BINARY[token](left, right)
-                    if type(left) is type(right) is int and value == int(value):
+                    if isinstance(left, int) and isinstance(right, int) and value == int(value):
                         value = int(value)
                     elif type(left) is type(right) is int and version == 3 and token == "/":
                         raise Fault(

@@ -151,7 +151,7 @@ def define(
         if token in seen:
             raise Fault(token, f"{shown(token)} is repeated in the definition of {shown(name)}")
         seen.add(token)
-    if not qubits:
+    if not qubits and version == 2:
         raise Fault(name, f"gate {shown(name)} needs at least one qubit")
     places, own, body = {qubit: i for i, qubit in enumerate(qubits)}, set(parameters), []
     for statement in statements:

@@ -69,7 +69,7 @@ clause: operand EQUAL sum -> comparison
 POWER: "^" | "**"
 """,
     3: r"""
-%extend _action: assignment | loop | delay | UNSUPPORTED
+%extend _action: assignment | loop | box | delay | UNSUPPORTED
 %extend _statement: qubit | bit | input | constant | alias
 qubit: "qubit" [size] NAME ";"
 bit: "bit" [size] NAME ["=" MEASURE operand] ";"
@@ -79,6 +79,7 @@ alias: "let" NAME "=" operand ("++" operand)* ";"
 type: NAME [size]
 assignment: operand "=" MEASURE operand ";"
 delay: DELAY "[" NUMBER [NAME] "]" operands ";"
+box: BOX body
 loop: FOR [type] NAME "in" (("[" range "]") | set) body
 call: [modifiers] NAME ["(" expressions ")"] operands ";"
 modifiers: modifier+
@@ -93,6 +94,7 @@ clause: operand (EQUAL | UNEQUAL) sum -> comparison
 POWER: "**"
 UNEQUAL: "!="
 NOT: "!"
+BOX: "box"
 FOR: "for"
 DELAY: "delay"
 INV: "inv"
@@ -100,7 +102,7 @@ POW: "pow"
 CTRL: "ctrl"
 NEGCTRL: "negctrl"
 PHYSICAL: /\$[0-9]{1,9}/
-UNSUPPORTED.1: /(while|switch|def|defcal|defcalgrammar|cal|box|break|continue|end|extern|return)\b/
+UNSUPPORTED.1: /(while|switch|def|defcal|defcalgrammar|cal|break|continue|end|extern|return)\b/
              | /(output|array|bool|int|uint|float|angle|complex|duration|stretch|#?pragma)\b/
 """,
 }
@@ -170,6 +172,8 @@ def parse(text: str, version: int) -> list[Node]:
     try:
         statements: Any = parser.parse(text)
     except UnexpectedCharacters as error:
+        if error.char in "|&<>~%^":
+            raise Fault(error, f"the operator {shown(error.char)} is not supported here") from None
         raise Fault(error, f"unexpected character {shown(error.char)}") from None
     except UnexpectedToken as error:
         found = "the end of the file" if error.token.type == "$END" else shown(error.token)

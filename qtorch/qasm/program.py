@@ -12,7 +12,7 @@ from qtorch.circuit.blueprint import Clause
 from qtorch.circuit.formula import Symbol
 from qtorch.circuit.parameter import Expression, Parameter
 from qtorch.qasm import gates, source
-from qtorch.qasm.expressions import CONSTANTS, Postfix
+from qtorch.qasm.expressions import CONSTANTS, LoopValue, Postfix
 from qtorch.qasm.source import MOST_BITS, MOST_GATES, MOST_NESTING, Fault, shown
 from qtorch.qasm.syntax import Node, guess_version, parse
 
@@ -333,6 +333,10 @@ class Program:
                 c[0] == register and c[1] in (None, bit) for c in self._condition
             )
 
+    def _on_box(self, _: Node, token: Any, body: Sequence[Node]) -> None:
+        with self._nested(token):
+            self._run(body)
+
     def _on_loop(
         self, _: Node, token: Any, kind: Any, name: Any, given: Node, body: Sequence[Node]
     ) -> None:
@@ -341,7 +345,7 @@ class Program:
         self._repeats *= max(len(values), 1)
         with self._nested(token):
             for index, value in enumerate(values):
-                self._numbers, before = outer.new_child({str(name): value}), self._cost
+                self._numbers, before = outer.new_child({str(name): LoopValue(value)}), self._cost
                 self._run(body)
                 if index == 0 and (self._cost - before) * self._repeats > MOST_GATES:
                     raise gates.too_many(token)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qtorch import torch_private
 from qtorch.circuit.blueprint import Key
-from qtorch.circuit.checks import as_tensor
+from qtorch.circuit.checks import as_tensor, require_trace_preserved
 from qtorch.compiler.translate import Source
 from qtorch.devices import hardware, memory
 from qtorch.qnode.formulas import FormulaMap
@@ -178,6 +178,10 @@ def make_inputs(
                 )
                 tensor = torch.nn.functional.pad(tensor, (0, 0, 0, missing))
         else:
+            if tensor.ndim == 3:  # Kraus operators, which training may have moved
+                require_trace_preserved(
+                    torch_private.peek(tensor, torch.complex128), NORM_TOLERANCE
+                )
             tensor, own_dims = _to_pairs(tensor, extent.dtype), tensor.ndim + 1
         inputs.append(spread(tensor, own_dims, extent.batch))
     return inputs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from qtorch.circuit.blueprint import Key
 from qtorch.circuit.channels import check_probability
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import Measurement
-from qtorch.compiler.translate import SEED_SIZE, Compiled
+from qtorch.compiler.translate import SEED_SIZE, Compiled, places_in
 from qtorch.devices import get_simulator, hardware, memory
 from qtorch.devices.automatic import choose_simulator
 from qtorch.devices.simulator import Task
@@ -118,8 +119,7 @@ class Evaluator:
         self._formulas = None
         for kind, keys, _ in self.compiled.sources:
             if kind == "formulas":
-                indices = {s.keys[0]: index for index, s in enumerate(self.compiled.sources)}
-                self._formulas = FormulaMap(cast(Any, keys), cast(Any, indices))
+                self._formulas = FormulaMap(cast(Any, keys), places_in(self.compiled.sources))
         self._bound: dict[Any, _Bound] = {}
         self._key = str(next(self._keys))  # torch.compile would make an integer symbolic
         self.registry[self._key] = self
@@ -264,11 +264,21 @@ class Evaluator:
             return [*inputs, torch.zeros(SEED_SIZE, dtype=dtype, device=device)]
         # Drawn here, where torch can see it, so that vmap, checkpoint and compile treat it as they
         # treat dropout. Each part is small enough to be exact in float32.
-        if self._generator is None:
-            seed = torch.randint(1 << 23, (SEED_SIZE,), device=_CPU)
-        else:
-            generator = self._generator
-            seed = torch.randint(
-                1 << 23, (SEED_SIZE,), generator=generator, device=generator.device
-            )
-        return [*inputs, seed.to(device, dtype)]
+        return [*inputs, self._draw(1 << 23, (SEED_SIZE,)).to(device, dtype)]
+
+    def _draw(self, limit: int, shape: tuple[int, ...]) -> Tensor:
+        if (generator := self._generator) is None:
+            return torch.randint(limit, shape, device=_CPU)
+        return torch.randint(limit, shape, generator=generator, device=generator.device)
+
+    def for_replica(self) -> Evaluator:
+        """Replicas in threads would draw from one generator in no fixed order."""
+        if (
+            self._shots is None
+            or torch.compiler.is_compiling()
+            or torch_private.is_bound_to_thread()
+        ):
+            return self
+        other = copy.copy(self)
+        other._generator = torch.Generator().manual_seed(int(self._draw(1 << 62, ())))
+        return other

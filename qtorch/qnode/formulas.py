@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from qtorch.circuit.blueprint import Affine, Formula
+from qtorch.circuit.blueprint import Affine, Formula, Key
 from qtorch.devices.program import Angle
 from qtorch.devices.torch_ops.angles import AngleMap
 from qtorch.devices.torch_ops.states import constant
@@ -17,8 +17,8 @@ from qtorch.devices.torch_ops.states import constant
 class FormulaMap:
     """Maps inputs of shape (rows or 1, 1, size) to the formulas' values, in that shape."""
 
-    def __init__(self, formulas: Sequence[Formula], sources: Mapping[str, int]) -> None:
-        """`sources` gives the place of each Parameter among the inputs."""
+    def __init__(self, formulas: Sequence[Formula], sources: Mapping[Key, tuple[int, int]]) -> None:
+        """`sources` gives the input that holds each key, and where in it the key begins."""
         alike: dict[tuple[str, float | None], list[int]] = defaultdict(list)
         for index, (function, *operands) in enumerate(formulas):
             # A power's derivatives are right at 0 only if its exponent is a number.
@@ -32,7 +32,7 @@ class FormulaMap:
                 if isinstance(key, tuple):
                     terms.append((-1, inner.setdefault(key, len(inner)), weight))
                 else:
-                    terms.append((sources[str(key)], entry, weight))
+                    terms.append((sources[key][0], sources[key][1] + entry, weight))
             return Angle(affine[0], tuple(terms))
 
         self._groups = []
