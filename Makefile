@@ -22,4 +22,6 @@ benchmark: $(VENV)/installed-benchmark
 $(VENV)/installed-%: setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$*]"
+	# On all cores, which pip does not use. Some packages ship files that do not compile.
+	$(BIN)/python -m compileall -qq -j0 -x '/tests?/|/transformers/models/' $(VENV) || true
 	touch $@
