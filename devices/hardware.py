@@ -38,6 +38,13 @@ def as_device(given: Any) -> torch.device:
     raise ValueError(f"there is no device {str(given)!r}; the devices here are {describe()}")
 
 
+def safe_from_autocast(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """Autocast would round real matrix products, forwards and backwards, in all but float64."""
+    kind = device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.float64 if is_on else dtype
+
+
 def require_dtype(device: torch.device, dtype: torch.dtype) -> None:
     """Raise for a floating-point or complex type in which the device cannot run a circuit."""
     if not (dtype.is_floating_point or dtype.is_complex):

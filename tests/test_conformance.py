@@ -24,6 +24,25 @@ def simulator(request, monkeypatch):
     return request.param
 
 
+def examples(count, **strategies):
+    """Hypothesis's `given`. Triton's interpreter, a hundred times slower, gets a quarter."""
+
+    def decorate(test):
+        def run(simulator):
+            is_slow = simulator == "triton" and not ON_GPU_IF_ANY
+
+            @given(st.fixed_dictionaries(strategies))
+            @settings(max_examples=max(count // 4, 3) if is_slow else count)
+            def check(example):
+                test(simulator, **example)
+
+            check()
+
+        return run
+
+    return decorate
+
+
 @pytest.mark.parametrize("name", GATES)
 def test_each_gate_has_its_textbook_matrix_and_derivatives(simulator, name):
     gate = GATES[name]
@@ -43,8 +62,7 @@ def test_each_gate_has_its_textbook_matrix_and_derivatives(simulator, name):
     )
 
 
-@given(word=st.text("IXYZ", min_size=1, max_size=7), seed=seeds)
-@settings(max_examples=80)
+@examples(80, word=st.text("IXYZ", min_size=1, max_size=7), seed=seeds)
 def test_pauli_rot(simulator, word, seed):
     torch.manual_seed(seed)
     wires, start = torch.randperm(7)[: len(word)].tolist(), torch.randn(128, dtype=torch.complex128)
@@ -54,7 +72,8 @@ def test_pauli_rot(simulator, word, seed):
     close(qt.QNode(circuit, qt.state(), simulator)(), expected, 1e-12)
 
 
-@given(
+@examples(
+    25,
     n_wires=st.integers(1, 9),
     batch=st.sampled_from([(), (1,), (3,), (8,), (19,), (2, 3)]),
     with_state=st.booleans(),
@@ -70,8 +89,7 @@ def test_random_circuits_to_second_order(simulator, n_wires, batch, with_state, 
     close(derivatives(lambda x, w: f(x=x, w=w), leaves, 1), expected[:2])
 
 
-@given(n_wires=st.integers(1, 8), batch=st.sampled_from([(), (2,)]), seed=seeds)
-@settings(max_examples=8)
+@examples(8, n_wires=st.integers(1, 8), batch=st.sampled_from([(), (2,)]), seed=seeds)
 def test_orders_one_to_four(simulator, n_wires, batch, seed):
     torch.manual_seed(seed)
     case = RandomCircuit(n_wires, 8, seed)
@@ -81,13 +99,13 @@ def test_orders_one_to_four(simulator, n_wires, batch, seed):
     close(derivatives(lambda x, w: f(x=x, w=w), leaves, 4), expected, 1e-8)
 
 
-@given(
+@examples(
+    15,
     n_wires=st.integers(1, 8),
     dtype=st.sampled_from([torch.float64, torch.complex128]),
     batches=st.sampled_from([((), ()), ((5,), ()), ((), (5,)), ((3, 1), (4,))]),
     seed=seeds,
 )
-@settings(max_examples=15)
 def test_start_amplitudes_are_differentiated(simulator, n_wires, dtype, batches, seed):
     torch.manual_seed(seed)
     case = RandomCircuit(n_wires, 10, seed)
@@ -98,8 +116,7 @@ def test_start_amplitudes_are_differentiated(simulator, n_wires, dtype, batches,
     close(derivatives(lambda x, w, a: f(x=x, w=w, a=a), leaves, 2), expected)
 
 
-@given(n_wires=st.integers(1, 5), seed=seeds)
-@settings(max_examples=10)
+@examples(10, n_wires=st.integers(1, 5), seed=seeds)
 def test_live_tensors_as_angles(simulator, n_wires, seed):
     torch.manual_seed(seed)
     case = RandomCircuit(n_wires, 15, seed)
@@ -111,8 +128,7 @@ def test_live_tensors_as_angles(simulator, n_wires, seed):
     close(derivatives(rebuilt, leaves, 2), derivatives(case.outputs, leaves, 2))
 
 
-@given(n_wires=st.integers(1, 10), rows=st.sampled_from([1, 5, 16, 37]), seed=seeds)
-@settings(max_examples=15)
+@examples(15, n_wires=st.integers(1, 10), rows=st.sampled_from([1, 5, 16, 37]), seed=seeds)
 def test_float32(simulator, n_wires, rows, seed):
     torch.manual_seed(seed)
     case = RandomCircuit(n_wires, 20, seed)

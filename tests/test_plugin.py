@@ -229,7 +229,9 @@ def test_jax_gets_every_order(options):
         def total(node):
             return lambda x: sum((part**2 + part).real.sum() for part in node(x))
 
-        actual = jax.jit(jax.vmap(jax.grad(total(qml.QNode(_layered, ours.device, **options)))))(x[None])[0]
+        actual = jax.jit(jax.vmap(jax.grad(total(qml.QNode(_layered, ours.device, **options)))))(
+            x[None]
+        )[0]
         np.testing.assert_allclose(actual, jax.jit(jax.grad(total(theirs)))(x), atol=1e-10)
 
 

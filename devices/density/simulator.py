@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import memory
+from qtorch.devices import hardware, memory
 from qtorch.devices import program as ir
 from qtorch.devices.density import transfer
 from qtorch.devices.density.mixture import Mixture
@@ -170,15 +170,13 @@ class DensitySimulator:
 
     def trace(self, task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Compute the outputs in view of autograd."""
-        program, kind = task.program, task.device.type
+        program = task.program
         shared = tuple(
             bool(t.numel() == n) for t, n in zip(inputs, program.input_sizes, strict=True)
         )
         derived, key = program.derived, (Plan, shared)
         plan = derived.get(key) or derived.setdefault(key, Plan(program, shared))
-        dtype = task.dtype
-        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            dtype = torch.float64  # which autocast rounds neither forwards nor backwards
+        dtype = hardware.safe_from_autocast(task.device, task.dtype)
         if isinstance(task.rows, int):  # torch.compile may leave it symbolic
             recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
             numbers = _WORKING_COPIES * plan.peak_numbers + recorded * plan.total_numbers

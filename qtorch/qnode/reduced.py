@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qtorch.devices import memory
+from qtorch.devices import hardware, memory
 from qtorch.devices.torch_ops import states
 from qtorch.interface.entropy import von_neumann
 from qtorch.qnode.paulis import Term
@@ -26,8 +26,12 @@ def reduce_state(pairs: Tensor, wires: Sequence[int], only_spectrum: bool) -> Te
         memory.require(
             numbers * pairs.itemsize, pairs.device, "density matrices", "use fewer wires"
         )
-    parts = states.split(torch.complex(*pairs.unbind(-1)), wires)
-    return states.adjoint(parts) @ parts if smaller else parts @ states.adjoint(parts)
+    # In real numbers, since a complex product's backward fails under vectorized forward mode.
+    exact = pairs.to(hardware.safe_from_autocast(pairs.device, pairs.dtype))
+    a, b = (states.split(part, wires) for part in exact.unbind(-1))
+    a, b = (a.mT, b.mT) if smaller else (a, b)
+    mixed = b @ a.mT
+    return torch.complex(a @ a.mT + b @ b.mT, mixed - mixed.mT).to(pairs.dtype.to_complex())
 
 
 def finish(kind: str, rho: Tensor, base: float | None) -> Tensor:
