@@ -26,16 +26,12 @@ def as_device(given: Any) -> torch.device:
         raise TypeError(f'expected a device such as "cpu" or "cuda:0"; got {given!r}')
     try:
         device = torch.device(given)
-    except RuntimeError:
-        device = None
-    if device is not None and device.type in ("cpu", "meta"):
-        return torch.device("cpu") if device.type == "cpu" else device
-    for known in accelerators() if device is not None else ():
-        assert device is not None
-        index = torch.accelerator.current_device_index() if device.index is None else device.index
-        if (known.type, known.index) == (device.type, index):
-            return known
-    raise ValueError(f"there is no device {str(given)!r}; the devices here are {describe()}")
+        if device.type in ("cpu", "meta"):
+            return torch.device("cpu") if device.type == "cpu" else device
+        return torch.empty(0, device=device).device  # which also finds backends from elsewhere
+    except (RuntimeError, AssertionError, ImportError) as error:
+        listed = f"the devices here are {describe()}"
+        raise ValueError(f"there is no device {str(given)!r}; {listed}") from error
 
 
 def safe_from_autocast(device: torch.device, dtype: torch.dtype) -> torch.dtype:
