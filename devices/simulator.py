@@ -30,6 +30,22 @@ class Task(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     """The shape to give each readout's output."""
 
+    def as_rows(self, tensor: Tensor, size: int) -> Tensor:
+        """Return a tensor in the shape (rows, jets, size), or (1, jets, size) if it is shared."""
+        rows, jets = self.rows, self.jets
+        return tensor.reshape(1 if tensor.numel() == jets * size else rows, jets, size)
+
+
+def take_rows(tensors: Sequence[Tensor], rows: slice | Tensor) -> list[Tensor]:
+    """Select along the first axis. A tensor with one row is shared, and stays whole."""
+    return [tensor if len(tensor) == 1 else tensor[rows] for tensor in tensors]
+
+
+def as_gradient(by_row: Tensor, tensor: Tensor) -> Tensor:
+    """Return an input's gradient from that of each row."""
+    total = by_row if by_row.numel() == tensor.numel() else by_row.sum(0)
+    return total.reshape(tensor.shape).detach()
+
 
 class Simulator(Protocol):
     """Holds no state between calls but caches, so that threads can share it."""

@@ -191,8 +191,8 @@ class DensitySimulator:
                 "use fewer qubits, a smaller batch or float32",
             )
         rows = [
-            tensor.reshape(1 if alike else task.rows, 1, size).to(task.device, dtype)
-            for tensor, size, alike in zip(inputs, program.input_sizes, shared, strict=True)
+            task.as_rows(tensor, size).to(task.device, dtype)
+            for tensor, size in zip(inputs, program.input_sizes, strict=True)
         ]
         outputs = _Run(task._replace(dtype=dtype), plan, rows).outputs()
         return [

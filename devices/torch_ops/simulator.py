@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qtorch.devices import memory
 from qtorch.devices import program as ir
-from qtorch.devices.simulator import Task
+from qtorch.devices.simulator import Task, as_gradient
 from qtorch.devices.torch_ops import readouts, states
 from qtorch.devices.torch_ops.angles import AngleMap
 
@@ -77,10 +77,7 @@ def _apply_dense(state: Tensor, step: ir.Dense, matrix: np.ndarray | Tensor) -> 
 
 
 def _as_rows(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-    return [
-        tensor.reshape(1 if tensor.numel() == task.jets * size else task.rows, task.jets, size)
-        for tensor, size in zip(tensors, sizes, strict=True)
-    ]
+    return [task.as_rows(*pair) for pair in zip(tensors, sizes, strict=True)]
 
 
 class TorchSimulator:
@@ -182,9 +179,4 @@ class TorchSimulator:
         gradients = angle_map.transpose(by_angle)
         if program.start is not None:
             gradients[program.start] = states.to_pairs(costate)
-        return [
-            (gradient if gradient.numel() == tensor.numel() else gradient.sum(0))
-            .reshape(tensor.shape)
-            .detach()
-            for gradient, tensor in zip(gradients, inputs, strict=True)
-        ]
+        return [as_gradient(*pair) for pair in zip(gradients, inputs, strict=True)]

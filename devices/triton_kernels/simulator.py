@@ -11,7 +11,7 @@ import triton
 from torch import Tensor
 
 from qtorch.devices import hardware, memory
-from qtorch.devices.simulator import Task
+from qtorch.devices.simulator import Task, as_gradient, take_rows
 from qtorch.devices.torch_ops import TorchSimulator
 from qtorch.devices.triton_kernels.launches import Evolution
 from qtorch.devices.triton_kernels.plan import Plan
@@ -36,16 +36,12 @@ def _as_rows(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> lis
             raise TypeError(
                 f"expected {task.dtype} on {task.device}; got {tensor.dtype} on {tensor.device}"
             )
-        tensor = tensor.detach().reshape(1 if tensor.numel() == size else task.rows, size)
+        tensor = task.as_rows(tensor.detach(), size).flatten(1)
         # The address is 0 for the lazy zeros that forward mode makes.
         if not tensor.data_ptr() or not tensor.is_contiguous() or tensor.is_neg():
             tensor = torch.empty(tensor.shape, dtype=task.dtype, device=task.device).copy_(tensor)
         result.append(tensor)
     return result
-
-
-def _cut(tensors: Sequence[Tensor], rows: slice) -> list[Tensor]:
-    return [tensor if len(tensor) == 1 else tensor[rows] for tensor in tensors]
 
 
 def _on(device: torch.device) -> Any:
@@ -88,7 +84,7 @@ class _Job:
 
     def evolve(self, rows: slice) -> Evolution:
         task = self._task._replace(rows=rows.stop - rows.start)
-        return Evolution(task, self._plan, self._tables, _cut(self._inputs, rows))
+        return Evolution(task, self._plan, self._tables, take_rows(self._inputs, rows))
 
 
 def _join(portions: Sequence[Sequence[Tensor]]) -> Iterator[Tensor]:
@@ -144,10 +140,7 @@ class TritonSimulator:
                 portions = [memo.gradients(weights)]
             else:
                 job = _Job(task, bits, _as_rows(task, inputs, task.program.input_sizes))
-                portions = [job.evolve(r).gradients(_cut(weights, r)) for r in job.portions(True)]
-            return [
-                (by_row if by_row.numel() == tensor.numel() else by_row.sum(0))
-                .reshape(tensor.shape)
-                .detach()
-                for by_row, tensor in zip(_join(portions), inputs, strict=True)
-            ]
+                portions = [
+                    job.evolve(r).gradients(take_rows(weights, r)) for r in job.portions(True)
+                ]
+            return [as_gradient(*pair) for pair in zip(_join(portions), inputs, strict=True)]

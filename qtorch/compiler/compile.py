@@ -72,7 +72,7 @@ def _compile(
 
 
 def compile_circuit(
-    blueprint: Blueprint, readouts: tuple[Readout, ...], shift: bool, unitary: bool = True
+    blueprint: Blueprint, readouts: tuple[Readout, ...], shift: bool, unitary: bool
 ) -> Compiled:
     """Return a fused program. With `shift`, it is one that parameter shift can differentiate.
 

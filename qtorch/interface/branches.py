@@ -17,7 +17,7 @@ from torch import Tensor
 
 from qtorch.devices import memory
 from qtorch.devices import program as ir
-from qtorch.devices.simulator import Simulator, Task
+from qtorch.devices.simulator import Simulator, Task, take_rows
 from qtorch.interface.tally import Tally, draw
 
 BRANCH_BYTES = 32 << 20
@@ -105,7 +105,7 @@ class Tree:
         self, exact: Simulator, task: Task, inputs: Sequence[Tensor], branches: _Branches
     ) -> Tensor:
         rows, count = torch.from_numpy(branches.rows), len(branches.rows)
-        given = [tensor if len(tensor) == 1 else tensor[rows] for tensor in inputs]
+        given = take_rows(inputs, rows)
         given += [] if branches.states is None else [branches.states]
         shape = count, task.program.output_sizes[0]
         return exact.forward(task._replace(rows=count, shapes=(shape,)), given)[0][0]
@@ -152,7 +152,7 @@ class Tree:
         shots: int,
         random: np.random.Generator,
     ) -> Tally:
-        """Inputs have the shape (rows or 1, size)."""
+        """Inputs have the shape (rows or 1, 1, size)."""
         state_bytes, rows = memory.state_bytes(task), np.arange(task.rows)
         together = max(1, BRANCH_BYTES // state_bytes)
         splits = sum(isinstance(step.action, ir.Collapse) for step in self._steps)

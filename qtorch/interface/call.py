@@ -46,9 +46,7 @@ class Call(NamedTuple):
         return self._replace(task=self.task._replace(rows=rows, jets=jets, shapes=shapes))
 
     def as_rows(self, tensor: Tensor, size: int) -> Tensor:
-        """Return a tensor in the shape (rows, jets, size), or (1, jets, size) if it is shared."""
-        rows, jets = self.task.rows, self.task.jets
-        return tensor.reshape(1 if tensor.numel() == jets * size else rows, jets, size)
+        return self.task.as_rows(tensor, size)
 
 
 def _drop_idle_unit(call: Call, tensors: Sequence[Tensor]) -> list[Tensor] | None:

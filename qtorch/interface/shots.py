@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qtorch.devices import memory
 from qtorch.devices import program as ir
-from qtorch.devices.simulator import Simulator, Task
+from qtorch.devices.simulator import Simulator, Task, take_rows
 from qtorch.interface.branches import Tree
 from qtorch.interface.tally import Basis, Tally, draw, estimate
 
@@ -77,16 +77,13 @@ class Sampler:
         outputs = [np.zeros((task.rows, size)) for size in program.output_sizes]
         if Sampler not in program.derived:
             program.derived[Sampler] = _choose_bases(program)
-        given = [
-            tensor.reshape(1 if tensor.numel() == size else task.rows, size)
-            for tensor, size in zip(inputs, program.input_sizes, strict=True)
-        ]
+        given = [task.as_rows(*pair) for pair in zip(inputs, program.input_sizes, strict=True)]
         for basis, rotated in program.derived[Sampler]:
             width = min(len(basis.letters), program.n_wires if self._branching else 64)
             chunk = max(1, _PROBABILITIES_AT_ONCE >> width)
             for first in range(0, task.rows, chunk):
                 rows = slice(first, min(first + chunk, task.rows))
-                some = [tensor if len(tensor) == 1 else tensor[rows] for tensor in given]
+                some = take_rows(given, rows)
                 tally = self._draw(
                     task._replace(program=rotated, rows=rows.stop - first), some, random
                 )

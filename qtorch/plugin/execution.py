@@ -112,9 +112,9 @@ class Executor:
         with qml.QueuingManager.stop_recording():
             (state,) = self.exact(tape, [qml.state()], order)
         state = to_array(state, complex)
-        if is_batched:  # a batch of idle gates leaves no trace
-            state = np.broadcast_to(state, (tape.batch_size, *state.shape[-1 - is_noisy(tape) :]))
         module, dims = (qubit_mixed, 2) if is_noisy(tape) else (qubit, 1)
+        if is_batched:  # a batch of idle gates leaves no trace
+            state = np.broadcast_to(state, (tape.batch_size, *state.shape[-dims:]))
         if dims == 1:
             state = state / np.linalg.norm(state, axis=-1, keepdims=True)
         grid = state.reshape(*state.shape[:-dims], *[2] * dims * len(order))
