@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint resolve benchmark
 
 demo: $(VENV)/installed-demos
 	$(BIN)/python demos/transfer_learning.py $(ARGS)
@@ -15,6 +15,9 @@ lint: $(VENV)/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+resolve: $(VENV)/installed-test
+	.ci/resolve $(BIN)/uv $(VENV)/resolved
 
 benchmark: $(VENV)/installed-benchmark
 	$(BIN)/python benchmarks/run.py $(ARGS)
