@@ -50,10 +50,16 @@ def qtorch(workload: Workload, dtype: str, simulator: str = "auto") -> Step:
     return _through_torch(workload, dtype, forward)
 
 
-def tensorcircuit(workload: Workload, dtype: str) -> Step:
-    """In JAX alone, so that it pays nothing for torch."""
+def tensorcircuit(workload: Workload, dtype: str, as_network: bool = False) -> Step:
+    """In JAX alone, so that it pays nothing for torch.
+
+    As a network, the whole circuit is one contraction, which can run along the wires of a shallow
+    chain. Otherwise a state passes from layer to layer, which compiles much sooner.
+    """
     if workload.noise:
         raise Unsupported("it is raced without noise only")
+    if as_network and workload.ansatz not in ("chain", "ring", "reupload"):
+        raise Unsupported("its contraction of long-range gates can exhaust the memory")
     import jax
     import tensorcircuit as tc
 
@@ -71,15 +77,27 @@ def tensorcircuit(workload: Workload, dtype: str) -> Step:
             getattr(circuit, name)(*wires, **({} if angle is None else {"theta": angle}))
         return circuit.state()
 
-    def outputs(x: Any, w: Any) -> Any:
-        def layer(state: Any, weights: Any) -> tuple[Any, None]:
-            return apply(workload.layer(x, weights), state), None
+    def final_state(x: Any, w: Any) -> Any:
+        if as_network:
+            return apply(workload.gates(x, w))
+        state = apply(workload.opening(x))
+        if workload.ansatz != "scrambled":  # whose layers differ, so that they cannot be scanned
+            state, _ = jax.lax.scan(lambda s, r: (apply(workload.layer(x, r), s), None), state, w)
+            return state
+        for index in range(workload.depth):
+            state = apply(workload.layer(x, w[index], index), state)
+        return state
 
-        state, _ = jax.lax.scan(layer, apply(workload.opening(x)), w)
-        # From the probabilities, which is faster than one contraction per observable.
-        density = state.real**2 + state.imag**2
-        halves = [density.reshape(2**wire, 2, -1).sum((0, 2)) for wire in range(n)]
-        return backend.stack([half[0] - half[1] for half in halves])
+    def each_z(density: Any) -> list[Any]:
+        wires = range(density.size.bit_length() - 1)
+        halves = [density.reshape(2**wire, 2, -1).sum((0, 2)) for wire in wires]
+        return [half[0] - half[1] for half in halves]
+
+    def outputs(x: Any, w: Any) -> Any:
+        """From the two halves' marginals, which is faster than a contraction per observable."""
+        state = final_state(x, w)
+        density = (state.real**2 + state.imag**2).reshape(2 ** (n // 2), -1)
+        return backend.stack(each_z(density.sum(1)) + each_z(density.sum(0)))
 
     x, w, c = map(jax.numpy.asarray, workload.values(dtype))
     if workload.hessian:
@@ -163,9 +181,13 @@ def qulacs(workload: Workload, dtype: str) -> Step:
     return step
 
 
+NETWORK = "TensorCircuit-NG as a network"
+"""It compiles for minutes, so it runs only on request."""
+
 CONTESTANTS: dict[str, Callable[[Workload, str], Step]] = {
     "qtorch": qtorch,
     "TensorCircuit-NG": tensorcircuit,
+    NETWORK: partial(tensorcircuit, as_network=True),
     "Lightning": partial(_pennylane, "lightning.qubit"),
     "default.qubit": partial(_pennylane, "default.qubit"),
     "default.mixed": partial(_pennylane, "default.mixed"),

@@ -13,12 +13,14 @@ from unittest import mock
 
 import limits
 import numpy as np
-from contestants import CONTESTANTS, OWN_RIVALS
+from contestants import CONTESTANTS, NETWORK, OWN_RIVALS
 from measure import Timing, measure
 from workloads import MAIN, OTHER_CIRCUITS, SCALING, WORKLOADS
 
 SUITES = {"main": MAIN, "circuits": OTHER_CIRCUITS, "scaling": SCALING}
-PEERS = [name for name in CONTESTANTS if not name.startswith("qtorch")]
+PEERS = [name for name in CONTESTANTS if not name.startswith("qtorch") and name != NETWORK]
+"""The simulators of a statevector or a density matrix."""
+NETWORK_COMPILE_SECONDS = 600
 PLUGIN, PENNYLANES = "qtorch.qubit", ("default.qubit", "Lightning", "default.mixed")
 TOLERANCES = {"float64": 1e-9, "float32": 1e-3}
 
@@ -49,7 +51,8 @@ def race(
 ) -> dict[str, Timing]:
     timings: dict[str, Timing] = {}
     for contestant in ("qtorch", *(() if device == "cpu" else OWN_RIVALS), *peers):
-        timing = measure(contestant, replace(WORKLOADS[name], device=device), dtype, timeout)
+        allowed = timeout + NETWORK_COMPILE_SECONDS if contestant == NETWORK else timeout
+        timing = measure(contestant, replace(WORKLOADS[name], device=device), dtype, allowed)
         label = f"{name}, {dtype}, {contestant}"
         if isinstance(timing, str):
             if contestant == "qtorch":
@@ -63,26 +66,28 @@ def race(
     return timings
 
 
-def print_ratios(results: Results) -> None:
+def print_ratios(results: Results, rivals: Sequence[str], title: str) -> None:
+    """Compare qtorch with the fastest of `rivals` on each workload."""
     rows = []
     for (name, dtype), timings in results.items():
         ours = timings["qtorch"]
         row = [name, dtype, milliseconds(ours.seconds)]
-        if peers := {peer: t.seconds for peer, t in timings.items() if peer in PEERS}:
+        if peers := {peer: t.seconds for peer, t in timings.items() if peer in rivals}:
             fastest = min(peers, key=peers.__getitem__)
             best = timings[fastest]
-            row += [
-                f"{fastest}, {milliseconds(best.seconds)}",
-                f"{best.seconds / ours.seconds:.1f}x",
-            ]
+            label = f"{fastest}, " if len(rivals) > 1 else ""
+            row += [label + milliseconds(best.seconds), f"{best.seconds / ours.seconds:.1f}x"]
             shown = [ours, best]
         else:
             row, shown = [*row, "none", ""], [ours]
         row.append(" / ".join(f"{timing.first_seconds:.1f}" for timing in shown))
         row.append(" / ".join(f"{timing.peak_bytes >> 20:,}" for timing in shown))
         rows.append(row)
-    header = ["Workload", "Precision", "qtorch", "Fastest peer", "Speed-up"]
+    header = ["Workload", "Precision", "qtorch", title, "Speed-up"]
     print_table([*header, "First call, s (ours / peer's)", "Peak MiB (ours / peer's)"], rows)
+
+
+def print_precision_gains(results: Results) -> None:
     gains = [
         f"{name} {results[name, 'float64']['qtorch'].seconds / timings['qtorch'].seconds:.2f}x"
         for (name, dtype), timings in results.items()
@@ -165,6 +170,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     add("--dtypes", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
     add("--peers", nargs="*", choices=[*PEERS, PLUGIN], default=[*PEERS, PLUGIN])
+    add("--network", action="store_true", help=f"add {NETWORK}, which compiles for minutes")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="where the tensors are")
     add("--timeout", type=float, default=150, help="seconds for one simulator on one workload")
     add("--plot", type=Path, default=Path("results/scaling.png"), help="for the scaling suite")
@@ -180,12 +186,16 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     for dtype in arguments.dtypes:  # so that no workload's first call pays for the kernels
         measure("qtorch", replace(MAIN["tiny"], device=arguments.device), dtype, arguments.timeout)
+    peers = [*arguments.peers, NETWORK] if arguments.network else arguments.peers
     results = {
-        (name, dtype): race(name, dtype, arguments.peers, arguments.timeout, arguments.device)
+        (name, dtype): race(name, dtype, peers, arguments.timeout, arguments.device)
         for dtype in arguments.dtypes
         for name in names
     }
-    print_ratios(results)
+    print_ratios(results, PEERS, "Fastest statevector peer")
+    print_precision_gains(results)
+    if arguments.network:
+        print_ratios(results, [NETWORK], NETWORK)
     print_plugin_ratios(results)
     if "main" in arguments.workloads and arguments.device == "cpu":
         print_share_of_limit(["medium", "wide", "large"], arguments.timeout)

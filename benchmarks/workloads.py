@@ -43,7 +43,8 @@ class Workload:
         if not self.hessian:
             yield from (("ry", (wire,), x[..., wire]) for wire in range(self.qubits))
 
-    def layer(self, x: Any, w: Any) -> Iterator[Gate]:
+    def layer(self, x: Any, w: Any, index: int = 0) -> Iterator[Gate]:
+        """Only the `scrambled` ansatz depends on the layer's index."""
         n, wires = self.qubits, range(self.qubits)
         if self.ansatz == "qaoa":  # on a 3-regular graph: a ring and its diameters
             edges = [(i, (i + 1) % n) for i in wires] + [(i, i + n // 2) for i in range(n // 2)]
@@ -55,14 +56,14 @@ class Workload:
             if self.ansatz == "reupload":
                 yield "rx", (wire,), x[..., wire]
             yield from ((name, (wire,), w[len(axes) * wire + i]) for i, name in enumerate(axes))
-        reach = n // 2 - 1 if self.ansatz == "long-range" else 1
+        reach = {"long-range": n // 2 - 1, "scrambled": index + 1}.get(self.ansatz, 1)
         for wire in range(n - 1 if self.ansatz == "chain" else n):
             yield "cx", (wire, (wire + reach) % n), None
 
     def gates(self, x: Any, w: Any) -> Iterator[Gate]:
         yield from self.opening(x)
         for index in range(self.depth):
-            yield from self.layer(x, w[index])
+            yield from self.layer(x, w[index], index)
 
 
 MAIN = {
@@ -71,6 +72,7 @@ MAIN = {
     "medium": Workload(10, 6, 64),
     "wide": Workload(16, 4, 8),
     "large": Workload(22, 4, 1),
+    "scrambled": Workload(20, 10, 1, "scrambled"),
     "hessian": Workload(8, 6, 1, hessian=True),
 }
 OTHER_CIRCUITS = {

@@ -26,6 +26,11 @@ def test_qtorch_and_pennylane_are_given_the_same_job(workload):
             np.testing.assert_allclose(actual, expected, atol=1e-11)
 
 
+def test_each_scrambled_layer_reaches_one_wire_further():
+    gates = Workload(5, 3, 1, "scrambled").gates(np.zeros(5), np.zeros((3, 10)))
+    assert [wires[1] for name, wires, _ in gates if name == "cx" and wires[0] == 3] == [4, 0, 1]
+
+
 @pytest.mark.parametrize("wrong", [1.001, np.nan])
 def test_a_peer_that_disagrees_stops_the_run(monkeypatch, wrong):
     def measure(name, *_):
