@@ -34,11 +34,24 @@ def as_device(given: Any) -> torch.device:
         raise ValueError(f"there is no device {str(given)!r}; {listed}") from error
 
 
-def safe_from_autocast(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """Autocast would round real matrix products, forwards and backwards, in all but float64."""
+def dtype_for_products(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """Return a type in which matrix products have at least `dtype`'s precision.
+
+    Autocast and TF32 round the products of all but float64, forwards and backwards.
+    """
     kind = device.type
-    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.float64 if is_on else dtype
+    is_rounded = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    is_rounded = is_rounded and not dtype.is_complex  # which autocast leaves alone
+    if kind in ("cpu", "cuda", "xpu"):
+        backend: Any = torch.backends.cuda if kind == "cuda" else torch.backends.mkldnn
+        is_rounded = is_rounded or backend.matmul.fp32_precision in ("tf32", "bf16")
+    return torch.promote_types(dtype, torch.float64) if is_rounded else dtype
+
+
+def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Return a @ b in their full precision."""
+    dtype = dtype_for_products(a.device, a.dtype)
+    return (a.to(dtype) @ b.to(dtype)).to(a.dtype)
 
 
 def require_dtype(device: torch.device, dtype: torch.dtype) -> None:

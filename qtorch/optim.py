@@ -94,7 +94,7 @@ class NaturalGradient(torch.optim.Optimizer):
         trained = {name: weight for name, weight in weights.items() if weight.grad is not None}
         if not trained:
             return loss
-        live = self._evaluator.live
+        live = self._evaluator.fresh_tensors()
         if self._layer is not None:
             live = self._layer._live_tensors()[: len(live)]
         with torch.no_grad():
@@ -104,10 +104,9 @@ class NaturalGradient(torch.optim.Optimizer):
             cutoff = size * torch.finfo(metric.dtype).eps
             if not (metric.numel() and metric.isfinite().all()):
                 raise ValueError("step: the metric is not finite, or the batch is empty")
-            metric = metric.reshape(-1, size, size).mean(0).to("cpu", torch.float64)
-            gradient = torch.cat(
-                [w.grad.flatten().to("cpu", torch.float64) for w in trained.values()]
-            )
+            # Moved first and then cast, since the device may lack float64.
+            metric = metric.reshape(-1, size, size).mean(0).cpu().double()
+            gradient = torch.cat([w.grad.flatten().cpu().double() for w in trained.values()])
             spectrum, basis = torch.linalg.eigh(metric)
             damped = spectrum.clamp(min=0) + group["damping"]
             inverse = torch.where(damped > cutoff, 1 / damped, 0)
@@ -115,7 +114,8 @@ class NaturalGradient(torch.optim.Optimizer):
                 [w.numel() for w in trained.values()]
             )
             for weight, part in zip(trained.values(), parts, strict=True):
-                weight -= group["lr"] * part.reshape(weight.shape).to(weight)
+                change = part.reshape(weight.shape).to(weight.dtype)
+                weight -= group["lr"] * change.to(weight.device)
         return loss
 
     def __getstate__(self) -> dict[str, Any]:

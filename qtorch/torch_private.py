@@ -20,6 +20,9 @@ _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_legacy_batched = _functorch.is_legacy_batchedtensor
 """Whether a tensor is batched by `vectorize=True` or `is_grads_batched=True`."""
 
+is_jit_tracing = torch._C._is_tracing
+"""`torch.jit.is_tracing`, at a quarter of its cost."""
+
 _is_wrapped = _functorch.is_functorch_wrapped_tensor
 
 
@@ -84,6 +87,11 @@ def dual_level_noticed(tensors: Sequence[Tensor]) -> Iterator[None]:
         forward_ad._current_level -= hidden
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether a tensor has memory, and belongs to no transform and no compiler."""
+    return not torch.compiler.is_compiling() and have_memory([tensor]) and not _is_wrapped(tensor)
+
+
 def is_constant(tensor: Tensor) -> bool:
     """Whether a copy of the tensor's numbers loses nothing that torch knows about it."""
     return (
@@ -92,6 +100,22 @@ def is_constant(tensor: Tensor) -> bool:
         and not _is_wrapped(tensor)
         and not _has_derivative(tensor)
     )
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """Return the tensor of which this one is a view, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    """Return a count of the changes in place that autograd has seen."""
+    return tensor._version
+
+
+def assert_in_graph(holds: Tensor, message: str) -> None:
+    """Make a graph that is being traced raise a RuntimeError on any run where `holds` is False."""
+    if torch.compiler.is_compiling() and not _transforms_active():
+        torch._assert_async(holds.all(), message)
 
 
 def peek(tensor: Tensor, dtype: torch.dtype) -> Any:
@@ -104,7 +128,7 @@ def peek(tensor: Tensor, dtype: torch.dtype) -> Any:
     if not have_memory([tensor]):
         return None
     with torch._C._DisableFuncTorch():
-        return tensor.detach().to("cpu", dtype).numpy(force=True)
+        return tensor.detach().cpu().to(dtype).numpy(force=True)  # its device may lack the dtype
 
 
 def forward_mode_enabled() -> AbstractContextManager[None]:

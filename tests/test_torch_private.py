@@ -1,6 +1,7 @@
 """Pins the private parts of torch that qtorch leans on."""
 
 import re
+import warnings
 from pathlib import Path
 
 import torch
@@ -101,3 +102,16 @@ def test_a_bare_replica_shares_no_module_and_has_no_weights():
     weights, buffers = private.tensor_tables(replica[0])
     buffers.clear()
     assert (weights, len(list(inner.buffers()))) == ({}, 3)
+
+
+def test_views_changes_in_place_and_jit_tracing_are_noticed():
+    base = torch.ones(3)
+    assert private.base_of(base[1:][0]) is private.base_of(base) is base
+    before = private.version(base)
+    base[0].add_(1)
+    assert private.version(base) > before
+    assert private.is_ordinary(base) and not seen_under(func.vmap, private.is_ordinary)
+    assert not private.is_jit_tracing()
+    with warnings.catch_warnings(action="ignore"):
+        trace = lambda f: lambda t: torch.jit.trace(f, t, check_trace=False)  # noqa: E731
+        assert seen_under(trace, lambda t: private.is_jit_tracing())

@@ -176,7 +176,7 @@ class DensitySimulator:
         )
         derived, key = program.derived, (Plan, shared)
         plan = derived.get(key) or derived.setdefault(key, Plan(program, shared))
-        dtype = hardware.safe_from_autocast(task.device, task.dtype)
+        dtype = hardware.dtype_for_products(task.device, task.dtype)
         if isinstance(task.rows, int):  # torch.compile may leave it symbolic
             recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
             numbers = _WORKING_COPIES * plan.peak_numbers + recorded * plan.total_numbers

@@ -167,7 +167,8 @@ class TorchSimulator:
                     )
                 by_angle[..., step.angle] = readouts.overlap(costate, velocity)
                 del velocity
-                inverse = phases[step.angle].conj()
+                # torch ignores a lazy conjugate inside an operator that runs under a dispatch mode.
+                inverse = phases[step.angle].conj_physical()
                 state = _rotate(state, step, inverse)
                 costate = _rotate(costate, step, inverse)
             elif isinstance(step, ir.Flip):

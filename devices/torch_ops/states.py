@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtorch.devices.hardware import matmul
 from qtorch.devices.program import Controls, Word
 from qtorch.devices.simulator import jet_products
 
@@ -82,7 +83,7 @@ def join(parts: Tensor, wires: Sequence[int]) -> Tensor:
 
 
 def apply_matrix(state: Tensor, matrix: Tensor, wires: Sequence[int]) -> Tensor:
-    return join(matrix @ split(state, wires), wires)
+    return join(matmul(matrix, split(state, wires)), wires)
 
 
 def adjoint(matrix: Tensor) -> Tensor:

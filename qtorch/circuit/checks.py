@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from qtorch import torch_private
+from qtorch.circuit import origins
 
 MATRIX_TOLERANCE = 1e-5
 """Wide enough for a matrix that was computed in float32."""
@@ -104,20 +105,17 @@ def as_kraus(value: Any, n_wires: int) -> np.ndarray | Tensor:
             f"kraus: operators on {n_wires} wire{'s' * (n_wires > 1)} must have shape "
             f"(count, {size}, {size}); got {tuple(matrices.shape)}"
         )
-    require_trace_preserved(array := _numbers(value), MATRIX_TOLERANCE)
-    if isinstance(value, Tensor) and not torch_private.is_constant(matrices):
-        return matrices
-    return np.array(array)
-
-
-def require_trace_preserved(array: np.ndarray | None, tolerance: float) -> None:
+    array = _numbers(value)
     if array is not None and array.ndim == 3:
         total = np.einsum("kji,kjl->il", array.conj(), array)
-        if not (error := np.abs(total - np.eye(len(total))).max()) <= tolerance:
+        if not (error := np.abs(total - np.eye(size)).max()) <= MATRIX_TOLERANCE:
             raise ValueError(
                 "kraus: the operators do not preserve the trace: sum(K^H K) - I has an entry of "
                 f"size {error:.2g}"
             )
+    if isinstance(value, Tensor) and not torch_private.is_constant(matrices):
+        return matrices
+    return np.array(array)
 
 
 def as_matrix(value: Any, n_wires: int, owner: str, rule: str) -> np.ndarray | Tensor:
@@ -146,5 +144,5 @@ def as_matrix(value: Any, n_wires: int, owner: str, rule: str) -> np.ndarray | T
                 f"{owner}: the matrix is not {rule}: {symbol} has an entry of size {error:.2g}"
             )
     if isinstance(value, Tensor) and not torch_private.is_constant(matrix):
-        return matrix
+        return origins.note(matrix)
     return np.array(array)

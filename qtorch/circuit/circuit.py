@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from qtorch.circuit import storage, transforms
+from qtorch.circuit import origins, storage, transforms
 from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Instruction, Key, Start, keys_in
 from qtorch.circuit.channels import CHANNELS, NOISE, Channel, check_probability
 from qtorch.circuit.checks import as_integer, as_kraus, as_matrix, as_number, as_tensor, as_wires
@@ -133,6 +134,12 @@ class Circuit:
         self._refuse_second_readout_error()
         if self._condition:
             raise ValueError("readout_error: holds for the whole circuit, so it cannot be in when")
+        if isinstance(p_of_one, (int, np.integer)) and p_of_one == 1:
+            warnings.warn(
+                "readout_error: its second argument is the probability of misreading a 1, and not "
+                "a wire, so every 1 will be misread; write 1.0 if you mean that",
+                stacklevel=2,
+            )
         return self._append("readout_error", (p, p if p_of_one is None else p_of_one), ())
 
     def register(self, name: str, size: int = 1) -> Circuit:
@@ -283,7 +290,7 @@ class Circuit:
     def _hold(self, tensor: Tensor, is_weak: bool = False) -> int:
         if is_weak:
             self._weak.add(len(self._tensors))
-        self._tensors.append(tensor)
+        self._tensors.append(origins.note(tensor))
         return len(self._tensors) - 1
 
     def _declare(self, parameters: Sequence[tuple[str, tuple[int, ...]]]) -> None:

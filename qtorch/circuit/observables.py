@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from qtorch.circuit import storage
+from qtorch.circuit import origins, storage
 from qtorch.circuit.checks import as_matrix, as_number, as_wires
 from qtorch.devices.program import Word
 
@@ -63,7 +63,7 @@ class Observable:
         if isinstance(value, Tensor):
             if value.is_complex():
                 raise TypeError(f"an observable's coefficient must be real; got {value.dtype}")
-            return Observable((Term(1.0, coefficients=(value,)),))
+            return Observable((Term(1.0, coefficients=(origins.note(value),)),))
         if isinstance(value, Observable):
             raise TypeError("multiply observables with @, as in Z(0) @ Z(1)")
         number = as_number(value, "an observable's coefficient")

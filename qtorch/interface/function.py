@@ -105,6 +105,11 @@ def _run_vectorized(call: Call, tensors: Sequence[Tensor], level: int) -> list[T
 
 def run(call: Call, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Answer a call differentiably, by the cheapest route that is exact for these tensors."""
+    if torch_private.is_jit_tracing():
+        raise RuntimeError(
+            "torch.jit.trace cannot record a circuit's simulation; use torch.export.export or "
+            "torch.compile"
+        )
     if torch_private.are_plain(tensors, call.task.device):
         if torch.is_grad_enabled():
             for tensor in tensors:

@@ -48,6 +48,13 @@ def _refuse(readout: Readout) -> None:
         )
 
 
+def _within_one_period(angles: Tensor) -> Tensor:
+    """Take whole periods of 4 pi off large angles, whose rounding would swallow a shift."""
+    value = angles.detach()
+    reduced = 2 * torch.atan2((value / 2).sin(), (value / 2).cos()) + (angles - value)
+    return torch.where(value.abs() > 4 * math.pi, reduced, angles)
+
+
 def _jacobians(
     run: Run, call: Call, inputs: Sequence[Tensor], wanted: Sequence[int]
 ) -> list[list[Tensor]]:
@@ -88,6 +95,8 @@ def _jacobians(
         )
     values = [call.as_rows(t.to(task.device), n) for t, n in zip(inputs, call.sizes, strict=True)]
     values[-1] = values[-1] + 1  # another seed, so that shots are independent of the forward call's
+    for source in wanted:
+        values[source] = _within_one_period(values[source])
     angles = constant([pair[0] for pair in pairs], torch.int64, task.device)
     shifts, weights = constant([pair[1:] for pair in pairs], task.dtype, task.device).T
     slopes = []

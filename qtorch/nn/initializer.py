@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qtorch import torch_private
 from qtorch.circuit import storage
 from qtorch.circuit.checks import as_tensor
 
@@ -44,17 +45,19 @@ class Initializer:
                 f"the function that initialised {name!r} was not stored with this layer; "
                 "fill the weight yourself, as with torch.nn.init"
             )
-        value = init(weight.zero_()) if callable(init) else init
-        if value is None or value is weight:
-            return
-        value = as_tensor(value, f"init: the value for {name!r}")
+        blank = torch.zeros_like(weight)
+        value = init(blank) if callable(init) else init
+        value = as_tensor(blank if value is None else value, f"init: the value for {name!r}")
         if value.is_complex():
             raise TypeError(f"init: the value for {name!r} must be real; got {value.dtype}")
         if value.ndim and value.shape != weight.shape:
             raise ValueError(
                 f"init: weight {name!r} has shape {tuple(weight.shape)}; got {tuple(value.shape)}"
             )
-        weight.copy_(value)
+        # Hugging Face's from_pretrained makes nn.init spare the weights that it has loaded.
+        nn.init.constant_(weight, math.nan)
+        if not torch_private.have_memory([weight]) or weight.isnan().all():
+            weight.copy_(value)
 
     def __deepcopy__(self, memo: Any) -> Initializer:
         return self

@@ -14,7 +14,7 @@ from qtorch.circuit.measurements import Measurement
 from qtorch.circuit.parameter import Parameter
 from qtorch.devices import hardware
 from qtorch.nn.initializer import Init, Initializer
-from qtorch.qnode.qnode import QNode
+from qtorch.qnode.qnode import OPTIONS, QNode
 
 _OWN_ATTRIBUTES = ("_qnode", "_input_names", "_initializers", "_live_names")
 
@@ -110,6 +110,15 @@ class QuantumLayer(nn.Module):
                     kept = tensor.to(device, real.to_complex() if tensor.is_complex() else real)
                     self.register_buffer(name, kept.clone(memory_format=torch.contiguous_format))
             self._live_names.append(names.get(id(tensor)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An option takes effect. A weight or a submodule of that name is no option."""
+        is_option = name in OPTIONS and not isinstance(value, (Tensor, nn.Module))
+        if name == "generator":
+            is_option = isinstance(value, torch.Generator)
+        if is_option and "_qnode" in vars(self):
+            self._qnode = QNode(**{**self._qnode._arguments, name: value})
+        super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Convert complex tensors part by part: `.to(torch.float32)` would drop the imaginary."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from qtorch import torch_private
-from qtorch.circuit import formula
+from qtorch.circuit import formula, origins
 from qtorch.circuit.blueprint import Affine, Clause, Instruction, Key
 from qtorch.circuit.channels import NOISE
 from qtorch.circuit.checks import as_tensor
@@ -266,6 +266,7 @@ def to_qasm(circuit: Circuit, version: int | None = None, /, **values: Any) -> s
     """
     if not isinstance(circuit, Circuit):
         raise TypeError(f"to_qasm: expected a Circuit; got {type(circuit).__name__}")
+    origins.require_fresh(origins.find(circuit._tensors))
     arrays: dict[Key, np.ndarray] = {
         i: _array(t, "a live tensor") for i, t in enumerate(circuit._tensors)
     }

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from qtorch import torch_private
 from qtorch.circuit.blueprint import Key
-from qtorch.circuit.checks import as_tensor, require_trace_preserved
+from qtorch.circuit.checks import as_tensor
 from qtorch.compiler.translate import Source
 from qtorch.devices import hardware, memory
+from qtorch.devices.torch_ops import states
 from qtorch.qnode.formulas import FormulaMap
 
 NORM_TOLERANCE = 1e-4
@@ -104,22 +105,53 @@ def _to_pairs(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.stack([tensor, torch.zeros_like(tensor)], -1)
 
 
+def _tolerance(given: torch.dtype) -> float:
+    return max(NORM_TOLERANCE, torch.finfo(given).eps if given.is_floating_point else 0)
+
+
+def refuse_where(is_wrong: Tensor, values: Tensor, message: str) -> None:
+    """Raise `message`, with the first wrong value for its {}. A compiled graph checks it too."""
+    wrong = torch_private.peek(is_wrong, torch.bool)
+    if wrong is None:
+        torch_private.assert_in_graph(~is_wrong, message.format("another value"))
+    elif wrong.any():
+        value = torch_private.peek(values, torch.float64)[wrong][0]
+        raise ValueError(message.format(f"{value:.6g}"))
+
+
 def _start_state(amplitudes: Tensor, dtype: torch.dtype, normalize: bool) -> Tensor:
-    given, pairs = amplitudes.dtype, _to_pairs(amplitudes, dtype)
+    pairs = _to_pairs(amplitudes, dtype)
     if normalize:  # scaled first, so that squares neither overflow nor vanish
         largest = pairs.detach().abs().amax((-2, -1), keepdim=True)
-        known = torch_private.peek(largest, torch.float64)
-        if known is not None and (known == 0).any():
-            raise ValueError("prepare: cannot normalize amplitudes that are all zero")
+        message = "prepare: cannot normalize amplitudes that are all zero"
+        refuse_where(largest == 0, largest, message)
         pairs = pairs / largest
         return pairs / (pairs * pairs).sum((-2, -1), keepdim=True).sqrt()
-    norms = torch_private.peek(pairs.detach().square().sum((-2, -1)).sqrt(), torch.float64)
-    tolerance = max(NORM_TOLERANCE, torch.finfo(given).eps if given.is_floating_point else 0)
-    if norms is not None and (wrong := norms[np.abs(norms - 1) > tolerance]).size:
-        raise ValueError(
-            f"prepare: the amplitudes must have norm 1; got {wrong[0]:.6g}. "
-            "Pass normalize=True to have them scaled"
-        )
+    norms = pairs.detach().square().sum((-2, -1)).sqrt()
+    refuse_where(
+        (norms - 1).abs() > _tolerance(amplitudes.dtype),
+        norms,
+        "prepare: the amplitudes must have norm 1; got {}. Pass normalize=True to have them scaled",
+    )
+    return pairs
+
+
+def _gate_matrices(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a unitary or Kraus operators as pairs, unless training has spoiled them."""
+    pairs = _to_pairs(matrices, dtype)
+    stacked = torch.complex(*pairs.detach().unbind(-1)).flatten(0, -2)
+    identity = torch.eye(stacked.shape[-1], dtype=dtype, device=stacked.device)
+    error = (hardware.matmul(states.adjoint(stacked), stacked) - identity).abs().amax()
+    if matrices.ndim == 2:
+        rule = "unitary: the matrix is not unitary: U^H U - I must be 0"
+    else:
+        rule = "kraus: the operators do not preserve the trace: sum(K^H K) - I must be 0"
+    refuse_where(
+        ~(error <= _tolerance(matrices.dtype)),
+        error,
+        rule + "; got {} in an entry. To train it, use a parametrization such as "
+        "torch.nn.utils.parametrizations.orthogonal",
+    )
     return pairs
 
 
@@ -178,10 +210,6 @@ def make_inputs(
                 )
                 tensor = torch.nn.functional.pad(tensor, (0, 0, 0, missing))
         else:
-            if tensor.ndim == 3:  # Kraus operators, which training may have moved
-                require_trace_preserved(
-                    torch_private.peek(tensor, torch.complex128), NORM_TOLERANCE
-                )
-            tensor, own_dims = _to_pairs(tensor, extent.dtype), tensor.ndim + 1
+            tensor, own_dims = _gate_matrices(tensor, extent.dtype), tensor.ndim + 1
         inputs.append(spread(tensor, own_dims, extent.batch))
     return inputs

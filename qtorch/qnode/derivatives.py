@@ -144,7 +144,9 @@ def restrict(
     """`torch.func` does not work in inference mode in every release, so this steps out of it."""
     grad_mode = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad_mode):
-        yield Restriction(evaluator, wrt, values, evaluator.live if live is None else live)
+        yield Restriction(
+            evaluator, wrt, values, evaluator.fresh_tensors() if live is None else live
+        )
 
 
 def jacobian(f: Restriction) -> Any:

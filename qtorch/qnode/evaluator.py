@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from qtorch import torch_private
+from qtorch.circuit import origins
 from qtorch.circuit.blueprint import Key
 from qtorch.circuit.channels import check_probability
 from qtorch.circuit.circuit import Circuit
@@ -111,6 +112,7 @@ class Evaluator:
         for key in circuit._weak:
             self._slots[key] = self._slots[key]._replace(is_weak=True)
         self.slots = list(self._slots.values())
+        self._origins = origins.find(self.live)
         self._shift = _shift_rule(self.compiled)
         sizes = [source.size for source in self.compiled.sources]
         self._angle_maps = [AngleMap(g.angles, sizes) for g in self.compiled.gate_angles or ()]
@@ -123,6 +125,11 @@ class Evaluator:
         self._bound: dict[Any, _Bound] = {}
         self._key = str(next(self._keys))  # torch.compile would make an integer symbolic
         self.registry[self._key] = self
+
+    def fresh_tensors(self) -> list[Tensor]:
+        """Return the live tensors, unless one of them has gone stale."""
+        origins.require_fresh(self._origins)
+        return self.live
 
     def call(self, values: list[Any]) -> Any:
         if is_dynamo_compiling():
@@ -152,7 +159,10 @@ class Evaluator:
         rows = binding.as_rows([t.detach() for t in inputs], self.compiled.sources, task.rows)
         values = self._strengths.apply(rows, 1, task.dtype, device)
         known = torch_private.peek(values, torch.float64)
-        if known is not None and ((known < 0) | (known > 1)).any():
+        if known is None:
+            holds = ~((values < 0) | (values > 1))
+            torch_private.assert_in_graph(holds, "the probability of noise must be between 0 and 1")
+        elif ((known < 0) | (known > 1)).any():
             for name, column in zip(
                 self.compiled.strengths.values(), values.unbind(-1), strict=True
             ):

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import density_matrix, state
-from qtorch.devices import memory
+from qtorch.devices import hardware, memory
 from qtorch.devices.torch_ops import states
 from qtorch.interface.placement import match_gpu_device
 from qtorch.qnode import binding
@@ -21,7 +21,7 @@ _COPIES = 12
 
 
 def _overlaps(left: Tensor, right: Tensor, is_pure: bool) -> Tensor:
-    products = left.flatten(1) @ states.adjoint(right.flatten(1))
+    products = hardware.matmul(left.flatten(1), states.adjoint(right.flatten(1)))
     return states.real_product(products, products) if is_pure else products.real
 
 
@@ -43,7 +43,10 @@ def fidelity_kernel(circuit: Circuit, wrt: str, a: Any, b: Any = None, /, **valu
         raise TypeError(f"name the Parameter that takes the samples; got {type(wrt).__name__}")
     if wrt in values:
         raise ValueError(f"Parameter {wrt!r} takes the samples, so it cannot have a value too")
-    given = [*binding.gather_values(evaluator.names, {**values, wrt: a}), *evaluator.live]
+    given = [
+        *binding.gather_values(evaluator.names, {**values, wrt: a}),
+        *evaluator.fresh_tensors(),
+    ]
     is_square, place = b is None or b is a, evaluator.names.index(wrt)
     slots = [*evaluator.slots, evaluator.slots[place]]
     tensors, weak = binding.to_tensors(slots, [*given, a if is_square else b])

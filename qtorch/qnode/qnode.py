@@ -16,6 +16,16 @@ from qtorch.qnode import derivatives
 from qtorch.qnode.binding import gather_values
 from qtorch.qnode.evaluator import Evaluator
 
+OPTIONS = ("simulator", "diff_method", "shots")
+
+
+def _option(name: str) -> property:
+    def change(self: QNode, value: Any) -> None:
+        if "_arguments" in vars(self):  # a subclass may set it before it calls __init__
+            vars(self).update(vars(QNode(**{**self._arguments, name: value})))
+
+    return property(lambda self: self._arguments[name], change)
+
 
 class QNode:
     """Calls a circuit with a value for each Parameter, by name, and returns its measurements.
@@ -37,6 +47,9 @@ class QNode:
     >>> f(t=torch.tensor([0.0, 0.3]))
     tensor([1.0000, 0.9553])
     """
+
+    simulator, diff_method = _option("simulator"), _option("diff_method")
+    shots, generator = _option("shots"), _option("generator")
 
     def __init__(
         self,
@@ -80,7 +93,7 @@ class QNode:
         if positional:
             example = ", ".join(f"{name}=..." for name in evaluator.names)
             raise TypeError(f"a QNode takes its values by name, as in f({example})")
-        return evaluator.call([*gather_values(evaluator.names, values), *evaluator.live])
+        return evaluator.call([*gather_values(evaluator.names, values), *evaluator.fresh_tensors()])
 
     def jacobian(self, wrt: str, /, **values: Any) -> Any:
         """Return each output's derivative by the Parameter `wrt`, for each row of the batch.
@@ -116,7 +129,7 @@ class QNode:
         QNode.__init__(self, **storage.opened(data, "QNode")["arguments"])
 
     def _options(self) -> list[str]:
-        chosen = ((name, self._arguments[name]) for name in ("simulator", "diff_method", "shots"))
+        chosen = ((name, self._arguments[name]) for name in OPTIONS)
         return [f"{name}={value!r}" for name, value in chosen if value not in ("auto", None)]
 
     def __repr__(self) -> str:

@@ -27,7 +27,7 @@ def reduce_state(pairs: Tensor, wires: Sequence[int], only_spectrum: bool) -> Te
             numbers * pairs.itemsize, pairs.device, "density matrices", "use fewer wires"
         )
     # In real numbers, since a complex product's backward fails under vectorized forward mode.
-    exact = pairs.to(hardware.safe_from_autocast(pairs.device, pairs.dtype))
+    exact = pairs.to(hardware.dtype_for_products(pairs.device, pairs.dtype))
     a, b = (states.split(part, wires) for part in exact.unbind(-1))
     a, b = (a.mT, b.mT) if smaller else (a, b)
     mixed = b @ a.mT
