@@ -87,7 +87,7 @@ def _note_leaves(node: Any) -> list[Any]:
 def note(tensor: Tensor) -> Tensor:
     """Remember the present values of the leaves that a tensor was computed from. Return it."""
     if _is_followed(tensor):
-        waiting = [torch_private.base_of(tensor).grad_fn]
+        waiting: list[Any] = [torch_private.base_of(tensor).grad_fn]
         while waiting:
             if (node := waiting.pop()) is not None and _KEY not in node.metadata:
                 waiting += _note_leaves(node)
@@ -97,7 +97,8 @@ def note(tensor: Tensor) -> Tensor:
 def find(tensors: Iterable[Tensor]) -> list[Origin]:
     """Return what must stay as it is for these tensors to be up to date."""
     found: dict[tuple[int, ...], Origin] = {}
-    waiting, seen = [], set()
+    waiting: list[Any] = []
+    seen = set()
     for tensor in filter(_is_followed, tensors):
         base = torch_private.base_of(tensor)
         if base.grad_fn is not None:
