@@ -47,7 +47,7 @@ def _add_all_lanes(data: Memory, value: Lanes) -> None:
 def read_entry(work: Ref, array: Ref, entry: int) -> Vec:
     """Return one entry of each lane's sample, in float64."""
     data = reals_at(work, work.addresses[array.data]) + (work.row * array.row_stride + entry)
-    if array.row_stride == 0 or work.setup.spread:
+    if array.row_stride == 0 or work.setup.wires_in_lanes:
         return _broadcast(data, work.angle)
     return gather(data, work.lane_rows, array.row_stride, work.angle)
 
@@ -57,7 +57,7 @@ def add_to_entry(work: Ref, array: Ref, entry: int, value: Vec) -> None:
     """Add each lane to one entry of its sample's totals."""
     place = work.task * array.task_stride + work.row * array.row_stride + entry
     totals = work.totals + (array.totals + place)
-    if array.row_stride == 0 or work.setup.spread:
+    if array.row_stride == 0 or work.setup.wires_in_lanes:
         _add_all_lanes(totals, value)
     else:
         scatter_add(totals, work.lane_rows, array.row_stride, work.live_lanes, value)

@@ -42,7 +42,7 @@ def _start_worker(job: Ref, task: int) -> Ref:
         words_of(work)[field] = address + launch.worker[field]
     work.setup, work.arrays, work.addresses = launch.setup, launch.arrays, words_of(job[1])
     work.totals, work.task = _doubles_at(job, job.scratch + launch.totals_offset), task
-    work.share, work.shares = (task, launch.tasks) if launch.team else (0, 1)
+    work.share, work.shares = (task, launch.tasks) if launch.shared_state else (0, 1)
     return work
 
 
@@ -50,14 +50,17 @@ def _start_worker(job: Ref, task: int) -> Ref:
 def _enter_group(job: Ref, work: Ref, group: int, first: int, last: int) -> None:
     launch, setup = job.launch, work.setup
     span = setup.jets * setup.state_rows
-    own = 0 if launch.team else work.task * span
+    own = 0 if launch.shared_state else work.task * span
     work.costate = _rows_at(job, job.scratch + launch.costates_offset) + own
     if job.kept:
         work.state = _rows_at(job, job.kept) + group * span
     else:
         work.state = _rows_at(job, job.scratch + launch.states_offset) + own
-    work.row = group if setup.spread else group * setup.lanes
-    work.live_lanes = setup.lanes if setup.spread else min(setup.lanes, launch.rows - work.row)
+    if setup.wires_in_lanes:
+        work.row, work.live_lanes = group, setup.lanes
+    else:
+        work.row = group * setup.lanes
+        work.live_lanes = min(setup.lanes, launch.rows - work.row)
     for lane in range(setup.lanes):
         work.lane_rows[lane] = min(lane, work.live_lanes - 1)
     work.fresh_sources = launch.batched_sources if setup.resident and group > first else -1
@@ -84,7 +87,7 @@ def _run_stage(work: Ref, stage: Ref) -> None:
         if work.share == 0:
             for plane in range(1, setup.jets):
                 clear(work.state + plane * setup.state_rows, 1)
-            work.state[0] = setup.first_lanes[1 if setup.spread else setup.lanes]
+            work.state[0] = setup.first_lanes[1 if setup.wires_in_lanes else setup.lanes]
     else:
         on_state = kind == tables.LOAD_START or kind == tables.READ_AMPLITUDES
         inwards = kind == tables.LOAD_START or kind == tables.SEED_AMPLITUDES
@@ -101,10 +104,10 @@ def run_job(job: Ref) -> None:
             return
         work = _start_worker(job, task)
         first, last = job.first_group, job.last_group
-        if not launch.team:
+        if not launch.shared_state:
             first, last = last * task // launch.tasks, last * (task + 1) // launch.tasks
         if job.is_first:
-            samples = 1 if setup.spread else setup.lanes
+            samples = 1 if setup.wires_in_lanes else setup.lanes
             clear_totals(work, launch, first * samples, min(last * samples, launch.rows))
         for group in range(first, last):
             _enter_group(job, work, group, first, last)

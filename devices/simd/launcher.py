@@ -67,9 +67,10 @@ class Launcher:
                 is_sums = isinstance(program.readouts[index - n_inputs], Expectations)
                 has_totals, result = is_sums and not backward, index
             if has_totals:
-                count, copied = jets * size * (1 if is_shared else run.rows), is_shared or run.team
-                record = tables.Array(*record[:3], result, count, n_totals, count * copied)
-                n_totals += count * (run.tasks if copied else 1)
+                count = jets * size * (1 if is_shared else run.rows)
+                task_stride = count if is_shared or run.shared_state else 0
+                record = tables.Array(*record[:3], result, count, n_totals, task_stride)
+                n_totals += count + task_stride * (run.tasks - 1)
             arrays.append(record)
         if backward and program.start is not None:
             size = sizes[program.start]
@@ -79,8 +80,8 @@ class Launcher:
         parts = (
             run.tasks * worker_bytes,
             buffers.aligned(8 * n_totals),
-            run.working_bytes * backward,
-            run.working_bytes * (not kept),
+            run.working_bytes if backward else 0,
+            0 if kept else run.working_bytes,
         )
         *offsets, self.scratch_bytes = accumulate(parts)
         self._tables = [tables.pack(tables.Array, arrays), np.array(worker, np.int64)]
@@ -92,7 +93,7 @@ class Launcher:
             run.rows,
             batched_sources,
             run.tasks,
-            run.team,
+            run.shared_state,
             worker_bytes,
             *offsets,
         )
@@ -116,7 +117,7 @@ class Launcher:
 
     def __call__(self, addresses: Sequence[int], kept: int) -> None:
         scratch = buffers.borrow(self.scratch_bytes)
-        for fields in self._stage_by_stage() if self.run.team else self._whole:
+        for fields in self._stage_by_stage() if self.run.shared_state else self._whole:
             job = array("q", (*fields, scratch[0], kept, *addresses))
             launch(self._routine, job.buffer_info()[0], self.run.tasks)
         buffers.give_back(scratch, self.scratch_bytes)

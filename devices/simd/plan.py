@@ -31,7 +31,7 @@ class Layout(NamedTuple):
     """The choices that a plan depends on."""
 
     lanes: int
-    spread: bool
+    wires_in_lanes: bool
     """Whether the lanes hold wires of one sample, and not a sample each."""
     tile_bits: int
     jets: int
@@ -84,7 +84,7 @@ class Plan:
             n_products=len(products),
             jets=layout.jets,
             lanes=layout.lanes,
-            spread=layout.spread,
+            wires_in_lanes=layout.wires_in_lanes,
             state_rows=self.state_rows,
             tile_rows=self.tile_rows,
             tile_stride=self.tile_stride,
@@ -107,7 +107,7 @@ def _slots_of(sweep: Sweep) -> int:
 class _Builder:
     def __init__(self, program: ir.Program, layout: Layout) -> None:
         self.program, self.layout = program, layout
-        lane_bits = layout.lanes.bit_length() - 1 if layout.spread else 0
+        lane_bits = layout.lanes.bit_length() - 1 if layout.wires_in_lanes else 0
         self.row_bits = max(program.n_wires - lane_bits, tables.CHUNK_BITS)
         self.tile_bits = min(max(layout.tile_bits, program.widest, DIAGONAL_WIRES), self.row_bits)
 
@@ -191,7 +191,8 @@ class _Builder:
         """Return a walk over the tile's waking wires but those `involved`, where controls hold."""
         origin = self.origin
         for wire, bit in controls:
-            origin ^= self.columns[wire] * bit
+            if bit:
+                origin ^= self.columns[wire]
         masks = [
             column
             for wire, column in self.columns.items()

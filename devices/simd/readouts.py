@@ -156,7 +156,7 @@ def _locate(work: Ref, readout: Ref) -> tuple[Ptr, Ptr, int]:
     """Return where the group's numbers start, and the lanes' offsets from there and their unit."""
     array = work.arrays[readout.array]
     data = reals_at(work, work.addresses[array.data]) + work.row * array.row_stride
-    if work.setup.spread:
+    if work.setup.wires_in_lanes:
         return data, work.setup.walks + readout.lane_entries, 1
     return data, work.lane_rows, array.row_stride
 

@@ -25,26 +25,27 @@ def choose_layout(task: Task, threads: int) -> Layout:
     tile_bits = (host.cache_bytes() // (8 * vector_bytes * task.jets)).bit_length() - 1
     padded_rows = -(-task.rows // lanes) * lanes
     # Wires in the lanes cost exchanges and further copies, but they leave no lane empty.
-    spread = row_bits >= max(program.widest, tables.CHUNK_BITS) and (
+    wires_in_lanes = row_bits >= max(program.widest, tables.CHUNK_BITS) and (
         program.n_wires > tile_bits or 3 * task.rows < 2 * padded_rows
     )
-    if spread and task.rows < threads:  # a tile for each thread, while tiles stay worth a launch
+    if wires_in_lanes and task.rows < threads:
+        # A tile for each thread, while tiles stay worth a launch.
         tile_bits = min(tile_bits, max(row_bits - (threads - 1).bit_length(), 9))
-    return Layout(lanes, spread, tile_bits, task.jets, itemsize)
+    return Layout(lanes, wires_in_lanes, tile_bits, task.jets, itemsize)
 
 
 class Run:
     """How a plan's work on some rows is shared out."""
 
     def __init__(self, plan: Plan, rows: int, threads: int) -> None:
-        lanes, spread, _, jets, itemsize = plan.layout
+        lanes, wires_in_lanes, _, jets, itemsize = plan.layout
         self.plan, self.rows = plan, rows
-        self.groups = rows if spread else -(-rows // lanes)
+        self.groups = rows if wires_in_lanes else -(-rows // lanes)
         state_bytes = jets * plan.state_rows * 2 * lanes * itemsize
         tiles = plan.state_rows // plan.tile_rows
-        self.team = tiles > 1 and (state_bytes > SOLO_BYTES or self.groups < threads)
+        self.shared_state = tiles > 1 and (state_bytes > SOLO_BYTES or self.groups < threads)
         worthwhile = self.groups * plan.cost * jets // ROWS_PER_THREAD
-        self.tasks = max(1, min(threads, tiles if self.team else self.groups, worthwhile))
-        self.working_bytes = state_bytes * (1 if self.team else self.tasks)
+        self.tasks = max(1, min(threads, tiles if self.shared_state else self.groups, worthwhile))
+        self.working_bytes = state_bytes * (1 if self.shared_state else self.tasks)
         self.kept_bytes = self.groups * state_bytes
         self.may_keep = self.kept_bytes <= (KEPT_STATE_BYTES if rows == 1 else KEPT_BATCH_BYTES)

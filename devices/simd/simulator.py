@@ -48,7 +48,7 @@ class _Prepared:
             if math.prod(shape) != task.rows * task.jets * size:
                 raise ValueError(f"expected a shape for {task.rows} rows of {size}; got {shape}")
         # This comes first because a plan's masks have room only for a state that can exist.
-        memory.require_for(task, memory.state_bytes(task) * (1 + gradient), gradient)
+        memory.require_for(task, memory.state_bytes(task) * (2 if gradient else 1), gradient)
         layout = choose_layout(task, threads)
         plan = program.derived.get(layout) or Plan(program, layout)
         self.run = run = Run(program.derived.setdefault(layout, plan), task.rows, threads)
@@ -64,7 +64,9 @@ class _Prepared:
         outputs = memory.output_bytes(task)
         self.start_bytes = 0 if program.start is None else task.rows * memory.state_bytes(task)
         self.forward_bytes = self.forwards.scratch_bytes + outputs
-        self.step_bytes = self.resuming.scratch_bytes + run.kept_bytes * run.may_keep + outputs
+        self.step_bytes = self.resuming.scratch_bytes + outputs
+        if run.may_keep:
+            self.step_bytes += run.kept_bytes
 
 
 def _prepare(task: Task, counts: tuple[int, ...], gradient: bool) -> _Prepared:
@@ -116,7 +118,7 @@ class SimdSimulator:
         gradients = [*map(torch.empty_like, given[:n_inputs])]
         if start is not None:
             start_is_shared = given[start].nbytes != prepared.start_bytes
-            shape = (task.rows,) * start_is_shared + given[start].shape
+            shape = (task.rows, *given[start].shape) if start_is_shared else given[start].shape
             gradients[start] = torch.zeros(shape, dtype=task.dtype, device=_CPU)
         addresses += map(Tensor.data_ptr, gradients)
         launcher(addresses, kept[0] if kept else 0)

@@ -195,7 +195,7 @@ class Setup(NamedTuple):
     n_products: int
     jets: int
     lanes: int
-    spread: int
+    wires_in_lanes: int
     """Whether the lanes hold wires of one sample, and not a sample each."""
     state_rows: int
     tile_rows: int
@@ -270,7 +270,7 @@ class Launch(NamedTuple):
     rows: int
     batched_sources: int
     tasks: int
-    team: int
+    shared_state: int
     """Whether the tasks share each group's state, and do not take groups of their own."""
     worker_bytes: int
     totals_offset: int

@@ -110,7 +110,7 @@ class Lanes:
         return Lanes.of(self.builder, *[emit(*args) if part else None for part, args in present])
 
     def cast(self, type_: ir.Type) -> Lanes:
-        """Change the precision, and spread a scalar over the lanes."""
+        """Change the precision, and broadcast a scalar to the lanes."""
         builder = self.builder
 
         def convert(value: ir.Value) -> ir.Value:
