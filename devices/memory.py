@@ -15,6 +15,8 @@ from qtorch.devices.simulator import Task
 ALWAYS_FITS = 32 << 20
 """Asking the system how much is free takes longer than a job below this many bytes."""
 
+_CGROUP_ROOT, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
 
 class InsufficientMemoryError(MemoryError):
     """A job needs more memory than is free. Nothing was allocated for it."""
@@ -26,22 +28,27 @@ def _read_fields(path: Path) -> dict[str, int]:
 
 
 def _container_headrooms() -> Iterator[int]:
-    """Yield what each control group around this process has left, counting its file cache."""
-    root = Path("/sys/fs/cgroup")
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
+    """Yield what each control group around this process has left, or can reclaim.
+
+    The kernel drops cached files, active or not, before it refuses memory. The fields `file` and
+    `cache` would overstate those: they include shared memory, which it cannot drop.
+    """
+    for line in _OWN_CGROUPS.read_text().splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers:
-            top, files = root, ("memory.max", "memory.current", "inactive_file")
+            top, files = _CGROUP_ROOT, ("memory.max", "memory.current")
+            reclaimable = ["active_file", "inactive_file", "slab_reclaimable"]
         elif "memory" in controllers.split(","):
-            top = root / "memory"
-            files = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+            top, files = _CGROUP_ROOT / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes")
+            reclaimable = ["total_active_file", "total_inactive_file"]
         else:
             continue
         own = Path(name.lstrip("/"))
         for group in (top / part for part in (own, *own.parents)):
-            with contextlib.suppress(OSError, ValueError, KeyError):  # absent, or "max"
-                limit, used = (int((group / file).read_text()) for file in files[:2])
-                yield limit - used + _read_fields(group / "memory.stat")[files[2]]
+            with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+                limit, used = (int((group / file).read_text()) for file in files)
+                fields = _read_fields(group / "memory.stat")
+                yield limit - used + sum(fields.get(field, 0) for field in reclaimable)
 
 
 def _free_on_host() -> int:

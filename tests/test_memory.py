@@ -116,6 +116,39 @@ def test_the_refusal_says_what_is_needed(monkeypatch):
     )
 
 
+CGROUP_V1 = {
+    "memory.limit_in_bytes": "{limit}",
+    "memory.usage_in_bytes": "{limit}",
+    "memory.stat": "active_file 0\ntotal_cache {cache}\ntotal_shmem {shared}\n"
+    "total_active_file {active}\ntotal_inactive_file {rest}",
+}
+CGROUP_V2 = {
+    "memory.max": "{limit}",
+    "memory.current": "{limit}",
+    "memory.stat": "file {cache}\nshmem {shared}\nactive_file {active}\n"
+    "inactive_file {half}\nslab_reclaimable {half}",
+}
+
+
+@on_linux
+@pytest.mark.parametrize("limited", ["", "pod", "pod/job"])
+@pytest.mark.parametrize(
+    ("entry", "top", "files"), [("4:memory", "memory", CGROUP_V1), ("0:", "", CGROUP_V2)]
+)
+def test_a_container_whose_page_cache_is_full(monkeypatch, tmp_path, limited, entry, top, files):
+    mebibytes = {"limit": 500, "cache": 400, "shared": 300, "active": 90, "rest": 10, "half": 5}
+    sizes = {name: size << 20 for name, size in mebibytes.items()}
+    (tmp_path / top / "pod/job").mkdir(parents=True)
+    for name, text in files.items():
+        (tmp_path / top / limited / name).write_text(text.format(**sizes))
+    (tmp_path / "own").write_text(f"1:cpu:/\n{entry}:/pod/job\n")
+    monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    assert qt.QNode(qt.Circuit(22).rx(T, 0), Z0)(t=0.0) == 1
+    with pytest.raises(MemoryError, match="need 128 MiB and 100 MiB is free"):
+        qt.QNode(qt.Circuit(23).rx(T, 0), Z0)(t=0.0)
+
+
 @pytest.mark.parametrize("n_wires", [40, 63, 64, 5000])
 @pytest.mark.parametrize("measurement", [Z0, qt.state(), qt.probs()])
 @pytest.mark.parametrize("diff_method", ["adjoint", "parameter-shift", "backprop"])
