@@ -1,13 +1,18 @@
 """The project as it is installed: the wheel, the kernels' cache, and the order of imports."""
 
 import ast
+import pickle
 import shutil
 import subprocess
 import sys
 import zipfile
 
+import numba
 import pytest
 from processes import ROOT, finish, start
+
+from qtorch.devices.simd import build
+from qtorch.devices.simd.formula import Precision
 
 TRAIN = """
     import os, sys, torch, qtorch as qt
@@ -57,11 +62,45 @@ def test_a_read_only_install_compiles_once_for_processes_that_start_together(ins
     assert any("compiling its float32 kernels" in errors for _, errors in together)
     assert "compiling" not in later[1]
 
-    (damaged,) = tmp_path.glob("**/*.nbc")
-    damaged.write_bytes(damaged.read_bytes()[:100])
-    output, errors = finish(start(TRAIN, installed, **options))
-    assert output == "-1.0000\n"
-    assert "set NUMBA_CACHE_DIR" in errors
+
+def _do_nothing(job):
+    pass
+
+
+@pytest.fixture
+def compile_stub(monkeypatch, tmp_path):
+    """Builds an empty function as the kernel is built, with its cache in `tmp_path`."""
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(build, "run_job", _do_nothing)
+    return lambda bits=32: build._compile(Precision(bits, 4))
+
+
+DAMAGES = {
+    "empty": lambda data: b"",
+    "truncated": lambda data: data[: len(data) // 2],
+    "zeroed": lambda data: bytes(len(data)),
+    "one bit": lambda data: data[:200] + bytes([data[200] ^ 1]) + data[201:],
+    "another pickle": lambda data: pickle.dumps(numba.__version__) + pickle.dumps(None),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_damaged_cache_is_repaired(compile_stub, tmp_path, caplog, suffix, damage):
+    compile_stub(32), compile_stub(64)
+    (path,) = tmp_path.glob(f"**/*float32*.{suffix}")
+    path.write_bytes(DAMAGES[damage](path.read_bytes()))
+    assert [compile_stub(bits).cache_hits for bits in (32, 32, 64)] == [0, 1, 1]
+    assert "unusable" not in caplog.text
+
+
+def test_a_cache_that_cannot_be_repaired_is_passed_over(compile_stub, tmp_path, caplog):
+    compile_stub()
+    (index,) = tmp_path.glob("**/*.nbi")
+    index.unlink()
+    index.mkdir()
+    assert compile_stub().address
+    assert "set NUMBA_CACHE_DIR" in caplog.text
 
 
 def test_the_gpu_tests_need_no_pennylane():

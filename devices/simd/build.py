@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
+import sys
 import threading
 from pathlib import Path
-from pickle import UnpicklingError
 from types import FunctionType
 from typing import Any
 
@@ -15,6 +15,7 @@ import numba
 from numba.core import event
 
 from qtorch.devices.simd import host, tables
+from qtorch.devices.simd.cache import CacheFiles
 from qtorch.devices.simd.driver import run_job
 from qtorch.devices.simd.formula import Precision, RecordType
 
@@ -51,7 +52,9 @@ def _compile(precision: Precision) -> Any:
     # Numba notices a change only in the file that holds the function, and processes that add to one
     # cache index at the same time can mix up its entries. A name of its own for each build, made
     # from all that it depends on, avoids both.
-    digest = hashlib.sha256(f"{numba.__version__} {host.cpu_features()}".encode())
+    digest = hashlib.sha256(
+        f"{sys.version_info[:2]} {numba.__version__} {host.cpu_features()}".encode()
+    )
     for path in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(path.read_bytes())
     function = FunctionType(run_job.__code__, run_job.__globals__)
@@ -67,9 +70,14 @@ def _compile(precision: Precision) -> Any:
             return numba.cfunc(signature, cache=cache, error_model="numpy", _nrt=False)(function)
 
     try:
-        return build(True, "They are kept on disk for later runs.")
-    except (RuntimeError, OSError, EOFError, UnpicklingError):  # no usable cache, or a damaged one
+        files = CacheFiles(function)
+        files.discard_if_damaged()
+        compiled = build(True, "They are kept on disk for later runs.")
+    except (RuntimeError, OSError):  # no folder that can be written to, or a full disk
         return build(False, "Its cache is unusable: set NUMBA_CACHE_DIR to a writable folder.")
+    if not compiled.cache_hits:
+        files.record_checksum()
+    return compiled
 
 
 def get_kernel(bits: int, lanes: int) -> Any:
