@@ -3,9 +3,12 @@
 from functools import cache
 from importlib.util import find_spec
 
+from qtorch.devices.forking import register_fork_handler
 from qtorch.devices.simulator import Simulator
 
 SIMULATORS = ("simd", "torch", "triton")
+
+register_fork_handler()
 
 
 def is_installed(name: str) -> bool:

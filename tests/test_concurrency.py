@@ -10,6 +10,8 @@ from twin import RandomCircuit, close, derivatives, random
 
 import qtorch as qt
 
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+
 
 @pytest.mark.parametrize(("n_wires", "rows"), [(3, 200), (9, 20), (15, 1)])
 def test_threads_that_call_one_layer_each_get_their_own_result(n_wires, rows):
@@ -44,27 +46,68 @@ def test_the_number_of_threads_may_change_before_backward():
     close(torch.autograd.grad(result, leaves), expected, 1e-12)
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@needs_fork
 def test_forked_workers_after_the_parent_has_used_its_threads():
     code = """
         import multiprocessing, torch, qtorch as qt
 
+        def rotations(n_wires):
+            circuit = qt.Circuit(n_wires)
+            for wire in range(n_wires):
+                circuit.ry(qt.Parameter("t"), wire)
+            return circuit
+
+        z = qt.expval(qt.Z(8))
+        cases = [
+            (qt.QNode(rotations(12), z, "simd"), 16, 1),
+            (qt.QNode(rotations(12), z, "torch"), 16, 1),
+            (qt.QNode(rotations(9).bit_flip(0.25, 8), z), 1, 0.5),
+        ]
+
+        def error(index):
+            f, rows, scale = cases[index]
+            t = torch.full((rows,), 0.3, dtype=torch.float64, requires_grad=True)
+            value = f(t=t)
+            (slope,) = torch.autograd.grad(value.sum(), t)
+            return torch.cat([value - scale * t.cos(), slope + scale * t.sin()]).abs().max().item()
+
         torch.set_num_threads(2)
-        circuit = qt.Circuit(12)
-        for wire in range(12):
-            circuit.ry(qt.Parameter("t"), wire)
-        f = qt.QNode(circuit, qt.expval(qt.Z(11)))
-
-        def error(angle):
-            t = torch.full((16,), angle / 10, dtype=torch.float64)
-            return (f(t=t) - t.cos()).abs().max().item()
-
-        errors = [error(1)]
+        errors = [*map(error, range(3))]
         with multiprocessing.get_context("fork").Pool(2) as pool:
-            errors += pool.map(error, range(4))
+            errors += pool.map_async(error, range(3)).get(120)
+        errors += map(error, range(3))
         errors += torch.utils.data.DataLoader(
-            range(4), None, num_workers=2, collate_fn=error, multiprocessing_context="fork"
+            range(3), None, num_workers=2, collate_fn=error, multiprocessing_context="fork"
         )
-        print(len(errors), max(errors) < 1e-12)
+        print(len(errors), max(errors) < 1e-12, torch.get_num_threads())
     """
-    assert finish(start(code))[0].split() == ["9", "True"]
+    assert finish(start(code))[0].split() == ["12", "True", "2"]
+
+
+@needs_fork
+def test_a_worker_that_imports_qtorch_after_its_fork_can_run_simd_and_fork_again():
+    code = """
+        import os, signal, torch
+
+        def in_child(work):
+            if not (child := os.fork()):
+                signal.alarm(200)
+                work()
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+
+        def add_up():
+            assert torch.ones(1 << 20).sum() == 1 << 20
+
+        def worker():
+            import qtorch as qt
+
+            f = qt.QNode(qt.Circuit(12).ry(qt.Parameter("t"), 0), qt.expval(qt.Z(0)))
+            assert f(t=torch.zeros(64, dtype=torch.float64)).tolist() == [1] * 64
+            in_child(add_up)
+
+        torch.set_num_threads(2)
+        add_up()
+        in_child(worker)
+    """
+    finish(start(code))
