@@ -8,7 +8,7 @@ from qtorch.devices.simd.formula import Ptr, Ref, formula, inlined, kernel, poin
 from qtorch.devices.simd.passes import run_pass
 from qtorch.devices.simd.sweeps import clear
 from qtorch.devices.simd.values import INDEX, Index, Memory
-from qtorch.devices.simd.walks import row_at, share_of, step_after
+from qtorch.devices.simd.walks import is_set, row_at, share_of, step_after
 
 _TASKS_BEGUN, _TASKS_ENDED = map(tables.Job._fields.index, ("tasks_begun", "tasks_ended"))
 _worker_at = pointer_maker(tables.Worker)
@@ -29,6 +29,8 @@ def _clear_rows(work: Ref, state: Ptr, walk: Ptr) -> None:
     for plane in range(work.setup.jets):
         row = row_at(walk, first)
         for position in range(first, last):
+            if is_set(work.stop):
+                return
             clear(state + (plane * work.setup.state_rows + row), 1)
             row ^= step_after(walk, position)
 
@@ -41,6 +43,7 @@ def _start_worker(job: Ref, task: int) -> Ref:
     for field in range(tables.WORKER_BUFFERS):
         words_of(work)[field] = address + launch.worker[field]
     work.setup, work.arrays, work.addresses = launch.setup, launch.arrays, words_of(job[1])
+    work.stop = job.stop
     work.totals, work.task = _doubles_at(job, job.scratch + launch.totals_offset), task
     work.share, work.shares = (task, launch.tasks) if launch.shared_state else (0, 1)
     return work
@@ -112,6 +115,8 @@ def run_job(job: Ref) -> None:
         for group in range(first, last):
             _enter_group(job, work, group, first, last)
             for position in range(job.first_stage, job.last_stage):
+                if is_set(work.stop):
+                    return
                 _run_stage(work, setup.stages[position])
         if job.is_last and _count(words_of(job) + _TASKS_ENDED) == launch.tasks - 1:
             deliver_totals(work, launch)

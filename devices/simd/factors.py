@@ -33,7 +33,7 @@ def _cos_sin(angle: Lanes) -> tuple[Lanes, Lanes]:
     half_turns = (angle * (1 / math.pi)).call("rint")
     rest = angle
     for part in _PI_PARTS:
-        rest = (rest - half_turns * part).settled()
+        rest = (rest - half_turns * part).materialize()
     odd = half_turns - (half_turns * 0.5).call("rint") * 2.0
     sign, square = odd * odd * -2.0 + 1.0, rest * rest
     cos = Memory.local(_taylor(square, 0) * sign)
@@ -197,7 +197,7 @@ def build_factors(work: Ref, pass_: Ref) -> None:
 
 
 @kernel
-def _hand_in(work: Ref, turn: Ref, overlap: Ptr) -> None:
+def _add_angle_gradient(work: Ref, turn: Ref, overlap: Ptr) -> None:
     """The derivative by the angle of exp(-i angle P / 2) is Im <costate|P|state> / 2."""
     for index in range(turn.first_term, turn.last_term):
         term = work.setup.terms[index]
@@ -216,7 +216,7 @@ def _signed_sum(target: Memory, table: Memory, count: Index, jets: Index, signs:
 
 
 @kernel
-def settle_factors(work: Ref, pass_: Ref) -> None:
+def accumulate_gradients(work: Ref, pass_: Ref) -> None:
     """Turn a pass's overlaps into gradients. Shared factors add up until the last group."""
     jets = work.setup.jets
     for index in range(pass_.first_factor, pass_.last_factor):
@@ -228,9 +228,9 @@ def settle_factors(work: Ref, pass_: Ref) -> None:
             turn = work.setup.turns[position]
             if factor.phases:
                 _signed_sum(work.quaternion, overlaps, factor.phases, jets, turn.axis)
-                _hand_in(work, turn, work.quaternion)
+                _add_angle_gradient(work, turn, work.quaternion)
                 continue
-            _hand_in(work, turn, overlaps + turn.axis * jets)
+            _add_angle_gradient(work, turn, overlaps + turn.axis * jets)
             if position > factor.first_turn:
                 # The overlaps with X, Y and Z form a vector, which a turn rotates about its axis.
                 cos, sin = _half_angle(work.circle, turn.slot)

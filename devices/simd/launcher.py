@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from ctypes import addressof, c_int64
+from functools import cached_property, partial
 from itertools import accumulate
 
 import numpy as np
@@ -14,7 +15,10 @@ from qtorch.devices.simd import buffers, tables
 from qtorch.devices.simd.build import get_kernel
 from qtorch.devices.simd.plan import Plan
 from qtorch.devices.simd.run import Run
-from qtorch.devices.simd.threads import Routine, launch
+from qtorch.devices.simd.threads import Routine, launch, receives_signals, run_interruptibly
+
+_NEVER = c_int64()
+"""The stop flag of calls that run to their end."""
 
 
 def _worker_offsets(plan: Plan) -> list[int]:
@@ -107,17 +111,27 @@ class Launcher:
         layout = self.run.plan.layout
         return Routine(get_kernel(8 * layout.itemsize, layout.lanes).address)
 
-    def _stage_by_stage(self) -> Iterator[tuple[int, ...]]:
-        """The end of a launch is the barrier between stages, and lets Python see an interrupt."""
+    def _stage_by_stage(self, stop: c_int64) -> Iterator[tuple[int, ...]]:
+        """Yield a Job's first fields for each launch, whose end is the barrier between stages."""
         (first, last), groups = self._stages, self.run.groups
         for group in range(groups):
             for stage in range(first, last):
+                if stop.value:
+                    return
                 ends = (group, stage) == (0, first), (group, stage) == (groups - 1, last - 1)
                 yield 0, 0, self._address, stage, stage + 1, group, group + 1, *ends
 
-    def __call__(self, addresses: Sequence[int], kept: int) -> None:
+    def _run(self, routine: Routine, addresses: Sequence[int], kept: int, stop: c_int64) -> None:
         scratch = buffers.borrow(self.scratch_bytes)
-        for fields in self._stage_by_stage() if self.run.shared_state else self._whole:
-            job = array("q", (*fields, scratch[0], kept, *addresses))
-            launch(self._routine, job.buffer_info()[0], self.run.tasks)
+        for fields in self._stage_by_stage(stop) if self.run.shared_state else self._whole:
+            job = array("q", (*fields, addressof(stop), scratch[0], kept, *addresses))
+            launch(routine, job.buffer_info()[0], self.run.tasks)
         buffers.give_back(scratch, self.scratch_bytes)
+
+    def __call__(self, addresses: Sequence[int], kept: int) -> None:
+        """Run the kernel. `kept` is the Job's field of that name."""
+        routine = self._routine  # compiles on this thread, where Ctrl-C can reach it
+        if self.run.is_long and receives_signals():
+            run_interruptibly(partial(self._run, routine, addresses, kept))
+        else:
+            self._run(routine, addresses, kept, _NEVER)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from qtorch.devices.simd import sweeps, tables
-from qtorch.devices.simd.factors import build_factors, settle_factors
+from qtorch.devices.simd.factors import accumulate_gradients, build_factors
 from qtorch.devices.simd.formula import Ptr, Ref, kernel
 from qtorch.devices.simd.sweeps import about_x, about_y, one, two
-from qtorch.devices.simd.walks import row_at, share_of
+from qtorch.devices.simd.walks import is_set, row_at, share_of
 
 
 @kernel
@@ -65,6 +65,8 @@ def _overlap_jets(work: Ref, step: Ref) -> None:
 def _apply_steps(work: Ref, pass_: Ref) -> None:
     setup, tile, jets = work.setup, work.tile, work.setup.jets
     for index in range(pass_.first_step, pass_.last_step):
+        if is_set(work.stop):
+            return
         step = setup.steps[index]
         kind, walk = step.kind, setup.walks + step.walk
         partners, at = (step.partner, step.second_partner), work.coefficients + step.slot * jets
@@ -94,6 +96,8 @@ def _apply_steps(work: Ref, pass_: Ref) -> None:
 def _undo_steps(work: Ref, pass_: Ref) -> None:
     setup, tiles, jets = work.setup, (work.tile, work.cotile), work.setup.jets
     for index in range(pass_.last_step - 1, pass_.first_step - 1, -1):
+        if is_set(work.stop):
+            return
         step = setup.steps[index]
         kind, walk = step.kind, setup.walks + step.walk
         partners, at = (step.partner, step.second_partner), work.coefficients + step.slot * jets
@@ -149,6 +153,8 @@ def run_pass(work: Ref, pass_: Ref, backwards: bool) -> None:
         return
     build_factors(work, pass_)
     for index in range(first, last):
+        if is_set(work.stop):
+            return
         row = row_at(tiles, index)
         state, costate = work.state + row, work.costate + row
         if backwards:
@@ -162,4 +168,4 @@ def run_pass(work: Ref, pass_: Ref, backwards: bool) -> None:
             _apply_steps(work, pass_)
             _copy_out(setup, work.tile, pass_.tile_after, state, pass_.state_after)
     if backwards:
-        settle_factors(work, pass_)
+        accumulate_gradients(work, pass_)

@@ -56,6 +56,8 @@ class Plan:
         )
         self.cost = builder.cost
         """About how many rows one group's forward sweeps visit."""
+        self.overhead = 16 * (len(builder.turns) + len(builder.terms)) + 64 * self.state_rows
+        """In the same unit, a generous figure for its angles and for moving its amplitudes."""
 
         evolve, read, undo = builder.evolve, builder.read, builder.undo
         self._ends = list(accumulate(map(len, (evolve, read, evolve, undo))))
@@ -221,8 +223,11 @@ class _Builder:
             self._next_slot, self._turn_base = 0, len(self.turns)
         for sweep in sweeps:
             self._add_sweep(sweep)
-            if not isinstance(sweep[0], ir.Flip):
-                self.cost += 1 << len(self.awake.difference(self.lane_wires))
+            rows = 1 << len(self.awake.difference(self.lane_wires))
+            if isinstance(sweep[0], ir.Dense):
+                self.cost += rows << len(sweep[0].targets)
+            elif not isinstance(sweep[0], ir.Flip):
+                self.cost += rows
         for wire in wires:
             self._uses[wire].pop()
         self._refill_lanes(following)

@@ -14,12 +14,12 @@ from qtorch.devices.simd.formula import Ptr, Ref, formula, kernel
 from qtorch.devices.simd.sweeps import clear, rows_of
 from qtorch.devices.simd.tables import CHUNK, CHUNK_BITS
 from qtorch.devices.simd.values import Index, Lanes, Memory
-from qtorch.devices.simd.walks import row_at, share_of, step_after
+from qtorch.devices.simd.walks import is_set, row_at, share_of, step_after
 
 
 def _walsh_hadamard(values: list[Lanes]) -> list[Lanes]:
     for bit in (1 << level for level in range(CHUNK_BITS)):
-        values = [value.settled() for value in values]
+        values = [value.materialize() for value in values]
         values = [
             values[i ^ bit] - values[i] if i & bit else values[i] + values[i ^ bit]
             for i in range(CHUNK)
@@ -82,6 +82,8 @@ def read_words(work: Ref, readout: Ref) -> None:
         ket = work.state + product.right * setup.state_rows
         sums = work.sums + product.whole * array.size
         for chunk in range(first * CHUNK, last * CHUNK, CHUNK):
+            if is_set(work.stop):
+                return
             for number in range(readout.first_group, readout.last_group):
                 group = setup.groups[number]
                 _fill_spectrum(spectrum, bra + chunk, _flipped(work, ket, chunk, group))
@@ -106,6 +108,8 @@ def seed_words(work: Ref, readout: Ref, is_first: bool) -> None:
         ket = work.state + product.right * setup.state_rows
         cotangents = work.sums + product.left * array.size
         for chunk in range(first * CHUNK, last * CHUNK, CHUNK):
+            if is_set(work.stop):
+                return
             if is_first and product.left == 0:
                 clear(costate + chunk, CHUNK)
             for number in range(readout.first_group, readout.last_group):
@@ -176,6 +180,8 @@ def transfer_probabilities(work: Ref, readout: Ref, seeding: bool) -> None:
         data = first_sample + plane * array.size
         row, entry = row_at(rows, first), row_at(entries, first)
         for position in range(first, last):
+            if is_set(work.stop):
+                return
             if seeding:
                 cotangent = gather(data + entry, offsets, scale, work.sums) * live * 2.0
                 costate = work.costate + product.whole * setup.state_rows
@@ -201,6 +207,8 @@ def transfer_amplitudes(work: Ref, readout: Ref, state: Ptr, inwards: bool) -> N
         data = first_sample + index * array.size
         row, entry = row_at(rows, first), row_at(entries, first)
         for position in range(first, last):
+            if is_set(work.stop):
+                return
             if inwards:
                 plane[row] = plane[row] + _gather_complex(data + entry, offsets, scale, live, state)
             else:

@@ -9,6 +9,9 @@ from qtorch.devices.simulator import Task
 ROWS_PER_THREAD = 1024
 """A thread is worth waking for this many visits to a row."""
 
+LONG_CALL_ROWS = 1 << 25
+"""A call may be interrupted from this many visits per thread, which take 20 ms or more."""
+
 SOLO_BYTES = 2 << 20
 """Up to this size of state, each thread may work on a state of its own."""
 
@@ -46,6 +49,8 @@ class Run:
         self.shared_state = tiles > 1 and (state_bytes > SOLO_BYTES or self.groups < threads)
         worthwhile = self.groups * plan.cost * jets // ROWS_PER_THREAD
         self.tasks = max(1, min(threads, tiles if self.shared_state else self.groups, worthwhile))
+        visits = self.groups * (plan.cost + plan.overhead) * jets**2
+        self.is_long = visits > LONG_CALL_ROWS * self.tasks
         self.working_bytes = state_bytes * (1 if self.shared_state else self.tasks)
         self.kept_bytes = self.groups * state_bytes
         self.may_keep = self.kept_bytes <= (KEPT_STATE_BYTES if rows == 1 else KEPT_BATCH_BYTES)

@@ -69,7 +69,7 @@ class _Overlaps:
         self.sums = {axis: Memory.local(tile.zero) for axis in axes}
 
     def add(self, costate: Pair, state: Pair) -> None:
-        (u, v), (x, y) = [value.settled().conj() for value in costate], state
+        (u, v), (x, y) = [value.materialize().conj() for value in costate], state
         terms = (u * y + v * x).imag, (v * x - u * y).real, (u * x - v * y).imag
         for axis, running in self.sums.items():
             running[0] += terms[axis]
@@ -237,7 +237,7 @@ def undo_diagonal(
         inverse, running = phases[entry].conj(), Memory.local(tiles[0].zero)
         for (row,) in rows_of(walk):
             state, costate = (tile[row ^ offset] for tile in tiles)
-            running[0] += (costate.conj() * state).imag.settled()
+            running[0] += (costate.conj() * state).imag.materialize()
             tiles[0][row ^ offset], tiles[1][row ^ offset] = inverse * state, inverse * costate
         overlaps[entry] += running[0]
 
@@ -255,7 +255,7 @@ def add_diagonal(
 ) -> None:
     """target = kept * target + phases * source, with the phases conjugated if `sign` is -1."""
     for offset, entry in _entries(members, stride):
-        phase = (phases[entry].real + (phases[entry].imag * sign).times_i()).settled()
+        phase = (phases[entry].real + (phases[entry].imag * sign).times_i()).materialize()
         for (row,) in rows_of(walk):
             target[row ^ offset] = target[row ^ offset] * kept + phase * source[row ^ offset]
 
@@ -267,7 +267,9 @@ def add_diagonal_overlaps(
     for offset, entry in _entries(members, stride):
         running = Memory.local(tiles[0].zero)
         for (row,) in rows_of(walk):
-            running[0] += (tiles[1][row ^ offset].conj() * tiles[0][row ^ offset]).imag.settled()
+            running[0] += (
+                tiles[1][row ^ offset].conj() * tiles[0][row ^ offset]
+            ).imag.materialize()
         overlaps[entry] += running[0]
 
 

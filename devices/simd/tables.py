@@ -245,6 +245,7 @@ class Worker(NamedTuple):
     totals: Doubles = 0
     state: ComplexLanes = 0
     costate: ComplexLanes = 0
+    stop: Integers = 0
     task: int = 0
     share: int = 0
     shares: int = 0
@@ -291,6 +292,8 @@ class Job(NamedTuple):
     is_first: int
     is_last: int
     """Of the entries that make up one call."""
+    stop: Integers
+    """A flag that another thread may set. The kernel then returns soon, leaving garbage."""
     scratch: int
     kept: int
     """The address of a state for every group, or 0 if states are scratch memory."""

@@ -2,8 +2,9 @@
 
 torch's OpenMP threads spin for a while after each of its operations, so a second pool would fight
 them for the cores. Where it can, this borrows them, which also takes microseconds where waking a
-Python thread takes a tenth of a millisecond. Each calling thread gets a team of its own. OpenMP
-hangs in a forked process, so there, and where it cannot be found, Python's threads do the work.
+Python thread takes a tenth of a millisecond. Each calling thread gets a pool of its own. OpenMP
+hangs in a process that was forked before qtorch was imported, so in any forked process, and where
+OpenMP cannot be found, Python's threads do the work.
 """
 
 from __future__ import annotations
@@ -11,14 +12,14 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
-from pathlib import Path
+from functools import cache, partial
 
 import torch
 
-_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+from qtorch.devices.forking import may_be_forked
 
 
 class Routine:
@@ -31,16 +32,15 @@ class Routine:
 
 @cache
 def _openmp() -> Callable[[int, int, int, int], None] | None:
-    if sys.platform != "linux":
+    if sys.platform != "linux" or may_be_forked():
         return None
     try:
-        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
         parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
     except (OSError, AttributeError):
         return None
     parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
     parallel.restype = None
-    return None if flags & _FORKED_WITHOUT_EXEC else parallel
+    return parallel
 
 
 @cache
@@ -53,24 +53,77 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
+class _Helper:
+    """Work for another thread, on memory that the caller frees after `dismiss`.
+
+    A Future cannot serve: Ctrl-C inside `submit` loses it, while the work goes ahead.
+    """
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work, self._busy, self._dismissed = work, threading.Lock(), False
+
+    def __call__(self) -> None:
+        with self._busy:
+            if not self._dismissed:
+                self._work()
+
+    def dismiss(self) -> None:
+        """Wait for the work if it has begun, and otherwise see that it never does."""
+        with self._busy:
+            self._dismissed = True
+
+
+def _dismiss(helpers: list[_Helper]) -> None:
+    """Dismiss them all, and only then raise what a signal's handler raised meanwhile."""
+    interruption = None
+    while helpers:
+        try:
+            helpers[-1].dismiss()
+            helpers.pop()
+        except BaseException as error:
+            interruption = error
+    if interruption:
+        raise interruption
+
+
 def launch(routine: Routine, argument: int, tasks: int) -> None:
     """Call `routine` on up to `tasks` threads. It must finish the job however few of them come."""
     if tasks == 1:
         routine.call(argument)
     elif parallel := _openmp():
-        # A team of another size than torch's would make OpenMP end threads and start them again.
+        # Another number than torch's would make OpenMP end threads and start them again.
         parallel(routine.address, argument, max(tasks, torch.get_num_threads()), 0)
     else:
-        helpers = [_pool().submit(routine.call, argument) for _ in range(tasks - 1)]
+        helpers = [_Helper(partial(routine.call, argument)) for _ in range(tasks - 1)]
         try:
+            for helper in helpers:
+                _pool().submit(helper)
             routine.call(argument)
-        finally:  # the caller frees the memory that they work on
-            running = [helper for helper in helpers if not helper.cancel()]
-            interruption = None
-            while not all(helper.done() for helper in running):
-                try:
-                    wait(running)
-                except BaseException as error:
-                    interruption = error
-            if interruption:
-                raise interruption
+        finally:
+            _dismiss(helpers)
+
+
+def receives_signals() -> bool:
+    """Return whether this is the main thread, and Python has not begun to exit."""
+    main = threading.main_thread()
+    return threading.current_thread() is main and main.is_alive()
+
+
+def run_interruptibly(work: Callable[[ctypes.c_int64], None]) -> None:
+    """Call `work` on another thread, so that Python can handle signals on this one.
+
+    If a handler raises, the flag that `work` was given is set, and `work` must return soon. The
+    thread is a new one because its pool ends with it: while OpenMP has more threads than cores,
+    they sleep between operations, and every short call would have to wake them.
+    """
+    stop = ctypes.c_int64()
+    helper, executor = _Helper(partial(work, stop)), ThreadPoolExecutor(1, "qtorch")
+    try:
+        future = executor.submit(helper)
+        while not future.done():
+            wait([future], 0.1)  # not every signal ends a wait
+        future.result()
+    finally:
+        stop.value = 1
+        _dismiss([helper])
+        executor.shutdown()

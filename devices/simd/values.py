@@ -91,14 +91,14 @@ class Lanes:
                 total = emit(total, value, flags=("contract",))
         return () if total is None else (_Term(sign, total),)
 
-    def settled(self) -> Lanes:
+    def materialize(self) -> Lanes:
         """Emit the pending arithmetic now, so that each use of this value does not repeat it."""
         self.re, self.im = self._collapse(self.re), self._collapse(self.im)
         return self
 
     def parts(self) -> list[ir.Value]:
         """Return the real and the imaginary part as LLVM values."""
-        self.settled()
+        self.materialize()
         zero = _Term(1, ir.Constant(self.type, None))
         terms = [part[0] if part else zero for part in (self.re, self.im)]
         return [t.value if t.sign > 0 else self.builder.fneg(t.value) for t in terms]
@@ -145,7 +145,7 @@ class Lanes:
         return self + -other
 
     def __mul__(self, other: Lanes | float) -> Lanes:
-        a, b = (operand.settled() for operand in self._match(other))
+        a, b = (operand.materialize() for operand in self._match(other))
         re = _product(a.re, b.re) + _negated(_product(a.im, b.im))
         return a._with(re, _product(a.re, b.im) + _product(a.im, b.re))
 

@@ -1,9 +1,16 @@
-"""Splits a walk (see tables.py) between tasks."""
+"""Splits a walk (see tables.py) between tasks, and tells them when to abandon it."""
 
 from __future__ import annotations
 
 from qtorch.devices.simd.formula import Ptr, Ref, formula, kernel
-from qtorch.devices.simd.values import Index, Memory
+from qtorch.devices.simd.values import INDEX, Index, Memory
+
+
+@formula
+def is_set(flag: Memory) -> Index:
+    """Return a flag that another thread writes. The load is atomic, so it stays in its loop."""
+    address = flag.builder.bitcast(flag.address, INDEX.as_pointer())
+    return Index(flag.builder, flag.builder.load_atomic(address, "monotonic", 8, typ=INDEX))
 
 
 @kernel
