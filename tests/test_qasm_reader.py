@@ -81,7 +81,7 @@ def test_loops_constants_physical_qubits_and_delays():
     text = """const int n = 3; const float step = pi / n; /* a chain */
         for int i in [0:n - 1] { rx(step * i) $0; for j in {1, 2} rz(j ** 2) $2; }
         delay[100ns] $0; barrier; gate none { gphase(0); } none;
-        box { for int i in [1:2] ry(abs(-0.5) * i + i / 2) $1; }"""
+        box { for int i in [1:2] ry(abs(-0.5) * i + i / 2.0) $1; }"""
     expected = qt.Circuit(3).rx(math.pi, 0).rz(15, 2).ry(3, 1)
     close(matrix(qt.from_qasm(HEAD_3 + text)), matrix(expected))
 

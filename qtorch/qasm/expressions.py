@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from qtorch.circuit import formula
 from qtorch.circuit.parameter import Expression
+from qtorch.qasm.classical import FixedAngle, angle_operation, as_real, fixed_angle
 from qtorch.qasm.source import Fault, shown
 
 CONSTANTS: dict[str, float] = {"pi": math.pi, "π": math.pi, "true": 1, "false": 0}
@@ -31,11 +33,8 @@ _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     **dict.fromkeys(("^", "**"), partial(formula.apply, "pow")),
 }
 _LONGEST = 20_000
-_LARGEST_INTEGER = 1 << 4096
-
-
-class LoopValue(int):
-    """Qiskit writes i/2 for half of a loop's variable, and not for an integer division."""
+_INTEGER_BITS = 4096
+_QISKIT_LOOP_VARIABLE = re.compile(r"_loop_i_\d+")
 
 
 def _literal(token: Any) -> int | float:
@@ -43,10 +42,49 @@ def _literal(token: Any) -> int | float:
 
 
 def _is_finite(value: Any) -> bool:
+    if isinstance(value, FixedAngle):
+        return _is_finite(value.radians)
     if isinstance(value, Expression):
         offset, terms = value._affine()
         return math.isfinite(offset) and all(math.isfinite(weight) for _, _, weight in terms)
-    return abs(value) < _LARGEST_INTEGER if isinstance(value, int) else math.isfinite(value)
+    return value.bit_length() <= _INTEGER_BITS if isinstance(value, int) else math.isfinite(value)
+
+
+def _unary(token: Any, value: Any) -> Any:
+    if token == "-" and isinstance(value, FixedAngle):
+        return fixed_angle(-value.radians, value.size)
+    if token == "abs" and isinstance(value, int):
+        return abs(value)
+    return _UNARY[token](as_real(value))
+
+
+def _divide(token: Any, left: int, right: int, is_real: bool, truncate: bool) -> Any:
+    """Return the quotient of two integers.
+
+    OpenQASM 3 drops the remainder, but whoever writes ry(3/2) mostly means 1.5, as OpenQASM 2
+    has it. So does Qiskit, whose loop variables are real numbers.
+    """
+    if left % right == 0:
+        return left // right
+    if is_real:
+        return left / right
+    if truncate:
+        return left // right + int((left < 0) != (right < 0))
+    raise Fault(
+        token,
+        f"{left}/{right} is an integer division in OpenQASM 3; "
+        f"write {left}.0/{right} or divide by {right}.0 for the fraction",
+    )
+
+
+def _binary(token: Any, left: Any, right: Any) -> Any:
+    if (result := angle_operation(token, left, right)) is not None:
+        return result
+    if token in ("^", "**") and isinstance(left, int) and isinstance(right, int) and right >= 0:
+        if (left.bit_length() - 1) * right > _INTEGER_BITS:
+            raise OverflowError
+        return left**right
+    return _BINARY[token](as_real(left), as_real(right))
 
 
 class Postfix:
@@ -71,8 +109,12 @@ class Postfix:
     def names(self) -> list[Any]:
         return [token for token, arity in self.steps if not arity and token.type == "NAME"]
 
-    def evaluate(self, scope: Mapping[str, Any], version: int) -> Any:
-        """Return an integer, a float or, if it depends on an input, a Symbol."""
+    def evaluate(self, scope: Mapping[str, Any], version: int, truncate: bool = False) -> Any:
+        """Return an integer, a float, a FixedAngle or, if it depends on an input, a Symbol.
+
+        With `truncate`, OpenQASM 3's division of integers rounds toward zero and is not refused.
+        """
+        is_real = version == 2 or any(map(_QISKIT_LOOP_VARIABLE.fullmatch, self.names()))
         stack: list[Any] = []
         for token, arity in self.steps:
             if not arity and token.type == "NAME" and token not in scope:
@@ -81,18 +123,13 @@ class Postfix:
                 if not arity:
                     value = scope[token] if token.type == "NAME" else _literal(token)
                 elif arity == 1:
-                    value = _UNARY[token](stack.pop())
+                    value = _unary(token, stack.pop())
                 else:
                     right, left = stack.pop(), stack.pop()
-                    value = _BINARY[token](left, right)
-                    if isinstance(left, int) and isinstance(right, int) and value == int(value):
-                        value = int(value)
-                    elif type(left) is type(right) is int and version == 3 and token == "/":
-                        raise Fault(
-                            token,
-                            f"{left}/{right} is an integer division in OpenQASM 3; "
-                            f"write {left}.0/{right} for the fraction",
-                        )
+                    if token == "/" and isinstance(left, int) and isinstance(right, int):
+                        value = _divide(token, left, right, is_real, truncate)
+                    else:
+                        value = _binary(token, left, right)
                 if not _is_finite(value):
                     raise OverflowError
             except ZeroDivisionError:
@@ -108,7 +145,7 @@ class Postfix:
         return stack[0]
 
     def integer(self, scope: Mapping[str, Any], version: int) -> int:
-        value = self.evaluate(scope, version)
+        value = self.evaluate(scope, version, truncate=True)
         if not isinstance(value, int):
             raise Fault(self.token, "expected an integer")
         return value

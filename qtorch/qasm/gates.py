@@ -15,6 +15,7 @@ from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.gates import GATES
 from qtorch.circuit.measurements import state
 from qtorch.circuit.parameter import Expression
+from qtorch.qasm.classical import FixedAngle, as_real
 from qtorch.qasm.expressions import CONSTANTS, Postfix
 from qtorch.qasm.source import MOST_GATES, MOST_NESTING, Fault, shown
 from qtorch.qasm.syntax import Node, parse
@@ -42,6 +43,9 @@ gate rccx a, b, t { ctrl @ negctrl @ z a, b, t; ctrl(2) @ y a, b, t; }
 gate rc3x a, b, c, t { ctrl(2) @ negctrl @ rz(-pi) a, b, c, t; ctrl(3) @ ry(-pi) a, b, c, t; }
 """
 """What qelib1.inc and stdgates.inc have beyond the gate table, with Qiskit's global phases."""
+
+_PERIODIC = ("rx", "ry", "rz", "p", "phase", "u1", "cp", "cphase", "u2", "u3", "U")
+"""A whole turn more of any angle changes at most their global phase."""
 
 _ROOT_QUBITS, _ROOT_COST = 6, 2000
 """A fractional power is computed from the gate's matrix."""
@@ -97,7 +101,7 @@ def _modifier(node: Node, scope: Mapping[str, Any], version: int) -> tuple[str, 
     if token == "inv":
         return "pow", -1
     if token == "pow":
-        if isinstance(exponent := argument.evaluate(scope, version), Expression):
+        if isinstance(exponent := as_real(argument.evaluate(scope, version)), Expression):
             raise Fault(token, "a power that depends on an input is not supported")
         return "pow", int(exponent) if exponent == int(exponent) else exponent
     if not 1 <= (count := 1 if argument is None else argument.integer(scope, version)) < 1 << 20:
@@ -254,9 +258,14 @@ def expand(
             yield from expand(inner_call, values, tuple(wires[i] for i in places), version, weigh)
 
 
-def evaluate_angles(call: Call, scope: Mapping[str, Any], version: int) -> list[Any]:
+def evaluate_angles(
+    call: Call, scope: Mapping[str, Any], version: int, is_outermost: bool = False
+) -> list[Any]:
+    """Return floats and Symbols. An input stays affine where wrapping it would not show."""
     values = [angle.evaluate(scope, version) for angle in call.angles]
+    if is_outermost and call.gate.name in _PERIODIC and not (call.gate.is_own or call.modifiers):
+        values = [value.radians if isinstance(value, FixedAngle) else value for value in values]
     try:
-        return [float(value) if isinstance(value, int) else value for value in values]
+        return [float(value) if isinstance(value, int) else as_real(value) for value in values]
     except OverflowError:
         raise Fault(call.token, "an angle of this gate is too large") from None

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from qtorch.circuit.blueprint import Clause
 from qtorch.circuit.formula import Symbol
-from qtorch.circuit.parameter import Expression, Parameter
+from qtorch.circuit.parameter import Parameter
 from qtorch.qasm import gates, source
-from qtorch.qasm.expressions import CONSTANTS, LoopValue, Postfix
+from qtorch.qasm.classical import Type
+from qtorch.qasm.expressions import CONSTANTS, Postfix
 from qtorch.qasm.source import MOST_BITS, MOST_GATES, MOST_NESTING, Fault, shown
 from qtorch.qasm.syntax import Node, guess_version, parse
 
 _STANDARD_FILES = ("qelib1.inc", "stdgates.inc")
-_INTEGERS, _REALS = ("int", "uint"), ("float", "angle")
 
 
 class Action(NamedTuple):
@@ -108,6 +108,19 @@ class Program:
         self._spend(expression.token, len(expression.steps) // 16)
         return expression.integer(self._numbers, self.version)
 
+    def _type(self, node: Node) -> Type:
+        name, size = node.parts
+        kind = Type(name, None if size is None else self._integer(size))
+        if kind.size is not None and kind.size < 1:
+            raise Fault(name, f"the size of a type must be at least 1; got {kind.size}")
+        return kind
+
+    def _value(self, kind: Type, expression: Postfix) -> Any:
+        if kind.is_integer:
+            return kind.convert(expression.token, self._integer(expression))
+        self._spend(expression.token, len(expression.steps) // 16)
+        return kind.convert(expression.token, expression.evaluate(self._numbers, self.version))
+
     def _claim(self, name: Any) -> str:
         if name in self._bits or name in self._numbers.maps[0]:
             raise Fault(name, f"{shown(name)} is already declared")
@@ -115,10 +128,10 @@ class Program:
             raise Fault(name, f"{shown(name)} is not a valid name")
         return str(name)
 
-    def _sequence(self, node: Node) -> Sequence[int]:
-        if node.kind == "set":
-            return [*map(self._integer, node.parts[0])]
+    def _range(self, node: Node, size: int = 0) -> range:
+        """Return a range with both of its ends. A negative end counts back from `size`."""
         first, *middle, last = (self._integer(part) for part in node.parts if part is not None)
+        first, last = (end + size if -size <= end < 0 else end for end in (first, last))
         step = middle[0] if middle else 1
         if step == 0 or abs(last - first) > abs(step) * MOST_GATES:
             raise Fault(
@@ -143,13 +156,31 @@ class Program:
             )
         if index is None:
             return bits
-        size, is_single = len(bits.places), isinstance(index, Postfix)
-        chosen = [self._integer(index)] if is_single else self._sequence(index)
+        places = [bits.places[each] for each in self._indices(name, index, len(bits.places))]
+        return _Bits(bits.register, places, not isinstance(index, Postfix))
+
+    def _indices(self, name: Any, index: Postfix | Node, size: int) -> Sequence[int]:
+        if isinstance(index, Postfix):
+            chosen: Sequence[int] = [self._integer(index)]
+        elif index.kind == "set":
+            chosen = [*map(self._integer, index.parts[0])]
+        else:
+            chosen = self._range(index, size)
         self._spend(name, len(chosen) // 16)
+        if not chosen:
+            raise Fault(
+                name,
+                f"this selects nothing from {shown(name)}, which has size {size}; "
+                "a slice that runs backward needs a negative step, as in [2:-1:0]",
+            )
+        if isinstance(chosen, range) and min(chosen[0], chosen[-1]) < 0:
+            raise Fault(
+                name, f"this slice reaches before the start of {shown(name)}, of size {size}"
+            )
         for each in chosen:
             if not (-size if self.version == 3 else 0) <= each < size:
                 raise Fault(name, f"index {each} is outside {shown(name)}, which has size {size}")
-        return _Bits(bits.register, [bits.places[each] for each in chosen], not is_single)
+        return chosen
 
     def _broadcast(self, token: Any, operands: Sequence[_Bits], cost: int) -> list[tuple[int, ...]]:
         sizes = {len(operand.places) for operand in operands if operand.is_array}
@@ -224,23 +255,16 @@ class Program:
         self._bits[self._claim(name)] = _Bits(None, places, bits.is_array or len(operands) > 1)
 
     def _on_input(self, _: Node, kind: Node, name: Any) -> None:
-        if kind.parts[0] not in _REALS:
+        if kind.parts[0] not in ("float", "angle"):
             raise Fault(kind.parts[0], f"an input of type {shown(kind.parts[0])} is not supported")
-        own = self._claim(name)
+        own, declared = self._claim(name), self._type(kind)
         self.inputs[own] = None if own in self._given else Parameter(own)
-        self._numbers[own] = self._given[own] if own in self._given else Symbol.of(self.inputs[own])
+        value = self._given[own] if own in self._given else Symbol.of(self.inputs[own])
+        # A float keeps the caller's precision, as it does when it is a Parameter.
+        self._numbers[own] = value if declared.name == "float" else declared.convert(name, value)
 
     def _on_constant(self, _: Node, kind: Node, name: Any, expression: Postfix) -> None:
-        if kind.parts[0] in _INTEGERS:
-            value: Any = self._integer(expression)
-        elif kind.parts[0] in _REALS:
-            value = expression.evaluate(self._numbers, self.version)
-            value = value if isinstance(value, Expression) or abs(value) > 1e300 else float(value)
-        else:
-            raise Fault(
-                kind.parts[0], f"a constant of type {shown(kind.parts[0])} is not supported"
-            )
-        self._numbers[self._claim(name)] = value
+        self._numbers[self._claim(name)] = self._value(self._type(kind), expression)
 
     def _on_gate(self, node: Node, name: Any, *_: Any) -> None:
         known = self._gates.get(name)
@@ -256,7 +280,7 @@ class Program:
         call = gates.resolve(node, self._gates, self._numbers, self.version)
         operands = [*map(self._operand, parts[-1])]
         applications = self._broadcast(call.token, operands, call.cost)
-        angles = gates.evaluate_angles(call, self._numbers, self.version)
+        angles = gates.evaluate_angles(call, self._numbers, self.version, is_outermost=True)
         for wires in applications:
             if len(set(wires)) < len(wires):
                 raise Fault(call.token, f"gate {shown(call.token)} is given the same qubit twice")
@@ -340,12 +364,18 @@ class Program:
     def _on_loop(
         self, _: Node, token: Any, kind: Any, name: Any, given: Node, body: Sequence[Node]
     ) -> None:
-        values, outer, repeats = self._sequence(given), self._numbers, self._repeats
+        declared = Type("int", None) if kind is None else self._type(kind)
+        if given.kind == "set":
+            values: Sequence[Any] = [self._value(declared, each) for each in given.parts[0]]
+        else:
+            values = self._range(given)
+        outer, repeats = self._numbers, self._repeats
         self._spend(token, 1 + len(values))
         self._repeats *= max(len(values), 1)
         with self._nested(token):
             for index, value in enumerate(values):
-                self._numbers, before = outer.new_child({str(name): LoopValue(value)}), self._cost
+                variable = {str(name): declared.convert(name, value)}
+                self._numbers, before = outer.new_child(variable), self._cost
                 self._run(body)
                 if index == 0 and (self._cost - before) * self._repeats > MOST_GATES:
                     raise gates.too_many(token)
