@@ -7,6 +7,7 @@ from math import pi
 import pytest
 import torch
 from qiskit import QuantumCircuit, qasm3
+from qiskit.circuit.library import RGate
 from test_qasm_reader import HEAD_3, gates, matrix, their_matrix
 from twin import close
 
@@ -145,3 +146,57 @@ def test_slices_of_bits():
 def test_what_has_no_single_meaning_is_refused(text, message):
     with pytest.raises(ValueError, match=rf"<text>:4:\d+: .*{re.escape(message)}"):
         read(text)
+
+
+def u(theta, phi, lam):
+    """The matrix of U, as the specification writes it."""
+    t, p, m = (cmath.exp(1j * angle) for angle in (theta, phi, lam))
+    rows = [[1 + t, -1j * m * (1 - t)], [1j * p * (1 - t), p * m * (1 + t)]]
+    return torch.tensor(rows, dtype=torch.complex128) / 2
+
+
+def controlled(gate):
+    return torch.block_diag(torch.eye(2), gate)
+
+
+X = torch.tensor([[0, 1], [1, 0]], dtype=torch.complex128)
+XX = "gate xx a { U(pi, 0, pi) a; gphase(-pi / 2); }"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (XX + "ctrl @ xx a, b;", controlled(X)),
+        (XX + "xx a;", torch.kron(X, torch.eye(2))),
+        (XX + "ctrl @ pow(0.5) @ xx a, b; inv @ csx a, b;", controlled(X @ X)),
+        ("ctrl @ U(1, 2, 3) a, b;", controlled(u(1, 2, 3))),
+        ("x a; negctrl @ inv @ U(1, 2, 3) a, b; x a;", controlled(u(1, 2, 3).mH)),
+        ("gate g a { U(1, 2, 3) a; } ctrl @ g a, b;", controlled(u(1, 2, 3))),
+        ("pow(0.5) @ U(1, 0, 0) b;", torch.block_diag(u(0.5, 0, 0), u(0.5, 0, 0))),
+        ("U(1, 2, 3) a; inv @ U(1, 2, 3) a;", controlled(X @ X)),
+        ("ctrl @ u3(1, 2, 3) a, b;", controlled(u(1, 2, 3) * cmath.exp(-3j))),
+        ("ctrl @ u2(2, 3) a, b;", controlled(u(pi / 2, 2, 3) * cmath.exp(-0.5j * (5 + pi / 2)))),
+        ("cu(1, 2, 3, 4) a, b;", controlled(u(1, 2, 3) * cmath.exp(3.5j))),
+        ("gate CX c, t { ctrl @ U(pi, 0, pi) c, t; } CX a, b;", controlled(X)),
+        ("gate x c { U(pi, 0, pi) c; } ctrl @ x a, b;", controlled(X)),
+        ("gate x c { U(pi, 0, pi) c; gphase(-pi / 2); } ctrl @ x a, b;", controlled(X)),
+        ("gate cx c, t { ctrl @ U(pi, 0, pi) c, t; sdg c; } cx a, b;", controlled(X)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_u_has_the_specifications_phase(text, expected):
+    program = f"{HEAD_3}qubit a; qubit b; {text}"
+    close(matrix(qt.from_qasm(program)), expected)
+    if "pow" not in text:
+        circuit, weights = qt.from_qasm(program, trainable=True)
+        close(matrix(circuit, **weights), expected)
+
+
+@pytest.mark.parametrize("includes", [(), ("stdgates.inc",)])
+def test_qiskits_definitions_keep_qiskits_u(includes):
+    original = QuantumCircuit(2)
+    original.h(0), original.u(1, 2, 3, 1), original.cx(0, 1), original.r(0.4, 0.5, 0)
+    original.cu(1, 2, 3, 4, 1, 0)
+    text = qasm3.dumps(original, includes=includes) + "ctrl @ r(0.6, 0.7) q[0], q[1];"
+    original.append(RGate(0.6, 0.7).control(annotated=False), [0, 1])
+    close(matrix(qt.from_qasm(text)), their_matrix(original))

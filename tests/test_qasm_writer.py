@@ -95,3 +95,28 @@ def test_bad_input():
     }.items():
         with pytest.raises(ValueError, match=message):
             attempt()
+
+
+def test_a_file_of_release_0_2_0_keeps_its_inputs_and_its_state():
+    inputs = "".join(f"input float[64] x_{index};\n" for index in range(11))
+    text = f"""OPENQASM 3.0;\ninclude "stdgates.inc";\n{inputs}input float[64] t_;
+        qubit[2] q;
+        gphase(1.875);
+        U(x_10, x_2, 0.3) q[0];
+        U(1.0, 2.0, 3.0) q[1];
+        ctrl @ rz(7.0) q[0], q[1];
+        rz(3.5) q[0];
+        ctrl @ ry(t_) q[0], q[1];
+        ctrl @ rz(0.5) q[0], q[1];
+        rz(0.25) q[0];"""
+    values = {f"x_{index}": index - 3.0 for index in range(11)} | {"t_": 9.0}
+    original = qt.Circuit(2).u(7.0, -1.0, 0.3, 0).u(1, 2, 3, 1)
+    original.append(qt.Circuit(1).u(9.0, 0.5, 7, 0).control())
+    expected = qt.QNode(original, qt.state())()
+    close(qt.QNode(qt.from_qasm(text), qt.state())(**values), expected)
+    close(qt.QNode(qt.from_qasm(text, inputs=values), qt.state())(), expected)
+
+
+def test_openqasm_3_is_written_without_the_gates_whose_phase_is_disputed():
+    text = qt.to_qasm(qt.Circuit(1).u(1, 2, 3, 0), 3)
+    assert "U(" not in text and "u3(" not in text

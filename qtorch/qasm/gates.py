@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
@@ -43,6 +44,13 @@ gate rccx a, b, t { ctrl @ negctrl @ z a, b, t; ctrl(2) @ y a, b, t; }
 gate rc3x a, b, c, t { ctrl(2) @ negctrl @ rz(-pi) a, b, c, t; ctrl(3) @ ry(-pi) a, b, c, t; }
 """
 """What qelib1.inc and stdgates.inc have beyond the gate table, with Qiskit's global phases."""
+
+_SPECIFIED = """
+gate U(a, b, c) q { gphase(a / 2); u(a, b, c) q; }
+gate u3(a, b, c) q { gphase(-(b + c) / 2); u(a, b, c) q; }
+gate u2(b, c) q { gphase(-(b + c) / 2); u(pi / 2, b, c) q; }
+"""
+"""The gates to which the specification of OpenQASM 3 gives another global phase than Qiskit."""
 
 _PERIODIC = ("rx", "ry", "rz", "p", "phase", "u1", "cp", "cphase", "u2", "u3", "U")
 """A whole turn more of any angle changes at most their global phase."""
@@ -145,6 +153,29 @@ def resolve(
     return Call(token, gate, modifiers, angles, n_qubits, cost, depth)
 
 
+def with_specified_phase(call: Call) -> Call:
+    """Return the call with the global phase that OpenQASM 3 gives its gate."""
+    if call.gate.is_own or call.gate.name not in ("U", "u2", "u3"):
+        return call
+    return call._replace(gate=_specified()[call.gate.name], cost=2 * call.cost)
+
+
+def shows_phase(call: Call) -> bool:
+    """Return whether the gate's global phase can be measured: under a control or a root."""
+    return any(kind != "pow" or not isinstance(amount, int) for kind, amount in call.modifiers)
+
+
+def _has_qiskits_phases(node: Node) -> bool:
+    """Return whether a definition means Qiskit's U, which was also OpenQASM 3's at first.
+
+    Qiskit's own have qubits named _gate_q_0 and so on. The others give a standard gate as a single
+    call, as Qiskit does for cx, which it may number: `gate cx c, t { ctrl @ U(pi, 0, pi) c, t; }`.
+    """
+    name, _, qubits, *statements = node.parts
+    is_standard = name in library() or bool(re.fullmatch(r"cx_\d+", name))
+    return "_gate_q_0" in qubits or (is_standard and len(statements) == 1)
+
+
 def define(
     node: Node, gates: Mapping[str, Definition], scope: Mapping[str, Any], version: int
 ) -> Definition:
@@ -158,6 +189,7 @@ def define(
     if not qubits and version == 2:
         raise Fault(name, f"gate {shown(name)} needs at least one qubit")
     places, own, body = {qubit: i for i, qubit in enumerate(qubits)}, set(parameters), []
+    is_specified = version == 3 and not _has_qiskits_phases(node)
     for statement in statements:
         operands = statement.parts[-1]
         for token, *index in (operand.parts for operand in operands):
@@ -180,21 +212,29 @@ def define(
                 raise Fault(token, f"{shown(token)} is not a known number or parameter")
         if len(set(wires := tuple(places[operand.parts[0]] for operand in operands))) < len(wires):
             raise Fault(call.token, f"gate {shown(call.token)} is given the same qubit twice")
-        body.append((call, wires))
+        body.append((with_specified_phase(call) if is_specified else call, wires))
     cost = 1 + sum(call.cost for call, _ in body)
     depth = max((call.depth for call, _ in body), default=0)
     known = body if node.kind == "gate" else None
     return Definition(str(name), parameters, len(qubits), known, cost, depth, scope, True)
 
 
+def _built_in(text: str, gates: Mapping[str, Definition]) -> dict[str, Definition]:
+    """Return the gates of `text`. As version 2, their calls keep the phases that they name."""
+    defined = [define(node, gates, CONSTANTS, 2) for node in parse(text, 3)]
+    return {gate.name.rstrip("_"): gate._replace(is_own=False, cost=1, depth=0) for gate in defined}
+
+
 @cache
 def library() -> dict[str, Definition]:
     gates = {name: Definition(name, gate.angles, len(gate.wires)) for name, gate in GATES.items()}
     gates["gphase"] = Definition("gphase", ("angle",), 0)
-    for node in parse(_LIBRARY, 3):
-        gate = define(node, gates, CONSTANTS, 3)
-        gates[gate.name.rstrip("_")] = gate._replace(is_own=False, cost=1, depth=0)
-    return gates
+    return gates | _built_in(_LIBRARY, gates)
+
+
+@cache
+def _specified() -> dict[str, Definition]:
+    return _built_in(_SPECIFIED, library())
 
 
 def _root(

@@ -278,6 +278,9 @@ class Program:
 
     def _on_call(self, node: Node, *parts: Any) -> None:
         call = gates.resolve(node, self._gates, self._numbers, self.version)
+        # Elsewhere a call keeps Qiskit's phase, so that its files and our older ones keep theirs.
+        if gates.shows_phase(call):
+            call = gates.with_specified_phase(call)
         operands = [*map(self._operand, parts[-1])]
         applications = self._broadcast(call.token, operands, call.cost)
         angles = gates.evaluate_angles(call, self._numbers, self.version, is_outermost=True)

@@ -28,9 +28,8 @@ _BOTH = {name: name for name in ("h", "x", "y", "z", "s", "sdg", "t", "tdg", "rx
 _BOTH |= {name: name for name in ("cx", "cy", "cz", "ch", "crz", "ccx")}
 _STANDARD = {
     2: _BOTH | {"p": "u1", "u": "u3", "cp": "cu1"},
-    3: _BOTH
-    | {name: name for name in ("p", "sx", "cp", "crx", "cry", "swap", "cswap")}
-    | {"u": "U"},
+    # Without u, since readers of OpenQASM 3 disagree on the global phases of U and u3.
+    3: _BOTH | {name: name for name in ("p", "sx", "cp", "crx", "cry", "swap", "cswap")},
 }
 _RESERVED = re.compile(
     "OPENQASM|include|[qc]reg|gate|opaque|measure|reset|barrier|if|else|for|in|while|switch|case|"
