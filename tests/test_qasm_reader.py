@@ -181,6 +181,9 @@ SAVED = {
     "UTF-16 without a mark": CLEAN.encode("utf-16-le"),
     "UTF-32": CLEAN.encode("utf-32"),
     "Latin-1": CLEAN.encode("latin-1"),
+    "Windows-1252": (CLEAN + "// \u201cBell\u201d \u2013 90° ± 5 €").encode("cp1252"),
+    "Shift JIS": CLEAN.replace("ö", "o").replace("é", "量子、回路").encode("shift_jis"),
+    "a diagram": (CLEAN + "// ┌───┐\n// ┤ H ├──■──\n// └───┘\n" * 9).encode("utf-16-be"),
     "no header": CLEAN.split("\n", 1)[1].encode(),
     "no include": CLEAN.split("\n", 2)[2].encode(),
     "odd spaces": CLEAN.replace(" ", "\N{NO-BREAK SPACE}\t").encode(),
@@ -193,6 +196,14 @@ SAVED = {
 def test_files_as_people_save_them(form, tmp_path):
     (path := tmp_path / "circuit.qasm").write_bytes(SAVED[form])
     assert gates(qt.load_qasm(path)) == gates(qt.Circuit(2).h(0).crz(0.5, 0, 1))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("padding", [0, 999])
+def test_greek_letters_in_a_file(encoding, padding):
+    lines = "barrier q;\r\n" * padding
+    text = f"// coding: latin-1\r\ninput float θ; qubit q; {lines} rx(θ + π) q; {lines}"
+    assert gates(qt.from_qasm(text.encode(encoding))) == gates(qt.from_qasm(text))
 
 
 DOUBLING = "gate g0 a { }" + "".join(f"gate g{i + 1} a {{ g{i} a; g{i} a; }}" for i in range(40))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
+import math
 import os
 import re
 from pathlib import Path
 from typing import Any
+
+import charset_normalizer
 
 MOST_BYTES = 32 << 20
 """Of a program and all that it includes."""
@@ -18,12 +20,8 @@ MOST_GATES = 2_000_000
 MOST_BITS = 100_000
 """Qubits, and classical bits."""
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "latin_1"]
+"""Latin-1 takes any bytes, so it stands for every code page in which comments are written."""
 
 
 class QasmError(ValueError):
@@ -51,17 +49,11 @@ def shown(text: Any) -> str:
 
 
 def decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
-    head = data[:200]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if 4 * max(even, odd) > len(head):  # UTF-16 without a mark
-        return data.decode("utf-16-be" if even > odd else "utf-16-le", "replace")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+    """Return a file's text. Code is no prose, so no amount of symbols rules an encoding out."""
+    matches = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    return str(matches.best())
 
 
 def tidy(text: str) -> str:
