@@ -1,5 +1,6 @@
 """What `to_qasm` writes must give the same state in Qiskit and in qtorch."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -56,6 +57,32 @@ def test_parameters_without_values_become_inputs():
     close(qt.QNode(qt.from_qasm(text), qt.state())(**entries), expected)
     bound = in_qiskit(text).assign_parameters(entries)
     close(torch.tensor(Statevector(bound).reverse_qargs().data), expected)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "first", "last"),
+    [
+        ({"x": (12,)}, "x_00", "x_11"),
+        ({"x": (10,), "w": (11, 2, 11), "b": ()}, "b", "x_9"),
+        ({"w2": (2,), "w": (11,)}, "p0_w_00", "p1_w2_1"),
+        ({"w": (3,), "w_1": ()}, "p0_w_0", "p1_w_1"),
+        ({"θ": (), "v": (2,)}, "p0_v_0", "p1_u03b8"),
+    ],
+)
+def test_qiskit_binds_inputs_by_position_in_the_order_of_names_and_indices(shapes, first, last):
+    circuit, values = qt.Circuit(1), {}
+    for name, shape in shapes.items():
+        values[name] = torch.rand(shape, dtype=torch.float64)
+        for index in np.ndindex(shape):
+            circuit.rx(qt.Parameter(name, shape)[index], 0).t(0)
+    text = qt.to_qasm(circuit)
+    theirs, names = in_qiskit(text), [*qt.from_qasm(text).parameters]
+    assert [each.name for each in theirs.parameters] == names
+    assert (names[0], names[-1]) == (first, last)
+    bound = theirs.assign_parameters(
+        torch.cat([values[n].flatten() for n in sorted(shapes)]).numpy()
+    )
+    close(torch.tensor(Statevector(bound).data), qt.QNode(circuit, qt.state())(**values))
 
 
 def test_names_cannot_break_the_program():

@@ -66,11 +66,7 @@ class _Writer:
         self._atoms: list[str] = []
         """The text of each thing, such as an input, that an Angle's terms refer to."""
         self._phase = Angle(0.0)
-        self._inputs = {
-            name: [self._name("_".join([name, *map(str, i)])) for i in np.ndindex(shape)]
-            for name, shape in circuit._shapes.items()
-            if name not in values
-        }
+        self._inputs = self._name_inputs(sorted(n for n in circuit._shapes if n not in values))
         self._registers = {name: self._name(name) for name in circuit._registers}
 
     def _name(self, wanted: str) -> str:
@@ -87,6 +83,27 @@ class _Writer:
             name += "_"
         self._taken.add(name)
         return name
+
+    def _name_entries(self, name: str, shape: tuple[int, ...]) -> list[str]:
+        widths = [len(str(size - 1)) for size in shape]
+        return [
+            self._name("_".join([name, *map(str.zfill, map(str, index), widths)]))
+            for index in np.ndindex(shape)
+        ]
+
+    def _name_inputs(self, parameters: Sequence[str]) -> dict[str, list[str]]:
+        """Return a name for each entry. They are in sorted order, by which Qiskit binds a list."""
+        shapes = self._circuit._shapes
+        inputs = {name: self._name_entries(name, shapes[name]) for name in parameters}
+        names = [name for entries in inputs.values() for name in entries]
+        if names == sorted(names):
+            return inputs
+        width = len(str(len(parameters) - 1))  # numbered, since w2_0 would sort before w_0
+        self._taken.clear()
+        return {
+            name: self._name_entries(f"p{rank:0{width}}_{name}", shapes[name])
+            for rank, name in enumerate(parameters)
+        }
 
     def _text(self, angle: Angle) -> str:
         parts = [
@@ -252,8 +269,9 @@ def _needs_version_3(circuit: Circuit, values: Mapping[str, Any]) -> str | None:
 def to_qasm(circuit: Circuit, version: int | None = None, /, **values: Any) -> str:
     """Return the circuit as OpenQASM, with the same state, global phase included.
 
-    A Parameter without a value becomes one `input float` per entry. The `version` is 2 by default,
-    unless the circuit has such inputs, added controls or conditions that need 3.
+    A Parameter without a value becomes one `input float` per entry. Their names sort by Parameter
+    and then by index. The `version` is 2 by default, unless the circuit has such inputs, added
+    controls or conditions that need 3.
 
     >>> import qtorch as qt
     >>> print(to_qasm(Circuit(2).h(0).crz(qt.Parameter("t"), 0, 1), t=0.5), end="")
