@@ -275,6 +275,8 @@ def test_what_is_no_program(tmp_path, monkeypatch):
     for text, message in {"": "declares no qubits", "OPENQASM 4;": "only 2 and 3"}.items():
         with pytest.raises(ValueError, match=message):
             qt.from_qasm(text)
+    with pytest.raises(ValueError, match="save it as UTF-8"):
+        qt.from_qasm(codecs.BOM_UTF8 + CLEAN.encode("latin-1"))
     with pytest.raises(ValueError, match="there is no input 't'"):
         qt.from_qasm("qubit q;", inputs={"t": 1})
     with pytest.raises(TypeError, match="load_qasm a path"):

@@ -174,7 +174,8 @@ def parse(text: str, version: int) -> list[Node]:
     except UnexpectedCharacters as error:
         if error.char in "|&<>~%^":
             raise Fault(error, f"the operator {shown(error.char)} is not supported here") from None
-        raise Fault(error, f"unexpected character {shown(error.char)}") from None
+        hint = "" if " " <= error.char <= "~" else "; if the file shows another, save it as UTF-8"
+        raise Fault(error, f"unexpected character {shown(error.char)}{hint}") from None
     except UnexpectedToken as error:
         found = "the end of the file" if error.token.type == "$END" else shown(error.token)
         names = error.accepts or error.expected
