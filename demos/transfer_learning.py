@@ -1,8 +1,8 @@
 """Train a hybrid classifier on a frozen pretrained network's features.
 
-After Mari et al., "Transfer learning in hybrid classical-quantum neural networks" (2019). A
-classical head is trained beside it in the same way: this shows that the hybrid trains, and not that
-it has an advantage.
+After Mari et al., "Transfer learning in hybrid classical-quantum neural networks" (2019), whose
+recipe two classes get; more classes get a wider circuit. A classical head is trained beside it in
+the same way: this shows that the hybrid trains, and not that it has an advantage.
 
 Under torchrun, the processes share each batch through DistributedDataParallel.
 """
@@ -15,6 +15,7 @@ import math
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from datetime import timedelta
 from pathlib import Path
 
@@ -26,7 +27,9 @@ from tqdm import trange
 
 import qtorch as qt
 
-WIRES, DEPTH, BATCH = 4, 6, 4
+DEPTH = 6
+MAX_WIRES = 10
+"""Each wire doubles the simulation's cost, so classes beyond this many share the wires."""
 SHOWN = 8
 FEATURES_TIMEOUT = timedelta(hours=12)
 """How long the other processes wait for the first one to compute the features."""
@@ -35,30 +38,99 @@ Split = tuple[Tensor, Tensor]
 """Features and labels."""
 
 
-def quantum_layer(simulator: str) -> qt.QuantumLayer:
-    x, w = qt.Parameter("x", WIRES), qt.Parameter("w", (DEPTH, WIRES))
-    circuit = qt.Circuit(WIRES)
-    for wire in range(WIRES):
+@dataclass(frozen=True)
+class Recipe:
+    """The head's shape, and how both heads are trained. The defaults are the paper's."""
+
+    wires: int = 4
+    entangler: str = "cx"
+    standardise: bool = False
+    batch: int = 4
+    rate: float = 4e-4
+    cosine_schedule: bool = False
+    weight_decay: float = 0.0
+    label_smoothing: float = 0.0
+
+
+PAPER = Recipe()
+
+
+def choose_recipe(n_classes: int, n_pictures: int) -> Recipe:
+    """Return the recipe for this many classes and training pictures."""
+    if n_classes == 2:
+        return PAPER
+    return Recipe(
+        wires=min(max(n_classes, PAPER.wires), MAX_WIRES),
+        # cz commutes with the readout, so each output starts as a function of its own input.
+        # Layers of cx make it a product over many inputs, which trains worse on many wires.
+        entangler="cz",
+        standardise=True,
+        batch=min(max(n_pictures // 16, PAPER.batch), 64),  # few pictures still need enough steps
+        rate=1e-2,
+        cosine_schedule=True,
+        weight_decay=0.1,
+        label_smoothing=0.1,
+    )
+
+
+def quantum_layer(simulator: str, recipe: Recipe = PAPER) -> qt.QuantumLayer:
+    wires = recipe.wires
+    x, w = qt.Parameter("x", wires), qt.Parameter("w", (DEPTH, wires))
+    circuit = qt.Circuit(wires)
+    entangle = {"cx": circuit.cx, "cz": circuit.cz}[recipe.entangler]
+    for wire in range(wires):
         circuit.h(wire).ry(x[wire], wire)
     for layer in range(DEPTH):
-        circuit.cx(0, 1).cx(2, 3).cx(1, 2)
-        for wire in range(WIRES):
+        for wire in [*range(0, wires - 1, 2), *range(1, wires - 1, 2)]:
+            entangle(wire, wire + 1)
+        for wire in range(wires):
             circuit.ry(w[layer, wire], wire)
-    readout = qt.expval([qt.Z(wire) for wire in range(WIRES)])
+    readout = qt.expval([qt.Z(wire) for wire in range(wires)])
     return qt.QuantumLayer(circuit, readout, inputs="x", init="normal", simulator=simulator)
 
 
 class Head(nn.Module):
-    """Linear to 4 angles, `middle`, and Linear to the classes."""
+    """Linear to an angle per wire, `middle`, and Linear to the classes."""
 
-    def __init__(self, n_features: int, middle: nn.Module, n_classes: int) -> None:
+    def __init__(
+        self, n_features: int, middle: nn.Module, n_classes: int, wires: int = PAPER.wires
+    ) -> None:
         super().__init__()
-        self.before = nn.Linear(n_features, WIRES)
+        self.before = nn.Linear(n_features, wires)
         self.middle = middle
-        self.after = nn.Linear(WIRES, n_classes)
+        self.after = nn.Linear(wires, n_classes)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.after(self.middle(self.before(features).tanh() * (math.pi / 2)))
+
+    @torch.no_grad()
+    def fold_in(self, mean: Tensor, scale: Tensor) -> None:
+        """Make a head that was trained on `(features - mean) / scale` take `features`."""
+        self.before.weight /= scale
+        self.before.bias -= self.before.weight @ mean
+
+
+def load_head(checkpoint: Path | str, simulator: str = "auto") -> Head:
+    """Return a saved hybrid head, which takes the backbone's features as they are."""
+    saved = torch.load(checkpoint)
+    recipe = Recipe(**saved.get("recipe", {}))  # 0.2.0 saved none, and always used the paper's
+    n_features = saved["state_dict"]["before.weight"].shape[1]
+    head = Head(n_features, quantum_layer(simulator, recipe), len(saved["classes"]), recipe.wires)
+    head.load_state_dict(saved["state_dict"])
+    return head
+
+
+def mean_and_scale(features: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each feature's mean, and a divisor that leaves rows with a mean square length of 1.
+
+    The divisor grows with the feature's deviation plus the average one. Its own alone would blow
+    up the many features that are zero on nearly every picture.
+    """
+    deviation, mean = torch.std_mean(features, 0)
+    if not deviation.any():
+        return mean, torch.ones_like(mean)
+    scale = deviation + deviation.mean()
+    return mean, scale * (deviation / scale).norm()
 
 
 @torch.no_grad()
@@ -74,16 +146,23 @@ def place_in_team() -> tuple[int, int]:
     return 0, 1
 
 
-def batch_loss(model: nn.Module, split: Split, rows: Tensor) -> Tensor:
+def batch_loss(model: nn.Module, split: Split, rows: Tensor, label_smoothing: float) -> Tensor:
     """Return this process's part, scaled so that the mean of all parts is the batch's mean loss."""
     (features, labels), (rank, size) = split, place_in_team()
     own = rows[rank::size]
-    loss = nn.functional.cross_entropy(model(features[own]), labels[own], reduction="sum")
+    loss = nn.functional.cross_entropy(
+        model(features[own]), labels[own], reduction="sum", label_smoothing=label_smoothing
+    )
     return loss * (size / len(rows))
 
 
 def train(
-    name: str, model: nn.Module, splits: dict[str, Split], epochs: int, data_parallel: bool = False
+    name: str,
+    model: nn.Module,
+    splits: dict[str, Split],
+    recipe: Recipe,
+    epochs: int,
+    data_parallel: bool = False,
 ) -> dict[str, list[float]]:
     """Return the accuracy on each split after each epoch."""
     (rank, size), labels = place_in_team(), splits["train"][1]
@@ -92,13 +171,19 @@ def train(
         shared = nn.parallel.DistributedDataParallel(model)
     elif data_parallel:
         shared = qt.DataParallel(model, ["cpu", "cpu"] if labels.is_cpu else None)
-    optimizer = torch.optim.Adam(model.parameters(), 4e-4, foreach=True)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 10, 0.1)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), recipe.rate, weight_decay=recipe.weight_decay, foreach=True
+    )
+    scheduler: torch.optim.lr_scheduler.LRScheduler
+    if recipe.cosine_schedule:
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
+    else:
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 10, 0.1)
     history: dict[str, list[float]] = {split: [] for split in splits}
     for _ in (bar := trange(epochs, desc=name, unit="epoch", disable=rank > 0)):
-        for rows in torch.randperm(len(labels)).to(labels.device).split(BATCH):
+        for rows in torch.randperm(len(labels)).to(labels.device).split(recipe.batch):
             optimizer.zero_grad()
-            batch_loss(shared, splits["train"], rows).backward()
+            batch_loss(shared, splits["train"], rows, recipe.label_smoothing).backward()
             optimizer.step()
         scheduler.step()
         for split, data in splits.items():
@@ -157,7 +242,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"cannot use --device {arguments.device}: {str(error).splitlines()[0]}")
     try:
         quantum_layer(arguments.simulator).to(arguments.device)(
-            torch.zeros(0, WIRES, device=arguments.device)
+            torch.zeros(0, PAPER.wires, device=arguments.device)
         )
     except ValueError as error:
         parser.error(str(error))
@@ -195,21 +280,30 @@ def run(arguments: argparse.Namespace) -> None:
             dataset, splits = load(arguments)
     features = {split: data[0] for split, data in splits.items()}
 
+    n_pictures, n_features = features["train"].shape
+    n_classes = len(dataset.classes)
+    recipe = choose_recipe(n_classes, n_pictures)
+    if recipe.standardise:
+        mean, scale = mean_and_scale(features["train"])
+        splits = {split: ((x - mean) / scale, labels) for split, (x, labels) in splits.items()}
+
     models, histories = {}, {}
     for name in ("hybrid", "classical"):
         torch.manual_seed(arguments.seed)
-        middle = quantum_layer(arguments.simulator) if name == "hybrid" else nn.Identity()
-        models[name] = Head(features["train"].shape[1], middle, len(dataset.classes)).to(device)
+        middle = quantum_layer(arguments.simulator, recipe) if name == "hybrid" else nn.Identity()
+        models[name] = Head(n_features, middle, n_classes, recipe.wires).to(device)
         histories[name] = train(
-            name, models[name], splits, arguments.epochs, arguments.data_parallel
+            name, models[name], splits, recipe, arguments.epochs, arguments.data_parallel
         )
     if rank > 0:
         return
 
+    if recipe.standardise:
+        models["hybrid"].fold_in(mean, scale)
     checkpoint, picture = output / "transfer_learning.pt", output / "transfer_learning.png"
     weights = {name: tensor.cpu() for name, tensor in models["hybrid"].state_dict().items()}
     about = {"classes": dataset.classes, "backbone": arguments.backbone, "history": histories}
-    torch.save({"state_dict": weights, **about}, checkpoint)
+    torch.save({"state_dict": weights, "recipe": asdict(recipe), **about}, checkpoint)
     predicted = models["hybrid"](features["val"]).argmax(1).tolist()
     plot(histories, dataset, predicted).savefig(picture)
     print(f"saved {checkpoint} and {picture}")
