@@ -15,6 +15,8 @@ import transfer_learning
 import vqe
 from PIL import Image
 
+import qtorch as qt
+
 
 @pytest.fixture(scope="module")
 def backbone(tmp_path_factory):
@@ -81,13 +83,20 @@ def test_training_on_a_folder(capsys, monkeypatch, backbone, photographs, tmp_pa
 @pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.multi_gpu])]
 )
-def test_replicas_and_processes_train_as_one_does(capsys, backbone, photographs, tmp_path, device):
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_replicas_and_processes_train_as_one_does(
+    capsys, backbone, photographs, tmp_path, device, n_classes
+):
     def weights():
         return torch.load(tmp_path / "transfer_learning.pt")["state_dict"]
 
     (photographs / "train" / "hellé" / "0.JPG").unlink()
     for name in ("1.jpeg", "2.PNG"):  # so that the last batch leaves one process without a row
         (photographs / "train" / "hellé" / name).unlink()
+    if n_classes == 3:  # 8 more pictures, which keeps that last batch
+        (third := photographs / "train" / "red").mkdir()
+        for index in range(8):
+            Image.new("RGB", (40, 30), (150 + 10 * index, 20, 20)).save(third / f"{index}.png")
     options = ["--data", str(photographs), "--epochs", "2", "--device", device]
     lines, expected = train(capsys, backbone, tmp_path, *options), weights()
     assert train(capsys, backbone, tmp_path, *options, "--data-parallel") == lines
@@ -105,6 +114,78 @@ def test_training_on_the_digits(capsys, backbone, tmp_path):
     assert lines[0] == "10 classes, 1437 training, 360 validation pictures"
     history = torch.load(tmp_path / "transfer_learning.pt")["history"]
     assert lines[-1] == f"validation accuracy {history['hybrid']['val'][-1]:.3f}"
+
+
+def train_on_clusters(monkeypatch, output, n_classes, *options):
+    """Return the checkpoint's path and the splits, for features that are clusters in 64 dimensions.
+
+    Like a backbone's, they are off centre and of uneven scale, and some are always zero.
+    """
+    centres, scales = torch.randn(n_classes, 64), torch.logspace(-2, 0, 64)
+    scales[:8] = 0
+    labels = torch.arange(300) % n_classes
+    splits = {
+        split: ((centres[labels] + 0.5 * torch.randn(300, 64) + 5) * scales, labels)
+        for split in pictures.SPLITS
+    }
+    dataset = pictures.Dataset(
+        [str(label) for label in range(n_classes)],
+        dict.fromkeys(splits, [np.zeros((1, 1), np.uint8)] * 300),
+        dict.fromkeys(splits, labels.tolist()),
+    )
+    monkeypatch.setattr(transfer_learning, "load", lambda arguments: (dataset, splits))
+    transfer_learning.main(["--output", str(output), *options])
+    return output / "transfer_learning.pt", splits
+
+
+def test_ten_classes_are_learnt_as_well_as_without_the_circuit(monkeypatch, tmp_path):
+    checkpoint, splits = train_on_clusters(monkeypatch, tmp_path, 10, "--epochs", "8")
+    history = torch.load(checkpoint)["history"]
+    hybrid, classical = history["hybrid"]["val"], history["classical"]["val"]
+    assert len(hybrid) == len(classical) == 8
+    assert hybrid[-1] >= 0.93 and abs(hybrid[-1] - classical[-1]) <= 0.02
+    head = transfer_learning.load_head(checkpoint)
+    assert transfer_learning.accuracy(head, splits["val"]) == hybrid[-1]
+
+
+def test_many_classes_share_ten_wires(monkeypatch, tmp_path):
+    checkpoint, _ = train_on_clusters(monkeypatch, tmp_path, 100, "--epochs", "1")
+    assert transfer_learning.load_head(checkpoint).after.weight.shape == (100, 10)
+
+
+def test_two_classes_get_the_papers_recipe():
+    recipe = transfer_learning.choose_recipe(2, 10_000)
+    assert (recipe.wires, recipe.entangler, recipe.batch, recipe.rate) == (4, "cx", 4, 4e-4)
+    assert not (recipe.standardise or recipe.cosine_schedule)
+    assert recipe.weight_decay == recipe.label_smoothing == 0
+
+
+def test_features_that_never_vary_stay_finite():
+    features = torch.ones(5, 3)
+    mean, scale = transfer_learning.mean_and_scale(features)
+    assert ((features - mean) / scale).isfinite().all()
+
+
+def test_a_checkpoint_of_0_2_0_opens_with_its_own_circuit(tmp_path):
+    before, w, after = torch.nn.Linear(7, 4), torch.randn(6, 4), torch.nn.Linear(4, 10)
+    weights = {
+        **before.state_dict(prefix="before."),
+        "middle.w": w,
+        **after.state_dict(prefix="after."),
+    }
+    about = {"classes": list("0123456789"), "backbone": "microsoft/resnet-50", "history": {}}
+    torch.save({"state_dict": weights, **about}, tmp_path / "old.pt")
+    x, circuit = qt.Parameter("x", 4), qt.Circuit(4)
+    for wire in range(4):
+        circuit.h(wire).ry(x[wire], wire)
+    for angles in w:
+        circuit.cx(0, 1).cx(2, 3).cx(1, 2)
+        for wire in range(4):
+            circuit.ry(angles[wire], wire)
+    middle = qt.QuantumLayer(circuit, qt.expval([qt.Z(wire) for wire in range(4)]), "x")
+    features = torch.randn(3, 7)
+    expected = after(middle(before(features).tanh() * (torch.pi / 2)))
+    torch.testing.assert_close(transfer_learning.load_head(tmp_path / "old.pt")(features), expected)
 
 
 def test_pictures_are_opened_as_people_see_them(tmp_path):
