@@ -33,7 +33,7 @@ def test_no_other_file_uses_them():
     users = {
         p.name for p in sources if re.search(r"\b(torch|forward_ad)\._[a-zA-Z]", p.read_text())
     }
-    assert users <= {"torch_private.py", "threads.py"}  # which only finds torch's library file
+    assert users <= {"torch_private.py", "threads.py", "forking.py"}  # which find torch's library file
 
 
 def test_transforms_are_noticed():
