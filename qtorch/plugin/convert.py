@@ -14,8 +14,11 @@ from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.parameter import Expression, Parameter
 from qtorch.plugin import operations
 from qtorch.plugin.decomposition import decompose
+from qtorch.plugin.deferred import expand
 from qtorch.plugin.execution import real_angles
+from qtorch.plugin.preparations import normalizes, split_preparations, start_state
 from qtorch.plugin.symbols import trace
+from qtorch.plugin.tracing import is_symbolic
 
 
 def _parameters(value: Any) -> Iterator[Parameter]:
@@ -31,12 +34,8 @@ def _parameters(value: Any) -> Iterator[Parameter]:
             yield from _parameters(each)
 
 
-def _is_symbolic(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype == object
-
-
 def _angle(value: Any) -> Any:
-    if _is_symbolic(value):
+    if is_symbolic(value):
         if value.ndim:
             raise ValueError(
                 f"a gate got {value.shape} entries of a Parameter as one angle; declare the "
@@ -48,12 +47,14 @@ def _angle(value: Any) -> Any:
     return real_angles(torch.tensor(np.array(value))).numpy() if np.iscomplexobj(value) else value
 
 
-def _prepare(circuit: Circuit, operation: Any, order: Sequence[Hashable]) -> None:
-    amplitudes = operation.state_vector(order)
-    if not _is_symbolic(amplitudes):
-        circuit.prepare(amplitudes.reshape(*(-1,) * bool(operation.batch_size), 1 << len(order)))
+def _prepare(circuit: Circuit, preparations: Sequence[Any], order: Sequence[Hashable]) -> None:
+    if not any(is_symbolic(each.data[0]) for each in preparations):
+        start, normalize = start_state(preparations, order)
+        is_torch = any(isinstance(each.data[0], torch.Tensor) for each in preparations)
+        circuit.prepare(start if is_torch else start.numpy(), normalize=normalize)
         return
-    entries = amplitudes.ravel().tolist()
+    operation = preparations[0]
+    entries = operation.state_vector(order).ravel().tolist() if len(preparations) == 1 else []
     whole = next(_parameters(entries), None)
     size = len(whole) if whole is not None and len(whole.shape) == 1 else 0
     found = [each._as_data() if isinstance(each, Expression) else each for each in entries]
@@ -61,8 +62,7 @@ def _prepare(circuit: Circuit, operation: Any, order: Sequence[Hashable]) -> Non
         len(entries) - size
     ):
         raise ValueError("amplitudes must be one whole Parameter, on all wires in their order")
-    options = operation.hyperparameters
-    circuit._start_from(whole, options["normalize"] or options["pad_with"] is not None)
+    circuit._start_from(whole, normalizes(operation))
 
 
 def _default_order(tape: Any) -> list[Hashable]:
@@ -107,14 +107,18 @@ def convert(
         raise ValueError(f"from_pennylane: wire {missing[0]!r} is not in the order {order}")
     circuit = Circuit(len(order)).declare(*_parameters([args, dict(kwargs)]))
     places = {wire: place for place, wire in enumerate(order)}
-    for index, operation in enumerate(decomposed.operations):
-        if index == 0 and isinstance(operation, qml.StatePrep):
-            _prepare(circuit, operation, order)
-            continue
+    preparations, listed = split_preparations(decomposed.operations)
+    if preparations:
+        _prepare(circuit, preparations, order)
+    for operation in listed:
         if operations.takes_matrix(operation) and (
-            operation.batch_size or any(map(_is_symbolic, operation.data))
+            operation.batch_size or any(map(is_symbolic, operation.data))
         ):
-            raise ValueError(f"from_pennylane: {operation.name} needs a constant, single matrix")
+            raise ValueError(
+                f"from_pennylane: {operation.name} needs a constant, single matrix; pass a "
+                "tensor, or use the device qtorch.qubit"
+            )
+    for operation in expand(listed):
         step, angles = operations.translate(operation, places)
         if step is not None:
             operations.add_step(circuit, step, [_angle(angle) for angle in angles])

@@ -8,46 +8,48 @@ import pennylane as qml
 from pennylane.devices import preprocess
 
 from qtorch.plugin import operations
+from qtorch.plugin.deferred import Deferred, modified
+from qtorch.plugin.preparations import is_variable_preparation, resolve_preparations
+from qtorch.plugin.rules import find_rule
 
 NAME = "qtorch.qubit"
 
 
-def _exponential(operation: Any) -> Any:
-    """PennyLane's rule drops terms whose coefficient is 0 just now, and their gradient too."""
-    if len(sentence := operation.base.pauli_rep or {}) != 1:
-        return qml.QubitUnitary(operation.matrix(), operation.wires)
-    ((word, weight),) = sentence.items()
-    angle = operation.coeff * 2j * weight
-    if not word:
-        return qml.GlobalPhase(angle / 2)
-    return qml.PauliRot(angle, "".join(word.values()), list(word))
+def _is_final(operation: Any) -> bool:
+    if not operations.takes_matrix(operation):
+        return True
+    base = operations.base_of(operation)
+    if isinstance(base, Deferred) or is_variable_preparation(operation):
+        return True
+    return find_rule(base) is None and operations.is_supported(operation)
 
 
 def _parts(operation: Any) -> list[Any]:
-    if isinstance(operation, qml.ops.Exp):
-        parts = [_exponential(operation)]
-    elif isinstance(operation, qml.ops.Controlled):
+    if (rule := find_rule(operation)) is not None:
+        parts = rule(operation)
+    elif isinstance(operation, (qml.ops.Controlled, qml.ops.Adjoint)):
         # PennyLane would take a controlled gate apart by its matrix, which is not smooth.
-        controls = operation.control_wires, operation.control_values
-        parts = [qml.ops.Controlled(each, *controls) for each in _parts(operation.base)]
-    elif isinstance(operation, qml.ops.Adjoint):
-        parts = [qml.ops.Adjoint(each) for each in reversed(_parts(operation.base))]
+        parts = modified(operation, _parts(operation.base))
     else:
         parts = operation.decomposition()
     # default.qubit keeps these whole, so their wires count, in their order, even if left idle.
-    is_whole = operation.has_matrix or isinstance(operation, qml.BasisState)
+    is_whole = operation.has_matrix or isinstance(
+        operation, (qml.BasisState, qml.operation.Channel)
+    )
     return [qml.Identity(operation.wires), *parts] if is_whole else parts
 
 
 def decompose(tape: Any, wires: Any = None) -> Any:
-    """Return the tape with supported operations alone, but for an opening StatePrep."""
+    """Return the tape with supported and Deferred operations, and StatePreps on unused wires."""
     with qml.decomposition.toggle_graph_ctx(False), qml.QueuingManager.stop_recording():
         (tape,), _ = preprocess.decompose(
             tape,
-            operations.is_supported,
+            _is_final,
             skip_initial_state_prep=bool(tape.operations) and isinstance(tape[0], qml.StatePrep),
             decomposer=_parts,
             device_wires=wires,
             name=NAME,
         )
+        if any(map(is_variable_preparation, tape.operations)):
+            return tape.copy(operations=resolve_preparations(tape.operations))
     return tape

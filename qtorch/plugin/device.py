@@ -13,12 +13,15 @@ from pennylane.devices import Device, ExecutionConfig, preprocess
 from pennylane.devices.modifiers import simulator_tracking, single_tape_support
 from pennylane.exceptions import DeviceError
 from pennylane.math import Interface
-from pennylane.measurements import ClassicalShadowMP, SampleMeasurement, ShadowExpvalMP
+from pennylane.measurements import ClassicalShadowMP, ProbabilityMP, SampleMeasurement, ShadowExpvalMP
 from torch import Tensor
 
 from qtorch.plugin import interfaces, operations
 from qtorch.plugin.decomposition import NAME, decompose
 from qtorch.plugin.execution import Executor, wire_order
+from qtorch.plugin.hadamard import split_hadamard_test
+from qtorch.plugin.preparations import split_preparations
+from qtorch.plugin.tracing import refuse_derivative
 from qtorch.qnode.method import resolve
 
 _OUR_METHODS = ("best", "backprop", "adjoint", "device")
@@ -35,6 +38,23 @@ def _is_sampled(process: Any) -> bool:
     return isinstance(process, (SampleMeasurement, *_SHADOWS))
 
 
+def _refusing_eigenvectors(tape: Any) -> Any:
+    """PennyLane finds the basis of `probs(op=...)` with NumPy, unless it is that of Pauli words."""
+    message = (
+        "probs has no derivative by its operator's eigenvectors; apply the change of basis as "
+        "gates, or use expval"
+    )
+    refusals = []
+    for process in tape.measurements:
+        if isinstance(process, ProbabilityMP) and process.obs is not None:
+            if len(process.obs.pauli_rep or ()) == 1:
+                continue
+            with qml.QueuingManager.stop_recording():
+                for value in process.obs.data:
+                    refusals += refuse_derivative(value, True, message)
+    return tape.copy(operations=[*tape.operations, *refusals]) if refusals else tape
+
+
 @qml.transform
 def _prepare(tape: Any, wires: Any) -> tuple[Any, Any]:
     """One transform for all steps, since each costs time on every call."""
@@ -43,12 +63,15 @@ def _prepare(tape: Any, wires: Any) -> tuple[Any, Any]:
         (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
         (tape,), _ = qml.defer_measurements(tape, allow_postselect=False)
         wires = None
-    tape = decompose(tape, wires)
+    if (split := split_hadamard_test(tape)) is not None:
+        batch, results_of = _prepare(split[0], wires)
+        return batch, lambda results: split[1](results_of(results))
+    tape = decompose(_refusing_eigenvectors(tape), wires)
     (tape,), _ = preprocess.device_resolve_dynamic_wires(tape, wires, allow_resets=False)
     (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
     (tape,), _ = preprocess.validate_measurements(tape, None, _is_sampled, NAME)
     if tape.batch_size is not None:
-        rest = tape.operations[isinstance(tape[0], qml.StatePrep) :]
+        _, rest = split_preparations(tape.operations)
         if any(isinstance(process, _SHADOWS) for process in tape.measurements) or any(
             each.batch_size is not None and operations.takes_matrix(each) for each in rest
         ):
@@ -125,7 +148,7 @@ class QtorchQubit(Device):
         pipeline.add_transform(_prepare, wires=self.wires)
         return pipeline
 
-    def _run(self, tape: Any, by_products: bool) -> Any:
+    def _run(self, tape: Any, by_products: bool, interface: Any) -> Any:
         if tape.shots:
             return self._executor.sampled(tape, self._random)
         parameters = tape.get_parameters(trainable_only=False)
@@ -135,13 +158,20 @@ class QtorchQubit(Device):
             results = interfaces.through_jax(self._executor, tape, traced, by_products)
         else:
             results = self._executor.exact(tape, tape.measurements, wire_order(tape))
-            is_torch = any(isinstance(value, Tensor) for value in parameters)
+            is_torch = interface == Interface.TORCH or any(isinstance(p, Tensor) for p in parameters)
             if not (is_torch or any(map(operations.is_live, results))):
                 results = [operations.to_array(result)[()] for result in results]
-                if any(isinstance(value, qml.numpy.tensor) for value in parameters):
+                if interface in (Interface.JAX, Interface.JAX_JIT):
+                    results = [qml.math.asarray(result, like="jax") for result in results]
+                elif interface == Interface.AUTOGRAD or any(
+                    isinstance(value, qml.numpy.tensor) for value in parameters
+                ):
                     results = [qml.numpy.array(result) for result in results]
         return results[0] if len(results) == 1 else tuple(results)
 
     def execute(self, circuits: Any, execution_config: Any = None) -> Any:
-        by_products = execution_config and execution_config.device_options.get("device_vjp")
-        return tuple(self._run(tape, bool(by_products)) for tape in circuits)
+        config = execution_config or ExecutionConfig()
+        by_products = bool(config.device_options.get("device_vjp"))
+        # With any other method PennyLane converts the results itself.
+        interface = config.interface if config.gradient_method == "backprop" else None
+        return tuple(self._run(tape, by_products, interface) for tape in circuits)

@@ -17,8 +17,10 @@ from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.parameter import Parameter
 from qtorch.interface.placement import match_gpu_device
 from qtorch.plugin import operations
+from qtorch.plugin.deferred import DeferredChannel, expand
 from qtorch.plugin.measurements import Readings
 from qtorch.plugin.operations import Step, to_array
+from qtorch.plugin.preparations import split_preparations, start_state
 from qtorch.qnode.qnode import QNode
 
 CACHED_NODES = 32
@@ -48,12 +50,13 @@ class Executor:
         n_wires: int,
         steps: Sequence[tuple[Step, tuple[str, ...]]],
         values: dict[str, Tensor],
+        normalize: bool,
         readings: Readings,
     ) -> QNode:
         parameters = {name: Parameter(name, value.shape[-1]) for name, value in values.items()}
         circuit, entries = Circuit(n_wires), {name: iter(p) for name, p in parameters.items()}
         if "start" in parameters:
-            circuit.prepare(parameters["start"])
+            circuit.prepare(parameters["start"], normalize=normalize)
         for step, groups in steps:
             operations.add_step(circuit, step, [next(entries[group]) for group in groups])
         return QNode(
@@ -73,16 +76,14 @@ class Executor:
     def exact(self, tape: Any, processes: Sequence[Any], order: Sequence[Hashable]) -> list[Any]:
         """Return each measurement's result as a tensor."""
         places = {wire: place for place, wire in enumerate(order)}
-        listed, values = list(tape.operations), {}
-        if listed and isinstance(listed[0], qml.StatePrep):
-            start = listed.pop(0).state_vector(order)
-            start = start.toarray() if hasattr(start, "toarray") else start
-            start = start if isinstance(start, Tensor) else torch.from_numpy(to_array(start))
-            shape = (-1,) * (tape[0].batch_size is not None) + (1 << len(order),)
-            values["start"] = start.reshape(shape).to(self._dtype.to_complex())
+        preparations, listed = split_preparations(tape.operations)
+        values, normalize = {}, False
+        if preparations:
+            start, normalize = start_state(preparations, order)
+            values["start"] = start.to(self._dtype.to_complex())
         steps = []
         angles: dict[str, list[Any]] = {"numbers": [], "shared": [], "batched": []}
-        for operation in listed:
+        for operation in expand(listed):
             step, given = operations.translate(operation, places)
             groups = []
             for angle in given:
@@ -94,15 +95,15 @@ class Executor:
                 steps.append((step, tuple(groups)))
         values |= {name: self._stack(group) for name, group in angles.items() if group}
         readings = Readings(processes, places, any(step.name in NOISE for step, _ in steps))
-        key = len(order), "start" in values, tuple(steps), readings.key
+        key = len(order), "start" in values, normalize, tuple(steps), readings.key
         if key[-1] is None or any(isinstance(step.detail, Tensor) for step, _ in steps):
-            node = self._node(len(order), steps, values, readings)
+            node = self._node(len(order), steps, values, normalize, readings)
         elif (cached := self._nodes.get(key)) is not None:
             node = cached
         else:
             if len(self._nodes) >= CACHED_NODES:
                 self._nodes.clear()
-            node = self._nodes[key] = self._node(len(order), steps, values, readings)
+            node = self._nodes[key] = self._node(len(order), steps, values, normalize, readings)
         return readings.answers(node(**values))
 
     def sampled(self, tape: Any, random: np.random.Generator) -> Any:
@@ -126,7 +127,8 @@ class Executor:
 
 
 def is_noisy(tape: Any) -> bool:
-    return any(isinstance(operation, qml.operation.Channel) for operation in tape.operations)
+    channels = qml.operation.Channel, DeferredChannel
+    return any(isinstance(operation, channels) for operation in tape.operations)
 
 
 def real_angles(angles: Tensor) -> Tensor:

@@ -14,8 +14,9 @@ from autograd.extend import defvjp, primitive
 from torch import Tensor
 from torch.autograd import functional
 
+from qtorch.plugin.deferred import modified
 from qtorch.plugin.execution import Executor, is_noisy, wire_order
-from qtorch.plugin.operations import to_array
+from qtorch.plugin.operations import takes_matrix, to_array
 
 Layout = list[tuple[tuple[int, ...], bool]]
 """The shape of each array in a real vector, and whether it is complex."""
@@ -43,10 +44,18 @@ def _unpack(vector: Any, layout: Layout) -> list[Any]:
     return arrays
 
 
+def _keeping_control_values(operation: Any) -> Any:
+    """PennyLane loses those of a ControlledQubitUnitary when it binds new parameters."""
+    if takes_matrix(operation) and isinstance(operation, (qml.ops.Controlled, qml.ops.Adjoint)):
+        return modified(operation, [_keeping_control_values(operation.base)])[0]
+    return operation
+
+
 class TapeFunction:
     """A tape as a torch function from one real vector, of some parameters, to one of results."""
 
     def __init__(self, executor: Executor, tape: Any, indices: Sequence[int], library: Any) -> None:
+        tape = tape.copy(operations=list(map(_keeping_control_values, tape.operations)))
         self._executor, self._tape, self._indices = executor, tape, list(indices)
         self.outputs: Layout = []
         parameters = tape.get_parameters(trainable_only=False)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pennylane as qml
+import torch
 from torch import Tensor
 
 from qtorch import torch_private
@@ -35,7 +36,7 @@ class Step(NamedTuple):
     inverse: bool = False
 
 
-def _base(operation: Any) -> Any:
+def base_of(operation: Any) -> Any:
     while operation.name not in _NAMES and isinstance(
         operation, (qml.ops.Adjoint, qml.ops.Controlled)
     ):
@@ -44,7 +45,7 @@ def _base(operation: Any) -> Any:
 
 
 def takes_matrix(operation: Any) -> bool:
-    base = _base(operation)
+    base = base_of(operation)
     return base.name not in _NAMES and base.name not in _ROTATIONS and base.name not in _IDLE
 
 
@@ -52,11 +53,9 @@ def is_supported(operation: Any) -> bool:
     """Whether `translate` takes it. PennyLane decomposes the rest."""
     if operation.name in _NAMES or not takes_matrix(operation):
         return True
-    base = _base(operation)
+    base = base_of(operation)
     if isinstance(base, qml.operation.Channel):
         return True
-    if isinstance(base, qml.ops.Exp):
-        return False
     if base.name == "Projector":
         raise ValueError("a Projector cannot be a gate here, so postselection is not supported")
     has_matrix = base.has_matrix or base.has_sparse_matrix
@@ -71,6 +70,12 @@ def to_array(value: Any, dtype: Any = None) -> np.ndarray:
     return np.array(value.numpy(force=True) if isinstance(value, Tensor) else value, dtype)
 
 
+def to_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return torch.from_numpy(to_array(value.toarray() if hasattr(value, "toarray") else value))
+
+
 def _matrices(operation: Any) -> Any:
     if isinstance(operation, qml.operation.Channel):
         matrices = operation.kraus_matrices()
@@ -82,7 +87,10 @@ def _matrices(operation: Any) -> Any:
     if is_live(matrices):
         return matrices
     if any(map(is_live, operation.data)):
-        raise ValueError(f"{operation.name}: PennyLane's matrix for it has no derivative")
+        raise ValueError(
+            f"{operation.name}: PennyLane's matrix for it has no derivative; build the matrix "
+            "with qml.math, or give the operation a decomposition"
+        )
     return to_array(matrices, "<c16").tobytes()
 
 
