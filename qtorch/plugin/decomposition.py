@@ -11,6 +11,7 @@ from qtorch.plugin import operations
 from qtorch.plugin.deferred import Deferred, modified
 from qtorch.plugin.preparations import is_variable_preparation, resolve_preparations
 from qtorch.plugin.rules import find_rule
+from qtorch.plugin.tracing import is_symbolic, is_variable
 
 NAME = "qtorch.qubit"
 
@@ -24,6 +25,18 @@ def _is_final(operation: Any) -> bool:
     return find_rule(base) is None and operations.is_supported(operation)
 
 
+def _pennylanes_parts(operation: Any) -> list[Any]:
+    try:
+        return operation.decomposition()
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        if not any(is_variable(value) and not is_symbolic(value) for value in operation.data):
+            raise
+        raise ValueError(
+            f"PennyLane cannot decompose this trainable {operation.name} ({error}); give it "
+            "NumPy constants, or write out its gates"
+        ) from error
+
+
 def _parts(operation: Any) -> list[Any]:
     if (rule := find_rule(operation)) is not None:
         parts = rule(operation)
@@ -31,7 +44,7 @@ def _parts(operation: Any) -> list[Any]:
         # PennyLane would take a controlled gate apart by its matrix, which is not smooth.
         parts = modified(operation, _parts(operation.base))
     else:
-        parts = operation.decomposition()
+        parts = _pennylanes_parts(operation)
     # default.qubit keeps these whole, so their wires count, in their order, even if left idle.
     is_whole = operation.has_matrix or isinstance(
         operation, (qml.BasisState, qml.operation.Channel)

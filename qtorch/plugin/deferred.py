@@ -83,12 +83,24 @@ def _givens(matrix: Tensor, wires: list[Any]) -> list[Any]:
     return [qml.PhaseShift(rows[-1][-1].angle(), wires[-1:]), *reversed(gates)]
 
 
+def _on_one_particle(matrix: Tensor) -> Tensor:
+    """Return what PennyLane's BasisRotation does to one particle.
+
+    That is the transpose, with other signs for a real matrix than for a complex one.
+    """
+    if matrix.is_complex():
+        return matrix.mT
+    signs = matrix.new_tensor([(-1) ** mode for mode in range(len(matrix))])
+    signs = torch.cat([matrix.detach().det().sign()[None], signs[1:]])
+    return signs[:, None] * matrix.mT * signs
+
+
 def basis_rotation(matrix: Tensor, wires: list[Any]) -> list[Any]:
     """Return the gates for U = C (C^H U), where the constant C is U with its columns reversed.
 
     The variable factor is then the reversal, at which no Givens rotation is singular.
     """
-    matrix = matrix.to(torch.complex128)
+    matrix = _on_one_particle(matrix).to(torch.complex128)
     known = torch_private.peek(matrix.mH @ matrix, torch.complex128)
     if known is not None and known.ndim == 2 and np.abs(known - np.eye(len(known))).max() > 1e-4:
         raise ValueError(
@@ -140,6 +152,11 @@ def _is_complete(probability: Tensor) -> bool:
     return known is not None and bool(known.max() > 0.999)
 
 
+def _inside(probability: Tensor) -> Tensor:
+    """Move it 1e-8 off the ends, where a Kraus operator's second derivative is lost to rounding."""
+    return probability + 1e-8 * (1 - 3 * probability)
+
+
 def _checked(channel: Any, *data: Tensor) -> list[Tensor]:
     """Return the data in float64, once PennyLane has checked their ranges."""
     known = [torch_private.peek(value, torch.float64) for value in data]
@@ -151,14 +168,14 @@ def _checked(channel: Any, *data: Tensor) -> list[Tensor]:
 def generalized_damping(gamma: Tensor, p: Tensor, wires: list[Any]) -> list[Any]:
     gamma, p = _checked(qml.GeneralizedAmplitudeDamping, gamma, p)
     if _is_complete(gamma):
-        return [qml.GeneralizedAmplitudeDamping(gamma, p, wires)]
+        return [qml.GeneralizedAmplitudeDamping(gamma, _inside(p), wires)]
     return _relaxation(gamma * (1 - p), gamma * p, wires)
 
 
 def reset_error(p_0: Tensor, p_1: Tensor, wires: list[Any]) -> list[Any]:
     p_0, p_1 = _checked(qml.ResetError, p_0, p_1)
     if _is_complete(p_0 + p_1):
-        return [qml.ResetError(p_0, p_1, wires)]
+        return [qml.ResetError(_inside(p_0), _inside(p_1), wires)]
     return [*_relaxation(p_0, p_1, wires), qml.PhaseDamping(p_0 + p_1, wires)]
 
 

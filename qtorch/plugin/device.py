@@ -13,7 +13,12 @@ from pennylane.devices import Device, ExecutionConfig, preprocess
 from pennylane.devices.modifiers import simulator_tracking, single_tape_support
 from pennylane.exceptions import DeviceError
 from pennylane.math import Interface
-from pennylane.measurements import ClassicalShadowMP, ProbabilityMP, SampleMeasurement, ShadowExpvalMP
+from pennylane.measurements import (
+    ClassicalShadowMP,
+    ProbabilityMP,
+    SampleMeasurement,
+    ShadowExpvalMP,
+)
 from torch import Tensor
 
 from qtorch.plugin import interfaces, operations
@@ -158,7 +163,9 @@ class QtorchQubit(Device):
             results = interfaces.through_jax(self._executor, tape, traced, by_products)
         else:
             results = self._executor.exact(tape, tape.measurements, wire_order(tape))
-            is_torch = interface == Interface.TORCH or any(isinstance(p, Tensor) for p in parameters)
+            is_torch = interface == Interface.TORCH or any(
+                isinstance(p, Tensor) for p in parameters
+            )
             if not (is_torch or any(map(operations.is_live, results))):
                 results = [operations.to_array(result)[()] for result in results]
                 if interface in (Interface.JAX, Interface.JAX_JIT):

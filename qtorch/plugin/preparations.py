@@ -80,7 +80,9 @@ def resolve_preparations(operations: Sequence[Any]) -> list[Any]:
         if is_opening or not isinstance(operation, PREPARATIONS):
             resolved.append(operation)
         elif used.isdisjoint(operation.wires):
-            resolved.append(qml.StatePrep(*operation.data, operation.wires, normalize=True))
+            resolved.append(qml.StatePrep(*operation.data, operation.wires))
+            # Afterwards, as the constructor would read the values, which torch.func hides.
+            resolved[-1].hyperparameters["normalize"] = True
         else:
             resolved += [qml.Identity(operation.wires), *mottonen(operation)]
         if operation.name not in _MARKERS:

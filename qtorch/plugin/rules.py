@@ -10,10 +10,11 @@ import numpy as np
 import pennylane as qml
 from pennylane import math
 from scipy.linalg import schur
+from torch import Tensor
 
 from qtorch.plugin import deferred, preparations
 from qtorch.plugin.deferred import Deferred, DeferredChannel
-from qtorch.plugin.operations import to_array
+from qtorch.plugin.operations import base_of, to_array
 from qtorch.plugin.tracing import is_symbolic, is_variable, refuse_derivative
 
 
@@ -44,10 +45,15 @@ def _exponential(operation: Any) -> list[Any]:
 def _power(operation: Any) -> list[Any]:
     """PennyLane's powers of fixed gates are other fixed gates at some exponents."""
     base, exponent = operation.base, operation.z
-    if operation.has_decomposition and (base.data or not is_variable(exponent)):
+    if isinstance(base, qml.ops.Exp):
+        return [qml.ops.Exp(base.base, base.coeff * exponent)]
+    if isinstance(base, qml.QubitUnitary) and isinstance(exponent, int):
+        if math.get_interface(*base.data) != "autograd":
+            return operation.decomposition()
+    elif base.data and base_of(base).name != "QubitUnitary" and operation.has_decomposition:
         return operation.decomposition()
     if isinstance(exponent, int):
-        return [qml.ops.Adjoint(base)] * -exponent
+        return [base if exponent > 0 else qml.ops.Adjoint(base)] * abs(exponent)
     if any(map(is_variable, base.data)):
         raise ValueError(
             f"{operation.name}: a fractional power of a trainable {base.name} has no derivative "
@@ -104,16 +110,18 @@ def _qdrift(operation: Any) -> list[Any]:
 
 
 def _block_encoding(operation: Any) -> list[Any]:
-    (matrix,) = operation.data
+    (matrix,), parts = operation.data, _defer(Deferred, deferred.block_encoding, operation)
     if is_symbolic(matrix):
-        return _defer(Deferred, deferred.block_encoding, operation)
+        return parts
+    if isinstance(matrix, Tensor):
+        message = (
+            "BlockEncode has no derivative in torch, since PennyLane detaches its matrix; use "
+            "Autograd or JAX, or build the unitary yourself for QubitUnitary"
+        )
+        return [*refuse_derivative(matrix, True, message), *parts]
     largest = math.linalg.svd(math.detach(matrix))[1][0]
-    refusal = refuse_derivative(
-        matrix,
-        1 - largest**2 < 2 * deferred.SINGULAR,
-        "BlockEncode has no derivative at a singular value of 1; scale the matrix down",
-    )
-    return [*refusal, *_defer(Deferred, deferred.block_encoding, operation)]
+    message = "BlockEncode has no derivative at a singular value of 1; scale the matrix down"
+    return [*refuse_derivative(matrix, 1 - largest**2 < 2 * deferred.SINGULAR, message), *parts]
 
 
 def _pauli_error(operation: Any) -> list[Any]:
@@ -151,12 +159,23 @@ _RULES: dict[type, Callable[[Any], list[Any]]] = {
 _KINDS = tuple(_RULES)
 
 
+def _loses_phases(operation: Any) -> bool:
+    """PennyLane's BasisRotation does, or gives NaN, for a complex matrix with real entries."""
+    if not isinstance(operation, qml.BasisRotation):
+        return False
+    matrix = np.asarray(math.toarray(operation.data[0]))
+    return np.iscomplexobj(matrix) and np.allclose(matrix.imag, 0)
+
+
 def find_rule(operation: Any) -> Callable[[Any], list[Any]] | None:
     """Return the rule for an operation, or None where PennyLane's own serves."""
     if isinstance(operation, qml.ops.Exp):
         return _exponential
     if not isinstance(operation, _KINDS):
         return None
-    if not any(map(is_variable, [*operation.data, getattr(operation, "z", None)])):
+    if isinstance(operation, qml.ops.Pow) and isinstance(operation.base, qml.ops.Exp):
+        return _power
+    is_needed = any(map(is_variable, [*operation.data, getattr(operation, "z", None)]))
+    if not is_needed and not _loses_phases(operation):
         return None
     return next(rule for kind, rule in _RULES.items() if isinstance(operation, kind))
