@@ -122,7 +122,9 @@ def test_measurements_with_and_without_noise(name, judge):
     def function(t):
         qml.StronglyEntanglingLayers(t.repeat(6).reshape(2, 3, 3), range(3))
         if judge == "default.mixed":
-            qml.AmplitudeDamping(t[0].sigmoid(), 0), qml.ResetError(0.1, t[1].sigmoid() / 2, 1)
+            qml.AmplitudeDamping(t[0].sigmoid(), 0)
+            # As a tensor: default.mixed would round a Python float to float32.
+            qml.ResetError(t.new_tensor(0.1), t[1].sigmoid() / 2, 1)
         return MEASUREMENTS[name](t)
 
     leaves = [torch.tensor([0.5, -1.2, 0.8], dtype=torch.float64, requires_grad=True)]

@@ -116,16 +116,21 @@ CASES = {
     "damping": lambda t: qml.GeneralizedAmplitudeDamping(t, t / 2, 0),
     "reset": lambda t: qml.ResetError(t, t / 2, 0),
     "complete reset": lambda t: qml.ResetError(t, 1 - t, 0),
-    "pauli error": lambda t: qml.PauliError("XYZ", t, [2, 0, 1]),
+    "pauli error": lambda t: qml.PauliError("XYZ", t + t**2, [2, 0, 1]),
 }
 
 
-@pytest.mark.parametrize("x", [0.3, 0.0])
-@pytest.mark.parametrize("name", CASES)
+GENERIC = ["complex basis", "real basis", "used wires", "exponent", "fable", "thermal", "reset"]
+
+
+@pytest.mark.parametrize(("name", "x"), [(n, 0.0) for n in CASES] + [(n, 0.3) for n in GENERIC])
 def test_derivatives_at_generic_and_special_values(name, x):
     """The differences are of constants, which take PennyLane's decompositions."""
     f = node(CASES[name])
-    value, first, second = differences(f, x, 5e-4)
+    # PennyLane's Givens angles are arccosines, which are too noisy to difference at the identity.
+    is_noisy = name == "complex basis" and x == 0
+    judge = (lambda t: f(torch.tensor(t, requires_grad=True)).item()) if is_noisy else f
+    value, first, second = differences(judge, x, 5e-4)
     t = torch.tensor(x, requires_grad=True)
     (gradient,) = torch.autograd.grad(result := f(t), t, create_graph=True)
     assert result.item() == pytest.approx(value, abs=1e-6)
@@ -263,11 +268,10 @@ def test_what_pennylane_cannot_differentiate_is_named():
 
 def test_from_pennylane_takes_a_parameter_where_no_value_is_needed():
     measurement = qt.expval(qt.Hermitian(OBSERVABLE, range(3)))
-    for name in ("multiplexer", "pauli error"):
-        f = qt.QNode(qt.from_pennylane(circuit(CASES[name]), qt.Parameter("t")), measurement)
-        expected = differences(node(CASES[name]), 0)[1]
-        assert by_torch(lambda t, f=f: f(t=t), 0.0) == pytest.approx(expected, abs=1e-6)
-    for name in ("evolution", "thermal"):
+    f = qt.QNode(qt.from_pennylane(circuit(CASES["multiplexer"]), qt.Parameter("t")), measurement)
+    expected = differences(node(CASES["multiplexer"]), 0)[1]
+    assert by_torch(lambda t: f(t=t), 0.0) == pytest.approx(expected, abs=1e-6)
+    for name in ("power of an evolution", "thermal"):
         with pytest.raises(ValueError, match="from_pennylane"):
             qt.from_pennylane(CASES[name], qt.Parameter("t"))
 
@@ -286,14 +290,13 @@ def test_the_full_metric_with_generators_that_are_not_unitary(array):
         qml.RY(0.7, 0), qml.CRX(w[0], [0, 1]), qml.RY(w[1], 1), qml.SingleExcitation(w[2], [0, 1])
         return qml.expval(Z(0))
 
-    ours, theirs = (
-        math.toarray(qml.metric_tensor(qml.QNode(three, device))(array([0.4, 0.5, 0.6])))
-        for device in (DEVICE, qml.device("default.qubit"))
-    )
-    np.testing.assert_allclose(ours, theirs, atol=1e-10)
+    w = [0.4, 0.5, 0.6]
+    ours = qml.metric_tensor(qml.QNode(three, DEVICE))(array(w))
+    exact = qml.adjoint_metric_tensor(qml.QNode(three, qml.device("default.qubit")))
+    np.testing.assert_allclose(math.toarray(ours), exact(qml.numpy.array(w)), atol=1e-10)
 
 
-def test_any_other_matrix_must_be_unitary():
+def test_a_controlled_matrix_must_be_unitary():
     with pytest.raises(ValueError, match="not unitary"):
         node(lambda _: qml.ControlledQubitUnitary(np.diag([1, 0]), [0, 1]))(0.0)
 

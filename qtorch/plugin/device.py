@@ -24,7 +24,7 @@ from torch import Tensor
 from qtorch.plugin import interfaces, operations
 from qtorch.plugin.decomposition import NAME, decompose
 from qtorch.plugin.execution import Executor, wire_order
-from qtorch.plugin.hadamard import split_hadamard_test
+from qtorch.plugin.metric import register_metrics
 from qtorch.plugin.preparations import split_preparations
 from qtorch.plugin.tracing import refuse_derivative
 from qtorch.qnode.method import resolve
@@ -68,9 +68,6 @@ def _prepare(tape: Any, wires: Any) -> tuple[Any, Any]:
         (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
         (tape,), _ = qml.defer_measurements(tape, allow_postselect=False)
         wires = None
-    if (split := split_hadamard_test(tape)) is not None:
-        batch, results_of = _prepare(split[0], wires)
-        return batch, lambda results: split[1](results_of(results))
     tape = decompose(_refusing_eigenvectors(tape), wires)
     (tape,), _ = preprocess.device_resolve_dynamic_wires(tape, wires, allow_resets=False)
     (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
@@ -182,3 +179,6 @@ class QtorchQubit(Device):
         # With any other method PennyLane converts the results itself.
         interface = config.interface if config.gradient_method == "backprop" else None
         return tuple(self._run(tape, by_products, interface) for tape in circuits)
+
+
+register_metrics(QtorchQubit)

@@ -65,6 +65,13 @@ def _power(operation: Any) -> list[Any]:
     return [_scaled_exponential(exponent, vectors * 1j * phases @ vectors.conj().T, base.wires)]
 
 
+def _by_matrix(operation: Any) -> list[Any]:
+    """A sum or a multiple holds its values in places that new parameters do not reach."""
+    if operation.has_decomposition:
+        return operation.decomposition()
+    return [qml.QubitUnitary(qml.matrix(operation), operation.wires)]
+
+
 def _select_rotation(operation: Any) -> list[Any]:
     *controls, target = operation.wires
     gate = getattr(qml, f"R{operation.hyperparameters['rot_axis']}")
@@ -145,6 +152,8 @@ def _defer(kind: type[Deferred], rule: Any, operation: Any) -> list[Any]:
 _RULES: dict[type, Callable[[Any], list[Any]]] = {
     **dict.fromkeys(preparations.PREPARATIONS, preparations.mottonen),
     qml.ops.Pow: _power,
+    qml.ops.SProd: _by_matrix,
+    qml.ops.Sum: _by_matrix,
     qml.SelectPauliRot: _select_rotation,
     qml.FABLE: _fable,
     qml.PrepSelPrep: _prepare_and_select,
