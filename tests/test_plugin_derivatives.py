@@ -207,6 +207,17 @@ def test_a_batch_of_preparations_and_evolutions():
     np.testing.assert_allclose(by_torch(lambda t: f(t).sum(), x), expected, atol=1e-6)
 
 
+def test_shots_with_variable_preparations_and_channels():
+    def function(t):
+        qml.H("a"), qml.StatePrep(math.stack([math.cos(t), math.sin(t)]), "b")
+        qml.ThermalRelaxationError(0.1, 1, 0.8, t, "b")
+        return qml.probs(["a", "b"])
+
+    f = qml.QNode(function, qml.device("qtorch.qubit", seed=0), diff_method=None)
+    sampled = qml.set_shots(f, 10**4)(torch.tensor(0.9, requires_grad=True))
+    np.testing.assert_allclose(sampled, f(0.9), atol=0.02)
+
+
 def test_block_encoding_at_repeated_singular_values():
     f = node(lambda t: qml.BlockEncode(line(t, 0.3 * np.eye(2, 3)), range(3)))
     assert by_autograd(f, 0.0) == pytest.approx(differences(f, 0)[1], abs=1e-6)
@@ -286,14 +297,16 @@ def test_the_full_metric_with_generators_that_are_not_unitary(array):
     fisher = math.toarray(qml.gradients.quantum_fisher(two)(array([0.4, 0.5])))
     np.testing.assert_allclose(fisher, np.diag([1, 0.03947]), atol=1e-5)
 
-    def three(w):
-        qml.RY(0.7, 0), qml.CRX(w[0], [0, 1]), qml.RY(w[1], 1), qml.SingleExcitation(w[2], [0, 1])
-        return qml.expval(Z(0))
+    def state(w):
+        qml.RY(0.7, "a"), qml.Rot(w[0], w[1] ** 2, 0.3, 1), qml.CRY(w[0], ["a", 1])
+        qml.PhaseShift(w[1], 1), qml.SingleExcitation(w[2], [1, "a"])
+        return qml.state()
 
-    w = [0.4, 0.5, 0.6]
-    ours = qml.metric_tensor(qml.QNode(three, DEVICE))(array(w))
-    exact = qml.adjoint_metric_tensor(qml.QNode(three, qml.device("default.qubit")))
-    np.testing.assert_allclose(math.toarray(ours), exact(qml.numpy.array(w)), atol=1e-10)
+    f, w = qml.QNode(state, DEVICE), np.array([0.4, 0.5, 0.6])
+    jacobian = np.array([(f(w + step) - f(w - step)) / 2e-5 for step in 1e-5 * np.eye(3)])
+    along = jacobian.conj() @ f(w)
+    expected = (jacobian.conj() @ jacobian.T - np.outer(along, along.conj())).real
+    np.testing.assert_allclose(math.toarray(qml.metric_tensor(f)(array(w))), expected, atol=1e-8)
 
 
 def test_a_controlled_matrix_must_be_unitary():

@@ -1,8 +1,8 @@
 """Makes `qml.metric_tensor` and `quantum_fisher` exact for QNodes on this device.
 
-Where a gate's generator is not a Pauli word, PennyLane applies it as if it were unitary, and for
-some gates with its wires in the wrong order. The device sees only the resulting tapes, so such
-gates are decomposed before the transform.
+PennyLane's Hadamard tests apply generators as if they were unitary, and get those of CRY and
+PhaseShift wrong. The device sees only the resulting tapes, so QNodes are given the adjoint method,
+as `quantum_fisher` does for `default.qubit`.
 """
 
 from __future__ import annotations
@@ -12,35 +12,36 @@ from typing import Any
 
 import pennylane as qml
 
-
-def _has_plain_generator(operation: Any) -> bool:
-    if not operation.data or isinstance(operation, qml.PhaseShift):
-        return True
-    return operation.has_generator and len(operation.generator().pauli_rep or ()) == 1
+from qtorch.plugin.execution import is_noisy
 
 
-@qml.transform
-def _to_plain_generators(tape: Any, wires: Any) -> tuple[Any, Any]:
-    if wires is not None and len(wires) == tape.num_wires:  # more layers would need a spare wire
-        return (tape,), lambda results: results[0]
-    with qml.decomposition.toggle_graph_ctx(False), qml.QueuingManager.stop_recording():
-        (new,), first = qml.transforms.decompose(
-            tape, gate_set={"GlobalPhase"}, stopping_condition=_has_plain_generator
-        )
-    if new is not tape:
-        new.trainable_params = qml.math.get_trainable_indices(new.get_parameters(False))
-    return (new,), first
+def _expand(tape: Any, device: Any, scale: int, **options: Any) -> tuple[Any, Any]:
+    return qml.metric_tensor.expand_transform(tape, **options)
 
 
-def _apply(transform: Any, device_class: Any, node: Any, *args: Any, **options: Any) -> Any:
-    # An approximation, and a choice of the tape's parameters, refer to the gates as written.
+@partial(
+    qml.transform,
+    expand_transform=_expand,
+    classical_cotransform=qml.metric_tensor.classical_cotransform,
+    is_informative=True,
+)
+def _metric(tape: Any, device: Any, scale: int, **options: Any) -> tuple[Any, Any]:
+    if tape.trainable_params and not is_noisy(tape):
+        tapes, finish = qml.adjoint_metric_tensor.tape_transform(tape)
+        return tapes, lambda tapes: scale * finish(tapes)
+    options.setdefault("device_wires", device.wires)
+    tapes, finish = qml.metric_tensor.tape_transform(tape, **options)
+    return tapes, lambda tapes: scale * finish(qml.execute(tapes, device, "best"))
+
+
+def _apply(transform: Any, scale: int, kind: Any, node: Any, *args: Any, **options: Any) -> Any:
     is_whole = not args and options.get("approx") is None and options.get("argnum") is None
-    if isinstance(node.device, device_class) and is_whole:
-        node = _to_plain_generators(node, node.device.wires)
+    if is_whole and not node.shots and isinstance(node.device, kind):
+        return _metric(node, device=node.device, scale=scale, **options)
     return transform.generic_apply_transform(node, *args, **options)
 
 
-def register_metrics(device_class: type) -> None:
-    """QNodes on any other device get PennyLane's own transform."""
-    for transform in (qml.metric_tensor, qml.gradients.quantum_fisher):
-        transform.register(qml.QNode, partial(_apply, transform, device_class))
+def register_metrics(kind: type) -> None:
+    """Serve QNodes on this kind of device. Any other gets PennyLane's own transform."""
+    for transform, scale in ((qml.metric_tensor, 1), (qml.gradients.quantum_fisher, 4)):
+        transform.register(qml.QNode, partial(_apply, transform, scale, kind))

@@ -165,7 +165,7 @@ _RULES: dict[type, Callable[[Any], list[Any]]] = {
     qml.ResetError: partial(_defer, DeferredChannel, deferred.reset_error),
     qml.ThermalRelaxationError: partial(_defer, DeferredChannel, deferred.thermal_relaxation),
 }
-_KINDS = tuple(_RULES)
+_KINDS: Any = tuple(_RULES)
 
 
 def _loses_phases(operation: Any) -> bool:

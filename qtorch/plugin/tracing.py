@@ -31,8 +31,11 @@ def _in_torch(value: Tensor, refuse: Any) -> Tensor:
     class Refusal(torch.autograd.Function):
         generate_vmap_rule = True
         forward = staticmethod(lambda value: value.real.new_zeros(()))
-        setup_context = staticmethod(lambda *_: None)
         backward = jvp = staticmethod(refuse)
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+            pass
 
     return Refusal.apply(value)
 
