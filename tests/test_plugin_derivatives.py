@@ -215,7 +215,7 @@ def test_shots_with_variable_preparations_and_channels():
 
     f = qml.QNode(function, qml.device("qtorch.qubit", seed=0), diff_method=None)
     sampled = qml.set_shots(f, 10**4)(torch.tensor(0.9, requires_grad=True))
-    np.testing.assert_allclose(sampled, f(0.9), atol=0.02)
+    np.testing.assert_allclose(sampled.detach(), f(0.9), atol=0.02)
 
 
 def test_block_encoding_at_repeated_singular_values():
