@@ -15,6 +15,7 @@ lint: $(VENV)/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 resolve: $(VENV)/installed-test
 	.ci/resolve $(BIN)/uv $(VENV)/resolved

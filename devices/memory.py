@@ -10,7 +10,8 @@ from pathlib import Path
 
 import torch
 
-from qtorch.devices.simulator import Task
+from qtorch.devices.program import Samples
+from qtorch.devices.simulator import Simulator, Task
 
 ALWAYS_FITS = 32 << 20
 """Asking the system how much is free takes longer than a job below this many bytes."""
@@ -89,35 +90,38 @@ def format_bytes(count: int) -> str:
 
 
 def require(needed: int, device: torch.device, subject: str, advice: str) -> None:
-    """Raise unless `needed` bytes are free. `subject` is plural."""
-    if needed > ALWAYS_FITS and needed > (free := free_bytes(device)):
+    """Raise unless `needed` bytes are free, for a result that no simulator estimates.
+
+    `subject` is plural. A size that torch.compile has left symbolic passes.
+    """
+    if isinstance(needed, int) and needed > ALWAYS_FITS and needed > (free := free_bytes(device)):
         raise InsufficientMemoryError(
             f"{subject} need {format_bytes(needed)} and {format_bytes(free)} is free; {advice}"
         )
 
 
-def state_bytes(task: Task) -> int:
-    """Return the size of one row's state, with all of its jet components."""
-    return task.jets * 2 * task.dtype.itemsize << task.program.n_wires
-
-
-def output_bytes(task: Task) -> int:
-    return task.rows * task.jets * sum(task.program.output_sizes) * task.dtype.itemsize
-
-
-def require_for(task: Task, needed: int, gradient: bool) -> None:
-    """Raise unless the `needed` bytes of a simulation are free."""
-    if needed <= ALWAYS_FITS or needed <= (free := free_bytes(task.device)):
-        return
-    order = task.jets.bit_length() - 1 + gradient
-    purpose = "" if order == 0 else " for a gradient"
-    if order > 1 or (order and not gradient):
-        purpose = f" for a derivative of order {order}"
+def refusal(simulator: Simulator, task: Task, gradient: str | None, needed: int, free: int) -> str:
+    """Return the message for a simulation that needs more than is free."""
+    order = task.jets.bit_length() - (1 if gradient is None else 0)
+    purpose = f" for a derivative of order {order}" if order else ""
+    if gradient and order == 1:
+        purpose = " for a gradient"
     batch = f" in a batch of {task.rows}" if task.rows > 1 else ""
-    message = (
-        f"{task.program.n_wires} qubits in {str(task.dtype).removeprefix('torch.')}{batch} need "
-        f"{format_bytes(needed)}{purpose} and {format_bytes(free)} is free"
-    )
+    parts = [
+        f"{simulator.subject(task.program)} in {str(task.dtype).removeprefix('torch.')}{batch} "
+        f"need {format_bytes(needed)}{purpose} and {format_bytes(free)} is free"
+    ]
     if task.dtype == torch.float64:
-        message += f"; float32 would need {format_bytes(needed // 2)}"
-    raise InsufficientMemoryError(message)
+        parts.append(f"float32 would need {format_bytes(needed // 2)}")
+    if task.program.outcome_wires:
+        parts.append("with shots, only the outcomes that occur are followed")
+    if Samples in task.program.readout_kinds:
+        parts.append("use fewer shots, or counts")
+    return "; ".join(parts)
+
+
+def require_for(simulator: Simulator, task: Task, gradient: str | None, further: int = 0) -> None:
+    """Raise unless a simulation, by its own estimate, and `further` bytes fit."""
+    needed = simulator.estimate(task, gradient).bytes + further
+    if needed > ALWAYS_FITS and needed > (free := free_bytes(task.device)):
+        raise InsufficientMemoryError(refusal(simulator, task, gradient, needed, free))

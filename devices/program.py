@@ -6,17 +6,24 @@ real numbers; a complex array is stored as (real, imaginary) pairs.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+
+from qtorch.devices.paulis import Sum, Term
+from qtorch.devices.paulis import Word as Word
 
 Controls = tuple[tuple[int, int], ...]
 """(wire, bit) pairs. A controlled operation acts where each of these wires holds its bit."""
 
-Word = tuple[tuple[int, str], ...]
-"""A product of Pauli matrices, as (wire, letter) pairs in the order of the wires."""
+WIDEST_PHASE = 4
+"""A wider string of Zs is a Rotation, so that it need not fit in one tile."""
+
+T = TypeVar("T")
 
 
 class Angle(NamedTuple):
@@ -76,20 +83,44 @@ class Phase(NamedTuple):
 
 
 class Dense(NamedTuple):
-    """A matrix on `targets`: a constant, or the index of the input that holds it.
-
-    Only backpropagation through the `torch` simulator runs a matrix that is an input.
-    """
+    """A constant matrix on `targets`."""
 
     targets: tuple[int, ...]
-    matrix: np.ndarray | int
+    matrix: np.ndarray
     controls: Controls = ()
-    adjoint: bool = False
-    """Whether a matrix that is an input is applied as its conjugate transpose."""
 
     @property
     def wires(self) -> tuple[int, ...]:
         return (*self.targets, *[wire for wire, _ in self.controls])
+
+
+class InputMatrix(NamedTuple):
+    """The matrix that the input `source` holds, or with `adjoint` its conjugate transpose."""
+
+    targets: tuple[int, ...]
+    source: int
+    controls: Controls = ()
+    adjoint: bool = False
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return (*self.targets, *[wire for wire, _ in self.controls])
+
+
+class Rotation(NamedTuple):
+    """exp(-i angle P / 2), for a Pauli word of any length."""
+
+    word: Word
+    angle: Angle
+    controls: Controls = ()
+
+    @property
+    def targets(self) -> tuple[int, ...]:
+        return tuple([wire for wire, letter in self.word if letter != "Z"])
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return (*[wire for wire, _ in self.word], *[wire for wire, _ in self.controls])
 
 
 class Noise(NamedTuple):
@@ -105,10 +136,21 @@ class Noise(NamedTuple):
 
 
 class Kraus(NamedTuple):
-    """A channel by its operators: constants, or the index of the input that holds them."""
+    """A channel by its constant operators."""
 
     targets: tuple[int, ...]
-    matrices: np.ndarray | int
+    matrices: np.ndarray
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return self.targets
+
+
+class InputKraus(NamedTuple):
+    """The channel whose operators the input `source` holds."""
+
+    targets: tuple[int, ...]
+    source: int
 
     @property
     def wires(self) -> tuple[int, ...]:
@@ -155,69 +197,137 @@ class Conditional(NamedTuple):
 
 
 Gate = Block | Flip | Phase | Dense
-"""All that a statevector simulator runs."""
+"""What every simulator runs. A simulator may declare further kinds."""
 
-Operation = Gate | Noise | Kraus | Collapse | Conditional
+Unitary = Gate | Rotation | InputMatrix
+
+Operation = Unitary | Noise | Kraus | InputKraus | Collapse | Conditional
 """An operation involves its `wires`, and commutes with Z on all of them but its `targets`."""
 
 
-@dataclass(frozen=True)
-class Expectations:
-    """One output per Pauli sum; a sum is a tuple of (weight, word) terms."""
+def angles_of(operation: Operation) -> list[Angle]:
+    if isinstance(operation, Block):
+        return [turn.angle for turn in operation.turns]
+    if isinstance(operation, Conditional):
+        return [angle for inner in operation.operations for angle in angles_of(inner)]
+    if isinstance(operation, Noise):
+        return [operation.strength]
+    return [operation.angle] if isinstance(operation, Phase | Rotation) else []
 
-    sums: tuple[tuple[tuple[float, Word], ...], ...]
+
+class _Shaped:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one row's output. It is (0,) where the simulator or the outcomes decide that."""
+        return (0,)
 
     @property
     def size(self) -> int:
-        return len(self.sums)
+        return math.prod(self.shape)
 
 
 @dataclass(frozen=True)
-class Probabilities:
+class Expectations(_Shaped):
+    """One output per Pauli sum."""
+
+    sums: tuple[Sum, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.sums),)
+
+
+@dataclass(frozen=True)
+class Moments(_Shaped):
+    """<O**k> for each observable O and for k = 1..count, which is 1 or 2.
+
+    A term's coefficients are entries of the input `coefficients`, and its live matrices are inputs.
+    """
+
+    observables: tuple[tuple[Term, ...], ...]
+    count: int
+    coefficients: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.observables), self.count
+
+
+@dataclass(frozen=True)
+class Probabilities(_Shaped):
     """The distribution of `wires`, the first of them being the most significant bit."""
 
     wires: tuple[int, ...]
 
     @property
-    def size(self) -> int:
-        return 1 << len(self.wires)
+    def shape(self) -> tuple[int, ...]:
+        return (1 << len(self.wires),)
 
 
 @dataclass(frozen=True)
-class Amplitudes:
-    """The final state."""
+class Amplitudes(_Shaped):
+    """The final statevector."""
 
     n_wires: int
 
     @property
-    def size(self) -> int:
-        return 2 << self.n_wires
+    def shape(self) -> tuple[int, ...]:
+        return 1 << self.n_wires, 2
 
 
 @dataclass(frozen=True)
-class Density:
-    """The reduced density matrix of `wires`. Only the density-matrix simulator answers this."""
+class OwnState(_Shaped):
+    """The final state in the simulator's own form, with the rows first, for its `fidelities`."""
+
+    n_wires: int
+
+
+@dataclass(frozen=True)
+class Density(_Shaped):
+    """The reduced density matrix of `wires`."""
 
     wires: tuple[int, ...]
+    only_spectrum: bool = False
+    """Whether any matrix with the same nonzero eigenvalues will do."""
 
     @property
-    def size(self) -> int:
-        return 2 << 2 * len(self.wires)
+    def shape(self) -> tuple[int, ...]:
+        return 1 << len(self.wires), 1 << len(self.wires), 2
 
 
 @dataclass(frozen=True)
-class Samples:
-    """The bits of `wires` in each shot. A simulator never sees this: the sampler answers it."""
+class Samples(_Shaped):
+    """The bits of `wires` in each shot."""
 
     wires: tuple[int, ...]
     shots: int
 
     @property
-    def size(self) -> int:
-        return self.shots * len(self.wires)
+    def shape(self) -> tuple[int, ...]:
+        return self.shots, len(self.wires)
 
 
-Readout = Expectations | Probabilities | Amplitudes | Density | Samples
+@dataclass(frozen=True)
+class Counts(_Shaped):
+    """One integer table for all rows, with a line (row, count, *bits) for each outcome."""
+
+    wires: tuple[int, ...]
+
+
+Readout = (
+    Expectations | Moments | Probabilities | Amplitudes | OwnState | Density | Samples | Counts
+)
+
+
+def read_wires(readout: Readout) -> tuple[int, ...]:
+    """Return the wires that a readout depends on, in its own order if it has one."""
+    if isinstance(readout, Expectations):
+        return tuple({wire for terms in readout.sums for _, word in terms for wire, _ in word})
+    if isinstance(readout, Moments):
+        return tuple({w for terms in readout.observables for term in terms for w in term.wires})
+    if isinstance(readout, Amplitudes | OwnState):
+        return tuple(range(readout.n_wires))
+    return readout.wires
 
 
 @dataclass(frozen=True, eq=False)
@@ -234,21 +344,61 @@ class Program:
     """Classical wires, which are numbered from `n_wires` and start at 0."""
     misread: tuple[Angle, Angle] | None = None
     """The probabilities that a measured 0 is read as 1, and a 1 as 0."""
+    outcome_wires: int = 0
+    """How many of the last wires stand for the outcomes of mid-circuit measurements."""
+    shifts: tuple[tuple[int, ...], ...] | None = None
+    """If set, parameter shift differentiates the program, whose last input is a seed.
+
+    For each input of single gates' angles, and each angle in it, this is the number of frequencies
+    with which the outputs vary: 1 or 2, or 0 for the strength of noise, which has no shift rule.
+    """
+    shots: int | None = None
+    """If set, the outputs are estimates from so many shots."""
 
     @cached_property
-    def derived(self) -> dict[Any, Any]:
-        """A cache, which lasts as long as the program, of what its users compute from it."""
+    def _derived(self) -> dict[Hashable, Any]:
         return {}
+
+    def derive(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return `make()`, which is kept under `key` for as long as the program lasts."""
+        try:
+            return self._derived[key]
+        except KeyError:
+            return self._derived.setdefault(key, make())
 
     @cached_property
     def output_sizes(self) -> tuple[int, ...]:
         return tuple(readout.size for readout in self.readouts)
 
     @cached_property
+    def readout_kinds(self) -> frozenset[type]:
+        return frozenset(map(type, self.readouts))
+
+    @cached_property
+    def kinds(self) -> frozenset[type]:
+        """The kinds of its operations. A bit counts as a Collapse, and misreading as Noise."""
+        kinds: set[type] = set(map(type, self.operations))
+        if Conditional in kinds:
+            branches = [each for each in self.operations if isinstance(each, Conditional)]
+            kinds.update(type(inner) for each in branches for inner in each.operations)
+        if self.n_bits:
+            kinds.add(Collapse)
+        return frozenset(kinds if self.misread is None else {*kinds, Noise})
+
+    @property
+    def is_dynamic(self) -> bool:
+        return Collapse in self.kinds
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether it ends in one statevector."""
+        return all(issubclass(kind, Unitary) for kind in self.kinds)
+
+    @cached_property
     def gates(self) -> tuple[Gate, ...]:
-        """The operations of a program that a statevector simulator can run."""
+        """The operations of a program that has nothing but Gates."""
         gates = tuple(operation for operation in self.operations if isinstance(operation, Gate))
-        assert len(gates) == len(self.operations) and not self.n_bits and self.misread is None
+        assert self.is_pure and len(gates) == len(self.operations)
         return gates
 
     @cached_property

@@ -1,6 +1,6 @@
-"""What a simulator answers.
+"""What a simulator declares, estimates and answers.
 
-A simulator evaluates a Program over numbers with k extra units e_i, where e_i**2 = 0. Such a number
+A sweep evaluates a Program over numbers with k extra units e_i, where e_i**2 = 0. Such a number
 (a jet) has 2**k components, one per subset of the units, indexed by the subset's bitmask. k = 0 is
 ordinary arithmetic, and each unit carries one more directional derivative.
 
@@ -10,13 +10,17 @@ input that holds only (jets, size) numbers is shared by all rows, and its gradie
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qtorch.devices.program import Program
+
+ADJOINT, SHIFT, BACKPROP = "adjoint", "parameter-shift", "backprop"
 
 
 class Task(NamedTuple):
@@ -27,34 +31,117 @@ class Task(NamedTuple):
     jets: int
     dtype: torch.dtype
     device: torch.device
-    shapes: tuple[tuple[int, ...], ...]
+    shapes: tuple[tuple[int, ...], ...] = ()
     """The shape to give each readout's output."""
+    shared: frozenset[int] = frozenset()
+    """The inputs that an estimate may count once for all rows."""
 
-    def as_rows(self, tensor: Tensor, size: int) -> Tensor:
-        """Return a tensor in the shape (rows, jets, size), or (1, jets, size) if it is shared."""
-        rows, jets = self.rows, self.jets
-        return tensor.reshape(1 if tensor.numel() == jets * size else rows, jets, size)
+    def resized(self, rows: int, jets: int = 1, program: Program | None = None) -> Task:
+        """Return the task for another extent, with outputs of shape (rows, jets, size)."""
+        program = program or self.program
+        shapes = tuple([(rows, jets, size) for size in program.output_sizes])
+        return Task(program, rows, jets, self.dtype, self.device, shapes)
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of one row's dense statevector."""
+        return self.jets * 2 * self.dtype.itemsize << self.program.n_wires
+
+    @property
+    def output_bytes(self) -> int:
+        return self.rows * self.jets * sum(self.program.output_sizes) * self.dtype.itemsize
 
 
-def take_rows(tensors: Sequence[Tensor], rows: slice | Tensor) -> list[Tensor]:
-    """Select along the first axis. A tensor with one row is shared, and stays whole."""
-    return [tensor if len(tensor) == 1 else tensor[rows] for tensor in tensors]
+class Abilities(NamedTuple):
+    operations: Mapping[str, frozenset[type]]
+    """The kinds of operation that it runs, for each `diff_method` that it has, the best first.
+
+    ADJOINT says that it is a SweepingSimulator, and BACKPROP that plain autograd differentiates it.
+    """
+    readouts: frozenset[type]
+    devices: tuple[str, ...] | None
+    """The types of device that it computes on, or None for any."""
+    operation_seconds: float
+    """What each operation takes at the least, however small the job."""
+    drawn: frozenset[type] = frozenset()
+    """Further kinds of operation, which it runs only with shots."""
+    swept: frozenset[type] = frozenset()
+    """The readouts of its `forward`. For a program with no others, that is all of `answer`."""
+    is_exact: bool = True
+
+    def accepted(self, method: str, program: Program) -> frozenset[type]:
+        operations = self.operations[method]
+        return operations if program.shots is None else operations | self.drawn
 
 
-def as_gradient(by_row: Tensor, tensor: Tensor) -> Tensor:
-    """Return an input's gradient from that of each row."""
-    total = by_row if by_row.numel() == tensor.numel() else by_row.sum(0)
-    return total.reshape(tensor.shape).detach()
+class Cost(NamedTuple):
+    seconds: float
+    """Rough: it only has to rank simulators."""
+    bytes: int
 
 
-class Simulator(Protocol):
+class Tally(NamedTuple):
+    """One entry for each outcome that came up. A row whose state is not finite has none."""
+
+    rows: np.ndarray
+    bits: np.ndarray
+    """Of shape (entries, measured wires)."""
+    counts: np.ndarray
+
+
+Sweep = Callable[[Task, Sequence[Tensor], bool], Sequence[Tensor]]
+"""Runs a simulator's `forward` or, with the flag, its `backward` on inputs and then cotangents."""
+
+
+class Simulator(ABC):
     """Holds no state between calls but caches, so that threads can share it."""
 
-    def __hash__(self) -> int: ...
+    name: str
+    abilities: Abilities
 
     def place(self, device: torch.device) -> torch.device:
         """Return the device on which to simulate when the caller's tensors are on `device`."""
+        return device
 
+    def objection(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Return why "auto" must pass it over on one of its devices, if it must."""
+        return None
+
+    def subject(self, program: Program) -> str:
+        """Return what takes the memory, in the plural, for an error's message."""
+        return f"{program.n_wires} qubits"
+
+    @abstractmethod
+    def estimate(self, task: Task, gradient: str | None) -> Cost:
+        """Return the cost of a run, with a gradient by ADJOINT or BACKPROP if one is named."""
+
+    @abstractmethod
+    def answer(self, task: Task, inputs: Sequence[Tensor], sweep: Sweep | None) -> Sequence[Tensor]:
+        """Return each readout's output, by torch operations and calls of `sweep` alone.
+
+        Both are differentiable, and so the outputs are. There is no `sweep` for BACKPROP.
+        """
+
+    def compute(self, task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return the same outputs, out of autograd's view."""
+        with torch.no_grad():
+            return [output.detach() for output in self.answer(task, inputs, None)]
+
+    @abstractmethod
+    def draw(
+        self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
+    ) -> Iterator[Tally]:
+        """Yield the outcomes of the program's shots, in each of `shots.bases_of(program)`."""
+
+    @abstractmethod
+    def fidelities(self, left: Tensor, right: Tensor) -> Tensor:
+        """Return trace(rho_i rho_j) for the rows of two outputs of OwnState, differentiably."""
+
+
+class SweepingSimulator(Simulator):
+    """One that differentiates a program itself, in memory that does not grow with depth."""
+
+    @abstractmethod
     def forward(
         self, task: Task, inputs: Sequence[Tensor], keep: bool = False
     ) -> tuple[list[Tensor], object]:
@@ -64,28 +151,21 @@ class Simulator(Protocol):
         such call some work and is used up by it.
         """
 
+    @abstractmethod
     def backward(
-        self,
-        task: Task,
-        inputs: Sequence[Tensor],
-        cotangents: Sequence[Tensor],
-        memo: object = None,
+        self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
     ) -> list[Tensor]:
         """Return the gradient of sum(cotangents * outputs) by each input, in that input's shape.
 
-        Products are products of jets. Memory must not grow with the program's depth.
+        Products are products of jets.
         """
 
+    def compute(self, task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
+        def sweep(task: Task, tensors: Sequence[Tensor], gradient: bool) -> list[Tensor]:
+            count = len(task.program.input_sizes)
+            if gradient:
+                return self.backward(task, tensors[:count], tensors[count:])
+            return self.forward(task, tensors)[0]
 
-def jet_products(jets: int) -> Iterator[tuple[int, int, int]]:
-    """Yield each (whole, left, right) for which (a * b)[whole] has the term a[left] * b[right].
-
-    `whole` descends and each one starts with left = 0, so b can be overwritten with the product.
-    """
-    for whole in reversed(range(jets)):
-        right = whole
-        while True:
-            yield whole, whole ^ right, right
-            if right == 0:
-                break
-            right = (right - 1) & whole
+        with torch.no_grad():
+            return [output.detach() for output in self.answer(task, inputs, sweep)]

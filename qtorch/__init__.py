@@ -4,6 +4,13 @@ The names in `__all__` are the public interface. The submodules, but for `templa
 """
 
 from qtorch import templates
+from qtorch.analysis.kernel import fidelity_kernel
+from qtorch.analysis.metric import metric_tensor
+from qtorch.autograd.function import TorchInterface
+from qtorch.autograd.placement import match_gpu_device
+from qtorch.bridges.pennylane import from_pennylane
+from qtorch.bridges.qasm.reader import from_qasm, load_qasm
+from qtorch.bridges.qasm.writer import to_qasm
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import (
     counts,
@@ -21,16 +28,9 @@ from qtorch.circuit.observables import Hermitian, X, Y, Z
 from qtorch.circuit.parameter import Parameter
 from qtorch.drawing.figure import plot
 from qtorch.drawing.text import draw
-from qtorch.interface.function import TorchInterface
-from qtorch.interface.placement import match_gpu_device
 from qtorch.nn.layer import QuantumLayer
 from qtorch.optim import NaturalGradient
 from qtorch.parallel.module import DataParallel
-from qtorch.plugin import from_pennylane
-from qtorch.qasm.reader import from_qasm, load_qasm
-from qtorch.qasm.writer import to_qasm
-from qtorch.qnode.kernel import fidelity_kernel
-from qtorch.qnode.metric import metric_tensor
 from qtorch.qnode.qnode import QNode
 
 __version__ = "0.2.0"

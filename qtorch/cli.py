@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 import qtorch
+from qtorch.bridges.qasm.reader import load_qasm
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import counts, probs
 from qtorch.drawing.text import draw
-from qtorch.qasm.reader import load_qasm
 from qtorch.qnode.qnode import QNode
 
 SHOWN, LISTED, NEGLIGIBLE = 32, 1 << 16, 1e-14
@@ -72,7 +72,7 @@ def _run(circuit: Circuit, shots: int | None, seed: int | None) -> dict[str, Any
     if circuit.parameters:
         name = next(iter(circuit.parameters))
         raise ValueError(f"input {name!r} has no value; give one with --set {name}=NUMBER")
-    written = {each.detail[0] for each in circuit._instructions if isinstance(each.detail, tuple)}
+    written = {each.register for each in circuit._instructions if each.name == "measure"}
     if not written:
         name = "qubits"
         while name in circuit.registers:

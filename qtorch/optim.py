@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtorch.analysis.metric import joint_metric, state_node
 from qtorch.circuit import storage
 from qtorch.circuit.checks import as_number
 from qtorch.circuit.circuit import Circuit
 from qtorch.nn.layer import QuantumLayer
-from qtorch.qnode.metric import joint_metric, state_evaluator
 
 _OWN_ATTRIBUTES = ("_circuit", "_layer", "_names")
 
@@ -71,7 +71,8 @@ class NaturalGradient(torch.optim.Optimizer):
                     f"Parameter {name!r} takes a real weight of shape {known[name].shape}; "
                     f"got {weight.dtype} of shape {tuple(weight.shape)}"
                 )
-        self._names, self._evaluator = list(weights), state_evaluator(self._circuit)
+        state_node(self._circuit)  # which refuses a mixed state
+        self._names = list(weights)
         super().__init__(list(weights.values()), {"lr": lr, "damping": damping})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -94,11 +95,9 @@ class NaturalGradient(torch.optim.Optimizer):
         trained = {name: weight for name, weight in weights.items() if weight.grad is not None}
         if not trained:
             return loss
-        live = self._evaluator.fresh_tensors()
-        if self._layer is not None:
-            live = self._layer._live_tensors()[: len(live)]
+        circuit = self._circuit if self._layer is None else self._layer._current_circuit()
         with torch.no_grad():
-            metric = joint_metric(self._evaluator, list(trained), {**weights, **values}, live)
+            metric = joint_metric(circuit, list(trained), {**weights, **values})
             size = metric.shape[-1]
             # Directions that the metric's own precision cannot tell from 0 are left alone.
             cutoff = size * torch.finfo(metric.dtype).eps
@@ -124,7 +123,6 @@ class NaturalGradient(torch.optim.Optimizer):
 
     def __setstate__(self, data: dict[str, Any]) -> None:
         if "own" in data:  # load_state_dict comes here too, without it
-            own = storage.opened(data["own"], "NaturalGradient")
-            self._circuit, self._layer, self._names = own["circuit"], own["layer"], own["names"]
-            self._evaluator = state_evaluator(self._circuit)
+            with storage.opened(data["own"], "NaturalGradient") as own:
+                vars(self).update({name: own[name.lstrip("_")] for name in _OWN_ATTRIBUTES})
         super().__setstate__({key: value for key, value in data.items() if key != "own"})

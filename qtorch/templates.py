@@ -21,7 +21,7 @@ from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.formula import Symbol
 from qtorch.circuit.observables import Observable, X
 from qtorch.circuit.parameter import Entries, Expression, Parameter
-from qtorch.qnode import paulis
+from qtorch.devices import paulis
 
 __all__ = [
     "amplitude_embedding",
@@ -91,7 +91,7 @@ def _symbol(block: Circuit, value: Any, what: str) -> Symbol:
     if (tensor := as_tensor(value, what)).is_complex():
         raise TypeError(f"{what} must be real; got {tensor.dtype}")
     is_weak = isinstance(value, Sequence) or not tensor.is_floating_point()
-    return Symbol.of_tensor(block._hold(tensor, is_weak))
+    return Symbol.of_tensor(block._add_tensor(tensor, is_weak))
 
 
 def _rotation(block: Circuit, axis: str, owner: str) -> Any:
@@ -261,10 +261,10 @@ def _pauli_terms(
         raise TypeError(f"{owner}: expected a sum of Paulis; got {type(hamiltonian).__name__}")
     terms = []
     for weight, word, coefficients, matrices in hamiltonian._terms:
-        if any(isinstance(matrix, Tensor) for matrix, _ in matrices):
+        if any(matrix.live is not None for matrix in matrices):
             raise ValueError(f"{owner}: a Hermitian's matrix must be constant; detach it")
         factors = [_symbol(block, tensor, f"{owner}: a coefficient") for tensor in coefficients]
-        for term in paulis.expand([paulis.Term(weight, word, (), matrices)]):  # type: ignore[arg-type]
+        for term in paulis.expand([paulis.Term(weight, word, (), matrices)]):
             wires, letters = zip(*term.word or ((0, "I"),), strict=True)
             terms.append(
                 (math.prod(factors, start=Symbol.of(term.weight)), "".join(letters), [*wires])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -187,9 +187,51 @@ def restore_parameters(replica: torch.nn.Module) -> None:
         module._parameters.update(module.__dict__["_former_parameters"])
 
 
-def is_tracing() -> bool:
-    """Whether torch's operations are being recorded in a graph, as by `torch.compile`."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    )
+def size_hint(size: Any) -> int:
+    """Return a size, or the example's if torch.compile has left it symbolic. It adds no guard."""
+    return size if isinstance(size, int) else size.node.hint or 1
+
+
+class Transforms(NamedTuple):
+    """What makes each of torch's operations on some tensors larger than their shapes say."""
+
+    batches: frozenset[tuple[int, int]]
+    """The level and the size of each `vmap`."""
+    tangents: int
+    """How many levels of forward mode there are."""
+    is_recorded: bool
+
+
+def _layers(tensor: Tensor) -> Iterator[Tensor]:
+    yield tensor
+    while _is_wrapped(tensor):
+        yield (tensor := _functorch.get_unwrapped(tensor))
+
+
+def nodes_of(tensor: Tensor) -> list[Any]:
+    """Return the tensor's node in autograd's graph, at each level of `torch.func` that has one."""
+    return [layer.grad_fn for layer in _layers(tensor) if layer.grad_fn is not None]
+
+
+def transforms_of(tensors: Sequence[Tensor]) -> Transforms:
+    layers = [layer for tensor in tensors for layer in _layers(tensor)]
+    stack, kinds = _functorch.get_interpreter_stack() or [], _functorch.TransformType
+    levels = {_functorch.maybe_get_level(layer) for layer in layers}
+    forward = [each.level() for each in stack if each.key() == kinds.Jvp and each.level() in levels]
+    # A vmap around forward mode, as in jacfwd, batches the tangents and not the tensors.
+    batches = {
+        (each.level(), _functorch.CVmapInterpreterPtr(each).batchSize())
+        for each in stack
+        if each.key() == kinds.Vmap
+        and (each.level() in levels or each.level() < max(forward, default=0))
+    }
+    tangents = []
+    if not stack and forward_ad._current_level >= 0:
+        tangents = [t for tensor in tensors if (t := unpack_dual(tensor).tangent) is not None]
+    for tensor in (*tensors, *tangents):
+        while is_legacy_batched(tensor):
+            level = legacy_level(tensor)
+            tensor = torch._remove_batch_dim(tensor, level, 0, 0)
+            batches.add((-level, tensor.shape[0]))
+    is_recorded = torch.is_grad_enabled() and any(layer.requires_grad for layer in layers)
+    return Transforms(frozenset(batches), 1 if tangents else len(forward), is_recorded)

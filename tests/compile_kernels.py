@@ -14,9 +14,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from qtorch.devices.automatic import _trial_program
 from qtorch.devices.simulator import Task
-from qtorch.devices.triton_kernels import TritonSimulator
+from qtorch.devices.triton_kernels.simulator import TritonSimulator
+from qtorch.devices.triton_kernels.trial import _trial_program
 
 
 def stack_bytes(kernel):

@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from qtorch.qnode.cache import BY_KEY
+
 if not torch.cuda.is_available():  # Triton reads this when it is imported
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -38,6 +40,8 @@ def pytest_collection_modifyitems(items):
 def _seeded_and_isolated():
     threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
     torch.manual_seed(0)
+    for evaluator in list(BY_KEY.values()):  # its choices may rest on what a test has patched
+        evaluator._bound.clear()
     yield
     torch.set_num_threads(threads)
     torch.set_default_dtype(dtype)

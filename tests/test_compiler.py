@@ -9,13 +9,15 @@ from hypothesis import strategies as st
 from twin import RandomCircuit, close, random
 
 import qtorch as qt
-from qtorch.compiler import compile as compiler
 from qtorch.compiler import fuse
-from qtorch.compiler.translate import lower_circuit
-from qtorch.devices import get_simulator
-from qtorch.devices.program import Amplitudes, Block, Flip, Phase
-from qtorch.devices.schedule import schedule
+from qtorch.compiler.compile import compile_for
+from qtorch.compiler.rotations import lower_rotations
+from qtorch.compiler.translate import translate
+from qtorch.devices.dense.schedule import schedule
+from qtorch.devices.program import Amplitudes, Block, Flip, Phase, Rotation
+from qtorch.devices.registry import SIMULATORS
 from qtorch.devices.simulator import Task
+from qtorch.qnode import cache
 
 FAMILIES = [
     RandomCircuit.names,
@@ -29,14 +31,15 @@ cases = st.builds(
 
 
 def unfused(circuit):
-    return lower_circuit(circuit._blueprint(), (Amplitudes(circuit.n_wires),), False).program
+    program = translate(circuit._blueprint(), (Amplitudes(circuit.n_wires),), False).program
+    return replace(program, operations=tuple(lower_rotations(program.operations)))
 
 
 def assert_same_state(program, operations):
     inputs = [random(size).detach() for size in program.input_sizes]
     task = Task(program, 1, 1, torch.float64, torch.device("cpu"), ((2 << program.n_wires,),))
     changed = task._replace(program=replace(program, operations=tuple(operations)))
-    close(*(get_simulator("torch").forward(each, inputs)[0] for each in (changed, task)), 1e-12)
+    close(*(SIMULATORS["torch"].forward(each, inputs)[0] for each in (changed, task)), 1e-12)
 
 
 @pytest.mark.parametrize("run_pass", [*fuse.PASSES, fuse.fuse], ids=lambda f: f.__name__)
@@ -64,13 +67,21 @@ def test_final_flips_move_into_the_observables(seed, names):
     case = RandomCircuit(4, 12, seed, names)
     case.gates.append(("cx", [], [0, 2], None))
     f = qt.QNode(case.circuit(), case.measurements()[:2])
-    assert not isinstance(f._evaluator.compiled.program.operations[-1], Flip)
+    assert not isinstance(compile_for(f._evaluator.program, frozenset()).operations[-1], Flip)
     x, w = random(2), random(3)
     close(f(x=x, w=w), case.outputs(x, w)[:2], 1e-12)
 
 
 def compiled(circuit):
-    return qt.QNode(circuit, qt.probs([0]))._evaluator.compiled.program
+    return compile_for(qt.QNode(circuit, qt.probs([0]))._evaluator.program, frozenset())
+
+
+def test_a_pauli_rotation_stays_whole_for_a_simulator_that_declares_it():
+    circuit = qt.Circuit(3).pauli_rot(0.3, "XZY", [2, 0, 1])
+    program = qt.QNode(circuit, qt.probs())._evaluator.program
+    (rotation,) = compile_for(program, frozenset({Rotation})).operations
+    assert rotation.word == ((0, "Z"), (1, "Y"), (2, "X"))
+    assert compile_for(program, frozenset()).kinds == {Block, Flip}
 
 
 def test_what_fuses():
@@ -100,13 +111,15 @@ def test_a_circuit_rebuilt_with_new_tensors_reuses_its_program():
     assert first is second
 
 
-def test_the_cache_is_bounded(monkeypatch):
-    for index in range(compiler.CACHED_PROGRAMS + 10):
+def test_the_cache_is_bounded():
+    for index in range(cache.KEPT_EVALUATORS + 10):
         compiled(qt.Circuit(1).rx(index, 0))
-    assert len(compiler._cache.entries) == compiler.CACHED_PROGRAMS
-    monkeypatch.setattr(compiler, "CACHED_WEIGHT", 3)
-    compiled(qt.Circuit(1).h(0).h(0).h(0).h(0))
-    assert len(compiler._cache.entries) == 1
+    assert len(cache._recent) == cache.KEPT_EVALUATORS
+    heavy = qt.Circuit(8)
+    for _ in range(3):
+        heavy.unitary(torch.eye(256), range(8))
+    compiled(heavy)
+    assert len(cache._recent) < cache.KEPT_EVALUATORS
 
 
 def test_circuits_with_equal_hashes_do_not_share_a_program():

@@ -13,9 +13,10 @@ from torch.autograd import functional
 from twin import RandomCircuit, close, derivatives, loss, random
 
 import qtorch as qt
+from qtorch.autograd import shift
 from qtorch.circuit.gates import GATES
 from qtorch.devices import memory
-from qtorch.interface import shift
+from qtorch.devices.registry import SIMULATORS
 
 T = qt.Parameter("t")
 Z0 = qt.expval(qt.Z(0))
@@ -275,7 +276,7 @@ def test_parameter_shift_of_random_circuits(simulator, n_wires, order, seed):
 
 
 def test_shifted_circuits_are_one_batch_unless_it_is_large(monkeypatch):
-    simulator, seen = qt.devices.get_simulator("simd"), []
+    simulator, seen = SIMULATORS["simd"], []
     forward = simulator.forward
     monkeypatch.setattr(simulator, "forward", lambda t, *r: seen.append(t.rows) or forward(t, *r))
     x, w = qt.Parameter("x"), qt.Parameter("w", 3)
@@ -352,7 +353,7 @@ def test_whole_derivatives_can_be_differentiated():
 
 def test_directions_are_split_when_memory_is_short(monkeypatch):
     x, w = random(4).detach(), random(2, 3).detach()
-    expected, simulator, seen = everything(x, w), qt.devices.get_simulator("simd"), []
+    expected, simulator, seen = everything(x, w), SIMULATORS["simd"], []
     backward = simulator.backward
 
     def cramped(task, *rest):

@@ -104,10 +104,19 @@ def test_nothing_keeps_a_live_tensor_alive(diff_method):
     assert reference() is None
 
 
+def entangled(n_wires, depth=2):
+    """Every wire stays in use to the end, so that no simulator has a shortcut."""
+    circuit = qt.Circuit(n_wires)
+    for _ in range(depth):
+        for wire in range(n_wires):
+            circuit.cx(wire, (wire + 1) % n_wires).rx(T, wire)
+    return circuit
+
+
 def test_the_refusal_says_what_is_needed(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 22 << 30)
     with pytest.raises(MemoryError) as refusal:
-        qt.QNode(qt.Circuit(34).rx(T, 0), Z0)(
+        qt.QNode(qt.Circuit(34).rx(T, 0), Z0, "simd")(
             t=torch.ones((), dtype=torch.float64).requires_grad_()
         )
     assert str(refusal.value) == (
@@ -144,16 +153,16 @@ def test_a_container_whose_page_cache_is_full(monkeypatch, tmp_path, limited, en
     (tmp_path / "own").write_text(f"1:cpu:/\n{entry}:/pod/job\n")
     monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
-    assert qt.QNode(qt.Circuit(22).rx(T, 0), Z0)(t=0.0) == 1
-    with pytest.raises(MemoryError, match="need 128 MiB and 100 MiB is free"):
-        qt.QNode(qt.Circuit(23).rx(T, 0), Z0)(t=0.0)
+    assert qt.QNode(qt.Circuit(22).rx(T, 0), Z0, "simd")(t=0.0) == 1
+    with pytest.raises(MemoryError, match="need 12[89] MiB and 100 MiB is free"):
+        qt.QNode(qt.Circuit(23).rx(T, 0), Z0, "simd")(t=0.0)
 
 
 @pytest.mark.parametrize("n_wires", [40, 63, 64, 5000])
 @pytest.mark.parametrize("measurement", [Z0, qt.state(), qt.probs()])
 @pytest.mark.parametrize("diff_method", ["adjoint", "parameter-shift", "backprop"])
 def test_a_state_that_no_machine_holds(n_wires, measurement, diff_method):
-    f = qt.QNode(qt.Circuit(n_wires).rx(T, 0), measurement, diff_method=diff_method)
+    f = qt.QNode(entangled(n_wires), measurement, diff_method=diff_method)
     with pytest.raises(MemoryError, match=f"{n_wires} qubits in float64 need"):
         f(t=0.1)
 
@@ -172,7 +181,7 @@ def test_outputs_shots_and_hessians_that_do_not_fit(simulator):
 @pytest.mark.parametrize("transform", [func.grad, func.jacfwd])
 def test_an_order_too_high(monkeypatch, transform):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 100 << 20)
-    f = qt.QNode(qt.Circuit(20).rx(T, 0), Z0)
+    f = qt.QNode(qt.Circuit(20).rx(T, 0), Z0, "simd")
     t, derivative = torch.tensor(0.3, dtype=torch.float64), transform(transform(lambda t: f(t=t)))
     assert derivative(t).item() == pytest.approx(-t.cos().item())
     with pytest.raises(MemoryError, match="for a derivative of order 3"):

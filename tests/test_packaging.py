@@ -1,6 +1,5 @@
-"""The project as it is installed: the wheel, the kernels' cache, and the order of imports."""
+"""The project as it is installed: the wheel, and the kernels' cache."""
 
-import ast
 import pickle
 import shutil
 import subprocess
@@ -111,33 +110,3 @@ def test_the_gpu_tests_need_no_pennylane():
         sys.exit(pytest.main(["--collect-only", "-q", "-m", "gpu", "-p", "no:cacheprovider"]))
     """
     assert "test_parallel.py::test_a_gradient_penalty" in finish(start(code))[0]
-
-
-LAYERS = [
-    "devices",
-    "torch_private",
-    "circuit",
-    "compiler",
-    "interface",
-    "qnode",
-    "nn",
-    "parallel",
-    "optim",
-    "templates",
-    "drawing",
-    "qasm",
-    "plugin",
-    "cli",
-    "__main__",
-    "__init__",
-]
-
-
-def test_imports_flow_one_way():
-    for path in sources():
-        layer = LAYERS.index(path.parts[1].removesuffix(".py"))
-        for node in ast.walk(ast.parse((ROOT / path).read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("qtorch"):
-                for alias in node.names:
-                    imported = f"{node.module}.{alias.name}".split(".")[1]
-                    assert LAYERS.index(imported) <= layer, f"{path} imports {imported}"

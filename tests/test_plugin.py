@@ -18,7 +18,6 @@ from torch.autograd import functional
 from twin import RandomCircuit, close, derivatives, random
 
 from qtorch.circuit.gates import GATES
-from qtorch.compiler import compile as compiler
 
 METHODS = [
     {},
@@ -182,7 +181,7 @@ def test_tapes_of_one_structure_share_a_program(monkeypatch):
         return qml.expval(qml.Y(0))
 
     both(function)[0](0.1)
-    monkeypatch.setattr(compiler, "lower_circuit", None)
+    monkeypatch.setattr("qtorch.qnode.evaluator.translate", None)
     ours, theirs = both(function)
     assert ours(0.7) == pytest.approx(theirs(0.7))
     ours = ours.update(diff_method="parameter-shift")

@@ -17,7 +17,7 @@ from qiskit_aer import AerSimulator
 from twin import close
 
 import qtorch as qt
-from qtorch.qasm import source
+from qtorch.bridges.qasm import source
 
 HEAD = 'OPENQASM 2.0;\ninclude "qelib1.inc";\n'
 HEAD_3 = 'OPENQASM 3.0;\ninclude "stdgates.inc";\n'

@@ -106,5 +106,5 @@ def test_bad_input():
         qt.QNode(qt.Circuit(2), qt.purity(2))
     with pytest.raises(ValueError, match=r"entropy\(\) is exact"):
         qt.QNode(qt.Circuit(2), qt.entropy(0), shots=10)
-    with pytest.raises(MemoryError, match="density matrices need"):
+    with pytest.raises(MemoryError, match="20 qubits in float64 need .* TiB"):
         qt.QNode(qt.Circuit(20), qt.density_matrix())()

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from twin import RandomCircuit, close, derivatives, random
 
 import qtorch as qt
-from qtorch.devices import get_simulator, schedule
+from qtorch.devices.dense import schedule
+from qtorch.devices.registry import SIMULATORS
 from qtorch.devices.simd import host, plan, run, threads
 from qtorch.devices.simulator import Task
 
@@ -20,7 +21,6 @@ seeds = st.integers(0, 2**31)
 
 def _forget():
     host.vector_bits.cache_clear()
-    get_simulator.cache_clear()
 
 
 @contextlib.contextmanager
@@ -137,9 +137,9 @@ def test_results_are_the_same_on_every_run():
 )
 def test_the_kernel_is_never_given_a_tensor_that_does_not_fit(tensor):
     f = qt.QNode(qt.Circuit(1).rx(qt.Parameter("t"), 0), qt.expval(qt.Z(0)))
-    task = Task(f._evaluator.compiled.program, 4, 1, torch.float64, torch.device("cpu"), ((4,),))
+    task = Task(f._evaluator.program, 4, 1, torch.float64, torch.device("cpu"), ((4,),))
     with pytest.raises((TypeError, ValueError), match="expected"):
-        get_simulator("simd").forward(task, [tensor])
+        SIMULATORS["simd"].forward(task, [tensor])
 
 
 def test_a_forced_width_must_exist():

@@ -33,7 +33,11 @@ def test_no_other_file_uses_them():
     users = {
         p.name for p in sources if re.search(r"\b(torch|forward_ad)\._[a-zA-Z]", p.read_text())
     }
-    assert users <= {"torch_private.py", "threads.py", "forking.py"}  # which find torch's library file
+    assert users <= {
+        "torch_private.py",
+        "threads.py",
+        "forking.py",
+    }
 
 
 def test_transforms_are_noticed():
@@ -56,14 +60,13 @@ def test_peek_sees_through_wrappers():
     assert private.peek(ONES.to("meta"), torch.float64) is None
 
 
-def test_tensors_without_memory_and_tracing_are_noticed():
+def test_tensors_without_memory_are_noticed():
     assert private.have_memory([ONES, torch.nn.Parameter(ONES)])
-    assert not private.is_tracing()
     with FakeTensorMode():
         assert not private.have_memory([])
         fake = torch.ones(3)
     assert not private.have_memory([fake])
-    assert seen_under(make_fx, lambda t: private.is_tracing() and not private.have_memory([t]))
+    assert seen_under(make_fx, lambda t: not private.have_memory([t]))
 
 
 def test_a_legacy_batch_comes_off_and_goes_back_on():

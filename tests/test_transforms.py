@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from twin import RandomCircuit, close, loss, random
 
 import qtorch as qt
+from qtorch.devices.registry import SIMULATORS
 
 ROUTES = {
     "simd": {"simulator": "simd"},
@@ -265,7 +266,7 @@ def test_ensembles(route):
 
 @pytest.mark.parametrize("vectorize", [False, True])
 def test_a_mapped_axis_joins_the_batch_of_the_kernel(monkeypatch, vectorize):
-    simulator, seen = qt.devices.get_simulator("simd"), []
+    simulator, seen = SIMULATORS["simd"], []
     backward = simulator.backward
 
     def spy(task, *rest):

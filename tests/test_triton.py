@@ -11,16 +11,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from twin import ON_GPU_IF_ANY, RandomCircuit, close, derivatives, loss, random
 
 import qtorch as qt
-from qtorch.devices import automatic, get_simulator
+from qtorch.devices.registry import SIMULATORS
+from qtorch.devices.simulator import Task
+from qtorch.devices.triton_kernels import trial
 
 pytestmark = ON_GPU_IF_ANY
 DEVICE = torch.device("cuda:0" if ON_GPU_IF_ANY else "cpu")
+TRITON = SIMULATORS["triton"]
 KERNELS = "qtorch.devices.triton_kernels"
 
 
 @pytest.fixture
 def tile_bits(monkeypatch):
-    return lambda bits: monkeypatch.setattr(get_simulator("triton"), "_tile_bits", bits)
+    return lambda bits: monkeypatch.setattr(TRITON, "_tile_bits", bits)
 
 
 def check(case, batch, start=None):
@@ -129,38 +132,44 @@ def test_every_kernel_compiles(capability, tmp_path):
     assert all(int(stack) <= 128 for *_, stack in rows), rows  # few registers spill
 
 
+def chosen_on_cuda(dtype):
+    evaluator = qt.QNode(qt.Circuit(2).h(0).cx(0, 1), qt.probs())._evaluator
+    job = Task(evaluator.program, 1, 1, dtype, torch.device("cuda:0"))
+    return evaluator._route.weigh(job)[0].simulator.name
+
+
 class TestAuto:
     @pytest.fixture(autouse=True)
     def _unchecked(self, monkeypatch):
-        monkeypatch.setattr(automatic, "_trusted", [])
+        monkeypatch.setattr(trial, "_trusted", [])
 
     def test_the_check_passes_once_even_under_a_transform(self, monkeypatch, recwarn):
-        func.grad(lambda t: t * automatic.trusts_triton(DEVICE, torch.float32))(torch.ones(()))
-        monkeypatch.setattr(automatic, "_try_triton", None)
-        assert automatic.choose_simulator(torch.device("cuda:0"), torch.float32) == "triton"
+        func.grad(lambda t: t * trial.passes_trial(TRITON, DEVICE, torch.float32))(torch.ones(()))
+        monkeypatch.setattr(trial, "_compare", None)
+        assert chosen_on_cuda(torch.float32) == "triton"
         assert not [each for each in recwarn if "failed its check" in str(each.message)]
 
     @pytest.mark.parametrize("fault", ["wrong", "NaN", "crash"])
     def test_a_failed_check_falls_back_with_one_warning(self, monkeypatch, fault):
         def backward(task, inputs, cotangents, memo):
-            right = get_simulator("torch").backward(task, inputs, cotangents)
+            right = SIMULATORS["torch"].backward(task, inputs, cotangents)
             return [gradient * {"wrong": 1.1, "NaN": torch.nan}[fault] for gradient in right]
 
-        monkeypatch.setattr(get_simulator("triton"), "backward", backward)
+        monkeypatch.setattr(TRITON, "backward", backward)
         with pytest.warns(RuntimeWarning, match='failed its check .* uses "torch"') as caught:
-            assert not automatic.trusts_triton(DEVICE, torch.float64)
-            assert automatic.choose_simulator(torch.device("cuda:0"), torch.float64) == "torch"
+            assert not trial.passes_trial(TRITON, DEVICE, torch.float64)
+            assert chosen_on_cuda(torch.float64) == "torch"
         assert len(caught) == 1
 
     def test_without_triton(self, monkeypatch):
         monkeypatch.setitem(sys.modules, "triton", None)
-        assert automatic.choose_simulator(torch.device("cuda:0"), torch.float32) == "torch"
-        with pytest.raises(ValueError, match='not installed; .* are "auto", "simd", "torch"'):
-            get_simulator.__wrapped__("triton")
+        assert chosen_on_cuda(torch.float32) == "torch"
+        with pytest.raises(ValueError, match='not installed; use "auto", "simd" or "torch"'):
+            qt.QNode(qt.Circuit(1), qt.probs(), "triton")()
 
 
 def test_without_a_gpu_or_the_interpreter(monkeypatch):
-    monkeypatch.setattr(f"{KERNELS}.simulator._INTERPRETED", False)
+    monkeypatch.setattr(f"{KERNELS}.simulator._is_interpreted", lambda: False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(ValueError, match="needs a CUDA device, and the devices here are cpu"):
         qt.QNode(qt.Circuit(1), qt.probs(), "triton")()

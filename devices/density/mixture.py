@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.devices.density.transfer import PAULIS
-from qtorch.devices.torch_ops.states import adjoint, constant
+from qtorch.devices.paulis import PAULIS
+from qtorch.devices.tensors import adjoint, constant
 
 _TO_ENTRIES = PAULIS.reshape(4, 4).T / 2
 _TO_COEFFICIENTS = PAULIS.conj().reshape(4, 4)

@@ -12,17 +12,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from qtorch.devices import program as ir
+from qtorch.devices.paulis import PAULIS
 
-PAULIS = np.array([[[1, 0], [0, 1]], [[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
+OUTCOMES = {
+    letter: (np.eye(4)[0] + np.outer([1, -1], axis)) / 2
+    for letter, axis in zip("XYZ", np.eye(4)[1:], strict=True)
+}
+"""From a qubit's coefficients to the probabilities of 0 and 1, along each axis."""
 
-OUTCOMES = np.array([[1, 0, 0, 1], [1, 0, 0, -1]]) / 2
-"""From a qubit's coefficients to the probabilities of 0 and 1."""
-
-RESET = 2 * np.outer(OUTCOMES[0], [1, 0, 0, 0])
+RESET = 2 * np.outer(OUTCOMES["Z"][0], [1, 0, 0, 0])
 
 MEASURE = sum(
     np.kron(2 * np.outer(row, row), np.outer(np.eye(2)[bit], [1, 1]))
-    for bit, row in enumerate(OUTCOMES)
+    for bit, row in enumerate(OUTCOMES["Z"])
 )
 """On a qubit and then the bit that it overwrites."""
 

@@ -7,11 +7,11 @@ import os
 from functools import cache
 from pathlib import Path
 
-import llvmlite.binding as llvm
-
 
 @cache
 def cpu_features() -> str:
+    import llvmlite.binding as llvm  # which is slow to load
+
     try:
         return str(llvm.get_host_cpu_features().flatten())
     except RuntimeError:  # LLVM cannot tell on some systems

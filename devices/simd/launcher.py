@@ -12,7 +12,6 @@ import numpy as np
 
 from qtorch.devices.program import Expectations, Program
 from qtorch.devices.simd import buffers, tables
-from qtorch.devices.simd.build import get_kernel
 from qtorch.devices.simd.plan import Plan
 from qtorch.devices.simd.run import Run
 from qtorch.devices.simd.threads import Routine, launch, receives_signals, run_interruptibly
@@ -21,7 +20,7 @@ _NEVER = c_int64()
 """The stop flag of calls that run to their end."""
 
 
-def _worker_offsets(plan: Plan) -> list[int]:
+def worker_offsets(plan: Plan) -> list[int]:
     """Return where each of a Worker's buffers starts, and where the last one ends."""
     lanes, _, _, jets, itemsize = plan.layout
     row_bytes, double_bytes = 2 * lanes * itemsize, 8 * lanes
@@ -80,7 +79,7 @@ class Launcher:
             size = sizes[program.start]
             arrays.append(tables.Array(size, jets * size, len(sizes) + program.start))
 
-        *worker, worker_bytes = _worker_offsets(plan)
+        *worker, worker_bytes = worker_offsets(plan)
         parts = (
             run.tasks * worker_bytes,
             buffers.aligned(8 * n_totals),
@@ -108,6 +107,8 @@ class Launcher:
 
     @cached_property
     def _routine(self) -> Routine:
+        from qtorch.devices.simd.build import get_kernel  # Numba is slow to load
+
         layout = self.run.plan.layout
         return Routine(get_kernel(8 * layout.itemsize, layout.lanes).address)
 

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from qtorch.devices import program as ir
-from qtorch.devices.schedule import DIAGONAL_WIRES, Sweep, schedule
+from qtorch.devices.dense.schedule import DIAGONAL_WIRES, Sweep, schedule
 from qtorch.devices.simd import tables
-from qtorch.devices.simulator import jet_products
+from qtorch.devices.tensors import jet_products
 
 CONTIGUOUS_BITS = 2
 """A tile spans the state's lowest row bits, so that it is copied in runs of whole cache lines."""

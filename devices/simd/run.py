@@ -38,10 +38,11 @@ def choose_layout(task: Task, threads: int) -> Layout:
 
 
 class Run:
-    """How a plan's work on some rows is shared out."""
+    """A task's plan, and how its work is shared out."""
 
-    def __init__(self, plan: Plan, rows: int, threads: int) -> None:
-        lanes, wires_in_lanes, _, jets, itemsize = plan.layout
+    def __init__(self, task: Task, threads: int) -> None:
+        lanes, wires_in_lanes, _, jets, itemsize = layout = choose_layout(task, threads)
+        plan, rows = task.program.derive(layout, lambda: Plan(task.program, layout)), task.rows
         self.plan, self.rows = plan, rows
         self.groups = rows if wires_in_lanes else -(-rows // lanes)
         state_bytes = jets * plan.state_rows * 2 * lanes * itemsize

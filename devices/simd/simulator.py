@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtorch.devices import memory
+from qtorch.devices.dense.simulator import ABILITIES, DenseSimulator
 from qtorch.devices.program import Expectations
 from qtorch.devices.simd import buffers
-from qtorch.devices.simd.launcher import Launcher
-from qtorch.devices.simd.plan import Plan
-from qtorch.devices.simd.run import Run, choose_layout
-from qtorch.devices.simulator import Task
+from qtorch.devices.simd.launcher import Launcher, worker_offsets
+from qtorch.devices.simd.run import Run
+from qtorch.devices.simulator import Cost, Task
 
 _CPU = torch.device("cpu")
 _CACHED_CALLS = 64
@@ -42,16 +41,12 @@ def _read(
 class _Prepared:
     """All that calls with one task, one number of threads and inputs of one size have in common."""
 
-    def __init__(self, task: Task, counts: tuple[int, ...], threads: int, gradient: bool) -> None:
+    def __init__(self, task: Task, counts: tuple[int, ...], threads: int) -> None:
         program = task.program
         for shape, size in zip(task.shapes, program.output_sizes, strict=True):
             if math.prod(shape) != task.rows * task.jets * size:
                 raise ValueError(f"expected a shape for {task.rows} rows of {size}; got {shape}")
-        # This comes first because a plan's masks have room only for a state that can exist.
-        memory.require_for(task, memory.state_bytes(task) * (2 if gradient else 1), gradient)
-        layout = choose_layout(task, threads)
-        plan = program.derived.get(layout) or Plan(program, layout)
-        self.run = run = Run(program.derived.setdefault(layout, plan), task.rows, threads)
+        self.run = run = Run(task, threads)
         self.counts = counts + tuple(map(math.prod, task.shapes))
         self.forwards = Launcher(program, run, self.counts, False, False)
         self.keeping = Launcher(program, run, self.counts, False, run.may_keep)
@@ -61,26 +56,33 @@ class _Prepared:
             (torch.empty if type(readout) is Expectations else torch.zeros, shape)
             for readout, shape in zip(program.readouts, task.shapes, strict=True)
         ]
-        outputs = memory.output_bytes(task)
-        self.start_bytes = 0 if program.start is None else task.rows * memory.state_bytes(task)
-        self.forward_bytes = self.forwards.scratch_bytes + outputs
-        self.step_bytes = self.resuming.scratch_bytes + outputs
-        if run.may_keep:
-            self.step_bytes += run.kept_bytes
+        self.start_bytes = 0 if program.start is None else task.rows * task.state_bytes
 
 
-def _prepare(task: Task, counts: tuple[int, ...], gradient: bool) -> _Prepared:
-    derived, key = task.program.derived, (task[1:], counts, torch.get_num_threads())
-    cache: dict[Any, _Prepared] = derived.get(_Prepared) or derived.setdefault(_Prepared, {})
+def _prepare(task: Task, counts: tuple[int, ...]) -> _Prepared:
+    cache: dict[Any, _Prepared] = task.program.derive(_Prepared, dict)
+    key = task[1:6], counts, torch.get_num_threads()
     prepared = cache.get(key)
     if prepared is None:
         if len(cache) >= _CACHED_CALLS:
             cache.clear()
-        prepared = cache[key] = _Prepared(task, counts, key[2], gradient)
+        prepared = cache[key] = _Prepared(task, counts, key[2])
     return prepared
 
 
-class SimdSimulator:
+class SimdSimulator(DenseSimulator):
+    name = "simd"
+    abilities = ABILITIES._replace(devices=("cpu",))
+
+    def estimate_sweep(self, task: Task, gradient: str | None) -> Cost:
+        run = Run(task, torch.get_num_threads())
+        needed = run.tasks * worker_offsets(run.plan)[-1] + run.working_bytes + task.output_bytes
+        if gradient:
+            needed += run.kept_bytes if run.may_keep else run.working_bytes
+            needed += 0 if task.program.start is None else task.rows * task.state_bytes
+        visits = run.groups * (run.plan.cost + run.plan.overhead / 16) * task.jets**2 / run.tasks
+        return Cost((2e-5 + 3e-9 * visits) * (4 if gradient else 1), needed)
+
     def place(self, device: torch.device) -> torch.device:
         return _CPU
 
@@ -89,10 +91,7 @@ class SimdSimulator:
     ) -> tuple[list[Tensor], object]:
         dtype = task.dtype
         _alive, addresses, counts = _read(inputs, dtype)
-        prepared = _prepare(task, counts, keep)
-        needed = prepared.step_bytes if keep else prepared.forward_bytes
-        if needed > memory.ALWAYS_FITS:
-            memory.require_for(task, needed, keep)
+        prepared = _prepare(task, counts)
         outputs = []
         for allocate, shape in prepared.allocators:
             outputs.append(output := allocate(shape, dtype=dtype, device=_CPU))
@@ -109,12 +108,10 @@ class SimdSimulator:
     ) -> list[Tensor]:
         n_inputs, start = len(inputs), task.program.start
         given, addresses, counts = _read((*inputs, *cotangents), task.dtype)
-        prepared, kept = memo or (_prepare(task, counts[:n_inputs], True), None)
+        prepared, kept = memo or (_prepare(task, counts[:n_inputs]), None)
         if counts != prepared.counts:
             raise ValueError(f"expected tensors of {prepared.counts} numbers; got {counts}")
         launcher = prepared.resuming if kept else prepared.backwards
-        if (needed := launcher.scratch_bytes + prepared.start_bytes) > memory.ALWAYS_FITS:
-            memory.require_for(task, needed, True)
         gradients = [*map(torch.empty_like, given[:n_inputs])]
         if start is not None:
             start_is_shared = given[start].nbytes != prepared.start_bytes
@@ -125,3 +122,6 @@ class SimdSimulator:
         if start is not None and start_is_shared:
             gradients[start] = gradients[start].sum(0)
         return gradients
+
+
+SIMULATOR = SimdSimulator()

@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import memory
+from qtorch.devices import moments, states
 from qtorch.devices import program as ir
-from qtorch.devices.simulator import Task, as_gradient
-from qtorch.devices.torch_ops import readouts, states
-from qtorch.devices.torch_ops.angles import AngleMap
+from qtorch.devices.angles import AngleMap
+from qtorch.devices.dense.simulator import ABILITIES, GATES, DenseSimulator, answer_from_state
+from qtorch.devices.simulator import ADJOINT, BACKPROP, SHIFT, Cost, Sweep, Task
+from qtorch.devices.tensors import (
+    adjoint,
+    as_gradient,
+    as_rows,
+    constant,
+    jet_product,
+    scale,
+    to_complex,
+    to_pairs,
+)
+from qtorch.devices.torch_ops import readouts
 
+_OPERATIONS = GATES | {ir.Rotation}
 _FORWARD_COPIES, _BACKWARD_COPIES = 6, 8
 """How many states' worth of memory an operation and its temporaries hold at once."""
 
@@ -25,13 +37,13 @@ class _Rotation(NamedTuple):
     angle: int
 
 
-_Step = _Rotation | ir.Flip | ir.Dense
+_Step = _Rotation | ir.Flip | ir.Dense | ir.InputMatrix
 
 
 def _unfuse(program: ir.Program) -> tuple[list[_Step], AngleMap]:
     steps: list[_Step] = []
     angles: list[ir.Angle] = []
-    for operation in program.gates:
+    for operation in program.operations:
         if isinstance(operation, ir.Block):
             for axis, angle in operation.turns:
                 steps.append(
@@ -41,9 +53,13 @@ def _unfuse(program: ir.Program) -> tuple[list[_Step], AngleMap]:
         elif isinstance(operation, ir.Phase):
             steps.append(_Rotation(tuple((wire, "Z") for wire in operation.wires), (), len(angles)))
             angles.append(operation.angle)
+        elif isinstance(operation, ir.Rotation):
+            steps.append(_Rotation(operation.word, operation.controls, len(angles)))
+            angles.append(operation.angle)
         else:
+            assert isinstance(operation, ir.Flip | ir.Dense | ir.InputMatrix)
             steps.append(operation)
-    return steps, AngleMap(angles, program.input_sizes)
+    return steps, AngleMap(angles)
 
 
 def _exp_jet(angles: Tensor) -> Tensor:
@@ -51,7 +67,7 @@ def _exp_jet(angles: Tensor) -> Tensor:
     result = torch.complex(angles[:, :1].cos(), angles[:, :1].sin())
     while (known := result.shape[1]) < angles.shape[1]:
         # exp(i (a + e b)) = exp(i a) + e i b exp(i a), for each further unit e.
-        tangent = states.jet_product(torch.mul, angles[:, known : 2 * known] * 1j, result)
+        tangent = jet_product(torch.mul, angles[:, known : 2 * known] * 1j, result)
         result = torch.cat([result, tangent], 1)
     return result
 
@@ -59,8 +75,8 @@ def _exp_jet(angles: Tensor) -> Tensor:
 def _rotate(state: Tensor, step: _Rotation, phase: Tensor) -> Tensor:
     """Apply exp(-i t P / 2), given phase = exp(i t / 2)."""
     flipped = states.apply_word(state, step.word)
-    changed = states.jet_product(states.scale, phase.real, state)
-    changed = changed + states.jet_product(states.scale, phase.imag, flipped) * -1j
+    changed = jet_product(scale, phase.real, state)
+    changed = changed + jet_product(scale, phase.imag, flipped) * -1j
     return states.where_controlled(step.controls, changed, state)
 
 
@@ -69,29 +85,43 @@ def _flip(state: Tensor, step: ir.Flip) -> Tensor:
     return states.where_controlled(controls, states.apply_word(state, ((step.target, "X"),)), state)
 
 
-def _apply_dense(state: Tensor, step: ir.Dense, matrix: np.ndarray | Tensor) -> Tensor:
+def _apply_dense(
+    state: Tensor, step: ir.Dense | ir.InputMatrix, matrix: np.ndarray | Tensor
+) -> Tensor:
     if isinstance(matrix, np.ndarray):
-        matrix = states.constant(matrix, state.dtype, state.device)
+        matrix = constant(matrix, state.dtype, state.device)
     changed = states.apply_matrix(state, matrix, step.targets)
     return states.where_controlled(step.controls, changed, state)
 
 
-def _as_rows(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-    return [task.as_rows(*pair) for pair in zip(tensors, sizes, strict=True)]
-
-
-class TorchSimulator:
-    def place(self, device: torch.device) -> torch.device:
-        return device
+class TorchSimulator(DenseSimulator):
+    name = "torch"
+    abilities = ABILITIES._replace(
+        operations={
+            ADJOINT: _OPERATIONS,
+            BACKPROP: _OPERATIONS | {ir.InputMatrix},
+            SHIFT: _OPERATIONS,
+        },
+        operation_seconds=5e-5,
+    )
 
     def _steps(self, program: ir.Program) -> tuple[list[_Step], AngleMap]:
-        return program.derived.get(self) or program.derived.setdefault(self, _unfuse(program))
+        return program.derive(_unfuse, lambda: _unfuse(program))
+
+    def estimate_sweep(self, task: Task, gradient: str | None) -> Cost:
+        n_steps, state_bytes = len(self._steps(task.program)[0]), task.rows * task.state_bytes
+        copies = _BACKWARD_COPIES if gradient == ADJOINT else _FORWARD_COPIES
+        if gradient == BACKPROP:
+            copies += 2 * n_steps
+        per_step = 1e-4 + state_bytes * (3e-9 if task.device.type == "cpu" else 3e-11)
+        seconds = (n_steps + 8) * per_step * (4 if gradient else 1)
+        return Cost(seconds, copies * state_bytes + task.output_bytes)
 
     def _evolve(self, task: Task, inputs: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         """Return the final state, and exp(i t / 2) for each angle t."""
         program = task.program
         steps, angle_map = self._steps(program)
-        inputs = _as_rows(task, inputs, program.input_sizes)
+        inputs = as_rows(task, inputs, program.input_sizes)
         angles = angle_map.apply(inputs, task.jets, task.dtype, task.device)
         phases = _exp_jet(angles / 2).unsqueeze(-1).unbind(-2)
         if program.start is None:
@@ -99,58 +129,45 @@ class TorchSimulator:
             real = torch.nn.functional.pad(one, (0, (1 << program.n_wires) - 1, 0, task.jets - 1))
             state = torch.complex(real, torch.zeros_like(real))
         else:
-            state = states.to_complex(inputs[program.start])
+            state = to_complex(inputs[program.start])
         state = state.expand(task.rows, -1, -1)
         for step in steps:
             if isinstance(step, _Rotation):
                 state = _rotate(state, step, phases[step.angle])
             elif isinstance(step, ir.Flip):
                 state = _flip(state, step)
-            elif isinstance(step.matrix, int):
+            elif isinstance(step, ir.InputMatrix):
                 size = 1 << len(step.targets)
-                matrix = states.to_complex(inputs[step.matrix]).reshape(size, size)
-                state = _apply_dense(
-                    state, step, states.adjoint(matrix) if step.adjoint else matrix
-                )
+                matrix = to_complex(inputs[step.source]).reshape(size, size)
+                state = _apply_dense(state, step, adjoint(matrix) if step.adjoint else matrix)
             else:
                 state = _apply_dense(state, step, step.matrix)
         return state, phases
-
-    def _require(self, task: Task, copies: int, gradient: bool) -> None:
-        needed = copies * task.rows * memory.state_bytes(task) + memory.output_bytes(task)
-        memory.require_for(task, needed, gradient)
 
     def _outputs(self, task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
         state, _ = self._evolve(task, inputs)
         pairs = zip(task.program.readouts, task.shapes, strict=True)
         return [readouts.read(state, readout).reshape(shape) for readout, shape in pairs]
 
-    def trace(self, task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Compute the outputs in view of autograd, which keeps a few states per turn."""
-        recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-        saved = 2 * len(self._steps(task.program)[0]) if recorded else 0
-        if isinstance(task.rows, int):  # torch.compile may leave it symbolic
-            self._require(task, _FORWARD_COPIES + saved, recorded)
-        return self._outputs(task, inputs)
+    def answer(self, task: Task, inputs: Sequence[Tensor], sweep: Sweep | None) -> Sequence[Tensor]:
+        if sweep is not None:
+            return super().answer(task, inputs, sweep)
+        return answer_from_state(
+            task, inputs, lambda own: self._outputs(own, inputs), moments.apply_sums
+        )
 
     def forward(
         self, task: Task, inputs: Sequence[Tensor], keep: bool = False
     ) -> tuple[list[Tensor], object]:
-        self._require(task, _BACKWARD_COPIES if keep else _FORWARD_COPIES, keep)
         return [output.detach() for output in self._outputs(task, inputs)], None
 
     def backward(
-        self,
-        task: Task,
-        inputs: Sequence[Tensor],
-        cotangents: Sequence[Tensor],
-        memo: object = None,
+        self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
     ) -> list[Tensor]:
         program = task.program
-        self._require(task, _BACKWARD_COPIES, True)
         steps, angle_map = self._steps(program)
         state, phases = self._evolve(task, inputs)
-        weights = _as_rows(task, cotangents, program.output_sizes)
+        weights = as_rows(task, cotangents, program.output_sizes)
         seeds = (
             readouts.seed(state, *pair) for pair in zip(program.readouts, weights, strict=True)
         )
@@ -174,10 +191,13 @@ class TorchSimulator:
             elif isinstance(step, ir.Flip):
                 state, costate = _flip(state, step), _flip(costate, step)
             else:
-                assert isinstance(step.matrix, np.ndarray)
+                assert isinstance(step, ir.Dense)
                 state = _apply_dense(state, step, np.linalg.inv(step.matrix))
                 costate = _apply_dense(costate, step, step.matrix.conj().T)
-        gradients = angle_map.transpose(by_angle)
+        gradients = angle_map.transpose(by_angle, program.input_sizes)
         if program.start is not None:
-            gradients[program.start] = states.to_pairs(costate)
+            gradients[program.start] = to_pairs(costate)
         return [as_gradient(*pair) for pair in zip(gradients, inputs, strict=True)]
+
+
+SIMULATOR = TorchSimulator()

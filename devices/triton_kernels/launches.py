@@ -33,7 +33,7 @@ class Evolution:
     """The final state of a task's rows. Inputs have the shape (rows or 1, size)."""
 
     def __init__(
-        self, task: Task, plan: Plan, tables: tuple[Tensor, Tensor], inputs: Sequence[Tensor]
+        self, task: Task, plan: Plan, tables: tuple[Tensor, ...], inputs: Sequence[Tensor]
     ) -> None:
         program, rows = task.program, task.rows
         self._task, self._plan, self._tables = task, plan, tables

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qtorch.devices import program as ir
-from qtorch.devices.schedule import schedule
+from qtorch.devices.dense.schedule import schedule
 
 STEP_FIELDS = 6
 """flip mask, sign mask, slot, wanted moments, number of controls, and where its extras begin."""

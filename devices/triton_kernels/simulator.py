@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
-from qtorch.devices import hardware, memory
-from qtorch.devices.simulator import Task, as_gradient, take_rows
-from qtorch.devices.torch_ops import TorchSimulator
-from qtorch.devices.triton_kernels.launches import Evolution
+from qtorch.devices import hardware
+from qtorch.devices.dense.simulator import ABILITIES, DenseSimulator
+from qtorch.devices.simulator import Cost, Task
+from qtorch.devices.tensors import as_gradient, as_rows, take_rows
+from qtorch.devices.torch_ops.simulator import SIMULATOR as GENERAL
 from qtorch.devices.triton_kernels.plan import Plan
+from qtorch.devices.triton_kernels.trial import passes_trial
 
 TILE_BITS = 11
 """A thread holds four amplitudes, and the backward kernel has registers for 16 warps of them."""
@@ -25,18 +27,22 @@ WORKING_BYTES = 1 << 30
 _READOUT_COPIES = 4
 """The states' worth of temporaries that probabilities and amplitudes take, in torch operations."""
 
-_INTERPRETED = triton.knobs.runtime.interpret
+
+def _is_interpreted() -> bool:
+    import triton  # here, like the kernels, since it may not be installed
+
+    return bool(triton.knobs.runtime.interpret)
 
 
-def _as_rows(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+def _readable(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
     """Return tensors of shape (rows or 1, size) whose memory holds their numbers in order."""
     result = []
-    for tensor, size in zip(tensors, sizes, strict=True):
+    for tensor in as_rows(task, [each.detach() for each in tensors], sizes):
         if tensor.dtype != task.dtype or tensor.device != task.device:
             raise TypeError(
                 f"expected {task.dtype} on {task.device}; got {tensor.dtype} on {tensor.device}"
             )
-        tensor = task.as_rows(tensor.detach(), size).flatten(1)
+        tensor = tensor.flatten(1)
         # The address is 0 for the lazy zeros that forward mode makes.
         if not tensor.data_ptr() or not tensor.is_contiguous() or tensor.is_neg():
             tensor = torch.empty(tensor.shape, dtype=task.dtype, device=task.device).copy_(tensor)
@@ -49,40 +55,42 @@ def _on(device: torch.device) -> Any:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
+def _plan(task: Task, bits: int, shared: frozenset[int]) -> Plan:
+    flags = [index in shared for index in range(len(task.program.input_sizes))]
+    return task.program.derive((Plan, bits, shared), lambda: Plan(task.program, bits, flags))
+
+
+def _portion(task: Task, plan: Plan, gradient: bool) -> tuple[int, int]:
+    """Return how many rows run at once, and the bytes that each of them takes."""
+    program, chunks = task.program, 1 << task.program.n_wires - plan.bits
+    sums = max((r.size for r, s in zip(program.readouts, plan.sums, strict=True) if s), default=0)
+    copies = (2 if gradient else 1) + (_READOUT_COPIES if None in plan.sums else 0)
+    per_row = copies * task.state_bytes + 8 * (10 * plan.n_slots + 3 * plan.n_turns + chunks * sums)
+    return min(max(WORKING_BYTES // per_row, 1), task.rows), per_row
+
+
 class _Job:
     """A task's plan, with its tables on the task's device."""
 
     def __init__(self, task: Task, bits: int, inputs: Sequence[Tensor]) -> None:
-        derived, device = task.program.derived, task.device
-        shared = tuple(len(tensor) == 1 for tensor in inputs)
-        if (key := (Plan, bits, shared, device)) not in derived:
-            plan = Plan(task.program, bits, shared)
-            tables = [torch.from_numpy(table).to(device) for table in (plan.integers, plan.reals)]
-            derived[key] = plan, tuple(tables)
-        self._task, self._inputs = task, inputs
-        self._plan, self._tables = derived[key]
-        if device.type == "cuda":  # so that they outlive this work if the program is dropped
+        self._task, self._inputs = task, _readable(task, inputs, task.program.input_sizes)
+        shared = frozenset(index for index, each in enumerate(self._inputs) if len(each) == 1)
+        self._plan = plan = _plan(task, bits, shared)
+        self._tables = task.program.derive(
+            (plan, task.device),
+            lambda: tuple(torch.from_numpy(t).to(task.device) for t in (plan.integers, plan.reals)),
+        )
+        if task.device.type == "cuda":  # so that they outlive this work if the program is dropped
             for table in self._tables:
-                table.record_stream(torch.cuda.current_stream(device))
+                table.record_stream(torch.cuda.current_stream(task.device))
 
     def portions(self, gradient: bool) -> list[slice]:
-        """Split the rows, and raise unless one portion and all results fit."""
-        task, plan, program = self._task, self._plan, self._task.program
-        state, chunks = memory.state_bytes(task), 1 << program.n_wires - plan.bits
-        sums = max(
-            (r.size for r, s in zip(program.readouts, plan.sums, strict=True) if s), default=0
-        )
-        per_row = state * (1 + gradient + _READOUT_COPIES * (None in plan.sums))
-        per_row += 8 * (10 * plan.n_slots + 3 * plan.n_turns + chunks * sums)
-        count = min(max(WORKING_BYTES // per_row, 1), task.rows)
-        results = 2 * memory.output_bytes(task)
-        if gradient:
-            per_row += state // 4  # the tiles' moments
-            results += 2 * task.rows * sum(program.input_sizes) * task.dtype.itemsize
-        memory.require_for(task, count * per_row + results, gradient)
-        return [slice(i, min(i + count, task.rows)) for i in range(0, task.rows, count)]
+        rows, (count, _) = self._task.rows, _portion(self._task, self._plan, gradient)
+        return [slice(first, min(first + count, rows)) for first in range(0, rows, count)]
 
-    def evolve(self, rows: slice) -> Evolution:
+    def evolve(self, rows: slice) -> Any:
+        from qtorch.devices.triton_kernels.launches import Evolution
+
         task = self._task._replace(rows=rows.stop - rows.start)
         return Evolution(task, self._plan, self._tables, take_rows(self._inputs, rows))
 
@@ -92,14 +100,27 @@ def _join(portions: Sequence[Sequence[Tensor]]) -> Iterator[Tensor]:
         yield torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
-class TritonSimulator:
+class TritonSimulator(DenseSimulator):
     """Leaves higher orders, and an operation wider than a tile, to the `torch` simulator."""
 
+    name = "triton"
+    abilities = ABILITIES._replace(devices=("cuda",))
+
     def __init__(self, tile_bits: int = TILE_BITS) -> None:
-        self._tile_bits, self._general = tile_bits, TorchSimulator()
+        self._tile_bits = tile_bits
+
+    def objection(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        if find_spec("triton") is None:
+            return "the package triton is not installed"
+        return None if passes_trial(self, device, dtype) else "it failed its check"
 
     def place(self, device: torch.device) -> torch.device:
-        if device.type in ("cuda", "meta") or (_INTERPRETED and device.type == "cpu"):
+        if find_spec("triton") is None:
+            raise ValueError(
+                'simulator="triton" needs the package triton, which is not installed; use "auto", '
+                '"simd" or "torch"'
+            )
+        if device.type in ("cuda", "meta") or (device.type == "cpu" and _is_interpreted()):
             return device
         if not torch.cuda.is_available():
             raise ValueError(
@@ -108,23 +129,30 @@ class TritonSimulator:
             )
         return hardware.as_device("cuda")
 
-    def _bits(self, task: Task, gradient: bool) -> int | None:
+    def _bits(self, task: Task) -> int | None:
         bits = min(self._tile_bits, task.program.n_wires)
-        if task.jets > 1 or task.program.widest > bits:
-            return None
-        # This comes first because a plan's masks have room only for a state that can exist.
-        memory.require_for(task, memory.state_bytes(task) * (1 + gradient), gradient)
-        return bits
+        return None if task.jets > 1 or task.program.widest > bits else bits
+
+    def estimate_sweep(self, task: Task, gradient: str | None) -> Cost:
+        if (bits := self._bits(task)) is None:
+            return GENERAL.estimate_sweep(task, gradient)
+        count, per_row = _portion(task, _plan(task, bits, task.shared), bool(gradient))
+        needed = count * per_row + 2 * task.output_bytes
+        if gradient:  # the tiles' moments, and the inputs' gradients row by row
+            needed += count * task.state_bytes // 4
+            needed += 2 * task.rows * sum(task.program.input_sizes) * task.dtype.itemsize
+        visited = len(task.program.operations) * task.rows * task.state_bytes
+        return Cost((2e-4 + 1e-12 * visited) * (4 if gradient else 1), needed)
 
     def forward(
         self, task: Task, inputs: Sequence[Tensor], keep: bool = False
     ) -> tuple[list[Tensor], object]:
-        if (bits := self._bits(task, keep)) is None:
-            return self._general.forward(task, inputs, keep)
+        if (bits := self._bits(task)) is None:
+            return GENERAL.forward(task, inputs, keep)
         with _on(task.device):
-            job = _Job(task, bits, _as_rows(task, inputs, task.program.input_sizes))
+            job = _Job(task, bits, inputs)
             portions, memo = job.portions(keep), None
-            if keep and len(portions) == 1 and memory.state_bytes(task) <= WORKING_BYTES:
+            if keep and len(portions) == 1 and task.state_bytes <= WORKING_BYTES:
                 memo = job.evolve(portions[0])
             outputs = _join([(memo or job.evolve(rows)).outputs() for rows in portions])
             return [o.reshape(s).detach() for o, s in zip(outputs, task.shapes, strict=True)], memo
@@ -132,15 +160,18 @@ class TritonSimulator:
     def backward(
         self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
     ) -> list[Tensor]:
-        if (bits := self._bits(task, True)) is None:
-            return self._general.backward(task, inputs, cotangents)
+        if (bits := self._bits(task)) is None:
+            return GENERAL.backward(task, inputs, cotangents)
         with _on(task.device):
-            weights = _as_rows(task, cotangents, task.program.output_sizes)
+            weights = _readable(task, cotangents, task.program.output_sizes)
             if memo is not None:
                 portions = [memo.gradients(weights)]
             else:
-                job = _Job(task, bits, _as_rows(task, inputs, task.program.input_sizes))
+                job = _Job(task, bits, inputs)
                 portions = [
                     job.evolve(r).gradients(take_rows(weights, r)) for r in job.portions(True)
                 ]
             return [as_gradient(*pair) for pair in zip(_join(portions), inputs, strict=True)]
+
+
+SIMULATOR = TritonSimulator()

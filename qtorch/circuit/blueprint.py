@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from qtorch.circuit.channels import COLLAPSES, NOISE
 
 Formula = tuple[Any, ...]
@@ -30,17 +32,29 @@ def keys_in(angles: Iterable[Affine]) -> Iterator[Key]:
 
 
 class Instruction(NamedTuple):
+    """Its name states its kind, and so which of the last fields it uses."""
+
     name: str
     angles: tuple[Affine, ...]
     """For a channel, its strength."""
     wires: tuple[int, ...]
-    detail: str | bytes | int | tuple[str, int] | None = None
-    """pauli_rot's word; the matrices of unitary or kraus, as little-endian complex128 or a live
-    tensor's key; or the register and the bit that measure writes."""
     controls: tuple[tuple[int, int], ...] = ()
     """(wire, bit) pairs, beside any controls of the gate's own."""
     inverse: bool = False
     condition: tuple[Clause, ...] = ()
+    word: str = ""
+    """Of pauli_rot."""
+    constant: bytes = b""
+    """The matrices of unitary or kraus, as little-endian complex128, unless they are a `tensor`."""
+    tensor: int | None = None
+    register: str = ""
+    """With `bit`, where measure writes."""
+    bit: int = 0
+
+    @property
+    def matrices(self) -> np.ndarray:
+        size = 1 << len(self.wires)
+        return np.frombuffer(self.constant, "<c16").reshape(-1, size, size)
 
 
 class Start(NamedTuple):
@@ -56,8 +70,10 @@ class Blueprint(NamedTuple):
     batched_angles: frozenset[int]
     """The live tensors that are angles and have dimensions."""
     registers: tuple[tuple[str, int], ...] = ()
-    matrix_sizes: tuple[tuple[int, int], ...] = ()
-    """The live tensors that are matrices, and how many real numbers each holds."""
+    tensor_shapes: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    """For each live tensor, the shape that follows its batch dimensions."""
+    weak: frozenset[int] = frozenset()
+    """The live tensors that were given as lists of numbers, and so have no precision."""
 
     @property
     def mixed_by(self) -> str | None:

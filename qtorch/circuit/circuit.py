@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from qtorch.circuit import origins, storage, transforms
+from qtorch.circuit import origins, records, storage, stored, transforms
 from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Instruction, Key, Start, keys_in
 from qtorch.circuit.channels import CHANNELS, NOISE, Channel, check_probability
 from qtorch.circuit.checks import as_integer, as_kraus, as_matrix, as_number, as_tensor, as_wires
@@ -24,6 +24,7 @@ AngleLike = float | Expression | Tensor | np.ndarray
 _CHANGED_CONDITION = "when: a measurement into a bit that the condition reads must end the block"
 
 
+@storage.loadable
 class Circuit:
     """A list of gates on wires 0..n_wires - 1, of which wire 0 is the most significant bit.
 
@@ -48,7 +49,7 @@ class Circuit:
         """The tensors that were given as lists of numbers, and so have no precision."""
         self._registers: dict[str, int] = {}
         self._condition: tuple[Clause, ...] = ()
-        self._settled = 0
+        self._stale_depth = 0
         """The depth of the outermost open `when` whose bits have been measured again, or 0."""
 
     @property
@@ -64,6 +65,16 @@ class Circuit:
     def registers(self) -> dict[str, int]:
         """The number of bits of each classical register, by name."""
         return dict(self._registers)
+
+    @property
+    def instructions(self) -> tuple[records.Record, ...]:
+        """What has been added, in order, as read-only records.
+
+        >>> (gate,) = Circuit(2).crz(2 * Parameter("t"), 0, 1).instructions
+        >>> gate.name, gate.angles, gate.wires
+        ('crz', (2 * t,), (0, 1))
+        """
+        return tuple(records.describe(self._blueprint(), self._tensors))
 
     def declare(self, *parameters: Parameter) -> Circuit:
         """Accept values for Parameters even if no gate uses them. Using one declares it."""
@@ -99,7 +110,7 @@ class Circuit:
             self._declare([(amplitudes.name, amplitudes.shape)])
             self._start = Start(amplitudes.name, bool(normalize))
         else:
-            self._start = Start(self._hold(amplitudes, is_weak), bool(normalize))
+            self._start = Start(self._add_tensor(amplitudes, is_weak), bool(normalize))
         return self
 
     def pauli_rot(self, angle: AngleLike, word: str, wires: int | Sequence[int]) -> Circuit:
@@ -112,7 +123,7 @@ class Circuit:
                 f"pauli_rot: the word needs one of I, X, Y and Z for each of the wires {wires}; "
                 f"got {word!r}"
             )
-        return self._append("pauli_rot", (angle,), wires, word)
+        return self._append("pauli_rot", (angle,), wires, word=word)
 
     def unitary(self, matrix: Any, wires: int | Sequence[int]) -> Circuit:
         """Apply a unitary matrix, for which the first of `wires` is the most significant bit.
@@ -160,7 +171,8 @@ class Circuit:
         self._require_open_condition()
         if index == 0 and not (isinstance(register, str) and register in self._registers):
             self.register(register)
-        return self._append("measure", (), wires, (register, self._bit(register, index, "measure")))
+        bit = self._bit(register, index, "measure")
+        return self._append("measure", (), wires, register=register, bit=bit)
 
     def reset(self, wire: int) -> Circuit:
         """Put a wire back to 0, whatever it held."""
@@ -189,7 +201,8 @@ class Circuit:
             yield self
         finally:
             self._condition = outer
-            self._settled *= self._settled <= len(outer)
+            if self._stale_depth > len(outer):
+                self._stale_depth = 0
 
     def append(self, other: Circuit, wires: int | Sequence[int] | None = None) -> Circuit:
         """Add another circuit, with its wire i on `wires[i]`. The default is the first wires.
@@ -207,7 +220,7 @@ class Circuit:
         if whole and not (is_blank and wires == tuple(range(self._n_wires))):
             raise ValueError(f"append: a circuit with {whole[0]} must come first, on all wires")
         added = list(other._instructions)
-        if self._settled or any(
+        if self._stale_depth or any(
             transforms.changes_condition(i, self._condition) for i in added[:-1]
         ):
             raise ValueError(_CHANGED_CONDITION)
@@ -266,7 +279,7 @@ class Circuit:
             raise ValueError("readout_error: this circuit has one already")
 
     def _require_open_condition(self) -> None:
-        if self._settled:
+        if self._stale_depth:
             raise ValueError(_CHANGED_CONDITION)
 
     def _take_over(self, other: Circuit) -> int:
@@ -283,11 +296,11 @@ class Circuit:
         if self._condition:
             for depth in range(len(self._condition), 0, -1):
                 if transforms.changes_condition(instruction, self._condition[:depth]):
-                    self._settled = depth
+                    self._stale_depth = depth
             instruction = instruction._replace(condition=self._condition + instruction.condition)
         self._instructions.append(instruction)
 
-    def _hold(self, tensor: Tensor, is_weak: bool = False) -> int:
+    def _add_tensor(self, tensor: Tensor, is_weak: bool = False) -> int:
         if is_weak:
             self._weak.add(len(self._tensors))
         self._tensors.append(origins.note(tensor))
@@ -309,11 +322,13 @@ class Circuit:
         name: str,
         angles: Sequence[Any],
         wires: tuple[int, ...],
-        detail: Any = None,
+        matrices: np.ndarray | Tensor | None = None,
         controls: tuple[tuple[int, int], ...] = (),
         inverse: bool = False,
+        word: str = "",
+        **fields: Any,
     ) -> Circuit:
-        """Add a gate. One that is refused leaves the circuit as it was."""
+        """Add an Instruction, with further `fields`. A refused one leaves the circuit as it was."""
         self._require_open_condition()
         tensors: list[tuple[Tensor, bool]] = []
         parameters: list[tuple[str, tuple[int, ...]]] = []
@@ -337,12 +352,12 @@ class Circuit:
                 tensors.append((tensor, isinstance(angle, Sequence)))
         self._declare(parameters)
         for held in tensors:
-            self._hold(*held)
-        if isinstance(detail, Tensor):
-            detail = self._hold(detail)
-        elif isinstance(detail, np.ndarray):
-            detail = detail.astype("<c16").tobytes()
-        instruction = Instruction(name, tuple(affines), wires, detail, controls)
+            self._add_tensor(*held)
+        if isinstance(matrices, Tensor):
+            fields["tensor"] = self._add_tensor(matrices)
+        elif matrices is not None:
+            fields["constant"] = matrices.astype("<c16").tobytes()
+        instruction = Instruction(name, tuple(affines), wires, controls, word=word, **fields)
         self._push(transforms.inverted(instruction) if inverse else instruction)
         return self
 
@@ -352,12 +367,21 @@ class Circuit:
             angles = (angle for instruction in self._instructions for angle in instruction.angles)
             keys = set(keys_in(angles))
         batched = frozenset(k for k in keys if isinstance(k, int) and self._tensors[k].ndim)
-        shapes, instructions = tuple(self._shapes.items()), tuple(self._instructions)
-        registers = tuple(self._registers.items())
-        live = [i.detail for i in instructions if type(i.detail) is int] if self._tensors else []
-        sizes = tuple({key: 2 * self._tensors[key].numel() for key in live}.items())
+        shapes: dict[Any, tuple[int, ...]] = dict.fromkeys(range(len(self._tensors)), ())
+        for each in self._instructions if shapes else ():
+            if each.tensor is not None:
+                shapes[each.tensor] = tuple(self._tensors[each.tensor].shape)
+        if self._start is not None and isinstance(key := self._start.key, int):
+            shapes[key] = tuple(self._tensors[key].shape[-1:])
         return Blueprint(
-            self._n_wires, shapes, self._start, instructions, batched, registers, sizes
+            self._n_wires,
+            tuple(self._shapes.items()),
+            self._start,
+            tuple(self._instructions),
+            batched,
+            tuple(self._registers.items()),
+            tuple(shapes.items()),
+            frozenset(self._weak),
         )
 
     def __copy__(self) -> Circuit:
@@ -373,19 +397,22 @@ class Circuit:
             n_wires=self._n_wires,
             parameters=dict(self._shapes),
             start=self._start and tuple(self._start),
-            gates=[tuple(instruction) for instruction in self._instructions],
+            gates=[*map(stored.write_instruction, self._instructions)],
             tensors=list(self._tensors),
             weak=sorted(self._weak),
             registers=dict(self._registers),
         )
 
     def __setstate__(self, data: dict[str, Any]) -> None:
-        data = storage.opened(data, "Circuit")
-        self._n_wires, self._shapes = data["n_wires"], data["parameters"]
-        self._start = data["start"] and Start(*data["start"])
-        self._instructions = [Instruction(*gate) for gate in data["gates"]]
-        self._tensors, self._weak = data["tensors"], set(data["weak"])
-        self._registers, self._condition, self._settled = dict(data["registers"]), (), 0
+        with storage.opened(data, "Circuit") as data:
+            Circuit.__init__(self, data["n_wires"])
+            self.declare(*[Parameter(*item) for item in data["parameters"].items()])
+            for item in data["registers"].items():
+                self.register(*item)
+            self._start = data["start"] and Start(*data["start"])
+            self._instructions = [stored.read_instruction(*gate) for gate in data["gates"]]
+            self._tensors, self._weak = list(data["tensors"]), set(data["weak"])
+            stored.check(self._blueprint())
 
     def __repr__(self) -> str:
         gates = len(self._instructions)

@@ -45,6 +45,11 @@ class _Derived:
             )
         self.name = (function, *[each._as_data() for each in operands])
         self._leaves = [leaf for source in inner for leaf in source._leaves]
+        self._operands = operands
+
+    @property
+    def _label(self) -> str:
+        return f"{self.name[0]}({', '.join(map(repr, self._operands))})"
 
 
 class _Held(NamedTuple):
@@ -52,6 +57,10 @@ class _Held(NamedTuple):
 
     name: int
     shape: tuple[()] = ()
+
+    @property
+    def _label(self) -> str:
+        return "tensor"
 
     @property
     def _leaves(self) -> list[Any]:

@@ -47,7 +47,7 @@ def _phased(axis: str, weights: tuple[float, ...] = (), offset: float = 0.0) -> 
 def _controlled_phase(weight: float, offset: float) -> tuple[Rotate, ...]:
     """exp(i t (1 - Z)(1 - Z) / 4)."""
     signs = {"..": -0.5, "Z.": 0.5, ".Z": 0.5, "ZZ": -0.5}
-    return tuple(Rotate(p, (s * weight,) * bool(weight), s * offset) for p, s in signs.items())
+    return tuple(Rotate(p, (s * weight,) if weight else (), s * offset) for p, s in signs.items())
 
 
 def _conjugated_cx(axis: str, offset: float) -> tuple[Rotate | Not, ...]:

@@ -10,11 +10,16 @@ from qtorch.circuit.checks import as_number, as_wires
 from qtorch.circuit.observables import Observable
 
 _FIELDS = "kind", "observables", "wires", "registers", "base"
+_KINDS = (
+    *("expval", "var", "probs", "state", "sample", "counts"),
+    *("density_matrix", "purity", "entropy"),
+)
 
 Wires = int | Sequence[int] | None
 Registers = str | Sequence[str] | None
 
 
+@storage.loadable
 class Measurement:
     """Made by one of the functions below, whose name is its `kind`."""
 
@@ -33,8 +38,14 @@ class Measurement:
         return storage.stamped(**{name: getattr(self, f"_{name}") for name in _FIELDS})
 
     def __setstate__(self, data: dict[str, Any]) -> None:
-        data = storage.opened(data, "measurement")
-        Measurement.__init__(self, *[data[name] for name in _FIELDS])
+        with storage.opened(data, "measurement") as data:
+            kind, observables, wires, registers, base = (data[name] for name in _FIELDS)
+            storage.require(kind in _KINDS, kind)
+            if kind in ("expval", "var"):
+                checked = _of_observables(kind, observables)
+            else:
+                checked = entropy(wires, base) if base else _of_wires(kind, wires, registers)
+            vars(self).update(vars(checked))
 
     def __repr__(self) -> str:
         if isinstance(self._observables, Observable):
@@ -130,5 +141,5 @@ def entropy(wires: Wires = None, base: float | None = None) -> Measurement:
     if base is not None and ((as_number(base, "entropy: the base") or 0) <= 0 or base == 1):
         raise ValueError(f"entropy: the base must be a positive number other than 1; got {base!r}")
     measurement = _of_wires("entropy", wires)
-    measurement._base = base
+    measurement._base = None if base is None else float(base)
     return measurement

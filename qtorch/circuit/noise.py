@@ -27,6 +27,7 @@ def _effective_name(gate: Instruction) -> str:
     return controlled if controlled in GATES else name
 
 
+@storage.loadable
 class NoiseModel:
     """Adds channels after chosen gates, and a readout error.
 
@@ -84,7 +85,7 @@ class NoiseModel:
         for gate in circuit._instructions:
             noisy._instructions.append(gate)
             touched = [*[wire for wire, _ in gate.controls], *gate.wires]
-            if gate.name == "pauli_rot" and not str(gate.detail).strip("I"):
+            if gate.name == "pauli_rot" and not gate.word.strip("I"):
                 touched = touched[: len(gate.controls)]  # a global phase
             for (rule, names, wires), first in zip(self._rules, firsts, strict=True):
                 if _effective_name(gate) in names:
@@ -105,8 +106,8 @@ class NoiseModel:
         return storage.stamped(rules=self._rules, readout=self._readout)
 
     def __setstate__(self, data: dict[str, Any]) -> None:
-        data = storage.opened(data, "NoiseModel")
-        self._rules, self._readout = list(data["rules"]), data["readout"]
+        with storage.opened(data, "NoiseModel") as data:
+            self._rules, self._readout = list(data["rules"]), data["readout"]
 
     def __repr__(self) -> str:
         channels = [rule._instructions[0].name for rule, _, _ in self._rules]

@@ -3,49 +3,52 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from qtorch.circuit import origins, storage
 from qtorch.circuit.checks import as_matrix, as_number, as_wires
-from qtorch.devices.program import Word
+from qtorch.devices.paulis import Matrix, Term
 
 _SHOWN_TERMS = 6
 
 
-class Term(NamedTuple):
-    weight: float
-    word: Word = ()
-    coefficients: tuple[Tensor, ...] = ()
-    matrices: tuple[tuple[np.ndarray | Tensor, tuple[int, ...]], ...] = ()
-
-    @property
-    def wires(self) -> list[int]:
-        return [wire for wire, _ in self.word] + [w for _, wires in self.matrices for w in wires]
-
-    def times(self, other: Term) -> Term:
-        if shared := set(self.wires).intersection(other.wires):
-            raise ValueError(
-                f"@: wire {min(shared)} is repeated; the factors of an observable must act on "
-                "different wires"
-            )
-        return Term(
-            self.weight * other.weight,
-            tuple(sorted(self.word + other.word)),
-            self.coefficients + other.coefficients,
-            self.matrices + other.matrices,
+def _times(a: Term, b: Term) -> Term:
+    if shared := set(a.wires).intersection(b.wires):
+        raise ValueError(
+            f"@: wire {min(shared)} is repeated; the factors of an observable must act on "
+            "different wires"
         )
-
-    def __repr__(self) -> str:
-        factors = [f"{letter}({wire})" for wire, letter in self.word]
-        factors += [f"Hermitian(..., {list(wires)})" for _, wires in self.matrices]
-        scales = [f"{self.weight:g}"] * (self.weight != 1 or not factors)
-        scales += ["tensor"] * len(self.coefficients)
-        return " * ".join(scales + [" @ ".join(factors)] * bool(factors))
+    word = tuple(sorted(a.word + b.word))
+    return Term(a.weight * b.weight, word, a.coefficients + b.coefficients, a.matrices + b.matrices)
 
 
+def _describe(term: Term) -> str:
+    factors = [f"{letter}({wire})" for wire, letter in term.word]
+    factors += [f"Hermitian(..., {list(matrix.wires)})" for matrix in term.matrices]
+    parts = [] if term.weight == 1 and factors else [f"{term.weight:g}"]
+    parts += ["tensor"] * len(term.coefficients)
+    return " * ".join([*parts, " @ ".join(factors)] if factors else parts)
+
+
+def _read_term(weight: Any, word: Any, coefficients: Any, matrices: Any) -> Term:
+    found = [
+        Matrix(wires, live=given) if isinstance(given, Tensor) else Matrix(wires, given)
+        for given, wires in matrices
+    ]
+    term = Term(float(weight), tuple(sorted(word)), tuple(coefficients), tuple(found))
+    if term.wires:
+        as_wires(term.wires, "an observable")
+    storage.require({letter for _, letter in word} <= set("XYZ"), word)
+    storage.require(all(isinstance(each, Tensor) for each in coefficients), coefficients)
+    for matrix in found:
+        shape = (matrix.array if matrix.live is None else matrix.live).shape
+        storage.require(shape == (1 << len(matrix.wires),) * 2, f"a matrix of shape {shape}")
+    return term
+
+
+@storage.loadable
 class Observable:
     """Built from X, Y, Z and Hermitian with `@`, `+`, `-`, and `*` by a number or a tensor.
 
@@ -55,8 +58,20 @@ class Observable:
 
     __array_ufunc__ = None  # so that NumPy's scalars leave the arithmetic to these methods
 
-    def __init__(self, terms: tuple[Term, ...]) -> None:
-        self._terms = terms
+    def __init__(self, terms: tuple[Term, ...], parts: tuple[Observable, ...] = ()) -> None:
+        self._content = terms, parts
+
+    @property
+    def _terms(self) -> tuple[Term, ...]:
+        """A sum keeps its parts until this is asked for, so that n additions take linear time."""
+        if self._content[1]:
+            terms, waiting = list[Term](), [self]
+            while waiting:
+                own, parts = waiting.pop()._content
+                terms += own
+                waiting += reversed(parts)
+            self._content = tuple(terms), ()
+        return self._content[0]
 
     @staticmethod
     def _scalar(value: Any) -> Observable:
@@ -77,7 +92,7 @@ class Observable:
     def __matmul__(self, other: Observable) -> Observable:
         if not isinstance(other, Observable):
             raise TypeError(f"@ joins two observables; got {type(other).__name__}")
-        return Observable(tuple(a.times(b) for a in self._terms for b in other._terms))
+        return Observable(tuple(_times(a, b) for a in self._terms for b in other._terms))
 
     def __mul__(self, other: float | Tensor) -> Observable:
         return self @ self._scalar(other)
@@ -91,7 +106,7 @@ class Observable:
         if type(other) is int and other == 0:  # what sum() starts with
             return self
         other = other if isinstance(other, Observable) else self._scalar(other)
-        return Observable(self._terms + other._terms)
+        return Observable((), (self, other))
 
     __rmul__, __radd__ = __mul__, __add__
 
@@ -105,27 +120,21 @@ class Observable:
         return -self + other
 
     def __getstate__(self) -> dict[str, Any]:
-        def plain(matrix: np.ndarray | Tensor) -> Any:
-            return matrix if isinstance(matrix, Tensor) else matrix.astype("<c16").tobytes()
+        def stored(matrix: Matrix) -> tuple[Any, ...]:
+            return matrix.constant or matrix.live, matrix.wires
 
-        terms = [(*term[:3], [(plain(m), w) for m, w in term.matrices]) for term in self._terms]
+        terms = [(*term[:3], [*map(stored, term.matrices)]) for term in self._terms]
         return storage.stamped(terms=terms)
 
     def __setstate__(self, data: dict[str, Any]) -> None:
-        def matrix(stored: Any, wires: tuple[int, ...]) -> Any:
-            if isinstance(stored, bytes):
-                return np.frombuffer(stored, "<c16").reshape(1 << len(wires), -1)
-            return stored
-
-        self._terms = tuple(
-            Term(weight, word, coefficients, tuple((matrix(m, w), w) for m, w in matrices))
-            for weight, word, coefficients, matrices in storage.opened(data, "observable")["terms"]
-        )
+        with storage.opened(data, "observable") as data:
+            self._content = tuple(_read_term(*term) for term in data["terms"]), ()
 
     def __repr__(self) -> str:
-        shown = [repr(term) for term in self._terms[:_SHOWN_TERMS]]
-        hidden = len(self._terms) - len(shown)
-        return " + ".join(shown + [f"... ({hidden} more terms)"] * bool(hidden))
+        shown = [*map(_describe, self._terms[:_SHOWN_TERMS])]
+        if hidden := len(self._terms) - len(shown):
+            shown.append(f"... ({hidden} more terms)")
+        return " + ".join(shown)
 
 
 def _pauli(letter: str, wire: int) -> Observable:
@@ -158,5 +167,7 @@ def Hermitian(matrix: Any, wires: int | Sequence[int]) -> Observable:
     A matrix that requires grad is differentiated, except by parameter shift.
     """
     wires = as_wires(wires, "Hermitian")
-    matrix = as_matrix(matrix, len(wires), "Hermitian", "Hermitian")
-    return Observable((Term(1.0, matrices=((matrix, wires),)),))
+    checked = as_matrix(matrix, len(wires), "Hermitian", "Hermitian")
+    if isinstance(checked, Tensor):
+        return Observable((Term(1.0, matrices=(Matrix(wires, live=checked),)),))
+    return Observable((Term(1.0, matrices=(Matrix(wires, checked.astype("<c16").tobytes()),)),))

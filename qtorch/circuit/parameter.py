@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qtorch.circuit.blueprint import Affine
 from qtorch.circuit.checks import as_integer, as_number
+from qtorch.circuit.storage import loadable
 
 
 class ParameterIndexError(IndexError, ValueError):
@@ -81,9 +82,9 @@ class Expression:
         parts = []
         for parameter, entry, weight in terms:
             index = ", ".join(map(str, np.unravel_index(entry, parameter.shape)))
-            name = f"{parameter.name}[{index}]" if index else parameter.name
+            name = f"{parameter.name}[{index}]" if index else parameter._label
             parts.append(name if weight == 1 else f"{weight:g} * {name}")
-        return " + ".join(parts + [f"{offset:g}"] * (offset != 0))
+        return " + ".join([*parts, f"{offset:g}"] if offset or not parts else parts)
 
 
 class Entries(Expression):
@@ -128,6 +129,7 @@ class Entries(Expression):
         return super().__repr__()
 
 
+@loadable
 class Parameter(Entries):
     """A named array of angles or amplitudes, whose value is given when the circuit runs.
 
@@ -145,7 +147,7 @@ class Parameter(Entries):
         if not name.isidentifier():
             raise ValueError(f"a Parameter's name must be a Python identifier; got {name!r}")
         sizes = shape if isinstance(shape, Sequence) else (shape,)
-        self._name = name
+        self._name = self._label = name
         self._shape = tuple(as_integer(size, f"Parameter {name!r}: a size") for size in sizes)
         if any(size < 0 for size in self._shape):
             raise ValueError(f"Parameter {name!r}: sizes cannot be negative; got {self._shape}")

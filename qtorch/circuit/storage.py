@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T", bound=type)
 
 FORMAT_VERSION = 2
 
@@ -17,13 +23,32 @@ def stamped(**fields: Any) -> dict[str, Any]:
     return {"version": FORMAT_VERSION, **fields}
 
 
-def opened(data: dict[str, Any], kind: str) -> dict[str, Any]:
-    """Return stored data in the current format. A change of format adds its migration here."""
-    if data.get("version") == 1:
-        data = {**data, **_ADDED_IN_2.get(kind, {}), "version": 2}
-    if data.get("version") != FORMAT_VERSION:
+def loadable(cls: T) -> T:
+    """Let `torch.load(weights_only=True)` make this class, which must check what it is given."""
+    torch.serialization.add_safe_globals([cls])
+    return cls
+
+
+def require(holds: bool, part: Any) -> None:
+    if not holds:
+        raise ValueError(f"{str(part)[:120]} does not fit the rest")
+
+
+@contextmanager
+def opened(data: dict[str, Any], kind: str) -> Iterator[dict[str, Any]]:
+    """Give stored data in the current format, and report a failure to read it as damage.
+
+    A change of format adds its migration here.
+    """
+    version = data.get("version") if isinstance(data, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise ValueError(
-            f"this {kind} was stored in format {data.get('version')}, and this release of qtorch "
-            f"reads formats up to {FORMAT_VERSION}; upgrade qtorch to open it"
+            f"this {kind} was stored in format {version}, and this release of qtorch reads "
+            f"formats up to {FORMAT_VERSION}; upgrade qtorch to open it"
         )
-    return data
+    try:
+        require(version in (1, FORMAT_VERSION), f"the version {version}")
+        yield {**data, **_ADDED_IN_2.get(kind, {})} if version == 1 else data
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"this stored {kind} is damaged: {cause}") from error

@@ -20,13 +20,13 @@ def moved(instruction: Instruction, wires: Sequence[int], first_tensor: int) -> 
     def shifted(angle: Affine) -> Affine:
         return angle[0], tuple((renumbered(key), entry, weight) for key, entry, weight in angle[1])
 
-    angles, detail = instruction.angles, instruction.detail
+    angles, tensor = instruction.angles, instruction.tensor
     if first_tensor:
         angles = tuple(map(shifted, angles))
     return instruction._replace(
         angles=angles,
         wires=tuple(wires[wire] for wire in instruction.wires),
-        detail=detail + first_tensor if isinstance(detail, int) else detail,
+        tensor=None if tensor is None else tensor + first_tensor,
         controls=tuple((wires[wire], bit) for wire, bit in instruction.controls),
     )
 
@@ -43,9 +43,8 @@ def inverted(instruction: Instruction) -> Instruction:
 
 def changes_condition(instruction: Instruction, condition: Sequence[Clause]) -> bool:
     """Whether this is a measurement into a bit that the condition reads."""
-    written = instruction.detail
-    return isinstance(written, tuple) and any(
-        register == written[0] and index in (None, written[1])
+    return instruction.name == "measure" and any(
+        register == instruction.register and index in (None, instruction.bit)
         for register, index, _, _ in condition
     )
 

@@ -1,1 +1,1 @@
-"""Circuit -> Program: lowering and fusion. Pure, cached, and free of tensors."""
+"""Circuit -> Program: lowering and fusion. Pure, and free of tensors."""

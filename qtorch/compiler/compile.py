@@ -1,89 +1,43 @@
-"""Compiles a blueprint and its readouts, through a bounded cache."""
+"""Fits a translated program to the operations that a simulator declares, and optimises it."""
 
 from __future__ import annotations
 
-import os
-import threading
-from collections import OrderedDict
 from dataclasses import replace
-from typing import Any
 
-from qtorch.circuit.blueprint import Blueprint
 from qtorch.compiler.absorb import absorb_final_flips
 from qtorch.compiler.defer import defer
 from qtorch.compiler.fuse import fuse
-from qtorch.compiler.translate import Compiled, lower_circuit
-from qtorch.devices.program import Amplitudes, Gate, Readout
+from qtorch.compiler.rotations import lower_rotations
+from qtorch.devices import program as ir
 
-CACHED_PROGRAMS, CACHED_WEIGHT = 128, 250_000
-"""The cache's limits. A gate, a Pauli term and a kilobyte of matrix each weigh 1."""
-
-
-class _Cache:
-    """Drops the programs that were used longest ago. The newest stays, whatever its weight."""
-
-    def __init__(self) -> None:
-        self.entries: OrderedDict[Any, tuple[Any, Compiled, int]] = OrderedDict()
-        self.new_lock()
-
-    def new_lock(self) -> None:
-        self._lock = threading.Lock()
-
-    def get(self, key: Any) -> Compiled | None:
-        digest = hash(key)  # once, since it visits every gate
-        with self._lock:
-            if digest not in self.entries or self.entries[digest][0] != key:
-                return None
-            self.entries.move_to_end(digest)
-            return self.entries[digest][1]
-
-    def put(self, key: Any, compiled: Compiled, weight: int) -> None:
-        with self._lock:
-            self.entries[hash(key)] = key, compiled, weight
-            while len(self.entries) > CACHED_PROGRAMS or (
-                len(self.entries) > 1 and sum(e[2] for e in self.entries.values()) > CACHED_WEIGHT
-            ):
-                self.entries.popitem(last=False)
+REWRITTEN = frozenset({ir.Rotation, ir.Collapse, ir.Conditional})
+"""The kinds of operation that can be turned into Gates."""
 
 
-_cache = _Cache()
-if hasattr(os, "register_at_fork"):  # another thread may have held the lock
-    os.register_at_fork(after_in_child=_cache.new_lock)
+def _smaller_side(readout: ir.Readout, n_wires: int) -> ir.Readout:
+    """Return the cheaper of two reduced states, which for a pure state have one spectrum."""
+    if isinstance(readout, ir.Density) and readout.only_spectrum:
+        others = tuple(sorted(set(range(n_wires)) - set(readout.wires)))
+        return replace(readout, wires=min(readout.wires, others, key=len))
+    return readout
 
 
-def _compile(
-    blueprint: Blueprint, readouts: tuple[Readout, ...], shift: bool, unitary: bool
-) -> Compiled:
-    compiled = lower_circuit(blueprint, readouts, shift)
-    program = compiled.program
-    is_dynamic = program.n_bits > 0 or not all(isinstance(op, Gate) for op in program.operations)
-    if unitary and is_dynamic:
+def _compile(program: ir.Program, removed: frozenset[type]) -> ir.Program:
+    if ir.Rotation in removed:
+        program = replace(program, operations=tuple(lower_rotations(program.operations)))
+    if ir.Collapse in removed:
         program = defer(program)
-    operations = program.operations
-    if not any(isinstance(readout, Amplitudes) for readout in readouts):
-        operations = tuple(
-            operation for operation in operations if operation.wires
-        )  # global phases
-    program = replace(program, operations=fuse(operations))
+    operations, readouts = program.operations, program.readouts
+    if ir.Amplitudes not in program.readout_kinds:  # nothing else shows a global phase
+        operations = tuple(operation for operation in operations if operation.wires)
+    if program.is_pure:
+        readouts = tuple(_smaller_side(readout, program.n_wires) for readout in readouts)
+    fused = replace(program, operations=fuse(operations), readouts=readouts)
     # With shots, the words as written decide which of them share their shots.
-    return compiled._replace(
-        program=absorb_final_flips(program) if unitary and not shift else program
-    )
+    return absorb_final_flips(fused) if program.is_pure and program.shifts is None else fused
 
 
-def compile_circuit(
-    blueprint: Blueprint, readouts: tuple[Readout, ...], shift: bool, unitary: bool
-) -> Compiled:
-    """Return a fused program. With `shift`, it is one that parameter shift can differentiate.
-
-    With `unitary`, it is one of gates alone, in which further wires hold measurements' outcomes.
-    """
-    key = blueprint, readouts, shift, unitary
-    compiled = _cache.get(key)
-    if compiled is None:
-        compiled = _compile(*key)
-        details = (instruction.detail for instruction in blueprint.instructions)
-        weight = sum(1 + (len(d) >> 10 if isinstance(d, bytes) else 0) for d in details)
-        weight += sum(len(terms) for r in readouts for terms in getattr(r, "sums", ()))
-        _cache.put(key, compiled, weight)
-    return compiled
+def compile_for(program: ir.Program, accepted: frozenset[type]) -> ir.Program:
+    """Return a fused program without the REWRITTEN kinds that are not `accepted`. It is cached."""
+    removed = program.kinds & (REWRITTEN - accepted)
+    return program.derive((_compile, removed), lambda: _compile(program, removed))

@@ -15,7 +15,7 @@ from qtorch.devices import program as ir
 
 class _Deferral:
     def __init__(self, program: ir.Program) -> None:
-        self.gates: list[ir.Gate] = []
+        self.gates: list[ir.Unitary] = []
         self.n_wires = self._n_qubits = program.n_wires
         self._holders: dict[int, int] = {}
         """The wire that holds each bit which has been written."""
@@ -33,7 +33,7 @@ class _Deferral:
                 words = (word for terms in readout.sums for _, word in terms)
                 turned = [wire for word in words for wire, letter in word if letter != "Z"]
             else:
-                turned = list(range(program.n_wires if isinstance(readout, ir.Amplitudes) else 0))
+                turned = [] if isinstance(readout, ir.Probabilities) else [*ir.read_wires(readout)]
             self._last_change.update(dict.fromkeys(turned, len(program.operations)))
         for index, operation in enumerate(program.operations):
             self._add(index, operation)
@@ -92,11 +92,11 @@ class _Deferral:
             for inner in operation.operations:
                 if isinstance(inner, ir.Collapse):
                     self._collapse_if(cases, inner)
-            gates = [inner for inner in operation.operations if isinstance(inner, ir.Gate)]
+            gates = [inner for inner in operation.operations if isinstance(inner, ir.Unitary)]
             for case in cases:
                 self.gates += control(gates, case)
         else:
-            assert isinstance(operation, ir.Gate)
+            assert isinstance(operation, ir.Unitary)
             self.gates.append(operation)
         for wire in operation.targets:
             self._copies.pop(wire, None)
@@ -116,7 +116,7 @@ class _Deferral:
 
 
 def defer(program: ir.Program) -> ir.Program:
-    """The new wires come last. A start state, and any amplitudes read out, span them too."""
+    """Return a program of gates alone. The new wires come last, and a start state spans them."""
     deferral = _Deferral(program)
     readouts = [deferral.readout(readout) for readout in program.readouts]
     n_wires, sizes = deferral.n_wires, list(program.input_sizes)
@@ -128,5 +128,6 @@ def defer(program: ir.Program) -> ir.Program:
         n_bits=0,
         input_sizes=tuple(sizes),
         operations=tuple(deferral.gates),
-        readouts=tuple(ir.Amplitudes(n_wires) if type(r) is ir.Amplitudes else r for r in readouts),
+        readouts=tuple(readouts),
+        outcome_wires=n_wires - program.n_wires,
     )

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from qtorch.compiler.lower import WIDEST_PHASE, combine
-from qtorch.devices.program import Angle, Block, Flip, Operation, Phase, Turn
+from qtorch.compiler.lower import combine
+from qtorch.devices.program import WIDEST_PHASE, Angle, Block, Flip, Operation, Phase, Turn
 
 
 def _total(angles: Sequence[Angle]) -> Angle:

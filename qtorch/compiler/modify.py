@@ -5,23 +5,35 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from qtorch.compiler.lower import combine, controlled_not
-from qtorch.devices.program import Angle, Block, Controls, Dense, Flip, Gate, Phase, Turn
+from qtorch.devices.program import (
+    Angle,
+    Block,
+    Controls,
+    Dense,
+    Flip,
+    Gate,
+    InputMatrix,
+    Phase,
+    Rotation,
+    Turn,
+    Unitary,
+)
 
 
 def _scaled(angle: Angle, factor: float) -> Angle:
     return combine(0.0, (factor,), (angle,))
 
 
-def invert(gates: Sequence[Gate]) -> Iterator[Gate]:
+def invert(gates: Sequence[Unitary]) -> Iterator[Unitary]:
     for gate in reversed(gates):
         if isinstance(gate, Block):
             turns = (Turn(axis, _scaled(angle, -1)) for axis, angle in reversed(gate.turns))
             yield gate._replace(turns=tuple(turns))
-        elif isinstance(gate, Phase):
+        elif isinstance(gate, Phase | Rotation):
             yield gate._replace(angle=_scaled(gate.angle, -1))
         elif isinstance(gate, Flip):
             yield gate
-        elif isinstance(gate.matrix, int):
+        elif isinstance(gate, InputMatrix):
             yield gate._replace(adjoint=not gate.adjoint)
         else:
             yield gate._replace(matrix=gate.matrix.conj().T.copy())
@@ -43,8 +55,8 @@ def _control_phase(phase: Phase, controls: Controls) -> Iterator[Gate]:
     yield Phase((), angle)
 
 
-def control(gates: Sequence[Gate], controls: Controls) -> Iterator[Gate]:
-    """CNOTs that open the list and close it in reverse cancel by themselves, so they stay free."""
+def control(gates: Sequence[Unitary], controls: Controls) -> Iterator[Unitary]:
+    """Yield the controlled gates. CNOTs that open the list and close it in reverse stay free."""
     outer = 0
     while controls and 2 * outer + 1 < len(gates):
         first, last = gates[outer], gates[-1 - outer]
@@ -54,7 +66,7 @@ def control(gates: Sequence[Gate], controls: Controls) -> Iterator[Gate]:
     for index, gate in enumerate(gates):
         if not controls or min(index, len(gates) - 1 - index) < outer:
             yield gate
-        elif isinstance(gate, (Block, Dense)):
+        elif isinstance(gate, Block | Dense | InputMatrix | Rotation):
             yield gate._replace(controls=controls + gate.controls)
         elif isinstance(gate, Flip):
             own = () if gate.control is None else ((gate.control, 1),)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import product
 from typing import Literal, NamedTuple
-
-import numpy as np
 
 from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Instruction, Key, keys_in
 from qtorch.circuit.channels import CHANNELS, NOISE
@@ -15,6 +14,7 @@ from qtorch.circuit.gates import GATES, pauli_rot_gate
 from qtorch.compiler.lower import lower
 from qtorch.compiler.modify import control, invert
 from qtorch.devices import program as ir
+from qtorch.devices.paulis import Matrix, Term
 from qtorch.devices.program import Angle
 
 SEED_SIZE = 3
@@ -25,22 +25,13 @@ MOST_CASES = 1 << 16
 class Source(NamedTuple):
     """How to make one input array from a call's tensors."""
 
-    kind: Literal["parameter", "angles", "formulas", "start", "matrix"]
+    kind: Literal["parameter", "angles", "formulas", "start", "matrix", "observable"]
     keys: tuple[Key, ...]
     """One key, but for "angles" and "formulas": those to stack."""
     size: int
 
 
-class GateAngles(NamedTuple):
-    """An input that holds angles of single gates, which parameter shift can move one by one."""
-
-    angles: tuple[Angle, ...]
-    """In terms of the sources."""
-    half_frequency: tuple[bool | None, ...]
-    """None for the strength of noise, which has no shift rule."""
-
-
-class Compiled(NamedTuple):
+class Translated(NamedTuple):
     """The program's inputs are the sources, unless there are `gate_angles`.
 
     Then they are those, the start state if there is one, and a seed for drawing shots.
@@ -48,7 +39,8 @@ class Compiled(NamedTuple):
 
     program: ir.Program
     sources: tuple[Source, ...]
-    gate_angles: tuple[GateAngles, ...] | None
+    gate_angles: tuple[tuple[Angle, ...], ...] | None
+    """The inputs that hold single gates' angles, for parameter shift, in terms of the sources."""
     strengths: Mapping[Angle, str]
     """The probabilities that depend on the sources, and a channel that has each."""
 
@@ -70,7 +62,32 @@ def _find_sources(blueprint: Blueprint) -> list[Source]:
         sources.append(Source("formulas", formulas, len(formulas)))
     if start is not None:
         sources.append(Source("start", (start.key,), 2 << blueprint.n_wires))
-    return sources + [Source("matrix", (key,), size) for key, size in blueprint.matrix_sizes]
+    matrices = {each.tensor: None for each in blueprint.instructions if each.tensor is not None}
+    shapes = dict(blueprint.tensor_shapes)
+    return sources + [Source("matrix", (key,), 2 * math.prod(shapes[key])) for key in matrices]
+
+
+def _with_inputs(readout: ir.Readout, sources: list[Source]) -> ir.Readout:
+    """Return the readout with inputs, which are added to `sources`, for its live tensors."""
+    if not isinstance(readout, ir.Moments):
+        return readout
+    entries: dict[Key, int] = {}
+
+    def placed(matrix: Matrix) -> Matrix:
+        if matrix.live is None:
+            return matrix
+        sources.append(Source("observable", (matrix.live,), 2 << 2 * len(matrix.wires)))
+        return matrix._replace(live=len(sources) - 1)
+
+    def renumbered(term: Term) -> Term:
+        coefficients = tuple(entries.setdefault(key, len(entries)) for key in term.coefficients)
+        return Term(term.weight, term.word, coefficients, tuple(map(place, term.matrices)))
+
+    place = cache(placed)
+    observables = tuple(tuple(map(renumbered, terms)) for terms in readout.observables)
+    if entries:
+        sources.append(Source("angles", tuple(entries), len(entries)))
+    return ir.Moments(observables, readout.count, len(sources) - 1 if entries else None)
 
 
 def places_in(sources: Sequence[Source]) -> dict[Key, tuple[int, int]]:
@@ -100,21 +117,20 @@ def _cases(condition: Sequence[Clause], registers: Mapping[str, range]) -> tuple
 
 def lower_gate(
     instruction: Instruction, angles: Sequence[Angle], source: int = -1
-) -> list[ir.Gate]:
-    """`source` is the input that holds a unitary's matrix, if that is a live tensor."""
-    name, _, wires, detail, controls, inverse, _ = instruction
-    gates: list[ir.Gate]
-    if isinstance(detail, bytes):
-        gates = [ir.Dense(wires, np.frombuffer(detail, "<c16").reshape(-1, 1 << len(wires)))]
-    elif isinstance(detail, int):
-        gates = [ir.Dense(wires, source)]
+) -> list[ir.Unitary]:
+    """Return a gate's operations. `source` is the input that holds its live matrix, if any."""
+    name, wires = instruction.name, instruction.wires
+    gates: list[ir.Unitary]
+    if instruction.tensor is not None:
+        gates = [ir.InputMatrix(wires, source)]
+    elif name == "unitary":
+        gates = [ir.Dense(wires, instruction.matrices[0])]
     else:
-        gates = list(
-            lower(pauli_rot_gate(detail) if type(detail) is str else GATES[name], angles, wires)
-        )
-    if inverse:
+        record = pauli_rot_gate(instruction.word) if name == "pauli_rot" else GATES[name]
+        gates = list(lower(record, angles, wires))
+    if instruction.inverse:
         gates = list(invert(gates))
-    return list(control(gates, controls)) if controls else gates
+    return list(control(gates, instruction.controls)) if instruction.controls else gates
 
 
 class _Translation:
@@ -122,7 +138,7 @@ class _Translation:
         self._shift, self._registers = shift, blueprint.register_wires()
         self.sources = _find_sources(blueprint)
         self._places = places_in(self.sources)
-        self.exposed: dict[object, tuple[int, list[Angle], list[bool | None]]] = {}
+        self.exposed: dict[object, tuple[int, list[Angle], list[int]]] = {}
         """Grouped by what they depend on, so that no shift is spent where no gradient is needed."""
         self.strengths: dict[Angle, str] = {}
         self.misread: tuple[Angle, Angle] | None = None
@@ -134,40 +150,40 @@ class _Translation:
             else:
                 self.operations += operations
 
-    def _resolve(self, affine: Affine, name: str, half_frequency: bool | None) -> Angle:
+    def _resolve(self, affine: Affine, name: str, frequencies: int) -> Angle:
         places = self._places
         terms = tuple([(places[key][0], places[key][1] + entry, w) for key, entry, w in affine[1]])
         angle = Angle(affine[0], terms)
-        if terms and half_frequency is None:
+        if terms and not frequencies:
             self.strengths[angle] = name
         if not (self._shift and terms):
             return angle
-        group = frozenset(source for source, _, _ in terms), half_frequency is None
-        index, angles, flags = self.exposed.setdefault(group, (len(self.exposed), [], []))
+        group = frozenset(source for source, _, _ in terms), frequencies == 0
+        index, angles, counts = self.exposed.setdefault(group, (len(self.exposed), [], []))
         angles.append(angle)
-        flags.append(half_frequency)
+        counts.append(frequencies)
         return Angle(0.0, ((index, len(angles) - 1, 1.0),))
 
     def _lower(self, instruction: Instruction) -> Sequence[ir.Operation]:
-        name, affines, wires, detail, controls, _, _ = instruction
-        halved = bool(controls) or (name in GATES and GATES[name].half_frequency)
-        angles = [self._resolve(a, name, None if name in NOISE else halved) for a in affines]
-        source = self._places[detail][0] if isinstance(detail, int) else -1
+        name, wires, tensor = instruction.name, instruction.wires, instruction.tensor
+        halved = instruction.controls or (name in GATES and GATES[name].half_frequency)
+        frequencies = 0 if name in NOISE else 2 if halved else 1
+        angles = [self._resolve(affine, name, frequencies) for affine in instruction.angles]
+        source = -1 if tensor is None else self._places[tensor][0]
         if name in CHANNELS:
             return [ir.Noise((wires[0],), CHANNELS[name].transfer, angles[0])]
-        if name == "kraus" and isinstance(detail, bytes):
-            size = 1 << len(wires)
-            return [ir.Kraus(wires, np.frombuffer(detail, "<c16").reshape(-1, size, size))]
+        if name == "kraus" and tensor is None:
+            return [ir.Kraus(wires, instruction.matrices)]
         if name == "kraus":
-            return [ir.Kraus(wires, source)]
+            return [ir.InputKraus(wires, source)]
         if name == "readout_error":
             self.misread = angles[0], angles[1]
             return []
-        if isinstance(detail, tuple):
-            return [ir.Collapse(wires[0], self._registers[detail[0]][detail[1]])]
-        return (
-            [ir.Collapse(wires[0])] if name == "reset" else lower_gate(instruction, angles, source)
-        )
+        if name == "measure":
+            return [ir.Collapse(wires[0], self._registers[instruction.register][instruction.bit])]
+        if name == "reset":
+            return [ir.Collapse(wires[0])]
+        return lower_gate(instruction, angles, source)
 
     def _add_conditional(
         self, cases: tuple[ir.Controls, ...], added: Sequence[ir.Operation]
@@ -188,20 +204,30 @@ class _Translation:
             self.operations.append(ir.Conditional(cases, operations))
 
 
-def lower_circuit(blueprint: Blueprint, readouts: tuple[ir.Readout, ...], shift: bool) -> Compiled:
-    """Compile without fusion."""
+def translate(
+    blueprint: Blueprint, readouts: Sequence[ir.Readout], shift: bool, shots: int | None = None
+) -> Translated:
+    """Return an unfused program. With `shift`, it is one that parameter shift can differentiate."""
     translation = _Translation(blueprint, shift)
-    sources, gate_angles = translation.sources, None
+    sources, gate_angles, shifts = translation.sources, None, None
+    readouts = tuple(_with_inputs(readout, sources) for readout in readouts)
     sizes = [source.size for source in sources]
     start = next((index for index, source in enumerate(sources) if source.kind == "start"), None)
     if shift:
         groups = translation.exposed.values()
-        gate_angles = tuple(GateAngles(tuple(angles), tuple(flags)) for _, angles, flags in groups)
-        starts = [] if start is None else [sizes[start]]
-        sizes = [len(group.angles) for group in gate_angles] + starts + [SEED_SIZE]
-        start = None if start is None else len(gate_angles)
-    n_bits, operations = sum(size for _, size in blueprint.registers), tuple(translation.operations)
+        gate_angles = tuple(tuple(angles) for _, angles, _ in groups)
+        shifts = tuple(tuple(frequencies) for _, _, frequencies in groups)
+        sizes = [*map(len, shifts), *([] if start is None else [sizes[start]]), SEED_SIZE]
+        start = None if start is None else len(shifts)
     program = ir.Program(
-        blueprint.n_wires, tuple(sizes), operations, readouts, start, n_bits, translation.misread
+        blueprint.n_wires,
+        tuple(sizes),
+        tuple(translation.operations),
+        readouts,
+        start,
+        n_bits=sum(size for _, size in blueprint.registers),
+        misread=translation.misread,
+        shifts=shifts,
+        shots=shots,
     )
-    return Compiled(program, tuple(sources), gate_angles, translation.strengths)
+    return Translated(program, tuple(sources), gate_angles, translation.strengths)

@@ -16,6 +16,8 @@ from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.gates import GATES
 
 _LONGEST_ANGLE = 28
+_MOST_REGISTER_ROWS = 8
+"""More registers are named beside their gates, or each would lengthen every column."""
 _OPERATORS = {"mul": "*", "div": "/", "pow": "^"}
 
 
@@ -33,7 +35,7 @@ def _number(value: float) -> str:
         multiple = value * denominator / math.pi
         if 0.5 < abs(multiple) < 33 and abs(multiple - round(multiple)) < 1e-9:
             factor = {1: "", -1: "-"}.get(round(multiple), round(multiple))
-            return f"{factor}π" + f"/{denominator}" * (denominator > 1)
+            return f"{factor}π/{denominator}" if denominator > 1 else f"{factor}π"
     return f"{value + 0:.3g}"
 
 
@@ -57,30 +59,36 @@ def _affine(circuit: Circuit, affine: Affine) -> str:
         {1.0: "", -1.0: "-"}.get(weight, f"{_number(weight)}*") + _source(circuit, key, entry)
         for key, entry, weight in terms
     ]
-    return "+".join(parts + [_number(offset)] * bool(offset or not parts)).replace("+-", "-")
+    if offset or not parts:
+        parts.append(_number(offset))
+    return "+".join(parts).replace("+-", "-")
+
+
+def _numbered(mark: Mark, count: int) -> list[Mark]:
+    return [mark._replace(label=f"{mark.label}:{i}") for i in range(count)] if count > 1 else [mark]
 
 
 def _wire_marks(circuit: Circuit, instruction: Instruction) -> list[Mark]:
-    name, affines, wires, detail, _, inverse, _ = instruction
-    angles = [_affine(circuit, affine) for affine in affines]
+    name, wires, word = instruction.name, instruction.wires, instruction.word
+    angles = [_affine(circuit, affine) for affine in instruction.angles]
     angles = [a if len(a) <= _LONGEST_ANGLE else a[: _LONGEST_ANGLE - 1] + "…" for a in angles]
-    suffix = f"({', '.join(angles)})" * bool(angles) + "†" * inverse
+    suffix = (f"({', '.join(angles)})" if angles else "") + ("†" if instruction.inverse else "")
     if name in COLLAPSES:
         return [Mark("M" if name == "measure" else "|0>", "collapse")]
     if name == "readout_error":
         return [Mark(name + suffix, "noise")] * circuit.n_wires
     if name == "pauli_rot":
-        return [Mark(f"R_{detail!s}{suffix}:{letter}") for letter in str(detail)]
+        return [Mark(f"R_{word}{suffix}:{letter}") for letter in word]
     controls = sum("control" in wire for wire in GATES[name].wires) if name in GATES else 0
     name, count = name[controls:], len(wires) - controls
     if name == "swap":
         marks = [Mark("\N{MULTIPLICATION SIGN}", "symbol")] * 2
     elif name in NOISE:
-        marks = [Mark(name + suffix + f":{i}" * (count > 1), "noise") for i in range(count)]
+        marks = _numbered(Mark(name + suffix, "noise"), count)
+    elif len(name) > 5:
+        marks = _numbered(Mark(name + suffix), count)
     else:
-        label = name.upper().replace("DG", "†") if len(name) <= 5 else name
-        is_ordered = count > 1 and len(name) > 5
-        marks = [Mark(label + suffix + f":{i}" * is_ordered) for i in range(count)]
+        marks = [Mark(name.upper().replace("DG", "†") + suffix)] * count
     return [Mark("●", "symbol")] * controls + marks
 
 
@@ -92,11 +100,17 @@ def _element(circuit: Circuit, instruction: Instruction) -> Element:
         (name, ("" if index is None else f"[{index}]") + f"{'=' if equal else '≠'}{value}")
         for name, index, value, equal in instruction.condition
     ]
-    if isinstance(instruction.detail, tuple):
-        notes.append((instruction.detail[0], f"[{instruction.detail[1]}]"))
-    for row, register in enumerate(circuit._registers if notes else (), circuit.n_wires):
-        if own := [note for name, note in notes if name == register]:
-            element[row] = Mark(",".join(own), "classical")
+    if instruction.name == "measure":
+        notes.append((instruction.register, f"[{instruction.bit}]"))
+    if notes and len(circuit._registers) > _MOST_REGISTER_ROWS:
+        label, kind = element[last := rows[-1]]
+        named = [name + note for name, note in notes]
+        label += f"→{named.pop()}" if instruction.name == "measure" else ""
+        element[last] = Mark(f"{label} if {','.join(named)}" if named else label, kind)
+    elif notes:
+        for row, register in enumerate(circuit._registers, circuit.n_wires):
+            if own := [note for name, note in notes if name == register]:
+                element[row] = Mark(",".join(own), "classical")
     return element
 
 
@@ -104,7 +118,9 @@ def arrange(circuit: Circuit) -> tuple[list[str], list[list[Element]]]:
     """Return the rows' names, and the elements of each column."""
     if not isinstance(circuit, Circuit):
         raise TypeError(f"expected a Circuit; got {type(circuit).__name__}")
-    names = [*map(str, range(circuit.n_wires)), *circuit._registers]
+    names = [*map(str, range(circuit.n_wires))]
+    if len(circuit._registers) <= _MOST_REGISTER_ROWS:
+        names += circuit._registers
     ordered = sorted(circuit._instructions, key=lambda each: each.name == "readout_error")
     elements = [_element(circuit, instruction) for instruction in ordered]
     if circuit._start is not None:

@@ -23,6 +23,7 @@ _NAMED: dict[str, Callable[[Tensor], Any]] = {
 }
 
 
+@storage.loadable
 class Initializer:
     """Copies keep a function, but pickles do not: a stored layer must open without its code."""
 
@@ -66,4 +67,5 @@ class Initializer:
         return storage.stamped(init=None if callable(self._init) else self._init)
 
     def __setstate__(self, data: dict[str, Any]) -> None:
-        self._init = storage.opened(data, "QuantumLayer")["init"]
+        with storage.opened(data, "QuantumLayer") as data:
+            self._init = data["init"]

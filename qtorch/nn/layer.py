@@ -8,17 +8,21 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from qtorch import torch_private
 from qtorch.circuit import storage
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import Measurement
 from qtorch.circuit.parameter import Parameter
 from qtorch.devices import hardware
 from qtorch.nn.initializer import Init, Initializer
-from qtorch.qnode.qnode import OPTIONS, QNode
+from qtorch.qnode.explanation import Explanation
+from qtorch.qnode.qnode import OPTIONS, Member, QNode
 
 _OWN_ATTRIBUTES = ("_qnode", "_input_names", "_initializers", "_live_names")
+_MEMBERS = ("circuit", "explain")
 
 
+@storage.loadable
 class QuantumLayer(nn.Module):
     """A QNode whose Parameters, but for `inputs`, are the module's weights, under their own names.
 
@@ -73,12 +77,12 @@ class QuantumLayer(nn.Module):
             device = hardware.as_device(device)
         hardware.require_dtype(device or torch.get_default_device(), dtype or torch.float32)
         for name in weights:
-            if hasattr(self, name):
+            if hasattr(self, name) and name not in _MEMBERS:
                 raise ValueError(
                     f"a weight cannot be named {name!r}, which nn.Module uses; rename the Parameter"
                 )
             empty = torch.empty(parameters[name].shape, device=device, dtype=dtype)
-            self.register_parameter(name, nn.Parameter(empty))
+            setattr(self, name, nn.Parameter(empty))
         self._adopt_live_tensors(device, dtype)
         self.reset_parameters()
 
@@ -90,7 +94,7 @@ class QuantumLayer(nn.Module):
         A leaf that requires grad, but that is no nn.Parameter, belongs to the caller.
         """
         names: dict[int, str] = {}
-        for tensor in self._qnode._evaluator.live:
+        for tensor in self._qnode._tensors:
             if tensor.grad_fn is not None:
                 raise ValueError(
                     "a layer cannot hold a tensor that was computed from one that requires grad, "
@@ -117,7 +121,9 @@ class QuantumLayer(nn.Module):
         if name == "generator":
             is_option = isinstance(value, torch.Generator)
         if is_option and "_qnode" in vars(self):
-            self._qnode = QNode(**{**self._qnode._arguments, name: value})
+            self._qnode = self._qnode.with_options(**{name: value})
+        if name in _MEMBERS and isinstance(value, nn.Parameter):
+            torch_private.tensor_tables(self)[0][name] = None  # or torch would find the name taken
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -144,8 +150,8 @@ class QuantumLayer(nn.Module):
         for name, initializer in self._initializers.items():
             initializer.fill(name, getattr(self, name))
 
-    def forward(self, /, *inputs: Any, **named: Any) -> Any:
-        expected, evaluator = self._input_names, self._qnode._evaluator
+    def _values(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        expected = self._input_names
         given = dict(zip(expected, inputs, strict=False))
         if named or len(inputs) != len(expected):
             if len(inputs) > len(expected) or sorted(named) != sorted(expected[len(inputs) :]):
@@ -155,12 +161,29 @@ class QuantumLayer(nn.Module):
                 )
             given.update(named)
         # Looked up on each call: functional_call, parametrizations and replicas swap them.
-        values = [given[name] if name in given else getattr(self, name) for name in evaluator.names]
-        return evaluator.call(values + self._live_tensors() if self._live_names else values)
+        names = self._qnode._evaluator.names
+        values = [given[name] if name in given else getattr(self, name) for name in names]
+        return values + self._live_tensors() if self._live_names else values
 
     def _live_tensors(self) -> list[Tensor]:
-        pairs = zip(self._live_names, self._qnode._evaluator.live, strict=True)
+        pairs = zip(self._live_names, self._qnode._tensors, strict=True)
         return [tensor if name is None else getattr(self, name) for name, tensor in pairs]
+
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        return self._qnode._evaluate(self._values(inputs, named))
+
+    @Member
+    def explain(self, /, *inputs: Any, **named: Any) -> Explanation:
+        """Return how a call with these inputs would run, without running it."""
+        return self._qnode._evaluator.explain(self._values(inputs, named))
+
+    def _current_circuit(self) -> Circuit:
+        """A copy of the circuit, whose live tensors are the layer's own."""
+        circuit = self._qnode._copy_circuit()
+        circuit._tensors = self._live_tensors()[: len(circuit._tensors)]
+        return circuit
+
+    circuit: Any = Member(property(_current_circuit))
 
     def extra_repr(self) -> str:
         circuit = self._qnode._arguments["circuit"]
@@ -181,9 +204,11 @@ class QuantumLayer(nn.Module):
         return storage.stamped(module=module, **own)
 
     def __setstate__(self, data: dict[str, Any]) -> None:
-        data = storage.opened(data, "QuantumLayer")
-        own = {name: data[name.lstrip("_")] for name in _OWN_ATTRIBUTES}
-        super().__setstate__({**data["module"], **own})
+        with storage.opened(data, "QuantumLayer") as data:
+            own = {name: data[name.lstrip("_")] for name in _OWN_ATTRIBUTES}
+            super().__setstate__({**data["module"], **own})
+            _input_names(self._input_names, self._qnode._arguments["circuit"].parameters)
+            storage.require(len(self._live_names) == len(self._qnode._tensors), self._live_names)
 
 
 def _input_names(inputs: Any, parameters: Mapping[str, Parameter]) -> tuple[str, ...]:

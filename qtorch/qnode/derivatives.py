@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, func
 
+from qtorch.autograd.placement import match_gpu_device
 from qtorch.devices import memory
-from qtorch.devices.program import Samples
-from qtorch.interface.placement import match_gpu_device
+from qtorch.devices.program import Counts, Samples
 from qtorch.qnode import binding
 from qtorch.qnode.evaluator import Evaluator
 
@@ -26,13 +26,7 @@ class Restriction:
     Rows do not affect each other, so one direction serves them all.
     """
 
-    def __init__(
-        self,
-        evaluator: Evaluator,
-        wrt: Sequence[str],
-        values: Mapping[str, Any],
-        live: Sequence[Tensor],
-    ) -> None:
+    def __init__(self, evaluator: Evaluator, wrt: Sequence[str], given: Sequence[Any]) -> None:
         names = evaluator.names
         for name in wrt:
             if not isinstance(name, str):
@@ -43,9 +37,8 @@ class Restriction:
                 raise ValueError(
                     f"there is no Parameter {name!r} to differentiate by, only {list(names)}"
                 )
-        if any(isinstance(output.readout, Samples) for output in evaluator.outputs):
+        if evaluator.program.readout_kinds & {Samples, Counts}:
             raise ValueError("samples have no derivative; differentiate expval, var or probs")
-        given = [*binding.gather_values(names, values), *live]
         tensors, weak = binding.to_tensors(evaluator.slots, given)
         self.batch, dtype, self._result_dtype = binding.find_extent(evaluator.slots, tensors, weak)
         self._tensors = [
@@ -65,7 +58,7 @@ class Restriction:
         self.point, self._sizes = torch.cat(parts, -1), [part.shape[-1] for part in parts]
         self.size = sum(self._sizes)
         self.shape = self._shapes[place] if len(wrt) == 1 else (self.size,)
-        program = evaluator.compiled.program
+        program = evaluator.bind(self._tensors, ()).call.task.program
         self._numbers = math.prod(self.batch) * (
             sum(program.input_sizes + program.output_sizes) + self.size
         )
@@ -107,8 +100,8 @@ class Restriction:
         while first < count or not parts:
             units = (indices[first : first + chunk, None] == indices).to(like.dtype)
             try:
-                spread = func.vmap(lambda u: function(u.expand(*self.batch, -1)), randomness="same")
-                parts.append(spread(units))
+                mapped = func.vmap(lambda u: function(u.expand(*self.batch, -1)), randomness="same")
+                parts.append(mapped(units))
                 first += chunk
             except memory.InsufficientMemoryError:  # only the simulator knows what its states take
                 if len(units) <= 1:
@@ -136,17 +129,12 @@ class Restriction:
 
 @contextmanager
 def restrict(
-    evaluator: Evaluator,
-    wrt: Sequence[str],
-    values: Mapping[str, Any],
-    live: Sequence[Tensor] | None = None,
+    evaluator: Evaluator, wrt: Sequence[str], given: Sequence[Any]
 ) -> Iterator[Restriction]:
-    """`torch.func` does not work in inference mode in every release, so this steps out of it."""
+    """Give a Restriction, outside inference mode, where `torch.func` may not work."""
     grad_mode = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad_mode):
-        yield Restriction(
-            evaluator, wrt, values, evaluator.fresh_tensors() if live is None else live
-        )
+        yield Restriction(evaluator, wrt, given)
 
 
 def jacobian(f: Restriction) -> Any:

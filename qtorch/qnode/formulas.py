@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from qtorch.circuit.blueprint import Affine, Formula, Key
+from qtorch.devices.angles import AngleMap
 from qtorch.devices.program import Angle
-from qtorch.devices.torch_ops.angles import AngleMap
-from qtorch.devices.torch_ops.states import constant
+from qtorch.devices.tensors import constant
 
 
 class FormulaMap:
@@ -38,7 +38,7 @@ class FormulaMap:
         self._groups = []
         for (function, exponent), indices in alike.items():
             columns = zip(*[formulas[index][1:] for index in indices], strict=True)
-            maps = [AngleMap([*map(resolve, column)], ()) for column in columns]
+            maps = [AngleMap([*map(resolve, column)]) for column in columns]
             self._groups.append((function, exponent, maps))
         order = [index for indices in alike.values() for index in indices]
         self._places = sorted(range(len(order)), key=order.__getitem__)

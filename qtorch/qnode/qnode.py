@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from qtorch.circuit import storage
+from qtorch.circuit import origins, storage
 from qtorch.circuit.checks import as_integer
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import Measurement
-from qtorch.qnode import derivatives
+from qtorch.measure.setting import make_requests
+from qtorch.qnode import derivatives, route
 from qtorch.qnode.binding import gather_values
-from qtorch.qnode.evaluator import Evaluator
+from qtorch.qnode.cache import get_evaluator
+from qtorch.qnode.evaluator import Structure
+from qtorch.qnode.explanation import Explanation
+
+storage.loadable(torch.Generator)
 
 OPTIONS = ("simulator", "diff_method", "shots")
 
@@ -22,11 +28,28 @@ OPTIONS = ("simulator", "diff_method", "shots")
 def _option(name: str) -> property:
     def change(self: QNode, value: Any) -> None:
         if "_arguments" in vars(self):  # a subclass may set it before it calls __init__
-            vars(self).update(vars(QNode(**{**self._arguments, name: value})))
+            vars(self).update(vars(self.with_options(**{name: value})))
 
     return property(lambda self: self._arguments[name], change)
 
 
+class Member:
+    """A member that gives way to an object's own attribute, weight or submodule of its name."""
+
+    def __init__(self, member: Any) -> None:
+        self._member, self.__doc__ = member, member.__doc__
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        try:
+            return torch.nn.Module.__getattr__(instance, self._name)
+        except (AttributeError, TypeError):
+            return self._member.__get__(instance, owner)
+
+
+@storage.loadable
 class QNode:
     """Calls a circuit with a value for each Parameter, by name, and returns its measurements.
 
@@ -35,8 +58,8 @@ class QNode:
     of measurements gives a tuple. Gates added to the circuit later do not change the QNode.
 
     Args:
-        simulator: "simd" (CPU), "triton" (CUDA), "torch" (any device), or "auto": the fastest
-            of these on the values' device.
+        simulator: "simd" (CPU), "triton" (CUDA), "torch" or "density" (any device), or "auto":
+            the fastest of these that fits on the values' device.
         diff_method: "adjoint", "parameter-shift", "backprop", or "auto": adjoint where it applies.
         shots: Estimate results from this many shots. None gives exact results.
         generator: Where shots get their randomness, if not from torch's default generator.
@@ -84,16 +107,67 @@ class QNode:
             "shots": shots,
             "generator": generator,
         }
-        self._evaluator = Evaluator(
-            circuit, listed, several, simulator, diff_method, shots, generator
+        route.check_options(simulator, diff_method, shots)
+        self._tensors = list(circuit._tensors)
+        requests = make_requests(listed, self._tensors)
+        self._origins = origins.find(self._tensors)
+        self._evaluator = get_evaluator(
+            Structure(
+                circuit._blueprint(), requests, several, simulator, diff_method, shots, generator
+            )
         )
 
-    def __call__(self, /, *positional: Any, **values: Any) -> Any:
+    def _values(self, named: Mapping[str, Any]) -> list[Any]:
+        """Return the Evaluator's values, unless a live tensor has gone stale."""
+        if self._origins:
+            origins.require_fresh(self._origins)
+        return gather_values(self._evaluator.names, named) + self._tensors
+
+    def _evaluate(self, values: list[Any]) -> Any:
         evaluator = self._evaluator
+        if is_dynamo_compiling():
+            # Imported here because registering it loads torch's compiler, which takes seconds.
+            from qtorch.qnode.traced import call_in_graph
+
+            results = call_in_graph(evaluator.key, values)
+        else:
+            results = evaluator.evaluate(values)
+        return tuple(results) if evaluator.several else results[0]
+
+    def __call__(self, /, *positional: Any, **values: Any) -> Any:
         if positional:
-            example = ", ".join(f"{name}=..." for name in evaluator.names)
+            example = ", ".join(f"{name}=..." for name in self._evaluator.names)
             raise TypeError(f"a QNode takes its values by name, as in f({example})")
-        return evaluator.call([*gather_values(evaluator.names, values), *evaluator.fresh_tensors()])
+        return self._evaluate(self._values(values))
+
+    def _copy_circuit(self) -> Circuit:
+        """A copy of the circuit, as it was when the QNode was made."""
+        return copy.copy(self._arguments["circuit"])
+
+    circuit: Any = Member(property(_copy_circuit))
+
+    def with_options(self, **options: Any) -> QNode:
+        """Return a new QNode with another `simulator`, `diff_method`, `shots` or `generator`.
+
+        >>> import qtorch as qt
+        >>> f = QNode(qt.Circuit(1).x(0), qt.probs())
+        >>> f.with_options(shots=10)
+        QNode(Circuit(n_wires=1, gates=1, parameters={}), probs(), shots=10)
+        """
+        if unknown := options.keys() - {*OPTIONS, "generator"}:
+            raise TypeError(
+                f"with_options takes {', '.join(OPTIONS)} and generator; got {min(unknown)}"
+            )
+        return QNode(**{**self._arguments, **options})
+
+    def explain(self, /, **values: Any) -> Explanation:
+        """Return how a call with these values would run, without running it.
+
+        >>> import qtorch as qt
+        >>> QNode(qt.Circuit(1).bit_flip(0.1, 0), qt.probs()).explain().simulator
+        'density'
+        """
+        return self._evaluator.explain(self._values(values))
 
     def jacobian(self, wrt: str, /, **values: Any) -> Any:
         """Return each output's derivative by the Parameter `wrt`, for each row of the batch.
@@ -106,7 +180,7 @@ class QNode:
         >>> f.jacobian("w", w=torch.tensor([0.3, 0.0]))
         tensor([-0.2955, -0.5910])
         """
-        with derivatives.restrict(self._evaluator, [wrt], values) as f:
+        with derivatives.restrict(self._evaluator, [wrt], self._values(values)) as f:
             return derivatives.jacobian(f)
 
     def hessian(self, wrt: str, /, **values: Any) -> Any:
@@ -119,14 +193,15 @@ class QNode:
         >>> f.hessian("t", t=torch.tensor(0.3))
         tensor(-0.9553)
         """
-        with derivatives.restrict(self._evaluator, [wrt], values) as f:
+        with derivatives.restrict(self._evaluator, [wrt], self._values(values)) as f:
             return derivatives.hessian(f)
 
     def __getstate__(self) -> dict[str, Any]:
         return storage.stamped(arguments=self._arguments)
 
     def __setstate__(self, data: dict[str, Any]) -> None:
-        QNode.__init__(self, **storage.opened(data, "QNode")["arguments"])
+        with storage.opened(data, "QNode") as data:
+            QNode.__init__(self, **data["arguments"])
 
     def _options(self) -> list[str]:
         chosen = ((name, self._arguments[name]) for name in OPTIONS)

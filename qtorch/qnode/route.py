@@ -1,77 +1,171 @@
-"""Chooses how a circuit's measurements are computed, and compiles it for that."""
+"""Chooses the simulator and the method, from what simulators declare and estimate."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from qtorch.circuit.blueprint import Blueprint
-from qtorch.circuit.channels import NOISE
-from qtorch.circuit.measurements import Measurement
-from qtorch.compiler.compile import compile_circuit
-from qtorch.compiler.translate import Compiled
-from qtorch.qnode import method
-from qtorch.qnode.outputs import plan_output
-from qtorch.qnode.setting import Hold, Output, Setting
+from qtorch.compiler.compile import REWRITTEN, compile_for
+from qtorch.devices import memory
+from qtorch.devices import program as ir
+from qtorch.devices.registry import SIMULATORS
+from qtorch.devices.simulator import ADJOINT, BACKPROP, SHIFT, Cost, Simulator, Task
 
-_SMALL_TREE, _LARGEST_DENSITY = 16, 15
-"""In wires: a tree that is always cheap, and a density matrix that may still fit."""
-
-
-class Route(NamedTuple):
-    simulator: str
-    """It may be "auto", or "density" for a density matrix."""
-    method: str
-    outputs: list[Output]
-    compiled: Compiled
-    branching: bool
-    """Whether shots follow the outcomes of mid-circuit measurements one by one."""
-    outcome_wires: int
-    """How many wires were added to hold those outcomes instead."""
+_WORDS = {
+    ir.Noise: "noise",
+    ir.Kraus: "noise",
+    ir.InputKraus: "Kraus operators that require grad",
+    ir.InputMatrix: "a matrix that requires grad",
+    ir.Collapse: "mid-circuit measurements",
+    ir.Amplitudes: "state()",
+}
 
 
-def plan_route(
-    blueprint: Blueprint,
-    measurements: Sequence[Measurement],
-    simulator: str,
-    diff_method: str,
-    shots: int | None,
-    hold: Hold,
-) -> Route:
-    names, n_wires = {each.name for each in blueprint.instructions}, blueprint.n_wires
-    mixed_by, registers = blueprint.mixed_by, blueprint.register_wires()
-    details = [each.detail for each in blueprint.instructions] if registers else []
-    written = {registers[each[0]][each[1]] for each in details if isinstance(each, tuple)}
-    blank_bits = frozenset(wire for wires in registers.values() for wire in wires) - written
-
-    def plan(is_density: bool) -> Route:
-        trains_matrix = bool(blueprint.matrix_sizes)
-        chosen = method.resolve(simulator, diff_method, shots, trains_matrix, is_density)
-        setting = Setting(
-            n_wires=n_wires,
-            registers=registers,
-            blank_bits=blank_bits,
-            shift=chosen[1] == "parameter-shift",
-            shots=shots,
-            normed=blueprint.start is None or blueprint.start.normalize,
-            mixed_by=mixed_by,
-            is_density=is_density,
-            misreads="readout_error" in names,
-            width=n_wires,
+def check_options(simulator: Any, diff_method: Any = "auto", shots: int | None = None) -> bool:
+    """Raise for options that no circuit can have. Return whether they ask for parameter shift."""
+    for what, value, choices in (
+        ("simulator", simulator, ("auto", *SIMULATORS)),
+        ("diff_method", diff_method, ("auto", ADJOINT, SHIFT, BACKPROP)),
+    ):
+        if value not in choices:
+            error = ValueError if isinstance(value, str) else TypeError
+            raise error(f"{what} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+    if shots is not None and shots < 1:
+        raise ValueError(f"shots must be at least 1, or None for exact results; got {shots}")
+    if shots is not None and diff_method not in ("auto", SHIFT):
+        raise ValueError(
+            f"diff_method={diff_method!r} needs the exact state, so it cannot be combined with "
+            'shots; use diff_method="parameter-shift"'
         )
-        branching = mixed_by is not None and not is_density and shots is not None
-        outputs = [plan_output(measurement, setting, hold) for measurement in measurements]
-        readouts = tuple(output.readout for output in outputs)
-        compiled = compile_circuit(
-            blueprint, readouts, setting.shift, not (is_density or branching)
-        )
-        if (width := compiled.program.n_wires) != n_wires:
-            outputs = [plan_output(m, setting._replace(width=width), hold) for m in measurements]
-        return Route(*chosen, outputs, compiled, branching, width - n_wires)
+    return shots is not None or diff_method == SHIFT
 
-    route = plan(not NOISE.isdisjoint(names))
-    # Many measurements of few qubits make a tree that is larger than the density matrix.
-    density_bits = 2 * n_wires + len(written)
-    is_bushy = n_wires + route.outcome_wires > max(density_bits + 2, _SMALL_TREE)
-    is_free = simulator in ("auto", "torch") and diff_method != "adjoint"
-    return plan(True) if is_bushy and is_free and n_wires <= _LARGEST_DENSITY else route
+
+class Candidate(NamedTuple):
+    simulator: Simulator
+    method: str = ""
+    obstacle: str = ""
+    """Why it is not chosen, whatever it costs."""
+    is_reserve: bool = False
+    """Whether it stands in only if the simulator that was named cannot do the job."""
+    task: Task | None = None
+    costs: tuple[Cost, ...] = ()
+    """Without a gradient and with one, once it has been estimated."""
+
+    @property
+    def gradient(self) -> str | None:
+        return None if self.method == SHIFT else self.method
+
+    def rank(self, free: float) -> tuple[Any, ...]:
+        """Return what to sort by: whether it runs, whether it trains, and then its time."""
+        forward, step = self.costs
+        if forward.bytes > free:
+            return True, forward.bytes
+        return False, step.bytes > free, self.is_reserve, step.seconds
+
+
+def _lacking(simulator: Simulator, method: str, program: ir.Program) -> frozenset[type]:
+    """Return the kinds of operation and of readout that keep a simulator from running a program."""
+    abilities = simulator.abilities
+    rewritten = REWRITTEN
+    if ir.OwnState in program.readout_kinds:  # which would span the wires that hold outcomes
+        rewritten = frozenset({ir.Rotation})
+    operations = program.kinds - rewritten - abilities.accepted(method, program)
+    return operations | (program.readout_kinds - abilities.readouts)
+
+
+def _screen(simulator: Simulator, program: ir.Program, name: str, wanted: str) -> Candidate:
+    """Return a candidate with the first method that is wanted and that runs the program."""
+    abilities = simulator.abilities
+    obstacle = f'it has no diff_method="{wanted}"'
+    for method in abilities.operations:
+        if method != wanted and (wanted != "auto" or method == SHIFT):
+            continue
+        if lacking := _lacking(simulator, method, program):
+            words = " or ".join(sorted({_WORDS.get(kind, "this circuit") for kind in lacking}))
+            obstacle = f"it cannot run {words}" + ("" if wanted == "auto" else f" by {wanted}")
+        elif name == simulator.name or (name == "auto" and abilities.is_exact):
+            return Candidate(simulator, method)
+        elif not abilities.is_exact:
+            return Candidate(simulator, method, "it approximates, so it must be named")
+        elif not program.is_pure and ir.Noise in abilities.operations[method]:
+            return Candidate(simulator, method, is_reserve=True)
+        else:
+            return Candidate(simulator, obstacle=f'simulator="{name}" was asked for')
+    return Candidate(simulator, obstacle=obstacle)
+
+
+def _advice(program: ir.Program) -> str:
+    """Return the options with which a program does run."""
+    parts = []
+    for method in (ADJOINT, BACKPROP):
+        able = [each for each in SIMULATORS.values() if method in each.abilities.operations]
+        if names := [f'"{each.name}"' for each in able if not _lacking(each, method, program)]:
+            parts.append(f'diff_method="{method}" needs simulator={" or ".join(names)}')
+        elif method == ADJOINT and not program.is_pure:
+            parts.append(f'a channel cannot be undone, so diff_method="{method}" does not apply')
+    if program.kinds & {ir.InputMatrix, ir.InputKraus}:
+        parts.append("use no shots, or detach the matrix to use it as a constant")
+    return "; ".join(parts)
+
+
+class Route:
+    """The simulators that can run a program. It raises if the options leave none."""
+
+    def __init__(self, program: ir.Program, name: str, diff_method: str) -> None:
+        self._name, wanted = name, diff_method if program.shifts is None else SHIFT
+        self._candidates = [_screen(each, program, name, wanted) for each in SIMULATORS.values()]
+        if all(candidate.obstacle for candidate in self._candidates):
+            asked = [each for each in self._candidates if name in ("auto", each.simulator.name)]
+            reasons = "; ".join(f'"{each.simulator.name}": {each.obstacle}' for each in asked)
+            raise ValueError(f"this circuit cannot run as asked ({reasons}); {_advice(program)}")
+
+    def _estimate(self, candidate: Candidate, job: Task, fastest: float) -> Candidate:
+        simulator, abilities = candidate.simulator, candidate.simulator.abilities
+        if simulator.name != self._name:
+            if abilities.devices is not None and job.device.type not in abilities.devices:
+                return candidate._replace(obstacle=f"it does not compute on {job.device.type}")
+            if candidate.is_reserve and fastest < math.inf:
+                return candidate._replace(obstacle=f'simulator="{self._name}" was asked for')
+            if abilities.operation_seconds * len(job.program.operations) > fastest:
+                return candidate._replace(obstacle="it is slower")
+            if objection := simulator.objection(job.device, job.dtype):
+                return candidate._replace(obstacle=objection)
+        program = compile_for(job.program, abilities.accepted(candidate.method, job.program))
+        task = job._replace(program=program, device=simulator.place(job.device))
+        costs = simulator.estimate(task, None), simulator.estimate(task, candidate.gradient)
+        return candidate._replace(task=task, costs=costs)
+
+    def weigh(self, job: Task, is_thorough: bool = False) -> list[Candidate]:
+        """Return the candidates for the translated program's task, the chosen one first.
+
+        Unless it `is_thorough`, those that cannot beat an earlier one are not estimated.
+        """
+        ranked, others, fastest = [], [], math.inf
+        for candidate in sorted(self._candidates, key=lambda each: each.is_reserve):
+            if candidate.method:
+                candidate = self._estimate(candidate, job, math.inf if is_thorough else fastest)
+            if candidate.obstacle or candidate.task is None:
+                others.append(candidate)
+                continue
+            step, free = candidate.costs[1], math.inf
+            if step.bytes > memory.ALWAYS_FITS:
+                free = memory.free_bytes(candidate.task.device)
+            if step.bytes <= free:
+                fastest = min(fastest, step.seconds)
+            ranked.append((candidate.rank(free), candidate))
+        if not ranked:
+            reasons = "; ".join(f'"{each.simulator.name}": {each.obstacle}' for each in others)
+            raise ValueError(f"no simulator runs this circuit on {job.device} ({reasons})")
+        return [candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0])] + others
+
+
+def alternatives(candidates: Sequence[Candidate], gradient: bool) -> str:
+    """Return what the candidates but the first would need, to follow the first one's refusal."""
+    return "".join(
+        f'; simulator="{each.simulator.name}"'
+        + ("" if each.simulator.abilities.is_exact else ", which approximates,")
+        + f" would need {memory.format_bytes(each.costs[gradient].bytes)}"
+        for each in candidates[1:]
+        if each.costs
+    )

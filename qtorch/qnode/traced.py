@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from qtorch import torch_private
-from qtorch.qnode.evaluator import Evaluator
+from qtorch.qnode.cache import BY_KEY
 
 
 @torch.compiler.allow_in_graph
 def _evaluate(key: str, weak: tuple[int, ...], *tensors: Tensor) -> tuple[Any, ...]:
     with torch_private.dual_level_noticed(tensors):
-        return tuple(Evaluator.registry[key].evaluate(tensors, weak))
+        return tuple(BY_KEY[key].evaluate(tensors, weak))
 
 
 def call_in_graph(key: str, values: list[Any]) -> Any:
-    """The compiler traces this, and so converts numbers and arrays as it knows best."""
+    """Return the results. The compiler traces this, and so converts numbers as it knows best."""
     weak = tuple(i for i, value in enumerate(values) if not isinstance(value, (Tensor, np.ndarray)))
     tensors = [
         torch.tensor(value, dtype=torch.float64) if index in weak else torch.as_tensor(value)

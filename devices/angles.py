@@ -1,0 +1,50 @@
+"""The affine map from a program's inputs to a list of angles, as torch operations."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from qtorch.devices.program import Angle
+from qtorch.devices.tensors import constant
+
+
+class AngleMap:
+    """Holds no tensors: one made under a transform or in inference mode could not be used again."""
+
+    def __init__(self, angles: Sequence[Angle]) -> None:
+        self._offsets = [angle.offset for angle in angles]
+        self._terms: dict[int, list[tuple[int, int, float]]] = defaultdict(list)
+        for index, angle in enumerate(angles):
+            for source, entry, weight in angle.terms:
+                self._terms[source].append((index, entry, weight))
+        self.sources = frozenset(self._terms)
+
+    def _by_source(self, like: Tensor) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
+        for source, terms in self._terms.items():
+            angles, entries, weights = zip(*terms, strict=True)
+            indices = constant([angles, entries], torch.int64, like.device)
+            scales = constant(weights, like.dtype, like.device)
+            yield source, indices[0], indices[1], scales
+
+    def apply(
+        self, inputs: Sequence[Tensor], jets: int, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        """Map inputs of shape (rows or 1, jets, size) to angles, (rows or 1, jets, count)."""
+        offsets = constant([[self._offsets]], dtype, device)
+        result = torch.nn.functional.pad(offsets, (0, 0, 0, jets - 1))
+        for source, angles, entries, weights in self._by_source(offsets):
+            terms = inputs[source].index_select(-1, entries) * weights
+            blank = terms.new_zeros(*terms.shape[:-1], len(self._offsets))
+            result = result + blank.index_add(-1, angles, terms)
+        return result
+
+    def transpose(self, by_angle: Tensor, input_sizes: Sequence[int]) -> list[Tensor]:
+        """Map a gradient by the angles to one by each input, row by row."""
+        gradients = [by_angle.new_zeros(*by_angle.shape[:-1], size) for size in input_sizes]
+        for source, angles, entries, weights in self._by_source(by_angle):
+            gradients[source].index_add_(-1, entries, by_angle.index_select(-1, angles) * weights)
+        return gradients

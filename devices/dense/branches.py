@@ -1,0 +1,196 @@
+"""Draws shots from dense states, through any mid-circuit measurements.
+
+Shots that have had the same outcomes so far share one state, a branch. A measurement splits each
+branch's shots between its two outcomes, so there are never more branches than shots.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import program as ir
+from qtorch.devices.shots import DRAW_BYTES, draw
+from qtorch.devices.simulator import SweepingSimulator, Tally, Task
+from qtorch.devices.tensors import take_rows
+
+BRANCH_BYTES = 32 << 20
+"""Branches run together, as rows of one batch, while their states fit in this."""
+
+
+class _Step(NamedTuple):
+    action: ir.Program | ir.Collapse
+    cases: tuple[ir.Controls, ...] = ((),)
+
+
+class _Branches(NamedTuple):
+    states: Tensor | None
+    """Of shape (branches, 2 * 2**n_wires), or None before the first step."""
+    rows: np.ndarray
+    bits: np.ndarray
+    shots: np.ndarray
+
+    def part(self, chosen: np.ndarray) -> _Branches:
+        states = None if self.states is None else self.states[torch.from_numpy(chosen)]
+        return _Branches(states, self.rows[chosen], self.bits[chosen], self.shots[chosen])
+
+
+class Tree:
+    """The steps of a program that ends in a measurement of some wires and bits."""
+
+    def __init__(self, program: ir.Program, wires: Sequence[int]) -> None:
+        self._program = program
+        operations, final = self._without_final_measurements()
+        self._columns = [final.get(wire, wire) for wire in wires]
+        self.read = sorted({wire for wire in self._columns if wire < program.n_wires}) or [0]
+        # The first and the last step are unconditional gates, even if there are none.
+        runs: list[list[ir.Operation] | ir.Operation] = [[]]
+        for is_gate, run in groupby(
+            operations, lambda operation: isinstance(operation, ir.Unitary)
+        ):
+            listed = list(run)
+            runs += [listed] if is_gate else listed
+        runs = runs[len(runs) > 1 and isinstance(runs[1], list) :]
+        runs += [] if isinstance(runs[-1], list) else [[]]
+        self._steps = []
+        for index, each in enumerate(runs):
+            ends = index == 0, index == len(runs) - 1
+            if isinstance(each, list):
+                self._steps.append(_Step(self._segment(each, *ends)))
+            elif isinstance(each, ir.Conditional):
+                first = each.operations[0]
+                action = (
+                    first
+                    if isinstance(first, ir.Collapse)
+                    else self._segment(each.operations, *ends)
+                )
+                self._steps.append(_Step(action, each.cases))
+            else:
+                assert isinstance(each, ir.Collapse)
+                self._steps.append(_Step(each))
+        self.n_steps, self.first = len(self._steps), cast(ir.Program, self._steps[0].action)
+        self._splits = sum(isinstance(step.action, ir.Collapse) for step in self._steps)
+
+    def count_branches(self, shots: int) -> int:
+        """Return how many branches a row can have."""
+        return min(shots, 1 << self._splits)
+
+    def count_bytes(self, task: Task) -> int:
+        """Return what the branches and the last draw take, beside a run of the first step."""
+        shots = task.program.shots or 1
+        most = min(task.rows * self.count_branches(shots), BRANCH_BYTES // task.state_bytes or 1)
+        # The smaller half goes first, so few halves wait.
+        held = 6 + min(self._splits, (task.rows * shots).bit_length()) if self.n_steps > 1 else 0
+        return most * (held * task.state_bytes + (DRAW_BYTES << len(self.read)))
+
+    def _without_final_measurements(self) -> tuple[list[ir.Operation], dict[int, int]]:
+        """Those are read from the last state instead. Return the rest, and each such bit's wire."""
+        kept, final, changed, needed = [], dict[int, int](), set[int](), set[int]()
+        written: set[int] = set()
+        for operation in reversed(self._program.operations):
+            if isinstance(operation, ir.Collapse) and (bit := operation.bit) is not None:
+                is_last = bit not in written
+                written.add(bit)
+                if operation.wire not in changed and bit not in needed:
+                    final.update({bit: operation.wire} if is_last else {})
+                    continue
+                needed.discard(bit)
+            elif isinstance(operation, ir.Conditional):
+                needed.update(wire for wire in operation.wires if wire >= self._program.n_wires)
+            changed.update(operation.targets)
+            kept.append(operation)
+        return kept[::-1], final
+
+    def _segment(self, gates: Sequence[ir.Operation], is_first: bool, is_last: bool) -> ir.Program:
+        whole = self._program
+        readout = ir.Probabilities(tuple(self.read)) if is_last else ir.Amplitudes(whole.n_wires)
+        program = replace(whole, operations=tuple(gates), readouts=(readout,), n_bits=0)
+        if is_first:
+            return program
+        sizes = [*whole.input_sizes, 2 << whole.n_wires]
+        return replace(program, input_sizes=tuple(sizes), start=len(sizes) - 1)
+
+    def _collapse(
+        self, branches: _Branches, collapse: ir.Collapse, random: np.random.Generator
+    ) -> _Branches:
+        states, (wire, bit) = branches.states, collapse
+        assert states is not None
+        halves = states.reshape(len(states), 1 << wire, 2, -1)
+        weights = halves.square().sum((1, 3))
+        parents, outcomes, shots = draw(weights.numpy(force=True), branches.shots, random)
+        chosen, side = torch.from_numpy(parents), torch.from_numpy(outcomes[:, 0]).long()
+        kept = halves[chosen, :, side] / weights[chosen, side].sqrt()[:, None, None]
+        result = halves.new_zeros(len(parents), *halves.shape[1:])
+        result[torch.arange(len(parents)), :, side * (bit is not None)] = kept
+        bits = branches.bits[parents]
+        if bit is not None:
+            bits[:, bit - self._program.n_wires] = outcomes[:, 0]
+        return _Branches(result.flatten(1), branches.rows[parents], bits, shots)
+
+    def _meets(self, branches: _Branches, cases: Sequence[ir.Controls]) -> np.ndarray:
+        met = np.zeros(len(branches.rows), bool)
+        for case in cases:
+            columns = [wire - self._program.n_wires for wire, _ in case]
+            met |= (branches.bits[:, columns] == [value for _, value in case]).all(1)
+        return met
+
+    def _finish(self, branches: _Branches, final: Tensor, random: np.random.Generator) -> Tally:
+        parents, outcomes, shots = draw(final.numpy(force=True), branches.shots, random)
+        n_wires = self._program.n_wires
+        places = [
+            self.read.index(wire) if wire < n_wires else len(self.read) + wire - n_wires
+            for wire in self._columns
+        ]
+        known = np.concatenate([outcomes, branches.bits[parents]], 1)
+        return Tally(branches.rows[parents], known[:, places], shots)
+
+    def draw(
+        self,
+        simulator: SweepingSimulator,
+        task: Task,
+        inputs: Sequence[Tensor],
+        random: np.random.Generator,
+    ) -> Tally:
+        """Return the outcomes of the task's shots. Inputs have the shape (rows or 1, 1, size)."""
+        shots, rows = task.program.shots, np.arange(task.rows)
+        together = max(1, BRANCH_BYTES // task.state_bytes)
+        blank = np.zeros((task.rows, self._program.n_bits), np.uint8)
+        waiting = [(0, _Branches(None, rows, blank, np.full(task.rows, shots)))]
+        tallies = [Tally(rows[:0], np.zeros((0, len(self._columns)), np.uint8), rows[:0])]
+        while waiting:
+            position, branches = waiting.pop()
+            if (count := len(branches.rows)) > together:
+                halves = [branches.part(half) for half in np.array_split(np.arange(count), 2)]
+                waiting += [(position, h) for h in sorted(halves, key=lambda h: -h.shots.sum())]
+                continue
+            if not count:
+                continue
+            action, cases = self._steps[position]
+            met, rest = self._meets(branches, cases), None
+            if not met.all():
+                branches, rest = branches.part(met), branches.part(~met)
+            if not met.any():
+                pass
+            elif isinstance(action, ir.Collapse):
+                branches = self._collapse(branches, action, random)
+            else:
+                given = take_rows(inputs, torch.from_numpy(branches.rows))
+                given += [] if branches.states is None else [branches.states]
+                part = task.resized(len(branches.rows), 1, action)
+                output = simulator.forward(part, given)[0][0].flatten(1)
+                if position == len(self._steps) - 1:
+                    tallies.append(self._finish(branches, output, random))
+                    continue
+                branches = branches._replace(states=output)
+            if rest is not None:
+                assert branches.states is not None and rest.states is not None
+                arrays = map(np.concatenate, zip(branches[1:], rest[1:], strict=True))
+                branches = _Branches(torch.cat([branches.states, rest.states]), *arrays)
+            waiting.append((position + 1, branches))
+        return Tally(*map(np.concatenate, zip(*tallies, strict=True)))

@@ -1,0 +1,178 @@
+"""A simulator of a dense state: kernels answer three readouts, and the others follow from those."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import hardware, moments, shots, states
+from qtorch.devices import program as ir
+from qtorch.devices.dense.branches import Tree
+from qtorch.devices.paulis import Sum
+from qtorch.devices.simulator import (
+    ADJOINT,
+    SHIFT,
+    Abilities,
+    Cost,
+    Sweep,
+    SweepingSimulator,
+    Tally,
+    Task,
+)
+from qtorch.devices.tensors import adjoint, as_rows, real_product, to_complex, to_pairs
+
+GATES = frozenset({ir.Block, ir.Flip, ir.Phase, ir.Dense})
+SWEPT = frozenset({ir.Expectations, ir.Probabilities, ir.Amplitudes})
+ABILITIES = Abilities(
+    {ADJOINT: GATES, SHIFT: GATES},
+    frozenset(get_args(ir.Readout)),
+    devices=None,
+    operation_seconds=0,
+    drawn=frozenset({ir.Collapse, ir.Conditional}),
+    swept=SWEPT,
+)
+"""What every one of them can do."""
+
+_MOST_WIRES = 50
+"""No machine holds more, and the kernels' masks have no room for many more."""
+
+_TO_Z_BASIS = {"X": ir.Turn("Y", ir.Angle(-math.pi / 2)), "Y": ir.Turn("X", ir.Angle(math.pi / 2))}
+
+
+def _swept_part(program: ir.Program) -> ir.Program:
+    """Return the program with its final state, last, for the readouts that no kernel answers."""
+    if program.readout_kinds <= SWEPT:
+        return program
+    own = [readout for readout in program.readouts if type(readout) in SWEPT]
+    return program.derive(
+        _swept_part, lambda: replace(program, readouts=(*own, ir.Amplitudes(program.n_wires)))
+    )
+
+
+def _plan_draws(program: ir.Program) -> tuple[ir.Program | None, list[Tree]]:
+    """Return a tree per basis, and the program whose final state they start from, if any."""
+    bases, shared, n_wires = shots.bases_of(program), None, program.n_wires
+    if len(bases) > 1 and not program.is_dynamic:
+        shared = replace(program, readouts=(ir.Amplitudes(n_wires),))
+        program = ir.Program(n_wires, (2 << n_wires,), (), (), start=0)
+    trees = []
+    for basis in bases:
+        turns = [ir.Block(w, (_TO_Z_BASIS[p],)) for w, p in basis.letters.items() if p != "Z"]
+        turned = replace(program, operations=(*program.operations, *turns))
+        trees.append(Tree(turned, tuple(basis.letters)))
+    return shared, trees
+
+
+@lru_cache(maxsize=32)
+def _sums_program(sums: tuple[Sum, ...], n_wires: int) -> ir.Program:
+    return ir.Program(n_wires, (2 << n_wires,), (), (ir.Expectations(sums),), start=0)
+
+
+def _reduce(state: Tensor, wires: Sequence[int]) -> Tensor:
+    """Return the reduced density matrix, as pairs."""
+    # In real numbers, since a complex product's backward fails under vectorized forward mode.
+    dtype = hardware.dtype_for_products(state.device, state.real.dtype)
+    a, b = (states.split(part.to(dtype), wires) for part in (state.real, state.imag))
+    mixed = b @ a.mT
+    return torch.stack([a @ a.mT + b @ b.mT, mixed - mixed.mT], -1).to(state.real.dtype)
+
+
+def answer_from_state(
+    task: Task,
+    inputs: Sequence[Tensor],
+    evolve: Callable[[Task], Sequence[Tensor]],
+    apply_sums: moments.ApplySums,
+) -> Sequence[Tensor]:
+    """Return each readout's output, where `evolve` returns those of a task of SWEPT readouts."""
+    program, outputs = task.program, []
+    if (swept := _swept_part(program)) is program:
+        return evolve(task)
+    *own, pairs = evolve(task.resized(task.rows, 1, swept))
+    state, rows = to_complex(pairs), as_rows(task, inputs, program.input_sizes)
+    for readout, shape in zip(program.readouts, task.shapes, strict=True):
+        if isinstance(readout, ir.OwnState):
+            outputs.append(state[:, 0])
+        elif isinstance(readout, ir.Density):
+            outputs.append(_reduce(state, readout.wires).reshape(shape))
+        elif isinstance(readout, ir.Moments):
+            values = []
+            for terms in readout.observables:
+                image = moments.apply_observable(state, terms, readout, rows, apply_sums)
+                values += [real_product(v, image).sum(-1) for v in (state, image)[: readout.count]]
+            outputs.append(torch.stack(values, -1).reshape(shape))
+        else:
+            outputs.append(own.pop(0).reshape(shape))
+    return outputs
+
+
+class DenseSimulator(SweepingSimulator):
+    @abstractmethod
+    def estimate_sweep(self, task: Task, gradient: str | None) -> Cost:
+        """Return `estimate` for a program of gates and SWEPT readouts, on one row or more."""
+
+    def subject(self, program: ir.Program) -> str:
+        if added := program.outcome_wires:
+            qubits = program.n_wires - added
+            return f"the 2^{added} outcomes of mid-circuit measurements on {qubits} qubits"
+        return super().subject(program)
+
+    def estimate(self, task: Task, gradient: str | None) -> Cost:
+        program = task.program
+        if program.n_wires > _MOST_WIRES:
+            return Cost(math.inf, task.state_bytes * (2 if gradient else 1) + task.output_bytes)
+        if program.shots is not None:
+            return self._estimate_draws(task)
+        swept = _swept_part(program)
+        seconds, needed = self.estimate_sweep(task._replace(program=swept), gradient)
+        if swept is not program:
+            copies = 4  # of the batch's states, as torch works on them
+            for readout in program.readouts:
+                if gradient and isinstance(readout, ir.Moments):
+                    copies += 4 * moments.count_images(readout)
+            further = copies * task.rows * task.state_bytes + 3 * task.output_bytes
+            seconds, needed = seconds + 1e-9 * further, needed + further
+        return Cost(seconds, needed)
+
+    def _estimate_draws(self, task: Task) -> Cost:
+        program, rows = task.program, min(task.rows, shots.rows_at_once(task.program))
+        shared, trees = program.derive(_plan_draws, lambda: _plan_draws(program))
+        tree = max(trees, key=lambda each: len(each.read))
+        seconds, needed = self.estimate_sweep(task.resized(rows, 1, shared or tree.first), None)
+        seconds += 1e-4 * tree.n_steps * len(trees)
+        needed += tree.count_bytes(task._replace(rows=rows)) + shots.result_bytes(task)
+        if shared is not None:
+            needed += self.estimate_sweep(task.resized(rows, 1, tree.first), None).bytes
+        return Cost(seconds * task.rows / rows * tree.count_branches(program.shots or 1), needed)
+
+    def answer(self, task: Task, inputs: Sequence[Tensor], sweep: Sweep | None) -> Sequence[Tensor]:
+        assert sweep is not None
+
+        def apply_sums(state: Tensor, sums: tuple[Sum, ...], weights: Tensor) -> Tensor:
+            # The gradient of sum(c[j] <psi|P[j]|psi>) by psi is 2 sum(c[j] P[j]) psi, so an empty
+            # circuit that starts from psi gives it, with the weights as its cotangents.
+            empty = task.resized(task.rows, 1, _sums_program(sums, task.program.n_wires))
+            cotangents = (weights / 2).expand(empty.shapes[0])
+            return to_complex(sweep(empty, [to_pairs(state), cotangents], True)[0])
+
+        return answer_from_state(task, inputs, lambda own: sweep(own, inputs, False), apply_sums)
+
+    def draw(
+        self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
+    ) -> Iterator[Tally]:
+        program = task.program
+        shared, trees = program.derive(_plan_draws, lambda: _plan_draws(program))
+        if shared is not None:
+            inputs, _ = self.forward(task.resized(task.rows, 1, shared), inputs)
+        return (tree.draw(self, task, inputs, random) for tree in trees)
+
+    def fidelities(self, left: Tensor, right: Tensor) -> Tensor:
+        overlaps = hardware.matmul(left, adjoint(right))
+        return real_product(overlaps, overlaps)

@@ -1,0 +1,176 @@
+"""Runs a noisy program as torch operations, which autograd differentiates at every order.
+
+Nothing is ever undone: autograd keeps the state before each fused step.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import moments
+from qtorch.devices import program as ir
+from qtorch.devices.angles import AngleMap
+from qtorch.devices.density import transfer
+from qtorch.devices.density.factors import Factors, constant_operators
+from qtorch.devices.density.mixture import Mixture
+from qtorch.devices.density.plan import Branch, Fused, Misread, Operator, Plan, Step
+from qtorch.devices.simulator import Task
+from qtorch.devices.tensors import adjoint, constant, scale, to_complex, to_pairs
+
+
+def _features(kind: str, t: Tensor) -> Tensor:
+    if kind == "turn":
+        features = [(t / 2).cos(), (t / 2).sin(), t.cos(), t.sin()]
+    elif kind == "root":
+        # A hair short of 1, or the root's infinite slope would make NaN of finite derivatives.
+        features = [t, (1 - t + (t == 1).to(t.dtype) * torch.finfo(t.dtype).eps ** 1.25).sqrt()]
+    else:
+        features = [t]
+    return torch.stack([torch.ones_like(t), *features], -1)
+
+
+class Run:
+    """A task's final density matrices. Inputs have the shape (rows or 1, 1, size)."""
+
+    def __init__(self, task: Task, plan: Plan, inputs: Sequence[Tensor]) -> None:
+        self._task, self._plan, self._inputs, program = task, plan, inputs, task.program
+        shared = frozenset(index for index, tensor in enumerate(inputs) if tensor.shape[0] == 1)
+        factors = program.derive((Factors, shared), lambda: Factors(plan, shared))
+        self._products, self._matrices = factors.products, {}
+        for group, (angle_map, parts) in factors.groups.items():
+            kind, size, _ = group
+            angles = angle_map.apply(inputs, 1, task.dtype, task.device)[:, 0].T
+            matrices = _features(kind, angles) @ self._constant(parts)
+            self._matrices[group] = matrices.reshape(*angles.shape, size, size).unbind()
+        if program.start is None:
+            mixture = Mixture(self._constant([1.0]))
+        else:
+            mixture = Mixture.of_state(to_complex(inputs[program.start]), program.n_wires)
+        for step, ending in zip(plan.steps, plan.ending, strict=True):
+            mixture = self._step(mixture.including(step.wires, plan.size), step).without(ending)
+        self._final = mixture.including(plan.read, plan.size)
+
+    def _constant(self, data: np.ndarray | Sequence[float]) -> Tensor:
+        dtype = self._task.dtype
+        if np.iscomplexobj(data):
+            dtype = dtype.to_complex()
+        return constant(data, dtype, self._task.device)
+
+    def _angles(self, angles: Sequence[ir.Angle]) -> Tensor:
+        task = self._task
+        return AngleMap(angles).apply(self._inputs, 1, task.dtype, task.device)[:, 0]
+
+    def _misread(self, mixture: Mixture, wire: int) -> Mixture:
+        assert self._task.program.misread is not None
+        weights = self._angles([ir.Angle(1.0), *self._task.program.misread])[..., None, None]
+        parts = self._constant(transfer.MISREAD[self._plan.size(wire)])
+        return mixture.transformed((weights * parts).sum(1), (wire,))
+
+    def _operators(self, step: Operator) -> Tensor:
+        """Return complex operators of shape (rows or 1, count, size, size)."""
+        if isinstance(step, (ir.Block, ir.Phase)):
+            product = None
+            for word, bits, angle in transfer.rotations(step):
+                weights = _features("turn", self._angles([angle]))[..., :3, None, None]
+                parts = self._constant(transfer.rotation_parts(word, bits))
+                matrix = scale(weights, parts).sum(2)
+                product = matrix if product is None else matrix @ product
+            assert product is not None
+            return product
+        if isinstance(step, ir.Dense | ir.Kraus):
+            return self._constant(constant_operators(step).astype(complex)[None])
+        size = 1 << len(step.targets)
+        matrices = to_complex(self._inputs[step.source]).reshape(1, -1, size, size)
+        if isinstance(step, ir.InputKraus):
+            return matrices
+        bits = tuple(bit for _, bit in step.controls)
+        active = self._constant(transfer.controlled(np.eye(1), bits, 0))
+        idle = self._constant(transfer.controlled(np.zeros((size, size)), bits))
+        matrices = adjoint(matrices) if step.adjoint else matrices
+        spread = scale(active[:, None], matrices[..., :, None, :, None])
+        return spread.reshape(1, 1, *idle.shape) + idle
+
+    def _branch(self, mixture: Mixture, branch: Branch) -> Mixture:
+        tested = sorted({wire for case in branch.cases for wire, _ in case})
+        mixture, mask = mixture.fronted(tested), np.zeros([2] * len(tested))
+        for case in map(dict, branch.cases):
+            mask[tuple(case.get(wire, slice(None)) for wire in tested)] = 1
+        met = self._constant(mask.reshape(*mask.shape, *[1] * (len(mixture.wires) - len(tested))))
+        taken = Mixture(mixture.tensor * met, mixture.wires)
+        for step in branch.steps:
+            taken = self._step(taken, step)
+        total = taken.fronted(mixture.wires).tensor + mixture.tensor * (1 - met)
+        return Mixture(total, mixture.wires)
+
+    def _step(self, mixture: Mixture, step: Step) -> Mixture:
+        if isinstance(step, Branch):
+            return self._branch(mixture, step)
+        if isinstance(step, Misread):
+            return self._misread(mixture, *step.wires)
+        if not isinstance(step, Fused):
+            return mixture.conjugated(self._operators(step), step.wires)
+        if isinstance(product := self._products[step], np.ndarray):
+            return mixture.transformed(self._constant(product[None]), step.wires)
+        matrix, *factors = [self._matrices[group][place] for group, place in product]
+        for factor in factors:
+            matrix = factor @ matrix
+        return mixture.transformed(matrix, step.wires)
+
+    def _expectations(self, mixture: Mixture, readout: ir.Expectations) -> Tensor:
+        sizes = mixture.tensor.shape[1:]
+        strides = {wire: math.prod(sizes[axis + 1 :]) for axis, wire in enumerate(mixture.wires)}
+        terms = [
+            (owner, sum(strides[wire] * "IXYZ".index(letter) for wire, letter in word), weight)
+            for owner, each in enumerate(readout.sums)
+            for weight, word in each
+        ]
+        owners, places = constant([t[:2] for t in terms], torch.int64, self._task.device).T
+        flat = mixture.tensor.reshape(mixture.tensor.shape[0], math.prod(sizes))
+        values = flat.index_select(1, places) * self._constant([term[2] for term in terms])
+        return values.new_zeros(values.shape[0], readout.size).index_add(1, owners, values)
+
+    def _moments(self, readout: ir.Moments) -> Tensor:
+        wires, values = sorted(ir.read_wires(readout)), []
+        rho = self._final.density_matrix(wires).mT.expand(self._task.rows, -1, -1)
+        for terms in readout.observables:
+            moved, columns = tuple(term.on(wires.index) for term in terms), rho
+            for _ in range(readout.count):
+                columns = moments.apply_observable(columns, moved, readout, self._inputs)
+                values.append(columns.real.diagonal(0, -2, -1).sum(-1))
+        return torch.stack(values, -1)
+
+    def _measured(self, wires: Sequence[int]) -> Mixture:
+        """Return the mixture of some wires, as a measurement reads it."""
+        mixture = self._final.only(sorted(wires))
+        for wire in wires if self._task.program.misread else ():
+            if self._plan.size(wire) == 4:  # a bit was misread when it was written
+                mixture = self._misread(mixture, wire)
+        return mixture
+
+    def probabilities(self, letters: Mapping[int, str]) -> Tensor:
+        """Return the distribution of some wires, each measured along its letter's axis."""
+        mixture = self._measured([*letters])
+        for wire, letter in letters.items():
+            if self._plan.size(wire) == 4:
+                mixture = mixture.transformed(self._constant(transfer.OUTCOMES[letter]), (wire,))
+        values = mixture.fronted([*letters]).tensor
+        values = values.reshape(values.shape[0], 1 << len(letters))
+        return values - values.detach().clamp(max=0)  # rounding can leave -1e-17
+
+    def read(self, readout: ir.Readout) -> Tensor:
+        """Return a readout's output, of shape (rows or 1, size)."""
+        wires = ir.read_wires(readout)
+        if isinstance(readout, ir.Moments):
+            return self._moments(readout)
+        if isinstance(readout, ir.Density):
+            return to_pairs(self._final.density_matrix(wires).flatten(1))
+        if isinstance(readout, ir.OwnState):  # scaled so that a dot product is trace(rho sigma)
+            return self._final.only(wires).tensor.flatten(1) / 2 ** (len(wires) / 2)
+        if isinstance(readout, ir.Expectations):
+            return self._expectations(self._measured(wires), readout)
+        return self.probabilities(dict.fromkeys(wires, "Z"))

@@ -1,0 +1,18 @@
+"""The list of simulators. Each folder's `simulator.py` holds one, as `SIMULATOR`."""
+
+from importlib import import_module
+
+from qtorch.devices.simulator import Simulator
+
+_FOLDERS = [
+    "simd",
+    "triton_kernels",
+    "torch_ops",
+    "density",
+]
+
+SIMULATORS: dict[str, Simulator] = {
+    simulator.name: simulator
+    for simulator in (import_module(f"qtorch.devices.{f}.simulator").SIMULATOR for f in _FOLDERS)
+}
+"""By name. Those that usually win come first, so that the route need not estimate the others."""

@@ -1,0 +1,139 @@
+"""Programs as text, which compiled and exported graphs carry. docs/storage.md has the format."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import json
+import operator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from qtorch.devices import program as ir
+
+FORMAT_VERSION = 1
+
+_RECORDS: dict[str, Any] = {
+    record.__name__: record
+    for record in (
+        *(ir.Program, ir.Angle, ir.Turn, ir.Block, ir.Flip, ir.Phase, ir.Dense, ir.Rotation),
+        *(ir.Noise, ir.Kraus, ir.Collapse, ir.Conditional),
+        *(ir.Expectations, ir.Probabilities, ir.Amplitudes, ir.Density, ir.Samples),
+    )
+}
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        array = value.astype("<c16" if value.dtype.kind == "c" else "<f8")
+        return {"array": [array.dtype.str, array.shape, base64.b64encode(array.tobytes()).decode()]}
+    name = type(value).__name__
+    if dataclasses.is_dataclass(value):
+        value = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+    if not isinstance(value, tuple):
+        return value
+    items = [*map(_encode, value)]
+    return items if name == "tuple" else {name: items}
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_decode, value))
+    if not isinstance(value, dict):
+        return value
+    ((name, items),) = value.items()
+    if name == "array":
+        dtype = {"<c16": "<c16", "<f8": "<f8"}[items[0]]
+        return np.frombuffer(base64.b64decode(items[2]), dtype).reshape(items[1])
+    return _RECORDS[name](*map(_decode, items))
+
+
+def _require(holds: bool, what: str, value: Any) -> None:
+    if not holds:
+        raise ValueError(f"{what} {str(value)[:80]} does not fit the rest")
+
+
+def _check_wires(wires: tuple[int, ...], count: int) -> None:
+    inside = all(type(wire) is int and 0 <= wire < count for wire in wires)
+    _require(inside and len(set(wires)) == len(wires), "the tuple of wires", wires)
+
+
+def _check_word(word: ir.Word, n_wires: int) -> None:
+    _check_wires(tuple(wire for wire, _ in word), n_wires)
+    _require({letter for _, letter in word} <= set("XYZ"), "the word", word)
+
+
+def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
+    _require(isinstance(operation, ir.Operation), "the operation", operation)
+    is_classical = isinstance(operation, ir.Collapse | ir.Conditional)
+    _check_wires(operation.wires, program.n_wires + (program.n_bits if is_classical else 0))
+    _require(all(bit in (0, 1) for _, bit in getattr(operation, "controls", ())), "a", operation)
+    size = 1 << len(operation.targets)
+    if isinstance(operation, ir.Conditional):
+        _require(all(wire >= program.n_wires for wire in operation.tested), "the", operation)
+        for inner in operation.operations:
+            _check_operation(inner, program)
+    elif isinstance(operation, ir.Collapse):
+        _check_wires((operation.wire,), program.n_wires)
+    elif isinstance(operation, ir.Block):
+        _require(bool(operation.turns), "the empty", operation)
+        for axis, _ in operation.turns:
+            _check_word(((operation.target, axis),), program.n_wires)
+    elif isinstance(operation, ir.Phase):
+        _require(len(operation.wires) <= ir.WIDEST_PHASE, "the wide", operation)
+    elif isinstance(operation, ir.Rotation):
+        _check_word(operation.word, program.n_wires)
+    elif isinstance(operation, ir.Dense):
+        _require(size > 1 and operation.matrix.shape == (size, size), "the matrix of", operation)
+
+
+def _check(program: ir.Program) -> None:
+    """Raise unless every index that a kernel would follow is in bounds."""
+    n_wires, sizes = program.n_wires, program.input_sizes
+    counts = (n_wires - 1, program.n_bits, *sizes, (program.shots or 1) - 1)
+    _require(all(type(count) is int and count >= 0 for count in counts), "a size in", counts)
+    if (start := program.start) is not None:
+        fits = start in range(len(sizes)) and sizes[start].bit_length() == n_wires + 2
+        _require(fits and sizes[start] == 2 << n_wires, "the start state", start)
+    angles = [*(program.misread or ())]
+    for operation in program.operations:
+        _check_operation(operation, program)
+        angles += ir.angles_of(operation)
+    for source, entry, _ in (term for angle in angles for term in angle.terms):
+        fits = source != start and source in range(len(sizes)) and entry in range(sizes[source])
+        _require(fits, "the input and entry", (source, entry))
+    for readout in program.readouts:
+        if isinstance(readout, ir.Expectations):
+            _require(bool(readout.sums), "the empty", readout)
+            for _, word in (term for terms in readout.sums for term in terms):
+                _check_word(word, n_wires)
+        elif isinstance(readout, ir.Amplitudes):
+            _require(readout.n_wires == n_wires, "the readout", readout)
+        else:
+            _check_wires(ir.read_wires(readout), n_wires + program.n_bits)
+
+
+def dumps(simulator: str, program: ir.Program) -> str:
+    def write() -> str:
+        fields = {"version": FORMAT_VERSION, "simulator": simulator, "program": _encode(program)}
+        return json.dumps(fields, separators=(",", ":"), default=operator.index)
+
+    return program.derive((dumps, simulator), write)
+
+
+@lru_cache(maxsize=256)
+def loads(text: str) -> tuple[str, ir.Program]:
+    """Return a simulator's name and a program that is safe to run."""
+    try:
+        fields = json.loads(text)
+        if (version := fields["version"]) == FORMAT_VERSION:
+            _check(program := _decode(fields["program"]))
+            return fields["simulator"], program
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"this exported circuit is damaged: {error}") from error
+    raise ValueError(
+        f"this circuit was exported in format {version}, and this release of qtorch reads format "
+        f"{FORMAT_VERSION}; upgrade qtorch to run it"
+    )

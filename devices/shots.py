@@ -1,0 +1,142 @@
+"""Estimates a program's readouts from a finite number of shots.
+
+This lies below autograd because an exported graph draws its shots inside the custom operator.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import memory
+from qtorch.devices import program as ir
+from qtorch.devices.simulator import Simulator, Tally, Task
+from qtorch.devices.tensors import as_rows, take_rows
+
+DRAW_BYTES = 40
+"""What `draw` takes for each possible outcome."""
+
+_OUTCOMES_AT_ONCE = 1 << 22
+_CPU = torch.device("cpu")
+
+
+class Basis(NamedTuple):
+    """One set of shots, and all that is estimated from it."""
+
+    letters: dict[int, str]
+    terms: list[tuple[int, int, float, ir.Word]]
+    """(readout, output, weight, word)."""
+    distributions: list[int]
+    """The readouts of probabilities, samples and counts."""
+
+
+def _group(program: ir.Program) -> list[Basis]:
+    bases: list[Basis] = []
+
+    def basis_for(word: ir.Word) -> Basis:
+        for basis in bases:
+            if all(basis.letters.get(wire, letter) == letter for wire, letter in word):
+                break
+        else:
+            bases.append(basis := Basis({}, [], []))
+        basis.letters.update(word)
+        return basis
+
+    for index, readout in enumerate(program.readouts):
+        if not isinstance(readout, ir.Expectations):
+            word = tuple((wire, "Z") for wire in ir.read_wires(readout))
+            basis_for(word).distributions.append(index)
+    for index, readout in enumerate(program.readouts):
+        if isinstance(readout, ir.Expectations):
+            for output, terms in enumerate(readout.sums):
+                for weight, word in terms:
+                    basis_for(word).terms.append((index, output, weight, word))
+    return bases
+
+
+def bases_of(program: ir.Program) -> list[Basis]:
+    """Return the sets of shots. Words that agree on every wire share one."""
+    return program.derive(Basis, lambda: _group(program))
+
+
+def rows_at_once(program: ir.Program) -> int:
+    outcomes = min(program.shots or 1, 1 << program.n_wires + program.n_bits)
+    return max(1, _OUTCOMES_AT_ONCE // max(outcomes, 1 << program.n_wires))
+
+
+def result_bytes(task: Task) -> int:
+    return 24 * task.rows * sum(task.program.output_sizes)
+
+
+def draw(probabilities: np.ndarray, shots: int | np.ndarray, random: np.random.Generator) -> Tally:
+    """Draw from each row of probabilities, which need sum to 1 only roughly."""
+    probabilities, size = probabilities.astype(np.float64), probabilities.shape[1]
+    total = probabilities.sum(1, keepdims=True)
+    valid = np.isfinite(total) & (total > 0)
+    probabilities = np.where(valid, probabilities / np.where(valid, total, 1), 1 / size)
+    counts, width = random.multinomial(shots, probabilities) * valid, size.bit_length() - 1
+    rows, outcomes = np.nonzero(counts)
+    memory.require(24 * width * len(rows), _CPU, f"{len(rows)} outcomes", "use fewer shots")
+    bits = outcomes[:, None] >> np.arange(width)[::-1] & 1
+    return Tally(rows, bits.astype(np.uint8), counts[rows, outcomes])
+
+
+class _Estimates:
+    def __init__(self, task: Task, random: np.random.Generator) -> None:
+        self._program, self._random = task.program, random
+        self.outputs = [np.zeros((task.rows, size)) for size in task.program.output_sizes]
+        self.tables: list[list[np.ndarray]] = [[] for _ in self.outputs]
+
+    def add(self, basis: Basis, tally: Tally, part: slice) -> None:
+        """Add what a basis measures on a part of the rows."""
+        n_rows, shots, (rows, bits, counts) = part.stop - part.start, self._program.shots, tally
+        column = {wire: index for index, wire in enumerate(basis.letters)}
+        scale = np.where(np.bincount(rows, counts, n_rows) == shots, float(shots or 1), np.nan)
+        for index, output, weight, word in basis.terms:
+            odd = bits[:, [column[wire] for wire, _ in word]].sum(1) & 1
+            totals = np.bincount(rows, np.where(odd, -counts, counts), n_rows)
+            self.outputs[index][part, output] += weight * totals / scale
+        sequence = None
+        for index in basis.distributions:
+            readout = self._program.readouts[index]
+            own = bits[:, [column[wire] for wire in ir.read_wires(readout)]]
+            if isinstance(readout, ir.Probabilities):
+                places = rows * readout.size + own @ (1 << np.arange(own.shape[1])[::-1])
+                totals = np.bincount(places, counts, n_rows * readout.size).reshape(n_rows, -1)
+                self.outputs[index][part] = totals / scale[:, None]
+            elif np.isnan(scale).any():
+                raise ValueError("cannot draw samples: an angle or an amplitude is not finite")
+            elif isinstance(readout, ir.Counts):
+                self.tables[index].append(np.column_stack([part.start + rows, counts, own]))
+            else:
+                if sequence is None:
+                    order = np.argsort(rows, kind="stable")
+                    ordered = np.repeat(order, counts[order]).reshape(n_rows, -1)
+                    sequence = self._random.permuted(ordered, axis=1)
+                self.outputs[index][part] = own[sequence].reshape(n_rows, -1)
+
+
+def estimate(simulator: Simulator, task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Return each readout's estimate. The last input is the seed, so this is a pure function."""
+    program, chunk = task.program, rows_at_once(task.program)
+    seed = hashlib.sha256(inputs[-1].numpy(force=True).tobytes()).digest()
+    random = np.random.default_rng([int.from_bytes(seed, "little"), task.rows])
+    estimates, given = _Estimates(task, random), as_rows(task, inputs, program.input_sizes)
+    for first in range(0, task.rows, chunk):
+        part = slice(first, min(first + chunk, task.rows))
+        tallies = simulator.draw(task.resized(part.stop - first), take_rows(given, part), random)
+        for basis, tally in zip(bases_of(program), tallies, strict=True):
+            estimates.add(basis, tally, part)
+    return [
+        torch.from_numpy(np.concatenate(tables))
+        if tables
+        else torch.tensor(output.reshape(shape), dtype=task.dtype, device=task.device)
+        for output, tables, shape in zip(
+            estimates.outputs, estimates.tables, task.shapes, strict=True
+        )
+    ]

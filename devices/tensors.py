@@ -1,0 +1,93 @@
+"""Helpers for the rows, the jets and the complex numbers of a simulator's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtorch.devices.simulator import Task
+
+
+def constant(data: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return data as a tensor. It is moved from the host, which also works on fake devices."""
+    return torch.tensor(data, dtype=dtype, device="cpu").to(device)
+
+
+def as_rows(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+    """Return each tensor in the shape (rows, jets, size), or (1, jets, size) if it is shared."""
+    return [
+        tensor.reshape(1 if tensor.numel() == task.jets * size else task.rows, task.jets, size)
+        for tensor, size in zip(tensors, sizes, strict=False)
+    ]
+
+
+def take_rows(tensors: Sequence[Tensor], rows: slice | Tensor) -> list[Tensor]:
+    """Select along the first axis. A tensor with one row is shared, and stays whole."""
+    return [tensor if len(tensor) == 1 else tensor[rows] for tensor in tensors]
+
+
+def as_gradient(by_row: Tensor, tensor: Tensor) -> Tensor:
+    """Return an input's gradient from that of each row."""
+    total = by_row if by_row.numel() == tensor.numel() else by_row.sum(0)
+    return total.reshape(tensor.shape).detach()
+
+
+def to_complex(pairs: Tensor) -> Tensor:
+    return torch.complex(pairs[..., 0::2], pairs[..., 1::2])
+
+
+def to_pairs(state: Tensor) -> Tensor:
+    return torch.stack([state.real, state.imag], -1).flatten(-2)
+
+
+def adjoint(matrix: Tensor) -> Tensor:
+    """Return matrix.mH, whose lazy conjugate fails under vectorized forward mode."""
+    return torch.complex(matrix.real, -matrix.imag).mT
+
+
+def scale(real: Tensor, state: Tensor) -> Tensor:
+    """Return real * state. torch's complex product fails under vectorized forward-over-reverse."""
+    return torch.complex(real * state.real, real * state.imag)
+
+
+def real_product(bra: Tensor, ket: Tensor) -> Tensor:
+    """Return Re(conj(bra) * ket), which unlike abs has a derivative at zero."""
+    return bra.real * ket.real + bra.imag * ket.imag
+
+
+def stack_products(
+    products: Sequence[tuple[int, ...]], factors: Sequence[Tensor], like: Tensor
+) -> Tensor:
+    """Return the product of the factors at each tuple of places, along a last axis."""
+    one = torch.ones((), dtype=like.dtype, device=like.device)
+    result = one.expand(len(products))
+    for depth in range(max(map(len, products))):
+        column = [factors[places[depth]] if depth < len(places) else one for places in products]
+        result = result * torch.stack(torch.broadcast_tensors(*column), -1)
+    return result
+
+
+def jet_products(jets: int) -> Iterator[tuple[int, int, int]]:
+    """Yield each (whole, left, right) for which (a * b)[whole] has the term a[left] * b[right].
+
+    `whole` descends and each one starts with left = 0, so b can be overwritten with the product.
+    """
+    for whole in reversed(range(jets)):
+        right = whole
+        while True:
+            yield whole, whole ^ right, right
+            if right == 0:
+                break
+            right = (right - 1) & whole
+
+
+def jet_product(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """Extend a bilinear function to jets, whose components lie along axis 1."""
+    planes: dict[int, Tensor] = {}
+    for whole, left, right in jet_products(a.shape[1]):
+        term = multiply(a[:, left], b[:, right])
+        planes[whole] = planes[whole] + term if left else term
+    return torch.stack([planes[whole] for whole in range(len(planes))], 1)

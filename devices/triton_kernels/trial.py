@@ -1,0 +1,75 @@
+"""Compares the kernels with the `torch` simulator, before "auto" relies on them."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from qtorch.devices import program as ir
+from qtorch.devices.simulator import SweepingSimulator, Task
+from qtorch.devices.torch_ops.simulator import SIMULATOR as REFERENCE
+
+_TRIAL_WIRES = (3, 13)
+"""Several rows to a tile, and several tiles to a row."""
+_TRIAL_ROWS, _TRIAL_TOLERANCE = 3, 1e-3
+
+_lock = threading.Lock()
+_trusted: list[bool] = []
+
+
+def _trial_program(n_wires: int) -> ir.Program:
+    def angle(entry: int) -> ir.Angle:
+        return ir.Angle(0.3 * entry, ((0, entry, 1.0), (1, 0, 0.5)))
+
+    last = n_wires - 1
+    operations: list[ir.Operation] = []
+    for wire in range(n_wires):
+        turns = ir.Turn("Y", angle(wire)), ir.Turn("Z", angle(last - wire))
+        operations += [ir.Block(wire, turns), ir.Flip((wire + 1) % n_wires, wire)]
+    operations += [
+        ir.Phase((0, last), angle(1)),
+        ir.Dense((last, 0), np.fft.fft(np.eye(4), norm="ortho")),
+        ir.Block(1, (ir.Turn("X", angle(2)),), ((last, 1),)),
+    ]
+    sums = ((1.0, ((0, "Z"),)),), ((0.5, ((1, "X"), (last, "Y"))), (1.0, ((1, "Z"),)))
+    readouts = ir.Probabilities((last, 0)), ir.Expectations(sums)
+    return ir.Program(n_wires, (n_wires, 1), tuple(operations), readouts)
+
+
+def _compare(kernels: SweepingSimulator, device: torch.device, dtype: torch.dtype) -> None:
+    def numbers(*shape: int) -> torch.Tensor:
+        return torch.arange(1, 1 + int(np.prod(shape))).reshape(shape).to(device, dtype).sin()
+
+    for program in map(_trial_program, _TRIAL_WIRES):
+        shapes = tuple((_TRIAL_ROWS, size) for size in program.output_sizes)
+        task = Task(program, _TRIAL_ROWS, 1, dtype, device, shapes)
+        inputs = [numbers(_TRIAL_ROWS, program.n_wires), numbers(1)]
+        cotangents, results = [numbers(*shape) for shape in shapes], []
+        for simulator in (kernels, REFERENCE):
+            outputs, memo = simulator.forward(task, inputs, True)
+            results.append(outputs + simulator.backward(task, inputs, cotangents, memo))
+        for ours, theirs in zip(*results, strict=True):
+            if not (error := float((ours - theirs).abs().max())) <= _TRIAL_TOLERANCE:
+                raise ArithmeticError(f"its results differ from those of torch by {error:.1e}")
+
+
+def passes_trial(kernels: SweepingSimulator, device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether the kernels were right, which is tried once per process."""
+    with _lock:
+        if not _trusted:
+            # In a thread of its own, which the caller's transforms and modes do not reach.
+            with ThreadPoolExecutor(1) as pool:
+                error = pool.submit(_compare, kernels, device, dtype).exception()
+            _trusted.append(error is None)
+            if error is not None:
+                warnings.warn(
+                    f'the "triton" simulator failed its check on {device}, so "auto" uses "torch", '
+                    f"which is slower: {type(error).__name__}: {error}",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        return _trusted[0]

@@ -1,0 +1,1 @@
+"""What is computed from the states of many runs: overlaps and the metric."""

@@ -1,0 +1,103 @@
+"""Gram matrices of the overlaps between a circuit's states."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from qtorch.autograd.placement import match_gpu_device
+from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.measurements import Measurement
+from qtorch.devices import memory
+from qtorch.qnode import binding
+from qtorch.qnode.evaluator import Bound
+from qtorch.qnode.qnode import QNode
+
+_COPIES = 2
+"""A bound on what a sample in a block takes, in units of the estimate for its run and gradient."""
+
+_MANY = 1 << 16
+"""Rows enough that what does not grow with them is lost in an estimate."""
+
+
+def fidelity_kernel(circuit: Circuit, wrt: str, a: Any, b: Any = None, /, **values: Any) -> Tensor:
+    """Return |<psi(a[i])|psi(b[j])>|**2, of shape (len(a), len(b)), differentiably.
+
+    `a` and `b` are batches of values for the Parameter `wrt`, and `b` defaults to `a`. It takes one
+    simulation per sample and a matrix product. If the states do not fit in memory, it works in
+    blocks and simulates some again. For a noisy circuit it returns trace(rho(a[i]) rho(b[j])).
+
+    >>> import qtorch as qt
+    >>> fidelity_kernel(Circuit(1).ry(qt.Parameter("x"), 0), "x", torch.tensor([0, torch.pi / 2]))
+    tensor([[1.0000, 0.5000],
+            [0.5000, 1.0000]])
+    """
+    node = QNode(circuit, Measurement("own_state"))
+    if not isinstance(wrt, str):
+        raise TypeError(f"name the Parameter that takes the samples; got {type(wrt).__name__}")
+    if wrt in values:
+        raise ValueError(f"Parameter {wrt!r} takes the samples, so it cannot have a value too")
+    given, evaluator = node._values({**values, wrt: a}), node._evaluator
+    is_square, place = b is None or b is a, evaluator.names.index(wrt)
+    slots = [*evaluator.slots, evaluator.slots[place]]
+    tensors, weak = binding.to_tensors(slots, [*given, a if is_square else b])
+    for index, (slot, tensor) in enumerate(zip(slots, tensors, strict=True)):
+        is_batch = index in (place, len(given))
+        if tensor.ndim != len(slot.shape) + is_batch or tensor.shape[is_batch:] != slot.shape:
+            shape = ", ".join(["samples"] * is_batch + [*map(str, slot.shape)])
+            raise ValueError(
+                f"fidelity_kernel: {slot.label} must have shape ({shape}); "
+                f"got {tuple(tensor.shape)}"
+            )
+    unbatched = [t[:0] if i in (place, len(given)) else t for i, t in enumerate(tensors)]
+    _, dtype, result_dtype = binding.find_extent(slots, unbatched, weak)
+    *others, b = [
+        t.to(dtype.to_complex() if t.is_complex() else dtype) for t in match_gpu_device(tensors)
+    ]
+    a = others[place]
+
+    def bind(rows: int) -> Bound:
+        samples = a.new_empty(()).expand(rows, *a.shape[1:])
+        return evaluator.bind([*others[:place], samples, *others[place + 1 :]], ())
+
+    def step_bytes(rows: int) -> int:
+        return bind(rows).candidates[0].costs[1].bytes
+
+    # One simulator for all blocks, since each has its own form of a state.
+    simulator = bind(max(len(a), len(b))).call.simulator
+    evaluator = node.with_options(simulator=simulator.name)._evaluator
+
+    def simulate(samples: Tensor, *fixed: Tensor) -> Tensor:
+        return evaluator.evaluate([*fixed[:place], samples, *fixed[place + 1 :]])[0]
+
+    def block(left: Tensor, right: Tensor, *fixed: Tensor) -> Tensor:
+        return simulator.fidelities(simulate(left, *fixed), simulate(right, *fixed))
+
+    per_sample = _COPIES * (step_bytes(_MANY) // _MANY + 1)
+    gram = 8 * len(a) * len(b) * dtype.itemsize
+    memory.require(gram, a.device, f"{len(a)} by {len(b)} overlaps", "use fewer samples")
+    fitting = count = len(a) + len(b) * (not is_square)
+    if count * per_sample > memory.ALWAYS_FITS:
+        fitting = max(2, (memory.free_bytes(a.device) - gram) // per_sample)
+    if count <= fitting or not (len(a) and len(b)):
+        left = simulate(a, *others)
+        right = left if is_square else simulate(b, *others)
+        return simulator.fidelities(left, right).to(result_dtype)
+    # The shorter side is held, in as few parts as fit, while the longer one streams past it.
+    swapped = len(b) < len(a)
+    held, streamed = (b, a) if swapped else (a, b)
+    size, rows = min(len(held), max(1, 3 * fitting // 4)), []
+    recorded = torch.is_grad_enabled() and any(t.requires_grad for t in (b, *others))
+    for part in held.split(size):
+        parts = streamed.split(fitting - size)
+        if recorded:
+            row = [checkpoint(block, part, each, *others, use_reentrant=False) for each in parts]
+        else:
+            left = simulate(part, *others)
+            row = [simulator.fidelities(left, simulate(each, *others)) for each in parts]
+        rows.append(torch.cat(row, 1))
+    result = torch.cat(rows).to(result_dtype)
+    return result.T.contiguous() if swapped else result

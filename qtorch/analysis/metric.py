@@ -1,0 +1,58 @@
+"""The Fubini-Study metric of a circuit's state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, func
+
+from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.measurements import state
+from qtorch.qnode.derivatives import Restriction, restrict
+from qtorch.qnode.qnode import QNode
+
+
+def metric_tensor(circuit: Circuit, wrt: str, /, **values: Any) -> Tensor:
+    """Return the Fubini-Study metric, Re(<d_i psi|d_j psi> - <d_i psi|psi><psi|d_j psi>).
+
+    The result's shape is the batch shape followed by the shape of `wrt`, twice.
+
+    >>> import qtorch as qt
+    >>> t = qt.Parameter("t")
+    >>> metric_tensor(Circuit(1).ry(t, 0), "t", t=torch.tensor(0.3))
+    tensor(0.2500)
+    """
+    node = state_node(circuit)
+    with restrict(node._evaluator, [wrt], node._values(values)) as f:
+        return _metric(f)
+
+
+def state_node(circuit: Circuit) -> QNode:
+    if isinstance(circuit, Circuit) and (cause := circuit._blueprint().mixed_by):
+        raise ValueError(f"the metric is that of a pure state, and this circuit has {cause}")
+    return QNode(circuit, state())
+
+
+def joint_metric(circuit: Circuit, wrt: Sequence[str], values: Mapping[str, Any]) -> Tensor:
+    """Return the metric of several Parameters, flattened and joined: (*batch, size, size)."""
+    node = state_node(circuit)
+    with restrict(node._evaluator, wrt, node._values(values)) as f:
+        return _metric(f).reshape(*f.batch, f.size, f.size)
+
+
+def _metric(f: Restriction) -> Tensor:
+    function = f.output(0)
+    psi, pull, *_ = func.vjp(function, f.point)
+    real, imag = psi.unflatten(-1, (-1, 2)).unbind(-1)
+    i_psi = torch.stack([-imag, real], -1).flatten(-2)
+
+    def row(direction: Tensor) -> Any:
+        # Row i is the vector-Jacobian product with the part of d_i psi that is orthogonal to psi.
+        velocity = func.jvp(function, (f.point,), (direction,))[1]
+        for along in (psi, i_psi):
+            velocity = velocity - along * (along * velocity).sum(-1, keepdim=True)
+        return pull(velocity)[0]
+
+    return f.shaped(f.along_each(row, f.size, f.size), f.shape * 2)

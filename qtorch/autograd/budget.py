@@ -1,0 +1,54 @@
+"""The memory check for the part of a call that plain autograd differentiates.
+
+A sweep is checked when it runs, with its true rows and jets. torch's own operations hide those in
+their tensors' wrappers, and a backward pass brings more. So hooks repeat the check as each begins.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qtorch import torch_private
+from qtorch.devices import memory
+from qtorch.devices.simulator import Simulator, Task
+from qtorch.torch_private import Transforms
+
+
+class Budget(NamedTuple):
+    simulator: Simulator
+    task: Task
+    gradient: str | None
+    """The method that a gradient is estimated by, if it takes more than further runs."""
+    shared_bytes: int
+    """What making the inputs takes, beside `row_bytes` for each row."""
+    row_bytes: int
+
+    def input_bytes(self, task: Task) -> int:
+        return task.jets * (self.shared_bytes + task.rows * self.row_bytes)
+
+    def require(self, under: Transforms) -> None:
+        task = self.task._replace(rows=max(self.task.rows, 1), jets=1 << under.tangents)
+        if under.batches:
+            rows = task.rows * math.prod(size for _, size in under.batches)
+            task = task._replace(rows=max(rows, 1), shared=frozenset())
+        gradient = self.gradient if under.is_recorded else None
+        memory.require_for(self.simulator, task, gradient, self.input_bytes(task))
+
+    def watch(self, tensors: Sequence[Tensor], under: Transforms) -> None:
+        """Check each backward pass that reaches the tensors, and each one through its results."""
+
+        def check(gradients: Sequence[Any]) -> None:
+            given = [gradient for gradient in gradients if gradient is not None]
+            found = torch_private.transforms_of(given)
+            if found.batches or found.tangents or torch.is_grad_enabled():
+                both = under.batches | found.batches, max(under.tangents, found.tangents)
+                self.require(now := Transforms(*both, torch.is_grad_enabled()))
+                self.watch(given, now)
+
+        for node in {node for tensor in tensors for node in torch_private.nodes_of(tensor)}:
+            node.register_prehook(check)

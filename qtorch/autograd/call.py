@@ -1,0 +1,81 @@
+"""One request to a simulator, and how it is answered when autograd is not looking."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qtorch.devices import memory, shots
+from qtorch.devices.program import Counts
+from qtorch.devices.simulator import ADJOINT, Task
+from qtorch.devices.tensors import as_rows
+
+
+class Call(NamedTuple):
+    """A function of tensors that are laid out as the Simulator contract says."""
+
+    simulator: Any
+    """A SweepingSimulator, unless parameter shift differentiates the program."""
+    task: Task
+    gradient: bool = False
+    """If set, it maps the inputs and then the cotangents to the inputs' gradients."""
+    is_small: bool = False
+    """Whether it is known to need no check of memory, even with a gradient."""
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        program = self.task.program
+        return program.input_sizes + program.output_sizes if self.gradient else program.input_sizes
+
+    def resized(self, rows: int, jets: int) -> Call:
+        """Return the call for another extent, with outputs of shape (rows, jets, size)."""
+        if Counts in self.task.program.readout_kinds:
+            raise ValueError("counts gives dictionaries, which vmap and compile cannot; use sample")
+        return Call(self.simulator, self.task.resized(rows, jets), self.gradient)
+
+
+def _drop_idle_unit(call: Call, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+    """If no tensor has a component along some unit, answer the call without that unit.
+
+    `functional.hvp` asks for a third-order sweep of this kind.
+    """
+    task = call.task
+    rows = as_rows(task, tensors, call.sizes)
+    for unit in (1 << bit for bit in range(task.jets.bit_length() - 1)):
+        split = [tensor.unflatten(1, (-1, 2, unit)) for tensor in rows]
+        if not any(tensor[:, :, 1].any() for tensor in split):
+            smaller = call.resized(task.rows, task.jets // 2)
+            halves, _ = simulate(smaller, [tensor[:, :, 0].flatten(1, 2) for tensor in split])
+            shapes = [tensor.shape for tensor in tensors] if call.gradient else task.shapes
+            results = []
+            for half, shape in zip(halves, shapes, strict=False):
+                half = half.unflatten(1, (-1, unit))
+                results.append(torch.stack([half, half - half], 2).reshape(shape).detach())
+            return results
+    return None
+
+
+def simulate(
+    call: Call, tensors: Sequence[Tensor], keep: bool = False
+) -> tuple[list[Tensor], object]:
+    """Return the results and a memo, for plain tensors on the simulator's device."""
+    simulator, task, gradient, is_small = call
+    program, n_inputs = task.program, len(task.program.input_sizes)
+    if task.rows == 0:
+        shapes = [tensor.shape for tensor in tensors[:n_inputs]] if gradient else task.shapes
+        return [torch.zeros(s, dtype=task.dtype, device=task.device) for s in shapes], None
+    if task.jets > 2 and (results := _drop_idle_unit(call, tensors)) is not None:
+        return results, None
+    if not is_small:  # here the rows and the jets are the true ones, under any transform
+        is_differentiated = (gradient or keep) and program.shifts is None
+        memory.require_for(simulator, task, ADJOINT if is_differentiated else None)
+    if program.shots is not None:
+        return shots.estimate(simulator, task, tensors), None
+    if program.shifts is not None:
+        return simulator.compute(task, tensors), None
+    if gradient:
+        return simulator.backward(task, tensors[:n_inputs], tensors[n_inputs:]), None
+    return simulator.forward(task, tensors, keep)

@@ -1,0 +1,123 @@
+"""The autograd Function over a simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtorch import torch_private
+from qtorch.autograd import adjoint, shift
+from qtorch.autograd.batching import run_mapped
+from qtorch.autograd.call import Call, simulate
+from qtorch.autograd.operator import evaluate
+
+
+class TorchInterface(torch.autograd.Function):
+    """The autograd Function through which every QNode calls its simulator.
+
+    It is applied either to a circuit or to a circuit's gradient. The backward pass of the first is
+    the vector-Jacobian path, and that of the second is the Hessian path. Both apply this Function
+    again, so derivatives are exact at every order. Their results land on the upstream gradient's
+    device, whichever device simulated them.
+
+    QNode applies it for you. The arguments of `apply` are not a public interface.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results, ctx.memo = simulate(call, tensors, True)
+        ctx.call = call
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+        call, tensors = ctx.call, ctx.saved_tensors
+        gradients: Sequence[Tensor | None]
+        memo = ctx.__dict__.pop("memo", None)  # in one step, since two threads must not share it
+        if (
+            memo is not None
+            and call.task.jets == 1
+            and not torch.is_grad_enabled()
+            and torch_private.are_plain(tensors + upstream, call.task.device)
+        ):  # the vector-Jacobian path of an ordinary training step, all on one device
+            return None, *call.simulator.backward(call.task, tensors, upstream, memo)
+        if all(gradient is None for gradient in upstream):
+            gradients = [None] * len(tensors)
+        elif call.task.program.shifts is not None:
+            gradients = shift.pull(run, call, tensors, upstream, ctx.needs_input_grad[1:])
+        elif call.gradient:
+            wanted = ctx.needs_input_grad[1:]
+            gradients = adjoint.hessian_vector(run, call, tensors, upstream, wanted)
+        else:
+            gradients = adjoint.vector_jacobian(run, call, tensors, upstream)
+        return None, *gradients
+
+
+_apply_plainly = torch_private.direct_apply(TorchInterface)
+
+
+class GeneralTorchInterface(TorchInterface):
+    """The same for all but plain tensors on the simulator's device.
+
+    Forward mode and `torch.func` need this protocol, which doubles the cost of a call.
+    """
+
+    @staticmethod
+    def forward(call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return tuple(evaluate(call, tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.call = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_forward(*inputs[1:])
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        push = adjoint.push if ctx.call.task.program.shifts is None else shift.push
+        with torch_private.forward_mode_enabled():
+            primals = [torch_private.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
+            return tuple(push(run, ctx.call, primals, tangents))
+
+    @staticmethod
+    def vmap(info: Any, dims: Sequence[Any], call: Call, *tensors: Tensor) -> tuple[Any, Any]:
+        mapped = [dim is not None for dim in dims[1:]]
+        fronted = [
+            t if d is None else t.movedim(d, 0) for t, d in zip(tensors, dims[1:], strict=True)
+        ]
+        results = run_mapped(run, call, fronted, mapped, info.batch_size)
+        return tuple(results), (0,) * len(results)
+
+
+def _run_vectorized(call: Call, tensors: Sequence[Tensor], level: int) -> list[Tensor]:
+    """`vectorize=True` hides requires_grad from a Function, so its batch is taken off first."""
+    exposed = [torch_private.remove_legacy_batch(tensor, level) for tensor in tensors]
+    count = next(tensor.shape[0] for tensor in exposed if tensor is not None)
+    fronted = [old if new is None else new for old, new in zip(tensors, exposed, strict=True)]
+    results = run_mapped(run, call, fronted, [new is not None for new in exposed], count)
+    return [torch_private.add_legacy_batch(result, level) for result in results]
+
+
+def run(call: Call, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Answer a call differentiably, by the cheapest route that is exact for these tensors."""
+    if torch_private.is_jit_tracing():
+        raise RuntimeError(
+            "torch.jit.trace cannot record a circuit's simulation; use torch.export.export or "
+            "torch.compile"
+        )
+    if torch_private.are_plain(tensors, call.task.device):
+        if torch.is_grad_enabled():
+            for tensor in tensors:
+                if tensor.requires_grad:
+                    return _apply_plainly(call, *tensors)
+        return simulate(call, tensors)[0]
+    for tensor in tensors:
+        if torch_private.is_legacy_batched(tensor):
+            return _run_vectorized(call, tensors, torch_private.legacy_level(tensor))
+    return GeneralTorchInterface.apply(call, *tensors)

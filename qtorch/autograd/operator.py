@@ -1,0 +1,81 @@
+"""The custom operator, through which a call is traced, compiled and exported."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qtorch import torch_private
+from qtorch.autograd.call import Call, simulate
+from qtorch.autograd.placement import match_gpu_device
+from qtorch.devices import serial
+from qtorch.devices.registry import SIMULATORS
+from qtorch.devices.simulator import ADJOINT, SHIFT, Task
+
+
+def read_call(like: Tensor, text: str, rows: int, jets: int, gradient: bool) -> Call:
+    """Return the call that the operator's arguments stand for. They may come from a file."""
+    name, program = serial.loads(text)
+    if name not in SIMULATORS:
+        raise ValueError(f"this circuit was exported for simulator={name!r}; upgrade qtorch")
+    abilities, method = SIMULATORS[name].abilities, ADJOINT if program.shifts is None else SHIFT
+    if not (
+        method in abilities.operations
+        and program.kinds <= abilities.accepted(method, program)
+        and program.readout_kinds <= (abilities.swept if method == ADJOINT else abilities.readouts)
+        and like.dtype in (torch.float32, torch.float64)
+        and rows >= 0
+        and jets.bit_count() == 1
+    ):
+        raise ValueError(f"this exported circuit is damaged: {name!r} cannot run it")
+    task = Task(program, rows, jets, like.dtype, like.device)
+    return Call(SIMULATORS[name], task, gradient).resized(rows, jets)
+
+
+# Unsafe under CUDA graphs: simd and shots compute on the host, and the other simulators send
+# tables from there.
+@torch.library.custom_op("qtorch::simulate", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def operator(
+    tensors: Sequence[Tensor], like: Tensor, text: str, rows: int, jets: int, gradient: bool
+) -> list[Tensor]:
+    call = read_call(like, text, rows, jets, gradient)
+    device = call.simulator.place(like.device)
+    call = call._replace(task=call.task._replace(device=device))
+    results, _ = simulate(call, [tensor.to(device) for tensor in tensors])
+    # An operator's results may not alias anything, and must have the strides of the fake ones.
+    return [r.to(like.device, memory_format=torch.contiguous_format, copy=True) for r in results]
+
+
+@operator.register_fake
+def _allocate(
+    tensors: Sequence[Tensor], like: Tensor, text: str, rows: int, jets: int, gradient: bool
+) -> list[Tensor]:
+    for tensor in tensors:
+        if tensor.device != like.device:
+            raise RuntimeError(
+                f"a simulator on {like.device} was given a tensor on {tensor.device}"
+            )
+    task = read_call(like, text, rows, jets, gradient).task
+    inputs = tensors[: len(task.program.input_sizes)]
+    return [like.new_empty(s) for s in ([t.shape for t in inputs] if gradient else task.shapes)]
+
+
+def evaluate(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Run the simulator on its device, and return its results on the tensors' device.
+
+    The last tensor of a gradient's call is an upstream gradient. So this is where both the
+    vector-Jacobian path and the Hessian path bring a simulator's result to that gradient's device.
+    """
+    task = call.task
+    moved = [tensor.to(task.device) for tensor in tensors]
+    if torch_private.have_memory(tensors):
+        results, _ = simulate(call, moved)
+    else:
+        like = torch.empty(0, dtype=task.dtype, device=task.device)
+        text = serial.dumps(call.simulator.name, call.resized(task.rows, task.jets).task.program)
+        results = operator(moved, like, text, task.rows, task.jets, call.gradient)
+        if not call.gradient:
+            results = [r.reshape(s).clone() for r, s in zip(results, task.shapes, strict=True)]
+    return match_gpu_device([*tensors[-1:], *results])[-len(results) :]

@@ -1,0 +1,170 @@
+"""Derivatives by parameter shift: exact differences of the circuit at shifted angles.
+
+The shifted circuits are one more differentiable call, so a second backward pass shifts them again
+and gets the Hessian, and so on for every order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from qtorch.autograd.adjoint import Maybe
+from qtorch.autograd.batching import Run
+from qtorch.autograd.call import Call
+from qtorch.autograd.placement import match_gpu_device
+from qtorch.devices import memory
+from qtorch.devices.program import Amplitudes, Counts, Program, Readout, Samples
+from qtorch.devices.tensors import as_rows, constant
+
+# f'(t) is the sum of weight * (f(t + shift) - f(t - shift)) over these (shift, weight) pairs.
+_RULES = {
+    1: ((math.pi / 2, 0.5),),
+    2: ((math.pi / 2, (2 + math.sqrt(2)) / 8), (3 * math.pi / 2, -(2 - math.sqrt(2)) / 8)),
+}
+"""By the number of frequencies."""
+
+_BATCH_NUMBERS = 1 << 25
+"""Shifted circuits run as one batch while their inputs and outputs are this many numbers."""
+
+
+def _is_smooth(readout: Readout) -> bool:
+    return not isinstance(readout, Amplitudes | Samples | Counts)
+
+
+def _smooth_part(program: Program) -> Program:
+    smooth = tuple(filter(_is_smooth, program.readouts))
+    if len(smooth) == len(program.readouts):
+        return program
+    return program.derive(_smooth_part, lambda: replace(program, readouts=smooth))
+
+
+def _refuse(readout: Readout) -> None:
+    if isinstance(readout, Samples | Counts):
+        raise ValueError(
+            "samples have no derivative; differentiate expval, var or probs, which shots estimate "
+            "too, or detach the samples"
+        )
+    if isinstance(readout, Amplitudes):
+        raise ValueError(
+            'parameter shift cannot differentiate state(); use diff_method="adjoint" or "backprop"'
+        )
+
+
+def _within_one_period(angles: Tensor) -> Tensor:
+    """Take whole periods of 4 pi off large angles, whose rounding would swallow a shift."""
+    value = angles.detach()
+    reduced = 2 * torch.atan2((value / 2).sin(), (value / 2).cos()) + (angles - value)
+    return torch.where(value.abs() > 4 * math.pi, reduced, angles)
+
+
+def _jacobians(
+    run: Run, call: Call, inputs: Sequence[Tensor], wanted: Sequence[int]
+) -> list[list[Tensor]]:
+    """Return Jacobians of shape (rows, angles, outputs), on the simulator's device.
+
+    There is one for each smooth readout and, within that, for each wanted input.
+    """
+    task, smooth = call.task, _smooth_part(call.task.program)
+    assert smooth.shifts is not None
+    if task.program.start in wanted:
+        raise ValueError(
+            "parameter shift cannot differentiate the amplitudes of prepare; use "
+            'diff_method="adjoint" or "backprop", without shots'
+        )
+    frequencies = [count for source in wanted for count in smooth.shifts[source]]
+    if 0 in frequencies:
+        raise ValueError(
+            "parameter shift cannot differentiate the strength of noise; detach it, or use "
+            'diff_method="backprop", without shots'
+        )
+    pairs = [(angle, *pair) for angle, n in enumerate(frequencies) for pair in _RULES[n]]
+    rows, sizes = task.rows, [call.sizes[source] for source in wanted]
+    per_pair = 2 * rows * (sum(call.sizes) + sum(smooth.output_sizes))
+    chunk = len(pairs)
+    if isinstance(per_pair, int):  # torch.compile may leave it symbolic
+        chunk = max(1, _BATCH_NUMBERS // max(per_pair, 1))
+        held = per_pair * (len(pairs) if torch.is_grad_enabled() else min(chunk, len(pairs)))
+        memory.require(
+            (2 * held + 4 * rows * len(pairs) * sum(smooth.output_sizes)) * task.dtype.itemsize,
+            task.device,
+            f"{2 * rows * len(pairs)} shifted circuits",
+            'diff_method="adjoint" needs none',
+        )
+    values = as_rows(task, [tensor.to(task.device) for tensor in inputs], call.sizes)
+    values[-1] = values[-1] + 1  # another seed, so that shots are independent of the forward call's
+    for source in wanted:
+        values[source] = _within_one_period(values[source])
+    angles = constant([pair[0] for pair in pairs], torch.int64, task.device)
+    shifts, weights = constant([pair[1:] for pair in pairs], task.dtype, task.device).T
+    slopes = []
+    for first in range(0, len(pairs), chunk):
+        part = slice(first, first + chunk)
+        moved = angles[part, None] == torch.arange(len(frequencies), device=task.device)
+        offsets = torch.cat([moved * shifts[part, None], moved * -shifts[part, None]])
+        count = len(offsets)
+        shifted = list(values)
+        for source, offset in zip(wanted, offsets.split(sizes, 1), strict=True):
+            shifted[source] = shifted[source] + offset
+        shifted = [
+            t if t.numel() == n else t.expand(rows, count, n).reshape(rows * count, 1, n)
+            for t, n in zip(shifted, call.sizes, strict=True)
+        ]
+        outputs = run(Call(call.simulator, task.resized(rows * count, 1, smooth)), shifted)
+        halves = (out.reshape(rows, 2, count // 2, out.shape[-1]) for out in outputs)
+        slopes.append([(half[:, 0] - half[:, 1]) * weights[part, None] for half in halves])
+    jacobians = []
+    for parts in zip(*slopes, strict=True):
+        slope = torch.cat(parts, 1)
+        jacobian = slope.new_zeros(rows, len(frequencies), slope.shape[-1]).index_add(
+            1, angles, slope
+        )
+        jacobians.append(list(jacobian.split(sizes, 1)))
+    return jacobians
+
+
+def pull(
+    run: Run, call: Call, inputs: Sequence[Tensor], upstream: Maybe, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """Contract the circuit's Jacobian with the upstream gradients."""
+    task, smooth = call.task, []
+    for readout, cotangent in zip(task.program.readouts, upstream, strict=True):
+        if _is_smooth(readout):
+            smooth.append(cotangent)
+        elif cotangent is not None:
+            _refuse(readout)
+    sources = [source for source, is_wanted in enumerate(wanted[:-1]) if is_wanted]
+    gradients: list[Tensor | None] = [None] * len(inputs)
+    for cotangent, jacobians in zip(smooth, _jacobians(run, call, inputs, sources), strict=True):
+        if cotangent is None:
+            continue
+        cotangent, *jacobians = match_gpu_device([cotangent, *jacobians])
+        for source, jacobian in zip(sources, jacobians, strict=True):
+            # Not matmul, which autocast would round.
+            term = (jacobian * cotangent.reshape(task.rows, 1, jacobian.shape[-1])).sum(-1)
+            if inputs[source].numel() == call.sizes[source]:
+                term = term.sum(0)
+            term, earlier = term.reshape(inputs[source].shape), gradients[source]
+            gradients[source] = term if earlier is None else earlier + term
+    return gradients
+
+
+def push(run: Run, call: Call, inputs: Sequence[Tensor], tangents: Maybe) -> list[Tensor]:
+    """Contract the circuit's Jacobian with tangents."""
+    for readout in call.task.program.readouts:
+        _refuse(readout)
+    given = {source: t for source, t in enumerate(tangents[:-1]) if t is not None}
+    results = []
+    jacobians = _jacobians(run, call, inputs, list(given))
+    for shape, by_source in zip(call.task.shapes, jacobians, strict=True):
+        terms = []
+        for (source, tangent), jacobian in zip(given.items(), by_source, strict=True):
+            tangent, jacobian = match_gpu_device([tangent, jacobian])
+            (rows,) = as_rows(call.task, [tangent], [call.sizes[source]])
+            terms.append((rows.transpose(1, 2) * jacobian).sum(1))
+        results.append(sum(terms[1:], terms[0]).reshape(shape))
+    return results

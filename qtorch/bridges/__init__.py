@@ -1,0 +1,1 @@
+"""Ways in from other libraries and formats, and out to them."""

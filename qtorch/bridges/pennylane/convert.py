@@ -1,0 +1,125 @@
+"""Turns a quantum function into a Circuit."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pennylane as qml
+import torch
+from pennylane.exceptions import DeviceError
+
+from qtorch.bridges.pennylane import operations
+from qtorch.bridges.pennylane.decomposition import decompose
+from qtorch.bridges.pennylane.deferred import expand
+from qtorch.bridges.pennylane.execution import real_angles
+from qtorch.bridges.pennylane.preparations import normalizes, split_preparations, start_state
+from qtorch.bridges.pennylane.symbols import trace
+from qtorch.bridges.pennylane.tracing import is_symbolic
+from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.parameter import Expression, Parameter
+
+
+def _parameters(value: Any) -> Iterator[Parameter]:
+    if isinstance(value, Expression):
+        whole = getattr(value, "_parameter", None)
+        yield from (
+            [whole]
+            if whole is not None
+            else [p for s, _, _ in value._affine()[1] for p in s._leaves]
+        )
+    elif isinstance(value, (list, tuple, dict)):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _parameters(each)
+
+
+def _angle(value: Any) -> Any:
+    if is_symbolic(value):
+        if value.ndim:
+            raise ValueError(
+                f"a gate got {value.shape} entries of a Parameter as one angle; declare the "
+                "Parameter without its batch dimensions"
+            )
+        return value.item()
+    if isinstance(value, torch.Tensor):
+        return real_angles(value)
+    return real_angles(torch.tensor(np.array(value))).numpy() if np.iscomplexobj(value) else value
+
+
+def _prepare(circuit: Circuit, preparations: Sequence[Any], order: Sequence[Hashable]) -> None:
+    if not any(is_symbolic(each.data[0]) for each in preparations):
+        start, normalize = start_state(preparations, order)
+        is_torch = any(isinstance(each.data[0], torch.Tensor) for each in preparations)
+        circuit.prepare(start if is_torch else start.numpy(), normalize=normalize)
+        return
+    operation = preparations[0]
+    entries = operation.state_vector(order).ravel().tolist() if len(preparations) == 1 else []
+    whole = next(_parameters(entries), None)
+    size = len(whole) if whole is not None and len(whole.shape) == 1 else 0
+    found = [each._as_data() if isinstance(each, Expression) else each for each in entries]
+    if whole is None or found != [whole[i]._as_data() for i in range(size)] + [0] * (
+        len(entries) - size
+    ):
+        raise ValueError("amplitudes must be one whole Parameter, on all wires in their order")
+    circuit._start_from(whole, normalizes(operation))
+
+
+def _default_order(tape: Any) -> list[Hashable]:
+    if all(isinstance(wire, (int, np.integer)) and wire >= 0 for wire in tape.wires):
+        return list(range(max(tape.wires, default=0) + 1))
+    return list(tape.wires)
+
+
+def _record(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if isinstance(function, (qml.tape.QuantumScript, qml.operation.Operator)):
+        if args or kwargs:
+            raise TypeError("from_pennylane: a tape or an operator takes no arguments")
+        is_tape = isinstance(function, qml.tape.QuantumScript)
+        return function if is_tape else qml.tape.QuantumScript([function])
+    if not callable(function):
+        raise TypeError(f"from_pennylane: expected a function; got {type(function).__name__}")
+    if isinstance(function, qml.QNode):
+        if function.compile_pipeline:
+            raise ValueError("from_pennylane: this QNode has transforms; pass its quantum function")
+        function = function.func
+    return qml.tape.make_qscript(function)(*trace(list(args)), **trace(dict(kwargs)))
+
+
+def convert(
+    function: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    wire_order: Sequence[Hashable] | None,
+) -> Circuit:
+    tape = _record(function, args, kwargs)
+    if any(isinstance(operation, qml.ops.MidMeasure) for operation in tape.operations):
+        raise ValueError("from_pennylane: write mid-circuit measurements with Circuit.measure")
+    if wire_order is None and isinstance(function, qml.QNode):
+        wire_order = function.device.wires
+    try:
+        decomposed = decompose(tape)
+    except DeviceError as error:
+        raise ValueError(f"from_pennylane: {error}") from None
+    both = qml.tape.QuantumScript([*tape.operations, *decomposed.operations], tape.measurements)
+    order = _default_order(both) if wire_order is None else list(qml.wires.Wires(wire_order))
+    if missing := [wire for wire in both.wires if wire not in order]:
+        raise ValueError(f"from_pennylane: wire {missing[0]!r} is not in the order {order}")
+    circuit = Circuit(len(order)).declare(*_parameters([args, dict(kwargs)]))
+    places = {wire: place for place, wire in enumerate(order)}
+    preparations, listed = split_preparations(decomposed.operations)
+    if preparations:
+        _prepare(circuit, preparations, order)
+    for operation in listed:
+        if operations.takes_matrix(operation) and (
+            operation.batch_size or any(map(is_symbolic, operation.data))
+        ):
+            raise ValueError(
+                f"from_pennylane: {operation.name} needs a constant, single matrix; pass a "
+                "tensor, or use the device qtorch.qubit"
+            )
+    for operation in expand(listed):
+        step, angles = operations.translate(operation, places)
+        if step is not None:
+            operations.add_step(circuit, step, [_angle(angle) for angle in angles])
+    return circuit

@@ -1,0 +1,68 @@
+"""Decomposes what qtorch lacks, by PennyLane's rules wherever those keep the derivatives."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pennylane as qml
+from pennylane.devices import preprocess
+
+from qtorch.bridges.pennylane import operations
+from qtorch.bridges.pennylane.deferred import Deferred, modified
+from qtorch.bridges.pennylane.preparations import is_variable_preparation, resolve_preparations
+from qtorch.bridges.pennylane.rules import find_rule
+from qtorch.bridges.pennylane.tracing import is_symbolic, is_variable
+
+NAME = "qtorch.qubit"
+
+
+def _is_final(operation: Any) -> bool:
+    if not operations.takes_matrix(operation):
+        return True
+    base = operations.base_of(operation)
+    if isinstance(base, Deferred) or is_variable_preparation(operation):
+        return True
+    return find_rule(base) is None and operations.is_supported(operation)
+
+
+def _pennylanes_parts(operation: Any) -> list[Any]:
+    try:
+        return operation.decomposition()
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        if not any(is_variable(value) and not is_symbolic(value) for value in operation.data):
+            raise
+        raise ValueError(
+            f"PennyLane cannot decompose this trainable {operation.name} ({error}); give it "
+            "NumPy constants, or write out its gates"
+        ) from error
+
+
+def _parts(operation: Any) -> list[Any]:
+    if (rule := find_rule(operation)) is not None:
+        parts = rule(operation)
+    elif isinstance(operation, (qml.ops.Controlled, qml.ops.Adjoint)):
+        # PennyLane would take a controlled gate apart by its matrix, which is not smooth.
+        parts = modified(operation, _parts(operation.base))
+    else:
+        parts = _pennylanes_parts(operation)
+    # default.qubit keeps these whole, so their wires count, in their order, even if left idle.
+    is_whole = operation.has_matrix or isinstance(
+        operation, (qml.BasisState, qml.operation.Channel)
+    )
+    return [qml.Identity(operation.wires), *parts] if is_whole else parts
+
+
+def decompose(tape: Any, wires: Any = None) -> Any:
+    """Return the tape with supported and Deferred operations, and StatePreps on unused wires."""
+    with qml.decomposition.toggle_graph_ctx(False), qml.QueuingManager.stop_recording():
+        (tape,), _ = preprocess.decompose(
+            tape,
+            _is_final,
+            skip_initial_state_prep=bool(tape.operations) and isinstance(tape[0], qml.StatePrep),
+            decomposer=_parts,
+            device_wires=wires,
+            name=NAME,
+        )
+        if any(map(is_variable_preparation, tape.operations)):
+            return tape.copy(operations=resolve_preparations(tape.operations))
+    return tape

@@ -1,0 +1,185 @@
+"""Decompositions that wait until the circuit runs, when every interface's values are tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pennylane as qml
+import torch
+from torch import Tensor
+
+from qtorch import torch_private
+from qtorch.bridges.pennylane.operations import to_tensor
+
+SINGULAR = 1e-12
+"""An eigenvalue of I - A^H A below this counts as zero."""
+
+
+class Deferred(qml.operation.Operation):
+    """Stands for `rule(*data, wires)`, a list of supported operations."""
+
+    def __init__(self, *data: Any, wires: Any, rule: Callable[..., list[Any]], name: str) -> None:
+        super().__init__(*data, wires=wires)
+        self.hyperparameters.update(rule=rule, name=name)
+        self.name = name
+
+    @property
+    def ndim_params(self) -> tuple[int, ...]:
+        return tuple(min(qml.math.ndim(value), 2) for value in self.data)
+
+    def parts(self) -> list[Any]:
+        with qml.QueuingManager.stop_recording():
+            return self.hyperparameters["rule"](*map(to_tensor, self.data), list(self.wires))
+
+
+class DeferredChannel(Deferred):
+    """One whose parts include a channel."""
+
+
+def expand(operations: Sequence[Any]) -> Iterator[Any]:
+    """Yield the operations with each Deferred one replaced by its parts."""
+    for operation in operations:
+        base = operation
+        while hasattr(base, "base"):
+            base = base.base
+        if not isinstance(base, Deferred):
+            yield operation
+        elif operation is base:
+            yield from operation.parts()
+        else:
+            yield from modified(operation, list(expand([operation.base])))
+
+
+def modified(operation: Any, parts: Sequence[Any]) -> list[Any]:
+    """Return the parts of a Controlled or an Adjoint operation, given those of its base."""
+    with qml.QueuingManager.stop_recording():
+        if isinstance(operation, qml.ops.Adjoint):
+            return [qml.ops.Adjoint(each) for each in reversed(parts)]
+        controls = operation.control_wires, operation.control_values
+        return [qml.ops.Controlled(each, *controls) for each in parts]
+
+
+def exponential(generator: Tensor, wires: list[Any]) -> list[Any]:
+    return [qml.QubitUnitary(torch.linalg.matrix_exp(generator), wires)]
+
+
+def _givens(matrix: Tensor, wires: list[Any]) -> list[Any]:
+    """Return the gates of a QR decomposition by rotations of neighbouring modes."""
+    rows, gates = list(matrix), []
+    for column in range(len(rows) - 1):
+        for row in reversed(range(column, len(rows) - 1)):
+            a, b = rows[row][column], rows[row + 1][column]
+            a = a + (a.abs() + b.abs() < 1e-15)
+            norm = (a * a.conj() + b * b.conj()).real.sqrt()
+            a, b, upper, lower = a / norm, b / norm, rows[row], rows[row + 1]
+            rows[row : row + 2] = a.conj() * upper + b.conj() * lower, a * lower - b * upper
+            block = torch.stack([a.conj(), b, -b.conj(), a]).reshape(2, 2)
+            corners = torch.diag(matrix.new_tensor([1, 0, 0, 1]))
+            gate = torch.nn.functional.pad(block, (1, 1, 1, 1)) + corners
+            gates.append(qml.QubitUnitary(gate, wires[row : row + 2]))
+    return [qml.PhaseShift(rows[-1][-1].angle(), wires[-1:]), *reversed(gates)]
+
+
+def _on_one_particle(matrix: Tensor) -> Tensor:
+    """Return what PennyLane's BasisRotation does to one particle.
+
+    That is the transpose, with other signs for a real matrix than for a complex one.
+    """
+    if matrix.is_complex():
+        return matrix.mT
+    signs = matrix.new_tensor([(-1) ** mode for mode in range(len(matrix))])
+    signs = torch.cat([matrix.detach().det().sign()[None], signs[1:]])
+    return signs[:, None] * matrix.mT * signs
+
+
+def basis_rotation(matrix: Tensor, wires: list[Any]) -> list[Any]:
+    """Return the gates for U = C (C^H U), where the constant C is U with its columns reversed.
+
+    The variable factor is then the reversal, at which no Givens rotation is singular.
+    """
+    matrix = _on_one_particle(matrix).to(torch.complex128)
+    known = torch_private.peek(matrix.mH @ matrix, torch.complex128)
+    if known is not None and known.ndim == 2 and np.abs(known - np.eye(len(known))).max() > 1e-4:
+        raise ValueError(
+            "BasisRotation: the matrix is not unitary; to train it, write it as the exponential "
+            "of an anti-Hermitian matrix"
+        )
+    constant = matrix.detach().flip(-1)
+    return [*_givens(torch.linalg.solve(constant, matrix), wires), *_givens(constant, wires)]
+
+
+def _complement(matrix: Tensor) -> Tensor:
+    """Return sqrt(I - A^H A) by the Denman-Beavers iteration.
+
+    Unlike an eigendecomposition, that has derivatives at repeated eigenvalues.
+    """
+    identity = torch.eye(matrix.shape[-1]).to(matrix)
+    root, inverse = identity - matrix.mH @ matrix, identity
+    values, vectors = torch.linalg.eigh(root.detach())
+    known = torch_private.peek(values, torch.float64)
+    smallest = SINGULAR if known is None else known.min()
+    if smallest < SINGULAR:  # the derivative is refused
+        return vectors * values.clamp(min=0).sqrt() @ vectors.mH
+    for _ in range(8 - int(math.log2(smallest) / 2)):
+        root, inverse = (root + inverse.inverse()) / 2, (inverse + root.inverse()) / 2
+    return root
+
+
+def block_encoding(matrix: Tensor, wires: list[Any]) -> list[Any]:
+    matrix = matrix.to(torch.complex128)
+    top = torch.cat([matrix, _complement(matrix.mH)], 1)
+    block = torch.cat([top, torch.cat([_complement(matrix), -matrix.mH], 1)])
+    rest = torch.eye((1 << len(wires)) - len(block)).to(block)
+    return [qml.QubitUnitary(torch.block_diag(block, rest), wires)]
+
+
+def _relaxation(down: Tensor, up: Tensor, wires: list[Any]) -> list[Any]:
+    """Return the damping that takes 1 to 0 with probability `down`, and 0 to 1 with `up`.
+
+    qtorch's channels have every derivative at probability 0, which Kraus operators lack.
+    """
+    flip = qml.X(wires)
+    decay, excite = (qml.AmplitudeDamping(p, wires) for p in (down / (1 - up), up))
+    return [decay, flip, excite, flip]
+
+
+def _is_complete(probability: Tensor) -> bool:
+    """Near 1 it is `_relaxation` that is singular, so the Kraus operators serve."""
+    known = torch_private.peek(probability, torch.float64)
+    return known is not None and bool(known.max() > 0.999)
+
+
+def _inside(probability: Tensor) -> Tensor:
+    """Move it 1e-8 off the ends, where a Kraus operator's second derivative is lost to rounding."""
+    return probability + 1e-8 * (1 - 3 * probability)
+
+
+def _checked(channel: Any, *data: Tensor) -> list[Tensor]:
+    """Return the data in float64, once PennyLane has checked their ranges."""
+    known = [torch_private.peek(value, torch.float64) for value in data]
+    if all(value is not None and value.ndim == 0 for value in known):
+        channel.compute_kraus_matrices(*map(float, known))
+    return [value.double() for value in data]
+
+
+def generalized_damping(gamma: Tensor, p: Tensor, wires: list[Any]) -> list[Any]:
+    gamma, p = _checked(qml.GeneralizedAmplitudeDamping, gamma, p)
+    if _is_complete(gamma):
+        return [qml.GeneralizedAmplitudeDamping(gamma, _inside(p), wires)]
+    return _relaxation(gamma * (1 - p), gamma * p, wires)
+
+
+def reset_error(p_0: Tensor, p_1: Tensor, wires: list[Any]) -> list[Any]:
+    p_0, p_1 = _checked(qml.ResetError, p_0, p_1)
+    if _is_complete(p_0 + p_1):
+        return [qml.ResetError(_inside(p_0), _inside(p_1), wires)]
+    return [*_relaxation(p_0, p_1, wires), qml.PhaseDamping(p_0 + p_1, wires)]
+
+
+def thermal_relaxation(pe: Tensor, t1: Tensor, t2: Tensor, tg: Tensor, wires: Any) -> list[Any]:
+    pe, t1, t2, tg = _checked(qml.ThermalRelaxationError, pe, t1, t2, tg)
+    dephasing = qml.PhaseFlip(-torch.expm1(tg / (2 * t1) - tg / t2) / 2, wires)
+    return [*generalized_damping(-torch.expm1(-tg / t1), pe, wires), dephasing]

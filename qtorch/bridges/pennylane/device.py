@@ -1,0 +1,184 @@
+"""The PennyLane device."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pennylane as qml
+import torch
+from autograd.tracer import isbox
+from pennylane.devices import Device, ExecutionConfig, preprocess
+from pennylane.devices.modifiers import simulator_tracking, single_tape_support
+from pennylane.exceptions import DeviceError
+from pennylane.math import Interface
+from pennylane.measurements import (
+    ClassicalShadowMP,
+    ProbabilityMP,
+    SampleMeasurement,
+    ShadowExpvalMP,
+)
+from torch import Tensor
+
+from qtorch.bridges.pennylane import interfaces, operations
+from qtorch.bridges.pennylane.decomposition import NAME, decompose
+from qtorch.bridges.pennylane.execution import Executor, wire_order
+from qtorch.bridges.pennylane.metric import register_metrics
+from qtorch.bridges.pennylane.preparations import split_preparations
+from qtorch.bridges.pennylane.tracing import refuse_derivative
+from qtorch.qnode.route import check_options
+
+_OUR_METHODS = ("best", "backprop", "adjoint", "device")
+_OTHER_INTERFACES = (Interface.TF, Interface.TF_AUTOGRAPH)
+_SHADOWS = (ClassicalShadowMP, ShadowExpvalMP)
+_PRECISIONS = {np.dtype(np.complex64): torch.float32, np.dtype(np.complex128): torch.float64}
+
+
+def _is_jax(value: Any) -> bool:
+    return type(value).__module__.startswith("jax")
+
+
+def _is_sampled(process: Any) -> bool:
+    return isinstance(process, (SampleMeasurement, *_SHADOWS))
+
+
+def _refusing_eigenvectors(tape: Any) -> Any:
+    """PennyLane finds the basis of `probs(op=...)` with NumPy, unless it is that of Pauli words."""
+    message = (
+        "probs has no derivative by its operator's eigenvectors; apply the change of basis as "
+        "gates, or use expval"
+    )
+    refusals = []
+    for process in tape.measurements:
+        if isinstance(process, ProbabilityMP) and process.obs is not None:
+            if len(process.obs.pauli_rep or ()) == 1:
+                continue
+            with qml.QueuingManager.stop_recording():
+                for value in process.obs.data:
+                    refusals += refuse_derivative(value, True, message)
+    return tape.copy(operations=[*tape.operations, *refusals]) if refusals else tape
+
+
+@qml.transform
+def _prepare(tape: Any, wires: Any) -> tuple[Any, Any]:
+    """One transform for all steps, since each costs time on every call."""
+    if any(isinstance(operation, qml.ops.MidMeasure) for operation in tape.operations):
+        # The wires that deferring adds are not the user's, so the device need not have them.
+        (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
+        (tape,), _ = qml.defer_measurements(tape, allow_postselect=False)
+        wires = None
+    tape = decompose(_refusing_eigenvectors(tape), wires)
+    (tape,), _ = preprocess.device_resolve_dynamic_wires(tape, wires, allow_resets=False)
+    (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
+    (tape,), _ = preprocess.validate_measurements(tape, None, _is_sampled, NAME)
+    if tape.batch_size is not None:
+        _, rest = split_preparations(tape.operations)
+        if any(isinstance(process, _SHADOWS) for process in tape.measurements) or any(
+            each.batch_size is not None and operations.takes_matrix(each) for each in rest
+        ):
+            return qml.transforms.broadcast_expand(tape)
+    return (tape,), lambda results: results[0]
+
+
+@simulator_tracking
+@single_tape_support
+class QtorchQubit(Device):
+    """`qml.device("qtorch.qubit")`.
+
+    "best", "adjoint" and "backprop" all mean qtorch's adjoint method, which is exact at every
+    order. It is declared as backpropagation, since PennyLane's route for a device's own Jacobians
+    drops terms of second derivatives.
+
+    Args:
+        seed: For shots. "global" takes one from NumPy's global generator.
+        c_dtype: The precision to compute in: `np.complex128` or `np.complex64`.
+        simulator: As for `qt.QNode`.
+    """
+
+    def __init__(
+        self,
+        wires: Any = None,
+        shots: Any = None,
+        *,
+        seed: Any = "global",
+        c_dtype: Any = np.complex128,
+        simulator: str = "auto",
+    ) -> None:
+        super().__init__(wires=wires, shots=shots)
+        if (precision := np.dtype(c_dtype)) not in _PRECISIONS:
+            raise TypeError(f"c_dtype must be complex64 or complex128; got {precision}")
+        check_options(simulator)
+        is_global = isinstance(seed, str) and seed == "global"
+        self._random = np.random.default_rng(np.random.randint(1 << 31) if is_global else seed)
+        self._executor = Executor(simulator, _PRECISIONS[precision])
+
+    @property
+    def name(self) -> str:
+        return NAME
+
+    def supports_derivatives(self, execution_config: Any = None, circuit: Any = None) -> bool:
+        if execution_config is None:
+            return True
+        return (
+            execution_config.gradient_method in _OUR_METHODS
+            and execution_config.interface not in _OTHER_INTERFACES
+            and not (circuit is not None and circuit.shots)
+        )
+
+    supports_vjp = supports_derivatives
+
+    def setup_execution_config(self, config: Any = None, circuit: Any = None) -> Any:
+        config = config or ExecutionConfig()
+        if config.mcm_config.mcm_method not in (None, "deferred", "device"):
+            raise DeviceError(f'{NAME} offers mcm_method="deferred" alone')
+        config = replace(config, mcm_config=replace(config.mcm_config, mcm_method="deferred"))
+        if not self.supports_derivatives(config, circuit):
+            return config
+        asked = bool(config.use_device_jacobian_product)
+        return replace(
+            config,
+            gradient_method="backprop",
+            use_device_gradient=True,
+            use_device_jacobian_product=False,
+            grad_on_execution=False,
+            device_options={"device_vjp": asked, **config.device_options},
+        )
+
+    def preprocess_transforms(self, execution_config: Any = None) -> Any:
+        pipeline = qml.CompilePipeline()
+        pipeline.add_transform(_prepare, wires=self.wires)
+        return pipeline
+
+    def _run(self, tape: Any, by_products: bool, interface: Any) -> Any:
+        if tape.shots:
+            return self._executor.sampled(tape, self._random)
+        parameters = tape.get_parameters(trainable_only=False)
+        if traced := [index for index, value in enumerate(parameters) if isbox(value)]:
+            results = interfaces.through_autograd(self._executor, tape, traced)
+        elif traced := [index for index, value in enumerate(parameters) if _is_jax(value)]:
+            results = interfaces.through_jax(self._executor, tape, traced, by_products)
+        else:
+            results = self._executor.exact(tape, tape.measurements, wire_order(tape))
+            is_torch = interface == Interface.TORCH or any(
+                isinstance(p, Tensor) for p in parameters
+            )
+            if not (is_torch or any(map(operations.is_live, results))):
+                results = [operations.to_array(result)[()] for result in results]
+                if interface in (Interface.JAX, Interface.JAX_JIT):
+                    results = [qml.math.asarray(result, like="jax") for result in results]
+                elif interface == Interface.AUTOGRAD or any(
+                    isinstance(value, qml.numpy.tensor) for value in parameters
+                ):
+                    results = [qml.numpy.array(result) for result in results]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def execute(self, circuits: Any, execution_config: Any = None) -> Any:
+        config = execution_config or ExecutionConfig()
+        by_products = bool(config.device_options.get("device_vjp"))
+        # With any other method PennyLane converts the results itself.
+        interface = config.interface if config.gradient_method == "backprop" else None
+        return tuple(self._run(tape, by_products, interface) for tape in circuits)
+
+
+register_metrics(QtorchQubit)

@@ -1,0 +1,118 @@
+"""PennyLane's exact measurements as qtorch's, and what turns the results back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import pennylane as qml
+import torch
+from pennylane import measurements as mp
+from torch import Tensor
+
+from qtorch.bridges.pennylane import observables
+from qtorch.circuit import measurements as ours
+from qtorch.circuit.observables import Observable
+from qtorch.devices import states
+from qtorch.devices.tensors import adjoint, real_product
+
+
+def _sparse_moment(matrix: Any, wires: Sequence[int], is_variance: bool, state: Tensor) -> Tensor:
+    entries, parts = matrix.tocoo(), states.split(state, wires)
+    rows, columns = (torch.tensor(index).to(state.device, torch.int64) for index in entries.coords)
+    terms = parts.index_select(-2, columns) * torch.tensor(entries.data).to(state)[:, None]
+    image = torch.zeros_like(parts).index_add(-2, rows, terms)
+    mean = real_product(parts, image).sum((-2, -1))
+    return real_product(image, image).sum((-2, -1)) - mean**2 if is_variance else mean
+
+
+class Readings:
+    """What to ask a QNode for. All expectation values are asked for as one list."""
+
+    def __init__(
+        self, processes: Sequence[Any], places: Mapping[Hashable, int], noisy: bool
+    ) -> None:
+        self._places, self._noisy = places, noisy
+        self._asked: list[ours.Measurement] = []
+        self._means: list[Observable] = []
+        self._keys: list[Hashable | None] = []
+        self._readers = [self._plan(process) for process in processes]
+
+    @property
+    def key(self) -> Hashable | None:
+        """Equal for equal measurements, and None if they hold a live tensor."""
+        return None if None in self._keys else tuple(self._keys)
+
+    def measurements(self) -> tuple[ours.Measurement, ...]:
+        return (*self._asked, ours.expval(self._means)) if self._means else tuple(self._asked)
+
+    def answers(self, results: Sequence[Tensor]) -> list[Any]:
+        means = results[-1].unbind(-1) if self._means else ()
+        return [read(results, means) for read in self._readers]
+
+    def _ask(self, measurement: ours.Measurement, then: Any = None) -> Callable[..., Any]:
+        index, observable = len(self._asked), measurement._observables
+        self._asked.append(measurement)
+        self._keys.append((measurement._kind, measurement._wires, measurement._base))
+        if isinstance(observable, Observable):
+            self._keys.append(observables.fingerprint(observable))
+        return lambda results, _: results[index] if then is None else then(results[index])
+
+    def _plan(self, process: Any) -> Callable[..., Any]:
+        places, kind, observable = self._places, type(process), process.obs
+        wires = [places[wire] for wire in process.wires] or None
+        if kind in (mp.ExpectationMP, mp.VarianceMP) and observable is not None:
+            if observable.name == "SparseHamiltonian" and not self._noisy:
+                moment = observable.sparse_matrix(), wires or [], kind is mp.VarianceMP
+                return self._ask(ours.state(), partial(_sparse_moment, *moment))
+            translated, index = observables.translate(observable, places), len(self._means)
+            if kind is mp.VarianceMP:
+                return self._ask(ours.var(translated))
+            self._means.append(translated)
+            self._keys.append(observables.fingerprint(translated))
+            return lambda _, means: means[index]
+        if kind in (mp.ExpectationMP, mp.VarianceMP):  # of eigenvalues, or of measured bits
+            values = torch.as_tensor(process.eigvals())
+
+            def moments(probabilities: Tensor) -> Tensor:
+                mean, square = (probabilities * values.to(probabilities) ** k for k in (1, 2))
+                return (
+                    mean.sum(-1) if kind is mp.ExpectationMP else square.sum(-1) - mean.sum(-1) ** 2
+                )
+
+            return self._ask(ours.probs(wires), moments)
+        if kind is mp.ProbabilityMP and observable is None:
+            return self._ask(ours.probs(wires))
+        if kind is mp.DensityMatrixMP or (kind is mp.StateMP and self._noisy):
+            return self._ask(ours.density_matrix(wires))
+        if kind is mp.StateMP and wires in (None, list(range(len(places)))):
+            return self._ask(ours.state())
+        if kind is mp.PurityMP:
+            return self._ask(ours.purity(wires))
+        if kind is mp.VnEntropyMP:
+            return self._ask(ours.entropy(wires, process.log_base))
+        if kind is mp.MutualInfoMP:
+            a, b = ([places[wire] for wire in side] for side in process.raw_wires)
+            parts = [self._ask(ours.entropy(side, process.log_base)) for side in (a, b, a + b)]
+            return lambda *given: parts[0](*given) + parts[1](*given) - parts[2](*given)
+        return self._ask(*self._from_whole_state(process))
+
+    def _from_whole_state(self, process: Any) -> tuple[ours.Measurement, Any]:
+        """PennyLane finishes any other measurement itself, in torch."""
+        order, rotations = qml.wires.Wires(list(self._places)), process.diagonalizing_gates()
+
+        def rotated(state: Tensor) -> Tensor:
+            for gate in rotations:
+                matrix = torch.as_tensor(qml.matrix(gate)).to(state)
+                state = states.apply_matrix(state, matrix, [self._places[w] for w in gate.wires])
+            return state
+
+        if not self._noisy:
+            return ours.state(), lambda state: process.process_state(rotated(state), order)
+
+        def finish(rho: Tensor) -> Any:
+            rho = rotated(adjoint(rotated(rho.mT))).conj().resolve_conj()
+            return process.process_density_matrix(rho, order)
+
+        return ours.density_matrix(), finish

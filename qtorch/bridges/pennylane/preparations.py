@@ -1,0 +1,124 @@
+"""State preparations with variable amplitudes.
+
+On wires that nothing has acted on they are part of the start state, which is smooth everywhere.
+Elsewhere they are Mottonen's unitary, which jumps where an amplitude is zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from itertools import product
+from typing import Any
+
+import pennylane as qml
+import torch
+from pennylane import math
+from torch import Tensor
+
+from qtorch.autograd.placement import match_gpu_device
+from qtorch.bridges.pennylane.operations import to_tensor
+from qtorch.bridges.pennylane.tracing import is_variable, refuse_derivative
+from qtorch.devices import memory
+
+PREPARATIONS = (qml.StatePrep, qml.MottonenStatePreparation, qml.MultiplexerStatePreparation)
+_MARKERS = {"Identity", "Barrier", "WireCut", "Snapshot"}
+
+
+def multiplexed(gate: Any, angles: Any, controls: Sequence[Any], target: Any) -> list[Any]:
+    """Return rotations of the target by `angles[..., i]` where the controls spell i."""
+    if not len(controls):
+        return [gate(angles[..., 0], [target])]
+    return [
+        qml.ops.Controlled(gate(angles[..., index], [target]), controls, bits)
+        for index, bits in enumerate(product((0, 1), repeat=len(controls)))
+    ]
+
+
+def magnitude_rotations(sizes: Any, wires: Sequence[Any]) -> list[Any]:
+    """Return the gates that prepare these non-negative amplitudes, normalised.
+
+    Derivatives are right as long as the amplitudes that are zero stay so.
+    """
+    gates: list[Any] = []
+    for place in reversed(range(len(wires))):
+        low, high = sizes[..., ::2], sizes[..., 1::2]
+        is_empty = low + high == 0
+        low = low + is_empty
+        gates[:0] = multiplexed(qml.RY, 2 * math.arctan2(high, low), wires[:place], wires[place])
+        sizes = math.sqrt(low**2 + high**2) * ~is_empty
+    return gates
+
+
+def mottonen(operation: Any) -> list[Any]:
+    """Return PennyLane's unitary for a preparation, with no gate left out for its angle."""
+    (amplitudes,), wires = operation.data, list(operation.wires)
+    gates = refuse_derivative(
+        amplitudes,
+        amplitudes == 0,
+        f"{operation.name} has no derivative at an amplitude of 0 when it is inverted, controlled "
+        "or applied to wires already in use, since its unitary jumps there. Prepare the state on "
+        "unused wires, or measure an overlap with qml.Projector(state, wires)",
+    )
+    gates += magnitude_rotations(math.abs(amplitudes), wires)
+    phases = math.angle(amplitudes + (amplitudes == 0))
+    for place in reversed(range(len(wires))):
+        low, high = phases[..., ::2], phases[..., 1::2]
+        gates += multiplexed(qml.RZ, high - low, wires[:place], wires[place])
+        phases = (low + high) / 2
+    return [*gates, qml.GlobalPhase(-phases[..., 0])]
+
+
+def is_variable_preparation(operation: Any) -> bool:
+    return isinstance(operation, PREPARATIONS) and is_variable(operation.data[0])
+
+
+def resolve_preparations(operations: Sequence[Any]) -> list[Any]:
+    """Return the operations with each preparation as a StatePrep on unused wires, or as gates."""
+    resolved: list[Any] = []
+    used: set[Hashable] = set()
+    for index, operation in enumerate(operations):
+        is_opening = index == 0 and isinstance(operation, qml.StatePrep)
+        if is_opening or not isinstance(operation, PREPARATIONS):
+            resolved.append(operation)
+        elif used.isdisjoint(operation.wires):
+            resolved.append(qml.StatePrep(*operation.data, operation.wires))
+            # Afterwards, as the constructor would read the values, which torch.func hides.
+            resolved[-1].hyperparameters["normalize"] = True
+        else:
+            resolved += [qml.Identity(operation.wires), *mottonen(operation)]
+        if operation.name not in _MARKERS:
+            used.update(operation.wires)
+    return resolved
+
+
+def split_preparations(operations: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Return a decomposed tape's StatePreps, and its other operations."""
+    preparations = [each for each in operations if isinstance(each, qml.StatePrep)]
+    return preparations, [each for each in operations if not isinstance(each, qml.StatePrep)]
+
+
+def normalizes(preparation: Any) -> bool:
+    """PennyLane skips the division where the norm is 1 just now, and its derivative with it."""
+    options = preparation.hyperparameters
+    return bool(options["normalize"]) or options["pad_with"] is not None
+
+
+def start_state(preparations: Sequence[Any], order: Sequence[Hashable]) -> tuple[Tensor, bool]:
+    """Return the amplitudes, of shape ([batch,] 2**n), and whether they are to be normalised."""
+    rows, device = max(each.batch_size or 1 for each in preparations), torch.device("cpu")
+    subject = f"the prepared amplitudes of {len(order)} qubits"
+    memory.require(48 * rows << len(order), device, subject, "use fewer qubits")
+    whole = preparations[0] if len(preparations) == 1 else _joined(preparations)
+    shape = (-1,) if whole.batch_size is None else (whole.batch_size, -1)
+    return to_tensor(whole.state_vector(order)).reshape(shape), normalizes(whole)
+
+
+def _joined(preparations: Sequence[Any]) -> Any:
+    factors = match_gpu_device([to_tensor(each.data[0]) for each in preparations])
+    state = factors[0].new_ones(1)
+    for preparation, factor in zip(preparations, factors, strict=True):
+        if normalizes(preparation):
+            factor = factor / torch.linalg.vector_norm(factor, dim=-1, keepdim=True)
+        state = (state[..., :, None] * factor[..., None, :]).flatten(-2)
+    with qml.QueuingManager.stop_recording():
+        return qml.StatePrep(state, [wire for each in preparations for wire in each.wires])

@@ -1,0 +1,190 @@
+"""Decompositions in place of those of PennyLane's that look at values, and so cut derivatives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pennylane as qml
+from pennylane import math
+from scipy.linalg import schur
+from torch import Tensor
+
+from qtorch.bridges.pennylane import deferred, preparations
+from qtorch.bridges.pennylane.deferred import Deferred, DeferredChannel
+from qtorch.bridges.pennylane.operations import base_of, to_array
+from qtorch.bridges.pennylane.tracing import is_symbolic, is_variable, refuse_derivative
+
+
+def _scaled_exponential(scalar: Any, matrix: Any, wires: Any) -> Any:
+    if is_symbolic(scalar) or is_symbolic(matrix):
+        raise ValueError(
+            "from_pennylane: only an exponential of one Pauli word can depend on a Parameter; "
+            "use qml.TrotterProduct for a sum"
+        )
+    scalar = math.reshape(scalar, (*math.shape(scalar), 1, 1))
+    if math.get_interface(scalar, matrix) == "torch":
+        scalar, matrix = math.coerce([scalar, matrix], like="torch")
+    return Deferred(scalar * matrix, wires=wires, rule=deferred.exponential, name="Exp")
+
+
+def _exponential(operation: Any) -> list[Any]:
+    """PennyLane's rule drops terms whose coefficient is 0 just now, and their gradient too."""
+    if len(sentence := operation.base.pauli_rep or {}) != 1:
+        matrix = qml.matrix(operation.base, operation.wires)
+        return [_scaled_exponential(operation.coeff, matrix, operation.wires)]
+    ((word, weight),) = sentence.items()
+    angle = operation.coeff * 2j * weight
+    if not word:
+        return [qml.GlobalPhase(angle / 2)]
+    return [qml.PauliRot(angle, "".join(word.values()), list(word))]
+
+
+def _power(operation: Any) -> list[Any]:
+    """PennyLane's powers of fixed gates are other fixed gates at some exponents."""
+    base, exponent = operation.base, operation.z
+    if isinstance(base, qml.ops.Exp):
+        return [qml.ops.Exp(base.base, base.coeff * exponent)]
+    if isinstance(base, qml.QubitUnitary) and isinstance(exponent, int):
+        if math.get_interface(*base.data) != "autograd":
+            return operation.decomposition()
+    elif base.data and base_of(base).name != "QubitUnitary" and operation.has_decomposition:
+        return operation.decomposition()
+    if isinstance(exponent, int):
+        return [base if exponent > 0 else qml.ops.Adjoint(base)] * abs(exponent)
+    if any(map(is_variable, base.data)):
+        raise ValueError(
+            f"{operation.name}: a fractional power of a trainable {base.name} has no derivative "
+            "here; write it as qml.exp of its generator"
+        )
+    diagonal, vectors = schur(to_array(qml.matrix(base), complex), "complex")
+    phases = np.angle(np.diag(diagonal))
+    phases[phases < 1e-12 - np.pi] = np.pi
+    return [_scaled_exponential(exponent, vectors * 1j * phases @ vectors.conj().T, base.wires)]
+
+
+def _by_matrix(operation: Any) -> list[Any]:
+    """A sum or a multiple holds its values in places that new parameters do not reach."""
+    if operation.has_decomposition:
+        return operation.decomposition()
+    return [qml.QubitUnitary(qml.matrix(operation), operation.wires)]
+
+
+def _select_rotation(operation: Any) -> list[Any]:
+    *controls, target = operation.wires
+    gate = getattr(qml, f"R{operation.hyperparameters['rot_axis']}")
+    return preparations.multiplexed(gate, operation.data[0], controls, target)
+
+
+def _fable(operation: Any) -> list[Any]:
+    if operation.hyperparameters["tol"] > 0:  # small angles stay dropped when they move a little
+        return operation.decomposition()
+    target, *controls = operation.wires
+    rows, columns = controls[: len(controls) // 2], controls[len(controls) // 2 :]
+    angles = 2 * math.arccos(math.reshape(operation.data[0], (-1,)))
+    hadamards = [qml.H([wire]) for wire in rows]
+    swaps = [qml.SWAP([a, b]) for a, b in zip(rows, columns, strict=True)]
+    oracle = preparations.multiplexed(qml.RY, angles, controls, target)
+    return [*hadamards, *oracle, *swaps, *hadamards]
+
+
+def _prepare_and_select(operation: Any) -> list[Any]:
+    """The zeros that pad the coefficients are constant, so they do no harm."""
+    coefficients, terms = operation.lcu.terms()
+    coefficients, control = math.stack(coefficients), list(operation.control)
+    refusal = refuse_derivative(
+        coefficients,
+        coefficients == 0,
+        "PrepSelPrep has no derivative at a coefficient of 0, since it prepares their square "
+        "roots; leave that term out or start it away from 0",
+    )
+    padding = math.convert_like(np.zeros((1 << len(control)) - len(terms)), coefficients)
+    sizes = math.concatenate([math.sqrt(math.abs(coefficients)), padding])
+    prepare = qml.ops.Prod(*reversed(preparations.magnitude_rotations(sizes, control)))
+    phases = [qml.GlobalPhase(-angle) for angle in math.angle(coefficients)]
+    select = qml.Select(list(map(qml.prod, terms, phases)), control, partial=True)
+    return [*refusal, prepare, select, qml.ops.Adjoint(prepare)]
+
+
+def _qdrift(operation: Any) -> list[Any]:
+    message = (
+        "QDrift has no derivative by its Hamiltonian, which it samples from; use qml.TrotterProduct"
+    )
+    refusals = [refuse_derivative(value, True, message) for value in operation.data[:-1]]
+    return [*(gate for gates in refusals for gate in gates), *operation.decomposition()]
+
+
+def _block_encoding(operation: Any) -> list[Any]:
+    (matrix,), parts = operation.data, _defer(Deferred, deferred.block_encoding, operation)
+    if is_symbolic(matrix):
+        return parts
+    if isinstance(matrix, Tensor):
+        message = (
+            "BlockEncode has no derivative in torch, since PennyLane detaches its matrix; use "
+            "Autograd or JAX, or build the unitary yourself for QubitUnitary"
+        )
+        return [*refuse_derivative(matrix, True, message), *parts]
+    largest = math.linalg.svd(math.detach(matrix))[1][0]
+    message = "BlockEncode has no derivative at a singular value of 1; scale the matrix down"
+    return [*refuse_derivative(matrix, 1 - largest**2 < 2 * deferred.SINGULAR, message), *parts]
+
+
+def _pauli_error(operation: Any) -> list[Any]:
+    """Clifford gates turn the word into one Z."""
+    letters = zip(operation.wires, operation.hyperparameters["operators"], strict=True)
+    word = {wire: letter for wire, letter in letters if letter != "I"}
+    if not word:
+        return [qml.PhaseFlip(0 * operation.data[0], operation.wires[:1])]
+    first, *others = word
+    change = [qml.H([wire]) for wire in word if word[wire] == "X"]
+    change += [qml.SX([wire]) for wire in word if word[wire] == "Y"]
+    change += [qml.CNOT([wire, first]) for wire in others]
+    undo = [qml.ops.Adjoint(gate) for gate in reversed(change)]
+    return [*change, qml.PhaseFlip(operation.data[0], [first]), *undo]
+
+
+def _defer(kind: type[Deferred], rule: Any, operation: Any) -> list[Any]:
+    return [kind(*operation.data, wires=operation.wires, rule=rule, name=operation.name)]
+
+
+_RULES: dict[type, Callable[[Any], list[Any]]] = {
+    **dict.fromkeys(preparations.PREPARATIONS, preparations.mottonen),
+    qml.ops.Pow: _power,
+    qml.ops.SProd: _by_matrix,
+    qml.ops.Sum: _by_matrix,
+    qml.SelectPauliRot: _select_rotation,
+    qml.FABLE: _fable,
+    qml.PrepSelPrep: _prepare_and_select,
+    qml.QDrift: _qdrift,
+    qml.BlockEncode: _block_encoding,
+    qml.BasisRotation: partial(_defer, Deferred, deferred.basis_rotation),
+    qml.PauliError: _pauli_error,
+    qml.GeneralizedAmplitudeDamping: partial(_defer, DeferredChannel, deferred.generalized_damping),
+    qml.ResetError: partial(_defer, DeferredChannel, deferred.reset_error),
+    qml.ThermalRelaxationError: partial(_defer, DeferredChannel, deferred.thermal_relaxation),
+}
+_KINDS: Any = tuple(_RULES)
+
+
+def _loses_phases(operation: Any) -> bool:
+    """PennyLane's BasisRotation does, or gives NaN, for a complex matrix with real entries."""
+    if not isinstance(operation, qml.BasisRotation):
+        return False
+    matrix = np.asarray(math.toarray(operation.data[0]))
+    return np.iscomplexobj(matrix) and np.allclose(matrix.imag, 0)
+
+
+def find_rule(operation: Any) -> Callable[[Any], list[Any]] | None:
+    """Return the rule for an operation, or None where PennyLane's own serves."""
+    if isinstance(operation, qml.ops.Exp):
+        return _exponential
+    if not isinstance(operation, _KINDS):
+        return None
+    if isinstance(operation, qml.ops.Pow) and isinstance(operation.base, qml.ops.Exp):
+        return _power
+    is_needed = any(map(is_variable, [*operation.data, getattr(operation, "z", None)]))
+    if not is_needed and not _loses_phases(operation):
+        return None
+    return next(rule for kind, rule in _RULES.items() if isinstance(operation, kind))

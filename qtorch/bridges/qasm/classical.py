@@ -1,0 +1,139 @@
+"""OpenQASM 3's classical types. An integer is an int, and a float is a float or a Symbol."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qtorch.bridges.qasm.source import Fault, shown
+from qtorch.circuit import formula
+from qtorch.circuit.parameter import Expression
+
+_FINE_ANGLE = 32
+"""From this size on, an angle that has no value yet is not rounded: its steps are below 2e-9."""
+_EXACT_ANGLE = 48
+"""Past this size, an angle's steps are lost in a float's rounding."""
+_SLACK, _SLACK_OF_SYMBOL = 1e-12, 1e-6
+"""This close below a whole turn is taken as a whole turn. A Symbol may be computed in float32."""
+
+
+class FixedAngle(NamedTuple):
+    """A value of type `angle`: a number modulo 2 pi, in 2**size steps if it has a size."""
+
+    radians: Any
+    """A float in [0, 2 pi), or a Symbol that is yet to be wrapped."""
+    size: int | None
+
+
+def fixed_angle(radians: Any, size: int | None) -> FixedAngle:
+    """Return the nearest angle of this size, with ties to even."""
+    if isinstance(radians, Expression):
+        return FixedAngle(radians, size)
+    radians %= math.tau
+    if size is None or size > _EXACT_ANGLE:
+        return FixedAngle(0.0 if radians > math.tau - _SLACK else radians, None)
+    count = 1 << size
+    return FixedAngle(round(radians / math.tau * count) % count / count * math.tau, size)
+
+
+def as_real(value: Any) -> Any:
+    """Return an angle as its number in [0, 2 pi), and anything else as it is."""
+    if not isinstance(value, FixedAngle):
+        return value
+    if not isinstance(value.radians, Expression):
+        return value.radians
+    middle = math.pi - _SLACK_OF_SYMBOL  # 2 atan(tan(x / 2)) is x, wrapped into (-pi, pi)
+    return middle + 2 * formula.apply("atan", formula.apply("tan", (value.radians - middle) / 2))
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.radians if isinstance(value, FixedAngle) else value
+
+
+def _rounded(token: Any, radians: Any, size: int | None) -> FixedAngle:
+    if isinstance(radians, Expression) and size is not None and size < _FINE_ANGLE:
+        raise Fault(
+            token,
+            f"a Parameter cannot be rounded to the steps of angle[{size}]; give the input a value, "
+            "or declare an angle without a size",
+        )
+    return fixed_angle(radians, size)
+
+
+def _quotient(token: Any, left: FixedAngle, right: FixedAngle | int) -> FixedAngle | int:
+    """Return angle / angle as an integer and angle / integer as an angle, both rounded down."""
+    if isinstance(right, FixedAngle):
+        if isinstance(left.radians, Expression) or isinstance(right.radians, Expression):
+            raise Fault(
+                token, "an angle over an angle is an integer; give the inputs in it their values"
+            )
+        ratio: float = left.radians / right.radians
+        return math.floor(ratio * (1 + 1e-15))
+    if left.size is None or isinstance(left.radians, Expression):
+        return fixed_angle(as_real(left) / right, left.size)
+    step = math.tau / (1 << left.size)
+    return fixed_angle(round(left.radians / step) // right * step, left.size)
+
+
+def angle_operation(token: Any, left: Any, right: Any) -> FixedAngle | int | None:
+    """Return `left token right` by the rules of angles, or None if it is plain arithmetic."""
+    sizes = [each.size for each in (left, right) if isinstance(each, FixedAngle)]
+    if not sizes:
+        return None
+    size = None if None in sizes else max(each or 0 for each in sizes)
+    first, second = _unwrapped(left), _unwrapped(right)
+    if token in ("+", "-"):
+        return _rounded(token, first + second if token == "+" else first - second, size)
+    if token == "*" and (isinstance(left, int) or isinstance(right, int)):
+        return fixed_angle(first * second, size)
+    if token == "/" and (len(sizes) == 2 or (isinstance(right, int) and right > 0)):
+        return _quotient(token, left, right)
+    return None
+
+
+class Type(NamedTuple):
+    """A type as it is declared, such as `uint[8]`."""
+
+    name: Any
+    size: int | None
+
+    def __str__(self) -> str:
+        return str(self.name) if self.size is None else f"{self.name}[{self.size}]"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.name in ("int", "uint", "bit", "bool")
+
+    def convert(self, token: Any, value: Any) -> Any:
+        """Return what a variable of this type holds once it is given `value`."""
+        if self.is_integer:
+            return self._integer(token, value)
+        try:
+            if self.name == "angle":
+                return _rounded(token, _unwrapped(value), self.size)
+            if self.name == "float":
+                return self._float(token, as_real(value))
+        except (OverflowError, FloatingPointError):
+            raise Fault(token, f"this number is too large for {self}") from None
+        raise Fault(self.name, f"the type {shown(self.name)} is not supported")
+
+    def _integer(self, token: Any, value: int) -> int:
+        size = 1 if self.size is None and self.name in ("bit", "bool") else self.size
+        if value < 0 and self.name != "int":
+            raise Fault(token, f"{self} cannot hold a negative number; declare an int")
+        needed = (~value if value < 0 else value).bit_length() + int(self.name == "int")
+        if size is not None and needed > size:
+            raise Fault(token, f"this number needs {needed} bits, so declare more than {self}")
+        return value
+
+    def _float(self, token: Any, value: Any) -> Any:
+        if isinstance(value, Expression):
+            return value
+        if self.size is None or self.size >= 64:
+            return float(value)
+        if self.size not in (16, 32):
+            raise Fault(token, f"{self} is not supported; declare a float of 16, 32 or 64 bits")
+        with np.errstate(over="raise"):
+            return float(np.array(float(value)).astype(f"float{self.size}"))

@@ -1,0 +1,151 @@
+"""Arithmetic in a program. It is kept in postfix order and run on a stack, never as Python."""
+
+from __future__ import annotations
+
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from qtorch.bridges.qasm.classical import FixedAngle, angle_operation, as_real, fixed_angle
+from qtorch.bridges.qasm.source import Fault, shown
+from qtorch.circuit import formula
+from qtorch.circuit.parameter import Expression
+
+CONSTANTS: dict[str, float] = {"pi": math.pi, "π": math.pi, "true": 1, "false": 0}
+CONSTANTS |= {"tau": math.tau, "\N{GREEK SMALL LETTER TAU}": math.tau, "euler": math.e, "ℇ": math.e}
+
+_FUNCTIONS = {name: name for name in ("sin", "cos", "tan", "asin", "acos", "atan", "exp", "log")}
+_FUNCTIONS |= {"abs": "abs", "sqrt": "sqrt"}
+_FUNCTIONS |= {"ln": "log", "arcsin": "asin", "arccos": "acos", "arctan": "atan"}
+
+_UNARY: dict[str, Callable[[Any], Any]] = {
+    "-": operator.neg,
+    **{name: partial(formula.apply, ours) for name, ours in _FUNCTIONS.items()},
+}
+_BINARY: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    **dict.fromkeys(("^", "**"), partial(formula.apply, "pow")),
+}
+_LONGEST = 20_000
+_INTEGER_BITS = 4096
+_QISKIT_LOOP_VARIABLE = re.compile(r"_loop_i_\d+")
+
+
+def _literal(token: Any) -> int | float:
+    return int(token) if token.isdigit() and len(token) < 1000 else float(token)
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, FixedAngle):
+        return _is_finite(value.radians)
+    if isinstance(value, Expression):
+        offset, terms = value._affine()
+        return math.isfinite(offset) and all(math.isfinite(weight) for _, _, weight in terms)
+    return value.bit_length() <= _INTEGER_BITS if isinstance(value, int) else math.isfinite(value)
+
+
+def _unary(token: Any, value: Any) -> Any:
+    if token == "-" and isinstance(value, FixedAngle):
+        return fixed_angle(-value.radians, value.size)
+    if token == "abs" and isinstance(value, int):
+        return abs(value)
+    return _UNARY[token](as_real(value))
+
+
+def _divide(token: Any, left: int, right: int, is_real: bool, truncate: bool) -> Any:
+    """Return the quotient of two integers.
+
+    OpenQASM 3 drops the remainder, but whoever writes ry(3/2) mostly means 1.5, as OpenQASM 2
+    has it. So does Qiskit, whose loop variables are real numbers.
+    """
+    if left % right == 0:
+        return left // right
+    if is_real:
+        return left / right
+    if truncate:
+        return left // right + int((left < 0) != (right < 0))
+    raise Fault(
+        token,
+        f"{left}/{right} is an integer division in OpenQASM 3; "
+        f"write {left}.0/{right} or divide by {right}.0 for the fraction",
+    )
+
+
+def _binary(token: Any, left: Any, right: Any) -> Any:
+    if (result := angle_operation(token, left, right)) is not None:
+        return result
+    if token in ("^", "**") and isinstance(left, int) and isinstance(right, int) and right >= 0:
+        if (left.bit_length() - 1) * right > _INTEGER_BITS:
+            raise OverflowError
+        return left**right
+    return _BINARY[token](as_real(left), as_real(right))
+
+
+class Postfix:
+    """Tokens, each with its number of operands."""
+
+    def __init__(self, token: Any) -> None:
+        self.token, self.steps, self.depth = token, [(token, 0)], 0
+
+    def applied(self, function: Any) -> Postfix:
+        if function not in _UNARY:
+            raise Fault(function, f"there is no function {shown(function)}")
+        self.steps.append((function, 1))
+        return self
+
+    def joined(self, operation: Any, right: Postfix) -> Postfix:
+        self.steps += [*right.steps, (operation, 2)]
+        self.depth = max(self.depth, right.depth + 1)
+        if len(self.steps) > _LONGEST:
+            raise Fault(operation, f"this expression has more than {_LONGEST} parts")
+        return self
+
+    def names(self) -> list[Any]:
+        return [token for token, arity in self.steps if not arity and token.type == "NAME"]
+
+    def evaluate(self, scope: Mapping[str, Any], version: int, truncate: bool = False) -> Any:
+        """Return an integer, a float, a FixedAngle or, if it depends on an input, a Symbol.
+
+        With `truncate`, OpenQASM 3's division of integers rounds toward zero and is not refused.
+        """
+        is_real = version == 2 or any(map(_QISKIT_LOOP_VARIABLE.fullmatch, self.names()))
+        stack: list[Any] = []
+        for token, arity in self.steps:
+            if not arity and token.type == "NAME" and token not in scope:
+                raise Fault(token, f"{shown(token)} is not a known number or parameter")
+            try:
+                if not arity:
+                    value = scope[token] if token.type == "NAME" else _literal(token)
+                elif arity == 1:
+                    value = _unary(token, stack.pop())
+                else:
+                    right, left = stack.pop(), stack.pop()
+                    if token == "/" and isinstance(left, int) and isinstance(right, int):
+                        value = _divide(token, left, right, is_real, truncate)
+                    else:
+                        value = _binary(token, left, right)
+                if not _is_finite(value):
+                    raise OverflowError
+            except ZeroDivisionError:
+                raise Fault(token, "this divides by zero") from None
+            except OverflowError:
+                raise Fault(token, "this number is too large") from None
+            except ValueError as error:
+                cause = (
+                    error if "affine" in str(error) else f"{shown(token)} has no real value here"
+                )
+                raise Fault(token, str(cause)) from None
+            stack.append(value)
+        return stack[0]
+
+    def integer(self, scope: Mapping[str, Any], version: int) -> int:
+        value = self.evaluate(scope, version, truncate=True)
+        if not isinstance(value, int):
+            raise Fault(self.token, "expected an integer")
+        return value

@@ -1,0 +1,313 @@
+"""Gate definitions: checked and weighed when they are read, and expanded when they are used."""
+
+from __future__ import annotations
+
+import re
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy
+import torch
+
+from qtorch.bridges.qasm.classical import FixedAngle, as_real
+from qtorch.bridges.qasm.expressions import CONSTANTS, Postfix
+from qtorch.bridges.qasm.source import MOST_GATES, MOST_NESTING, Fault, shown
+from qtorch.bridges.qasm.syntax import Node, parse
+from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.gates import GATES
+from qtorch.circuit.measurements import state
+from qtorch.circuit.parameter import Expression
+from qtorch.qnode.qnode import QNode
+
+_LIBRARY = """
+gate U(a, b, c) q { u(a, b, c) q; }
+gate u3(a, b, c) q { u(a, b, c) q; }
+gate u2(b, c) q { u(pi / 2, b, c) q; }
+gate u1(a) q { p(a) q; }
+gate phase(a) q { p(a) q; }
+gate id q { }
+gate u0(a) q { }
+gate delay_(a) q { }
+gate CX c, t { cx c, t; }
+gate cu1(a) c, t { cp(a) c, t; }
+gate cphase(a) c, t { cp(a) c, t; }
+gate csx c, t { ctrl @ sx c, t; }
+gate cu3(a, b, c) k, t { ctrl @ u(a, b, c) k, t; }
+gate cu(a, b, c, d) k, t { p(d) k; ctrl @ u(a, b, c) k, t; }
+gate c3x a, b, c, t { ctrl(3) @ x a, b, c, t; }
+gate c4x a, b, c, d, t { ctrl(4) @ x a, b, c, d, t; }
+gate c3sqrtx a, b, c, t { ctrl(3) @ sx a, b, c, t; }
+gate rccx a, b, t { ctrl @ negctrl @ z a, b, t; ctrl(2) @ y a, b, t; }
+gate rc3x a, b, c, t { ctrl(2) @ negctrl @ rz(-pi) a, b, c, t; ctrl(3) @ ry(-pi) a, b, c, t; }
+"""
+"""What qelib1.inc and stdgates.inc have beyond the gate table, with Qiskit's global phases."""
+
+_SPECIFIED = """
+gate U(a, b, c) q { gphase(a / 2); u(a, b, c) q; }
+gate u3(a, b, c) q { gphase(-(b + c) / 2); u(a, b, c) q; }
+gate u2(b, c) q { gphase(-(b + c) / 2); u(pi / 2, b, c) q; }
+"""
+"""The gates to which the specification of OpenQASM 3 gives another global phase than Qiskit."""
+
+_PERIODIC = ("rx", "ry", "rz", "p", "phase", "u1", "cp", "cphase", "u2", "u3", "U")
+"""A whole turn more of any angle changes at most their global phase."""
+
+_ROOT_QUBITS, _ROOT_COST = 6, 2000
+"""A fractional power is computed from the gate's matrix."""
+
+
+class Primitive(NamedTuple):
+    """What `Circuit._append` takes."""
+
+    name: str
+    angles: Sequence[Any]
+    wires: tuple[int, ...]
+    matrix: Any = None
+    controls: tuple[tuple[int, int], ...] = ()
+    inverse: bool = False
+    word: str = ""
+
+
+class Definition(NamedTuple):
+    name: str
+    parameters: tuple[str, ...]
+    n_qubits: int
+    body: list[tuple[Call, tuple[int, ...]]] | None = None
+    """Calls and their qubits. It is None for a gate of the table, and for an opaque one."""
+    cost: int = 1
+    depth: int = 0
+    scope: Mapping[str, Any] = CONSTANTS
+    is_own: bool = False
+    """Whether the program defines it."""
+
+
+class Call(NamedTuple):
+    token: Any
+    gate: Definition
+    modifiers: list[tuple[str, float]]
+    """"ctrl" or "negctrl" and a count, or "pow" and an exponent, from the outermost on."""
+    angles: list[Postfix]
+    n_qubits: int
+    cost: int
+    depth: int
+
+
+def too_many(token: Any) -> Fault:
+    return Fault(token, f"this expands to more than {MOST_GATES:,} gates")
+
+
+def _plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _modifier(node: Node, scope: Mapping[str, Any], version: int) -> tuple[str, float]:
+    token, argument = node.parts
+    if (argument is None and token == "pow") or (argument is not None and token == "inv"):
+        raise Fault(token, "write inv @ without an argument, and pow(k) @ with one")
+    if token == "inv":
+        return "pow", -1
+    if token == "pow":
+        if isinstance(exponent := as_real(argument.evaluate(scope, version)), Expression):
+            raise Fault(token, "a power that depends on an input is not supported")
+        return "pow", int(exponent) if exponent == int(exponent) else exponent
+    if not 1 <= (count := 1 if argument is None else argument.integer(scope, version)) < 1 << 20:
+        raise Fault(token, f"{token} needs a number of controls from 1 on")
+    return str(token), count
+
+
+def resolve(
+    node: Node, gates: Mapping[str, Definition], scope: Mapping[str, Any], version: int
+) -> Call:
+    """Check a call against its gate. Modifiers may use the names in `scope`."""
+    listed, token, angles, operands = node.parts
+    if (gate := gates.get(token)) is None:
+        raise Fault(token, f"gate {shown(token)} is not defined")
+    if gate.body is None and gate.is_own:
+        raise Fault(token, f"gate {shown(token)} is opaque, so it cannot be simulated")
+    angles, modifiers = angles or [], [_modifier(each, scope, version) for each in listed]
+    if len(angles) != len(gate.parameters):
+        wanted = _plural(len(gate.parameters), "parameter")
+        raise Fault(token, f"gate {shown(token)} takes {wanted}; got {len(angles)}")
+    if (depth := gate.depth + 1 + len(modifiers)) > MOST_NESTING:
+        raise Fault(token, f"gates and modifiers are nested more than {MOST_NESTING} deep here")
+    n_qubits, cost = gate.n_qubits, gate.cost
+    for kind, amount in reversed(modifiers):
+        if kind != "pow":
+            n_qubits, cost = n_qubits + int(amount), cost * (1 + int(amount) // 8)
+        elif isinstance(amount, int):
+            cost *= max(abs(amount), 1)
+        elif n_qubits > _ROOT_QUBITS:
+            raise Fault(
+                token, f"a fractional power on more than {_ROOT_QUBITS} qubits is not supported"
+            )
+        else:
+            cost += _ROOT_COST
+    if len(operands) != n_qubits:
+        raise Fault(
+            token, f"gate {shown(token)} takes {_plural(n_qubits, 'qubit')}; got {len(operands)}"
+        )
+    steps = sum(len(angle.steps) for angle in angles)
+    cost = min(cost + (steps + n_qubits) // 16 + steps**2 // 4096, MOST_GATES + 1)
+    return Call(token, gate, modifiers, angles, n_qubits, cost, depth)
+
+
+def with_specified_phase(call: Call) -> Call:
+    """Return the call with the global phase that OpenQASM 3 gives its gate."""
+    if call.gate.is_own or call.gate.name not in ("U", "u2", "u3"):
+        return call
+    return call._replace(gate=_specified()[call.gate.name], cost=2 * call.cost)
+
+
+def shows_phase(call: Call) -> bool:
+    """Return whether the gate's global phase can be measured: under a control or a root."""
+    return any(kind != "pow" or not isinstance(amount, int) for kind, amount in call.modifiers)
+
+
+def _has_qiskits_phases(node: Node) -> bool:
+    """Return whether a definition means Qiskit's U, which was also OpenQASM 3's at first.
+
+    Qiskit's own have qubits named _gate_q_0 and so on. The others give a standard gate as a single
+    call, as Qiskit does for cx, which it may number: `gate cx c, t { ctrl @ U(pi, 0, pi) c, t; }`.
+    """
+    name, _, qubits, *statements = node.parts
+    is_standard = name in library() or bool(re.fullmatch(r"cx_\d+", name))
+    return "_gate_q_0" in qubits or (is_standard and len(statements) == 1)
+
+
+def define(
+    node: Node, gates: Mapping[str, Definition], scope: Mapping[str, Any], version: int
+) -> Definition:
+    """Read a `gate` or an `opaque` statement."""
+    name, parameters, qubits, *statements = node.parts
+    parameters, seen = tuple(parameters or ()), set()
+    for token in (*parameters, *qubits):
+        if token in seen:
+            raise Fault(token, f"{shown(token)} is repeated in the definition of {shown(name)}")
+        seen.add(token)
+    if not qubits and version == 2:
+        raise Fault(name, f"gate {shown(name)} needs at least one qubit")
+    places, own, body = {qubit: i for i, qubit in enumerate(qubits)}, set(parameters), []
+    is_specified = version == 3 and not _has_qiskits_phases(node)
+    for statement in statements:
+        operands = statement.parts[-1]
+        for token, *index in (operand.parts for operand in operands):
+            if token not in places or any(index):
+                raise Fault(
+                    token,
+                    f"expected one of the qubits of {shown(name)}, without an index; "
+                    f"found {shown(token)}",
+                )
+        if statement.kind == "barrier":
+            continue
+        for modifier in statement.parts[0]:
+            if modifier.parts[1] and own.intersection(modifier.parts[1].names()):
+                raise Fault(
+                    modifier.parts[0], "a modifier that depends on a parameter is not supported"
+                )
+        call = resolve(statement, gates, scope, version)
+        for token in (token for angle in call.angles for token in angle.names()):
+            if token not in own and token not in scope:
+                raise Fault(token, f"{shown(token)} is not a known number or parameter")
+        if len(set(wires := tuple(places[operand.parts[0]] for operand in operands))) < len(wires):
+            raise Fault(call.token, f"gate {shown(call.token)} is given the same qubit twice")
+        body.append((with_specified_phase(call) if is_specified else call, wires))
+    cost = 1 + sum(call.cost for call, _ in body)
+    depth = max((call.depth for call, _ in body), default=0)
+    known = body if node.kind == "gate" else None
+    return Definition(str(name), parameters, len(qubits), known, cost, depth, scope, True)
+
+
+def _built_in(text: str, gates: Mapping[str, Definition]) -> dict[str, Definition]:
+    """Return the gates of `text`. As version 2, their calls keep the phases that they name."""
+    defined = [define(node, gates, CONSTANTS, 2) for node in parse(text, 3)]
+    return {gate.name.rstrip("_"): gate._replace(is_own=False, cost=1, depth=0) for gate in defined}
+
+
+@cache
+def library() -> dict[str, Definition]:
+    gates = {name: Definition(name, gate.angles, len(gate.wires)) for name, gate in GATES.items()}
+    gates["gphase"] = Definition("gphase", ("angle",), 0)
+    return gates | _built_in(_LIBRARY, gates)
+
+
+@cache
+def _specified() -> dict[str, Definition]:
+    return _built_in(_SPECIFIED, library())
+
+
+def _root(
+    token: Any, gates: Sequence[Primitive], wires: tuple[int, ...], exponent: float
+) -> Primitive:
+    """The principal power, whose eigenvalues' phases are those in (-pi, pi], scaled."""
+    size, place = 1 << max(len(wires), 1), {wire: i for i, wire in enumerate(wires)}
+    circuit = Circuit(max(len(wires), 1)).prepare(torch.eye(size, dtype=torch.float64))
+    for gate in gates:
+        if any(isinstance(angle, Expression) for angle in gate.angles):
+            raise Fault(
+                token, "a fractional power of a gate that depends on an input is not supported"
+            )
+        controls = tuple((place[wire], bit) for wire, bit in gate.controls)
+        own = tuple(place.get(wire, 0) for wire in gate.wires)
+        circuit._append(*gate._replace(wires=own, controls=controls))
+    matrix = QNode(circuit, state(), "torch")().numpy().T
+    triangle, basis = scipy.linalg.schur(matrix, output="complex")
+    phases = np.angle(triangle.diagonal())
+    phases = exponent * np.where(phases < 1e-9 - np.pi, np.pi, phases)
+    if not wires:
+        return Primitive("pauli_rot", [-2 * float(phases[0])], (0,), word="I")
+    return Primitive("unitary", (), wires, (basis * np.exp(1j * phases)) @ basis.conj().T)
+
+
+def expand(
+    call: Call,
+    angles: Sequence[Any],
+    wires: tuple[int, ...],
+    version: int,
+    weigh: Any = None,
+    level: int = 0,
+) -> Iterator[Primitive]:
+    """Apply the call's modifiers from `level` on. `weigh` replaces the angles of standard gates."""
+    gate = call.gate
+    if level < len(call.modifiers):
+        kind, amount = call.modifiers[level]
+        if kind != "pow":
+            added = tuple((wire, int(kind == "ctrl")) for wire in wires[: int(amount)])
+            for each in expand(call, angles, wires[int(amount) :], version, weigh, level + 1):
+                yield each._replace(controls=added + each.controls)
+        elif not isinstance(amount, int):
+            yield _root(
+                call.token, [*expand(call, angles, wires, version, None, level + 1)], wires, amount
+            )
+        else:
+            inner = [*expand(call, angles, wires, version, weigh, level + 1)]
+            if amount < 0:
+                inner = [each._replace(inverse=not each.inverse) for each in reversed(inner)]
+            yield from inner * abs(amount)
+        return
+    if weigh and not gate.is_own and gate.n_qubits and gate.body != []:
+        angles, weigh = [*map(weigh, angles)], None
+    if gate.name == "gphase" and not gate.is_own:
+        yield Primitive("pauli_rot", [-2 * angles[0]], (0,), word="I")
+    elif gate.body is None:
+        yield Primitive(gate.name, angles, wires)
+    else:
+        scope = ChainMap(dict(zip(gate.parameters, angles, strict=True)), gate.scope)  # type: ignore[arg-type]
+        for inner_call, places in gate.body:
+            values = evaluate_angles(inner_call, scope, version)
+            yield from expand(inner_call, values, tuple(wires[i] for i in places), version, weigh)
+
+
+def evaluate_angles(
+    call: Call, scope: Mapping[str, Any], version: int, is_outermost: bool = False
+) -> list[Any]:
+    """Return floats and Symbols. An input stays affine where wrapping it would not show."""
+    values = [angle.evaluate(scope, version) for angle in call.angles]
+    if is_outermost and call.gate.name in _PERIODIC and not (call.gate.is_own or call.modifiers):
+        values = [value.radians if isinstance(value, FixedAngle) else value for value in values]
+    try:
+        return [float(value) if isinstance(value, int) else as_real(value) for value in values]
+    except OverflowError:
+        raise Fault(call.token, "an angle of this gate is too large") from None

@@ -1,0 +1,385 @@
+"""Checks a program's statements, and lists what they do without expanding any gate."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qtorch.bridges.qasm import gates, source
+from qtorch.bridges.qasm.classical import Type
+from qtorch.bridges.qasm.expressions import CONSTANTS, Postfix
+from qtorch.bridges.qasm.source import MOST_BITS, MOST_GATES, MOST_NESTING, Fault, shown
+from qtorch.bridges.qasm.syntax import Node, guess_version, parse
+from qtorch.circuit.blueprint import Clause
+from qtorch.circuit.formula import Symbol
+from qtorch.circuit.parameter import Parameter
+
+_STANDARD_FILES = ("qelib1.inc", "stdgates.inc")
+
+
+class Action(NamedTuple):
+    """A gate's call, "measure" or "reset", on single qubits."""
+
+    what: gates.Call | str
+    wires: tuple[int, ...]
+    arguments: Sequence[Any]
+    """The angles, or the register and the bit."""
+    condition: tuple[Clause, ...]
+    file: str
+    token: Any
+
+
+class _Bits(NamedTuple):
+    register: str | None
+    """None for qubits."""
+    places: Sequence[int]
+    is_array: bool
+
+
+class Program:
+    def __init__(
+        self, text: str | bytes, name: str, folder: Path | None, inputs: Mapping[str, float]
+    ) -> None:
+        self.n_qubits, self.version = 0, 0
+        self.actions: list[Action] = []
+        self.registers: dict[str, int] = {}
+        self.inputs: dict[str, Parameter | None] = {}
+        self._folder, self._given = folder, inputs
+        self._gates = dict(gates.library())
+        self._numbers: ChainMap[str, Any] = ChainMap({}, CONSTANTS)
+        self._bits: dict[str, _Bits] = {}
+        self._files: list[str] = []
+        self._condition: tuple[Clause, ...] = ()
+        self._remeasured = False
+        self._bytes = self._includes = self._statements = self._cost = self._depth = 0
+        self._n_bits: int = 0
+        self._repeats, self._is_physical = 1, False
+        self._read(text, name)
+
+    def _read(self, text: str | bytes, name: str) -> None:
+        self._files.append(name)
+        try:
+            self._bytes += len(text)
+            if self._bytes > source.MOST_BYTES:
+                raise Fault(None, f"the program is larger than {source.MOST_BYTES >> 20} MiB")
+            text = source.tidy(text if isinstance(text, str) else source.decode(text))
+            self.version = self.version or guess_version(text)
+            self._statements = 0
+            self._run(parse(text, self.version))
+        except Fault as fault:
+            raise fault.located(name) from None
+        self._files.pop()
+
+    def _run(self, statements: Sequence[Node]) -> None:
+        for node in statements:
+            getattr(self, f"_on_{node.kind}")(node, *node.parts)
+            self._statements += 1
+
+    @contextmanager
+    def _nested(self, token: Any) -> Iterator[None]:
+        if self._depth >= MOST_NESTING:
+            raise Fault(token, f"blocks and includes are nested more than {MOST_NESTING} deep here")
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    def _spend(self, token: Any, cost: int) -> None:
+        self._cost += cost
+        if max(self._cost, cost * self._repeats) > MOST_GATES:
+            raise gates.too_many(token)
+
+    def _add(
+        self,
+        token: Any,
+        what: gates.Call | str,
+        wires: tuple[int, ...],
+        arguments: Sequence[Any] = (),
+    ) -> None:
+        if self._remeasured:
+            raise Fault(
+                token, "a statement after a measurement into its own condition is not supported"
+            )
+        self.actions.append(Action(what, wires, arguments, self._condition, self._files[-1], token))
+
+    def _integer(self, expression: Postfix) -> int:
+        self._spend(expression.token, len(expression.steps) // 16)
+        return expression.integer(self._numbers, self.version)
+
+    def _type(self, node: Node) -> Type:
+        name, size = node.parts
+        kind = Type(name, None if size is None else self._integer(size))
+        if kind.size is not None and kind.size < 1:
+            raise Fault(name, f"the size of a type must be at least 1; got {kind.size}")
+        return kind
+
+    def _value(self, kind: Type, expression: Postfix) -> Any:
+        if kind.is_integer:
+            return kind.convert(expression.token, self._integer(expression))
+        self._spend(expression.token, len(expression.steps) // 16)
+        return kind.convert(expression.token, expression.evaluate(self._numbers, self.version))
+
+    def _claim(self, name: Any) -> str:
+        if name in self._bits or name in self._numbers.maps[0]:
+            raise Fault(name, f"{shown(name)} is already declared")
+        if not name.isidentifier():
+            raise Fault(name, f"{shown(name)} is not a valid name")
+        return str(name)
+
+    def _range(self, node: Node, size: int = 0) -> range:
+        """Return a range with both of its ends. A negative end counts back from `size`."""
+        first, *middle, last = (self._integer(part) for part in node.parts if part is not None)
+        first, last = (end + size if -size <= end < 0 else end for end in (first, last))
+        step = middle[0] if middle else 1
+        if step == 0 or abs(last - first) > abs(step) * MOST_GATES:
+            raise Fault(
+                node.parts[0].token, f"a range needs a step, and at most {MOST_GATES:,} values"
+            )
+        return range(first, last + (1 if step > 0 else -1), step)
+
+    def _operand(self, node: Node, is_quantum: bool = True) -> _Bits:
+        name, index = node.parts[0], (*node.parts, None)[1]
+        if name.type == "PHYSICAL" and is_quantum:
+            if (self.n_qubits and not self._is_physical) or int(name[1:]) >= MOST_BITS:
+                raise Fault(
+                    name, f"physical qubits go up to {MOST_BITS:,}, and not with declared ones"
+                )
+            self.n_qubits, self._is_physical = max(self.n_qubits, int(name[1:]) + 1), True
+            return _Bits(None, [int(name[1:])], False)
+        if (bits := self._bits.get(name)) is None:
+            raise Fault(name, f"register {shown(name)} is not declared")
+        if (bits.register is None) != is_quantum:
+            raise Fault(
+                name, f"{shown(name)} is not a {'quantum' if is_quantum else 'classical'} register"
+            )
+        if index is None:
+            return bits
+        places = [bits.places[each] for each in self._indices(name, index, len(bits.places))]
+        return _Bits(bits.register, places, not isinstance(index, Postfix))
+
+    def _indices(self, name: Any, index: Postfix | Node, size: int) -> Sequence[int]:
+        if isinstance(index, Postfix):
+            chosen: Sequence[int] = [self._integer(index)]
+        elif index.kind == "set":
+            chosen = [*map(self._integer, index.parts[0])]
+        else:
+            chosen = self._range(index, size)
+        self._spend(name, len(chosen) // 16)
+        if not chosen:
+            raise Fault(
+                name,
+                f"this selects nothing from {shown(name)}, which has size {size}; "
+                "a slice that runs backward needs a negative step, as in [2:-1:0]",
+            )
+        if isinstance(chosen, range) and min(chosen[0], chosen[-1]) < 0:
+            raise Fault(
+                name, f"this slice reaches before the start of {shown(name)}, of size {size}"
+            )
+        for each in chosen:
+            if not (-size if self.version == 3 else 0) <= each < size:
+                raise Fault(name, f"index {each} is outside {shown(name)}, which has size {size}")
+        return chosen
+
+    def _broadcast(self, token: Any, operands: Sequence[_Bits], cost: int) -> list[tuple[int, ...]]:
+        sizes = {len(operand.places) for operand in operands if operand.is_array}
+        if len(sizes) > 1:
+            raise Fault(token, f"these registers have different sizes: {sorted(sizes)}")
+        count = sizes.pop() if sizes else 1
+        self._spend(token, max(count, 1) * cost)
+        return [tuple(o.places[i * o.is_array] for o in operands) for i in range(count)]
+
+    def _declare(self, name: Any, size: Postfix | None, is_quantum: bool) -> None:
+        count, own = 1 if size is None else self._integer(size), self._claim(name)
+        first = self.n_qubits if is_quantum else 0
+        if not 0 <= count <= MOST_BITS - (first if is_quantum else self._n_bits):
+            raise Fault(
+                name, f"a program may have from 0 to {MOST_BITS:,} qubits, and as many bits"
+            )
+        if is_quantum and self._is_physical:
+            raise Fault(name, "declared qubits cannot be mixed with physical ones")
+        self._bits[own] = _Bits(
+            None if is_quantum else own, range(first, first + count), size is not None
+        )
+        if is_quantum:
+            self.n_qubits += count
+        elif count:
+            self.registers[own], self._n_bits = count, self._n_bits + count
+
+    def _on_header(self, _: Node, token: Any, number: Any) -> None:
+        if self._statements:
+            raise Fault(token, "OPENQASM must be the first statement")
+        if number.split(".")[0] not in ("2", "3"):
+            raise Fault(number, f"OpenQASM {shown(number)} is not supported, only 2 and 3")
+
+    def _on_include(self, _: Node, token: Any, quoted: Any) -> None:
+        if (name := quoted[1:-1]) in _STANDARD_FILES:
+            return
+        path = source.find_include(quoted, name, self._folder)
+        self._includes += 1
+        if str(path) in self._files or self._includes > source.MOST_INCLUDES:
+            raise Fault(
+                quoted,
+                f"{shown(name)} includes itself, or there are more than "
+                f"{source.MOST_INCLUDES} includes",
+            )
+        try:
+            data = source.read_file(path)
+        except OSError as error:
+            raise Fault(quoted, f"cannot include {shown(name)}: {error.strerror}") from None
+        with self._nested(token):
+            self._read(data, str(path))
+
+    def _on_qreg(self, _: Node, name: Any, size: Postfix) -> None:
+        self._declare(name, size, True)
+
+    def _on_creg(self, _: Node, name: Any, size: Postfix) -> None:
+        self._declare(name, size, False)
+
+    def _on_qubit(self, _: Node, size: Postfix | None, name: Any) -> None:
+        self._declare(name, size, True)
+
+    def _on_bit(
+        self, node: Node, size: Postfix | None, name: Any, token: Any, qubits: Node | None
+    ) -> None:
+        self._declare(name, size, False)
+        if qubits is not None:
+            self._on_measure(node, token, qubits, Node("operand", [name, None]))
+
+    def _on_alias(self, _: Node, name: Any, *operands: Node) -> None:
+        places: list[int] = []
+        for operand in operands:
+            places += (bits := self._operand(operand)).places
+            self._spend(name, len(bits.places))
+        self._bits[self._claim(name)] = _Bits(None, places, bits.is_array or len(operands) > 1)
+
+    def _on_input(self, _: Node, kind: Node, name: Any) -> None:
+        if kind.parts[0] not in ("float", "angle"):
+            raise Fault(kind.parts[0], f"an input of type {shown(kind.parts[0])} is not supported")
+        own, declared = self._claim(name), self._type(kind)
+        self.inputs[own] = None if own in self._given else Parameter(own)
+        value = self._given[own] if own in self._given else Symbol.of(self.inputs[own])
+        # A float keeps the caller's precision, as it does when it is a Parameter.
+        self._numbers[own] = value if declared.name == "float" else declared.convert(name, value)
+
+    def _on_constant(self, _: Node, kind: Node, name: Any, expression: Postfix) -> None:
+        self._numbers[self._claim(name)] = self._value(self._type(kind), expression)
+
+    def _on_gate(self, node: Node, name: Any, *_: Any) -> None:
+        known = self._gates.get(name)
+        if known is not None and (known.is_own or name in ("U", "CX")[: 4 - self.version]):
+            raise Fault(name, f"gate {shown(name)} is already defined")
+        gate = gates.define(node, self._gates, self._numbers, self.version)
+        if known is None or node.kind == "gate":  # Qiskit declares delay as opaque
+            self._gates[gate.name] = gate
+
+    _on_opaque = _on_gate
+
+    def _on_call(self, node: Node, *parts: Any) -> None:
+        call = gates.resolve(node, self._gates, self._numbers, self.version)
+        # Elsewhere a call keeps Qiskit's phase, so that its files and our older ones keep theirs.
+        if gates.shows_phase(call):
+            call = gates.with_specified_phase(call)
+        operands = [*map(self._operand, parts[-1])]
+        applications = self._broadcast(call.token, operands, call.cost)
+        angles = gates.evaluate_angles(call, self._numbers, self.version, is_outermost=True)
+        for wires in applications:
+            if len(set(wires)) < len(wires):
+                raise Fault(call.token, f"gate {shown(call.token)} is given the same qubit twice")
+            self._add(call.token, call, wires, angles)
+
+    def _on_measure(self, _: Node, token: Any, qubits: Node, target: Node | None) -> None:
+        operands = [self._operand(qubits), *([self._operand(target, False)] if target else [])]
+        if len({len(operand.places) for operand in operands}) > 1:
+            raise Fault(token, "measure needs as many bits as qubits")
+        register = operands[-1].register
+        for wire, *bit in self._broadcast(token, operands, 1):
+            self._add(token, "measure", (wire,), (register, *bit) if bit else ())
+            self._remeasured = any(
+                c[0] == register and c[1] in (None, *bit) for c in self._condition
+            )
+
+    def _on_assignment(self, node: Node, target: Node, token: Any, qubits: Node) -> None:
+        self._on_measure(node, token, qubits, target)
+
+    def _on_reset(self, _: Node, token: Any, qubits: Node) -> None:
+        for wires in self._broadcast(token, [self._operand(qubits)], 1):
+            self._add(token, "reset", wires)
+
+    def _on_barrier(self, _: Node, token: Any, *parts: Any) -> None:
+        self._spend(token, 1 + len([*map(self._operand, parts[-1])]) // 16)
+
+    _on_delay = _on_barrier
+
+    def _clause(self, node: Node) -> Clause | bool:
+        if node.kind == "truth":
+            negation, operand = node.parts
+            equal, value = negation is not None, 0
+        else:
+            operand, comparison, expression = node.parts
+            equal, value = comparison == "==", self._integer(expression)
+        bits, token = self._operand(operand, False), operand.parts[0]
+        is_whole = operand.parts[1] is None
+        if not is_whole and bits.is_array:
+            raise Fault(token, "a condition on a slice of a register is not supported")
+        if not (bits.places and 0 <= value < 1 << len(bits.places)):
+            return equal == (value == 0)
+        if len(bits.places) == 1 and not equal:
+            equal, value = True, 1 - value
+        return str(bits.register), None if is_whole else bits.places[0], value, equal
+
+    def _run_if(self, token: Any, clauses: Sequence[Clause | bool], body: Sequence[Node]) -> None:
+        outer, count = self._condition, len(self.actions)
+        self._condition += tuple(clause for clause in clauses if not isinstance(clause, bool))
+        if len(self._condition) > MOST_NESTING:
+            raise Fault(token, f"more than {MOST_NESTING} conditions hold here")
+        with self._nested(token):
+            self._run(body)
+        self._condition = outer
+        if False in clauses:
+            del self.actions[count:]
+
+    def _on_branch(
+        self,
+        _: Node,
+        token: Any,
+        parts: Sequence[Node],
+        body: Sequence[Node],
+        otherwise: Any = None,
+    ) -> None:
+        self._spend(token, len(parts))
+        clauses = [*map(self._clause, parts)]
+        self._run_if(token, clauses, body)
+        for index, clause in enumerate(clauses if otherwise else ()):  # by the first that fails
+            opposite = not clause if isinstance(clause, bool) else (*clause[:3], not clause[3])
+            self._run_if(token, [*clauses[:index], opposite], otherwise)
+        if self._remeasured and self.actions:
+            register, bit = (*self.actions[-1].arguments, None, None)[:2]
+            self._remeasured = any(
+                c[0] == register and c[1] in (None, bit) for c in self._condition
+            )
+
+    def _on_box(self, _: Node, token: Any, body: Sequence[Node]) -> None:
+        with self._nested(token):
+            self._run(body)
+
+    def _on_loop(
+        self, _: Node, token: Any, kind: Any, name: Any, given: Node, body: Sequence[Node]
+    ) -> None:
+        declared = Type("int", None) if kind is None else self._type(kind)
+        if given.kind == "set":
+            values: Sequence[Any] = [self._value(declared, each) for each in given.parts[0]]
+        else:
+            values = self._range(given)
+        outer, repeats = self._numbers, self._repeats
+        self._spend(token, 1 + len(values))
+        self._repeats *= max(len(values), 1)
+        with self._nested(token):
+            for index, value in enumerate(values):
+                variable = {str(name): declared.convert(name, value)}
+                self._numbers, before = outer.new_child(variable), self._cost
+                self._run(body)
+                if index == 0 and (self._cost - before) * self._repeats > MOST_GATES:
+                    raise gates.too_many(token)
+        self._numbers, self._repeats = outer, repeats

@@ -1,0 +1,145 @@
+"""Builds a Circuit from OpenQASM."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qtorch.bridges.qasm import gates, source
+from qtorch.bridges.qasm.program import Action, Program
+from qtorch.bridges.qasm.source import Fault
+from qtorch.circuit.checks import as_number
+from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.formula import Symbol
+from qtorch.circuit.parameter import Expression, Parameter
+
+
+def _essential(actions: Sequence[Action], keep_measurements: bool) -> list[Action]:
+    """Drop resets of untouched qubits and, if all else is unitary, the final measurements."""
+    kept, touched, measured, is_dynamic = [], set[int](), set[int](), False
+    for action in actions:
+        if action.what == "reset" and action.wires[0] not in touched:
+            continue
+        if action.what == "measure":
+            measured.update(action.wires)
+        elif action.what == "reset" or not measured.isdisjoint(action.wires):
+            is_dynamic = True
+        is_dynamic |= bool(action.condition)
+        touched.update(action.wires)
+        kept.append(action)
+    return kept if is_dynamic or keep_measurements else [a for a in kept if a.what != "measure"]
+
+
+def _unused(name: str, taken: Any) -> str:
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _apply(circuit: Circuit, program: Program, action: Action, weigh: Any) -> None:
+    with ExitStack() as stack:
+        for register, index, value, equal in action.condition:
+            stack.enter_context(circuit.when(register, value, index, equal=equal))
+        if isinstance(action.what, gates.Call):
+            for gate in gates.expand(
+                action.what, action.arguments, action.wires, program.version, weigh
+            ):
+                circuit._append(*gate)
+        elif action.what == "reset":
+            circuit.reset(*action.wires)
+        else:
+            circuit.measure(
+                action.wires[0], *action.arguments or [_unused("discarded", program.registers)]
+            )
+
+
+def _build(program: Program, actions: Sequence[Action], weigh: Any) -> Circuit:
+    circuit = Circuit(program.n_qubits)
+    circuit.declare(*[each for each in program.inputs.values() if each is not None])
+    if any(action.condition or isinstance(action.what, str) for action in actions):
+        for name, size in program.registers.items():
+            circuit.register(name, size)
+    for action in actions:
+        try:
+            _apply(circuit, program, action, weigh)
+        except (Fault, ValueError) as error:
+            is_inside = isinstance(error, Fault) and error.line != action.token.line
+            inside = f", in line {getattr(error, 'line', 0)} of the gate's definition" * is_inside
+            raise Fault(action.token, f"{error}{inside}").located(action.file) from None
+    return circuit
+
+
+def _read(
+    text: str | bytes,
+    name: str,
+    folder: Path | None,
+    trainable: bool,
+    inputs: Mapping[str, Any] | None,
+    measurements: bool,
+) -> Any:
+    numbers = {}
+    for key, given in (inputs or {}).items():
+        value = given.item() if isinstance(given, torch.Tensor) and not given.ndim else given
+        if (number := as_number(value, f"input {key!r}")) is None:
+            raise TypeError(f"input {key!r} must be a real number; got {type(given).__name__}")
+        numbers[key] = number
+    program = Program(text, name, folder, numbers)
+    if unknown := [key for key in numbers if key not in program.inputs]:
+        raise ValueError(f"{name}: there is no input {unknown[0]!r}, only {list(program.inputs)}")
+    if not program.n_qubits:
+        raise Fault(None, "the program declares no qubits").located(name)
+    actions, values = _essential(program.actions, measurements), list[float]()
+    if not trainable:
+        return _build(program, actions, None)
+
+    def record(angle: Any) -> Any:
+        values.extend([] if isinstance(angle, Expression) else [angle])
+        return angle
+
+    _build(program, actions, record)  # since the Parameter needs its size first
+    weights = Parameter(_unused("w", program.inputs), len(values))
+    entries = map(Symbol.of, weights)
+    circuit = _build(program, actions, lambda a: a if isinstance(a, Expression) else next(entries))
+    return circuit.declare(weights), {weights.name: torch.tensor(values, dtype=torch.float64)}
+
+
+def from_qasm(
+    text: str | bytes,
+    *,
+    trainable: bool = False,
+    inputs: Mapping[str, float] | None = None,
+    measurements: bool = False,
+) -> Any:
+    """Return the Circuit of an OpenQASM 2 or 3 program. Wires are numbered as they are declared.
+
+    Args:
+        trainable: Make each constant angle an entry of a Parameter "w". The result is then the
+            circuit and `{"w": the file's angles}`, which serves as a layer's `init`.
+        inputs: Values for some of the program's inputs. The others become Parameters.
+        measurements: Keep the measurements and registers of a program that is otherwise unitary.
+
+    >>> from_qasm("OPENQASM 3; input float t; qubit[2] q; h q[0]; ctrl @ rz(t) q[0], q[1];")
+    Circuit(n_wires=2, gates=2, parameters={'t': ()})
+    """
+    if not isinstance(text, (str, bytes)):
+        raise TypeError(
+            f"from_qasm takes a program's text, and load_qasm a path; got {type(text).__name__}"
+        )
+    return _read(text, "<text>", None, trainable, inputs, measurements)
+
+
+def load_qasm(
+    path: str | os.PathLike[str],
+    *,
+    trainable: bool = False,
+    inputs: Mapping[str, float] | None = None,
+    measurements: bool = False,
+) -> Any:
+    """As `from_qasm`, for a file in UTF-8, UTF-16 or Latin-1. It may include files beside it."""
+    path = Path(path)
+    return _read(source.read_file(path), str(path), path.parent, trainable, inputs, measurements)

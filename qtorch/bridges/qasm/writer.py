@@ -1,0 +1,313 @@
+"""Writes a Circuit as OpenQASM, in the gates that every reader of that version knows."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from qtorch import torch_private
+from qtorch.bridges.qasm import gates, synthesis
+from qtorch.bridges.qasm.expressions import CONSTANTS
+from qtorch.circuit import formula, origins
+from qtorch.circuit.blueprint import Affine, Clause, Instruction, Key
+from qtorch.circuit.channels import NOISE
+from qtorch.circuit.checks import as_tensor
+from qtorch.circuit.circuit import Circuit
+from qtorch.compiler.lower import combine
+from qtorch.compiler.modify import control
+from qtorch.compiler.rotations import lower_rotations
+from qtorch.compiler.translate import lower_gate
+from qtorch.devices.program import Angle, Block, Controls, Dense, Flip, Gate, Operation, Phase, Turn
+from qtorch.qnode.inputs import NORM_TOLERANCE
+
+_BOTH = {name: name for name in ("h", "x", "y", "z", "s", "sdg", "t", "tdg", "rx", "ry", "rz")}
+_BOTH |= {name: name for name in ("cx", "cy", "cz", "ch", "crz", "ccx")}
+_STANDARD = {
+    2: _BOTH | {"p": "u1", "u": "u3", "cp": "cu1"},
+    # Without u, since readers of OpenQASM 3 disagree on the global phases of U and u3.
+    3: _BOTH | {name: name for name in ("p", "sx", "cp", "crx", "cry", "swap", "cswap")},
+}
+_RESERVED = re.compile(
+    "OPENQASM|include|[qc]reg|gate|opaque|measure|reset|barrier|if|else|for|in|while|switch|case|"
+    "default|break|continue|end|return|def|defcal|defcalgrammar|cal|extern|box|let|input|output|"
+    "const|readonly|mutable|qubit|bool|bit|u?int|float|angle|complex|array|void|duration|stretch|"
+    "durationof|inv|pow|(neg)?ctrl|dim|pragma|im|dt|[nmu]?s|nop|(a|arc)?(sin|cos|tan)|exp|ln|log|"
+    "sqrt|mod|ceiling|floor|popcount|rot[lr]|real|imag|sizeof|q"
+)
+_OPERATORS = {"mul": "*", "div": "/", "pow": "**"}
+_FUNCTIONS = {name: name for name in ("sin", "cos", "tan", "exp", "log", "sqrt")}
+_FUNCTIONS |= {f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan")}
+_MOST_CONTROLS_IN_2 = 10
+
+
+def _number(value: float) -> str:
+    if not math.isfinite(value):
+        raise ValueError(f"to_qasm: an angle must be finite; got {value}")
+    text = repr(float(value))
+    return text if "." in text else text.replace("e", ".0e")
+
+
+def _array(value: Any, what: str) -> np.ndarray:
+    tensor = as_tensor(value, what)
+    array = torch_private.peek(tensor, torch.complex128 if tensor.is_complex() else torch.float64)
+    if array is None:
+        raise ValueError(f"to_qasm: {what} has no numbers")
+    return array
+
+
+class _Writer:
+    def __init__(self, circuit: Circuit, version: int, values: Mapping[Key, np.ndarray]) -> None:
+        self._circuit, self._version, self._values = circuit, version, values
+        self._taken: set[str] = set()
+        self._atoms: list[str] = []
+        """The text of each thing, such as an input, that an Angle's terms refer to."""
+        self._phase = Angle(0.0)
+        self._inputs = self._name_inputs(sorted(n for n in circuit._shapes if n not in values))
+        self._registers = {name: self._name(name) for name in circuit._registers}
+
+    def _name(self, wanted: str) -> str:
+        """Return a name of plain letters that means nothing else in the program."""
+        name = re.sub("[^A-Za-z0-9_]", lambda odd: f"u{ord(odd[0]):04x}", wanted)
+        if not re.match("[a-z]" if self._version == 2 else "[A-Za-z_]", name):
+            name = f"r{name}"
+        while (
+            name in self._taken
+            or name in gates.library()
+            or name in CONSTANTS
+            or _RESERVED.fullmatch(name)
+        ):
+            name += "_"
+        self._taken.add(name)
+        return name
+
+    def _name_entries(self, name: str, shape: tuple[int, ...]) -> list[str]:
+        widths = [len(str(size - 1)) for size in shape]
+        return [
+            self._name("_".join([name, *map(str.zfill, map(str, index), widths)]))
+            for index in np.ndindex(shape)
+        ]
+
+    def _name_inputs(self, parameters: Sequence[str]) -> dict[str, list[str]]:
+        """Return a name for each entry. They are in sorted order, by which Qiskit binds a list."""
+        shapes = self._circuit._shapes
+        inputs = {name: self._name_entries(name, shapes[name]) for name in parameters}
+        names = [name for entries in inputs.values() for name in entries]
+        if names == sorted(names):
+            return inputs
+        width = len(str(len(parameters) - 1))  # numbered, since w2_0 would sort before w_0
+        self._taken.clear()
+        return {
+            name: self._name_entries(f"p{rank:0{width}}_{name}", shapes[name])
+            for rank, name in enumerate(parameters)
+        }
+
+    def _text(self, angle: Angle) -> str:
+        parts = [
+            self._atoms[a] if w == 1 else f"{_number(w)}*{self._atoms[a]}"
+            for a, _, w in angle.terms
+        ]
+        return " + ".join(parts + [_number(angle.offset)] * bool(angle.offset or not parts))
+
+    def _atom(self, text: str) -> Angle:
+        self._atoms.append(text)
+        return Angle(0.0, ((len(self._atoms) - 1, 0, 1.0),))
+
+    def _term(self, key: Key, entry: int) -> Angle:
+        if isinstance(key, tuple):
+            function, operands = key[0], [*map(self._angle, key[1:])]
+            if not any(operand.terms for operand in operands):
+                return Angle(formula.apply(function, *[operand.offset for operand in operands]))
+            texts = [f"({self._text(operand)})" for operand in operands]
+            if function in _OPERATORS:
+                return self._atom(f"({_OPERATORS[function].join(texts)})")
+            if function not in _FUNCTIONS:
+                raise ValueError(f"to_qasm: OpenQASM has no {function}; give its Parameters values")
+            return self._atom(_FUNCTIONS[function] + texts[0])
+        if key not in self._values:
+            return self._atom(self._inputs[str(key)][entry])
+        value = self._values[key]
+        if value.dtype.kind == "c" or (isinstance(key, int) and value.size != 1):
+            raise ValueError(f"to_qasm: an angle must be one real number; got shape {value.shape}")
+        return Angle(float(value.flat[entry]))
+
+    def _angle(self, affine: Affine) -> Angle:
+        offset, terms = affine
+        return combine(offset, [w for _, _, w in terms], [self._term(k, e) for k, e, _ in terms])
+
+    def _line(
+        self, name: str, angles: Sequence[Angle], wires: Sequence[int], controls: Controls = ()
+    ) -> str:
+        modifiers = "".join("ctrl @ " if bit else "negctrl @ " for _, bit in controls)
+        listed = f"({', '.join(map(self._text, angles))})" if angles else ""
+        qubits = ", ".join(f"q[{wire}]" for wire in (*[wire for wire, _ in controls], *wires))
+        return f"{modifiers}{name}{listed} {qubits};"
+
+    def _controlled_turn(self, block: Block, turn: Turn) -> Iterable[Gate]:
+        """OpenQASM 2 has no modifiers."""
+        wires, bits = zip(*block.controls, strict=True)
+        if len(wires) > _MOST_CONTROLS_IN_2:
+            raise ValueError(f"to_qasm: a gate with {len(wires)} controls needs OpenQASM 3")
+        angles = np.zeros([2] * len(wires))
+        angles[bits] = turn.angle.offset
+        if turn.axis != "X":
+            return synthesis.multiplex(turn.axis, angles, wires, block.target)
+        before, after = (Block(block.target, (Turn("Z", Angle(s * math.pi / 2)),)) for s in (1, -1))
+        return [before, *synthesis.multiplex("Y", angles, wires, block.target), after]
+
+    def _lines(self, lowered: Iterable[Operation], keeps_phase: bool) -> Iterator[str]:
+        for gate in lowered:
+            if isinstance(gate, Flip):
+                yield self._line("x" if gate.control is None else "cx", (), gate.wires[::-1])
+            elif isinstance(gate, Phase) and not gate.wires:
+                self._phase = combine(0.0, (1, keeps_phase), (self._phase, gate.angle))
+            elif isinstance(gate, Phase):
+                ladder = [self._line("cx", (), (wire, gate.wires[-1])) for wire in gate.wires[:-1]]
+                yield from (*ladder, self._line("rz", [gate.angle], gate.wires[-1:]), *ladder)
+            elif isinstance(gate, Dense):
+                is_not = np.array_equal(gate.matrix, [[0, 1], [1, 0]])
+                if is_not and [bit for _, bit in gate.controls] == [1, 1]:
+                    yield self._line("ccx", (), (*gate.wires[1:], *gate.targets))
+                elif is_not and self._version == 3:
+                    yield self._line("x", (), gate.targets, gate.controls)
+                else:
+                    parts = [*synthesis.unitary(np.asarray(gate.matrix), gate.targets)]
+                    yield from self._lines(control(parts, gate.controls), keeps_phase)
+            else:
+                assert isinstance(gate, Block)
+                for turn in gate.turns:
+                    if gate.controls and self._version == 2:
+                        yield from self._lines(self._controlled_turn(gate, turn), keeps_phase)
+                    else:
+                        yield self._line(
+                            f"r{turn.axis.lower()}", [turn.angle], gate.targets, gate.controls
+                        )
+
+    def _statements(self, instruction: Instruction) -> Iterable[str]:
+        name, affines, wires, controls, inverse, condition = instruction[:6]
+        if name in NOISE:
+            raise ValueError(f"to_qasm: OpenQASM has no noise, and this circuit has {name}")
+        if name == "measure":
+            qubit = f"q[{wires[0]}]"
+            bit = f"{self._registers[instruction.register]}[{instruction.bit}]"
+            return [
+                f"measure {qubit} -> {bit};" if self._version == 2 else f"{bit} = measure {qubit};"
+            ]
+        if instruction.tensor is not None:
+            matrix = self._values[instruction.tensor].astype("<c16").tobytes()
+            instruction = instruction._replace(constant=matrix, tensor=None)
+        angles, standard = (
+            [*map(self._angle, affines)],
+            _STANDARD[self._version] | {"reset": "reset"},
+        )
+        if name in standard and not (controls or inverse):
+            return [self._line(standard[name], angles, wires)]
+        return self._lines(lower_rotations(lower_gate(instruction, angles)), not condition)
+
+    def _conditioned(self, text: str, condition: Sequence[Clause]) -> str:
+        for name, index, value, equal in reversed(condition):
+            register = self._registers[name]
+            if self._version == 2:
+                text = f"if ({register} == {value}) {text}"
+            elif index is not None:
+                text = f"if ({'!' * (value != equal)}{register}[{index}]) {{ {text} }}"
+            else:
+                text = f"if ({register} == {value}) {'' if equal else '{ } else '}{{ {text} }}"
+        return text
+
+    def _start(self) -> Iterable[Gate]:
+        if self._circuit._start is None:
+            return []
+        (key, normalize), size = self._circuit._start, 1 << self._circuit.n_wires
+        if key not in self._values or self._values[key].ndim != 1:
+            raise ValueError("to_qasm: the amplitudes of prepare need a value, without a batch")
+        norm = np.linalg.norm(amplitudes := self._values[key])
+        if not (0 < norm < math.inf if normalize else abs(norm - 1) <= NORM_TOLERANCE):
+            raise ValueError(f"to_qasm: the amplitudes of prepare have norm {norm:.6g}")
+        return synthesis.state(np.pad(amplitudes, (0, size - len(amplitudes))))
+
+    def text(self) -> str:
+        circuit, is_2 = self._circuit, self._version == 2
+        sizes = [
+            ("q", circuit.n_wires),
+            *zip(self._registers.values(), circuit._registers.values(), strict=True),
+        ]
+        lines = [
+            f"OPENQASM {self._version}.0;",
+            f'include "{"qelib1" if is_2 else "stdgates"}.inc";',
+        ]
+        lines += [f"input float[64] {name};" for names in self._inputs.values() for name in names]
+        for name, size in sizes:
+            old, new = ("qreg", "qubit") if name == "q" else ("creg", "bit")
+            lines.append(f"{old} {name}[{size}];" if is_2 else f"{new}[{size}] {name};")
+        first = len(lines)
+        lines += self._lines(self._start(), True)
+        for each in circuit._instructions:
+            lines += [self._conditioned(text, each.condition) for text in self._statements(each)]
+        if (phase := self._phase).terms or phase.offset:
+            opposite = combine(0.0, (-1 if is_2 else -0.5,), (phase,))
+            # rz(t) and u1(t) differ by just a global phase, as Qiskit and qtorch read them.
+            pair = [self._line("rz", [phase], [0]), self._line("u1", [opposite], [0])]
+            lines[first:first] = pair if is_2 else [f"gphase({self._text(opposite)});"]
+        return "\n".join(lines) + "\n"
+
+
+def _needs_version_3(circuit: Circuit, values: Mapping[str, Any]) -> str | None:
+    if missing := [name for name in circuit._shapes if name not in values]:
+        return f"Parameter {missing[0]!r} has no value"
+    for each in circuit._instructions:
+        for name, index, _, equal in each.condition:
+            if (
+                len(each.condition) > 1
+                or not equal
+                or (index is not None and circuit._registers[name] > 1)
+            ):
+                return "a condition is more than one whole register's value"
+    return None
+
+
+def to_qasm(circuit: Circuit, version: int | None = None, /, **values: Any) -> str:
+    """Return the circuit as OpenQASM, with the same state, global phase included.
+
+    A Parameter without a value becomes one `input float` per entry. Their names sort by Parameter
+    and then by index. The `version` is 2 by default, unless the circuit has such inputs, added
+    controls or conditions that need 3.
+
+    >>> import qtorch as qt
+    >>> print(to_qasm(Circuit(2).h(0).crz(qt.Parameter("t"), 0, 1), t=0.5), end="")
+    OPENQASM 2.0;
+    include "qelib1.inc";
+    qreg q[2];
+    h q[0];
+    crz(0.5) q[0], q[1];
+    """
+    if not isinstance(circuit, Circuit):
+        raise TypeError(f"to_qasm: expected a Circuit; got {type(circuit).__name__}")
+    origins.require_fresh(origins.find(circuit._tensors))
+    arrays: dict[Key, np.ndarray] = {
+        i: _array(t, "a live tensor") for i, t in enumerate(circuit._tensors)
+    }
+    for name, value in values.items():
+        if name not in circuit._shapes:
+            hint = "; give the version by position, as in to_qasm(circuit, 3)" * (name == "version")
+            raise ValueError(
+                f"to_qasm: there is no Parameter {name!r}, only {[*circuit._shapes]}{hint}"
+            )
+        arrays[name] = _array(value, f"the value of Parameter {name!r}")
+        if arrays[name].shape != circuit._shapes[name]:
+            raise ValueError(
+                f"to_qasm: Parameter {name!r} has shape {circuit._shapes[name]}; "
+                f"got {arrays[name].shape}"
+            )
+    reason = _needs_version_3(circuit, values)
+    if version is None:
+        version = 3 if reason or any(each.controls for each in circuit._instructions) else 2
+    if version not in (2, 3):
+        raise ValueError(f"to_qasm: the version must be 2 or 3; got {version!r}")
+    if version == 2 and reason:
+        raise ValueError(f"to_qasm: this circuit needs OpenQASM 3, since {reason}")
+    return _Writer(circuit, int(version), arrays).text()

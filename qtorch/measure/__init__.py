@@ -1,0 +1,1 @@
+"""Measurements to readouts, and their outputs back to results."""

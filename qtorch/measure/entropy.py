@@ -1,0 +1,108 @@
+"""The von Neumann entropy, with derivatives at repeated and at zero eigenvalues.
+
+Differentiating an eigensolver twice divides by differences of eigenvalues. So the solver only picks
+a constant basis, and derivatives come from the resolvents R = (rho + s)^-1: that of log(rho) along
+D is the integral of R D R over s > 0, and that of R is -R D R.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtorch import torch_private
+from qtorch.devices import memory
+
+FLOORS = {torch.float64: 1e-13, torch.float32: 1e-7}
+"""Derivatives are those at rho + floor, so that the gradient at a pure state is finite."""
+
+_STEP = 0.6
+_SHIFTS = [math.exp(index * _STEP) for index in range(-100, 47)]
+"""The trapezoid rule in log(s), whose error is about exp(-2 pi**2 / _STEP)."""
+
+_CANCELLING_ORDER, _NEARLY_ZERO = 4, 1e-7
+"""From this order on, terms of size 1 / eigenvalue cancel, and take the result's digits along."""
+
+
+def _shifts(like: Tensor) -> Tensor:
+    return torch.tensor(_SHIFTS, dtype=like.dtype).to(like.device)[:, None]
+
+
+def _change(matrix: Tensor, order: int, direction: Tensor) -> Tensor:
+    """Return what a resolvent, or for order 1 the gradient, changes by. It is self-adjoint."""
+    resolvents = _Spectral.apply(matrix, order + 1)
+    return -(resolvents @ direction @ resolvents)
+
+
+def _integral(matrix: Tensor, direction: Tensor) -> Tensor:
+    weights = _STEP * _shifts(matrix)[..., None]
+    return (weights * _change(matrix, 1, direction.unsqueeze(-3))).sum(-3)
+
+
+class _Spectral(torch.autograd.Function):
+    """Of a real symmetric matrix whose value is diagonal: what the derivative of an order needs.
+
+    That is the entropy for 0, its gradient for 1, and the resolvents for any higher order.
+    """
+
+    @staticmethod
+    def forward(matrix: Tensor, order: int) -> Tensor:
+        values = matrix.diagonal(0, -2, -1)
+        if order < 2:
+            return (
+                torch.diag_embed(-values.log() - 1) if order else -(values * values.log()).sum(-1)
+            )
+        needed = 8 * len(_SHIFTS) * matrix.numel() * matrix.itemsize
+        memory.require(needed, matrix.device, "the entropy's derivatives", "use fewer wires")
+        if order >= _CANCELLING_ORDER and (values < _NEARLY_ZERO).any():
+            raise ValueError(
+                f"entropy: a derivative of order {order} cannot be computed accurately where the "
+                "density matrix has an eigenvalue of nearly 0"
+            )
+        return torch.diag_embed(1 / (values[..., None, :] + _shifts(matrix)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
+        matrix, ctx.order = inputs
+        ctx.save_for_backward(matrix)
+        ctx.save_for_forward(matrix)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        (matrix,), order = ctx.saved_tensors, ctx.order
+        if order == 0:
+            return upstream.reshape(*upstream.shape, 1, 1) * _Spectral.apply(matrix, 1), None
+        if order == 1:
+            return _integral(matrix, upstream), None
+        return _change(matrix, order, upstream).sum(-3), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        with torch_private.forward_mode_enabled():
+            matrix, order = torch_private.unpack_dual(ctx.saved_tensors[0]).primal, ctx.order
+            if order == 0:
+                return (tangent * _Spectral.apply(matrix, 1)).sum((-2, -1))
+            if order == 1:
+                return _integral(matrix, tangent)
+            return _change(matrix, order, tangent.unsqueeze(-3))
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, matrix: Tensor, order: int) -> tuple[Tensor, int]:
+        return _Spectral.apply(matrix.movedim(dims[0], 0), order), 0
+
+
+def von_neumann(real: Tensor, imag: Tensor) -> Tensor:
+    """Return -trace(rho log(rho)), by way of the real matrix that has each eigenvalue twice."""
+    memory.require(512 * real.numel(), real.device, "the entropy's matrices", "use fewer wires")
+    doubled = torch.cat([torch.cat([real, -imag], -1), torch.cat([imag, real], -1)], -2).double()
+    doubled = (doubled + doubled.mT) / 2
+    point = doubled.detach()
+    # The solver would raise for the whole batch. NaN comes back below, by way of the difference.
+    values, basis = torch.linalg.eigh(point.nan_to_num(0, 0, 0))
+    values = values.clamp(min=0)
+    matrix = torch.diag_embed(values + FLOORS[real.dtype]) + basis.mT @ (doubled - point) @ basis
+    floored = _Spectral.apply(matrix, 0)
+    return ((floored - floored.detach() - torch.xlogy(values, values).sum(-1)) / 2).to(real.dtype)

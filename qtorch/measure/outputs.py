@@ -1,0 +1,111 @@
+"""Maps each measurement to a simulator's readout, and to the torch operations that finish it.
+
+Constant Pauli sums, probabilities and the state are readouts as they stand. Whatever depends on a
+tensor is finished in torch, where it is differentiable to every order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch import torch_private
+from qtorch.circuit.checks import as_wires
+from qtorch.devices import memory
+from qtorch.devices import program as ir
+from qtorch.measure.entropy import von_neumann
+from qtorch.measure.moments import plan_observables
+from qtorch.measure.setting import Output, Request, Setting
+
+
+def _plan_reduced(kind: str, wires: tuple[int, ...], base: float | None) -> Output:
+    def finish(pairs: Tensor, *_: Any) -> Tensor:
+        if kind == "purity":
+            return (pairs * pairs).sum((-3, -2, -1))
+        if kind == "entropy":
+            return von_neumann(*pairs.unbind(-1)) / (1 if base is None else math.log(base))
+        return torch.complex(*pairs.unbind(-1))
+
+    return Output(ir.Density(wires, only_spectrum=kind != "density_matrix"), finish)
+
+
+def _finish_sample(bits: Tensor, *_: Any) -> Tensor:
+    return bits if torch_private.is_differentiated(bits) else bits.long()
+
+
+def _finish_counts(table: Tensor, live: Any, batch: tuple[int, ...]) -> Any:
+    results = np.array([Counter[str]() for _ in range(math.prod(batch))], object)
+    if results.size:
+        lines = torch_private.peek(table, torch.int64)
+        digits = np.ascontiguousarray(lines[:, 2:] + ord("0"), np.uint8)
+        outcomes = digits.view(f"S{digits.shape[1]}")[:, 0].tolist()
+        for (row, count), outcome in zip(lines[:, :2].tolist(), outcomes, strict=True):
+            results[row][outcome.decode()] += count
+        results[:] = [dict(sorted(each.items())) for each in results]
+    return results.reshape(batch).tolist()
+
+
+def _measured_wires(request: Request, setting: Setting) -> tuple[int, ...]:
+    kind, names = request.kind, request.registers
+    if names is None:
+        return as_wires(request.wires or range(setting.n_wires), kind, setting.n_wires)
+    if unknown := [name for name in names if name not in setting.registers]:
+        raise ValueError(
+            f"{kind}: there is no register {unknown[0]!r}, only {[*setting.registers]}"
+        )
+    return tuple(wire for name in names for wire in reversed(setting.registers[name]))
+
+
+def _plan_with_blanks(wires: Sequence[int], blank: frozenset[int]) -> Output:
+    """Plan `probs` without the bits that are always 0, which would each double the simulation."""
+    read = tuple(wire for wire in wires if wire not in blank) or tuple(wires[:1])
+
+    def finish(values: Tensor, *_: Any) -> Tensor:
+        needed = 3 * values.numel() * values.itemsize * 2 ** (len(wires) - len(read))
+        memory.require(needed, values.device, f"the values of {len(wires)} bits", "use counts")
+        for place, wire in enumerate(wires):
+            if wire not in read:
+                halves = values.reshape(
+                    *values.shape[:-1], 1 << place, 1, values.shape[-1] >> place
+                )
+                values = torch.nn.functional.pad(halves, (0, 0, 0, 1)).flatten(-3)
+        return values
+
+    return Output(ir.Probabilities(read), finish)
+
+
+def plan_output(request: Request, setting: Setting) -> Output:
+    kind, shots = request.kind, setting.shots
+    if kind in ("expval", "var"):
+        return plan_observables(request, setting)
+    if kind == "own_state":
+        return Output(ir.OwnState(setting.n_wires))
+    if shots is not None and kind not in ("probs", "sample", "counts"):
+        raise ValueError(f"{kind}() is exact, so it cannot be combined with shots")
+    if kind == "state":
+        if setting.mixed_by is not None:
+            raise ValueError(
+                f"state(): a circuit with {setting.mixed_by} has no statevector; "
+                "use density_matrix()"
+            )
+        return Output(
+            ir.Amplitudes(setting.n_wires), lambda pairs, *_: torch.view_as_complex(pairs)
+        )
+    wires = _measured_wires(request, setting)
+    if kind in ("density_matrix", "purity", "entropy"):
+        return _plan_reduced(kind, wires, request.base)
+    if kind == "probs" and not setting.blank_bits.isdisjoint(wires):
+        return _plan_with_blanks(wires, setting.blank_bits)
+    if kind == "probs":
+        return Output(ir.Probabilities(wires))
+    if shots is None:
+        raise ValueError(f"{kind}() needs a number of shots, as in QNode(..., shots=1000)")
+    if kind == "counts":
+        return Output(ir.Counts(wires), _finish_counts)
+    return Output(ir.Samples(wires, shots), _finish_sample)

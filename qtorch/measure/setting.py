@@ -1,0 +1,93 @@
+"""What the plan of a measurement depends on, and what it consists of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from qtorch.circuit.blueprint import Blueprint
+from qtorch.circuit.measurements import Measurement
+from qtorch.circuit.observables import Observable
+from qtorch.devices import program as ir
+from qtorch.devices.paulis import Term
+
+
+class Request(NamedTuple):
+    """A measurement as hashable data, with each tensor's place among the live ones for it."""
+
+    kind: str
+    observables: tuple[tuple[Term, ...], ...]
+    is_list: bool
+    wires: tuple[int, ...] | None
+    registers: tuple[str, ...] | None
+    base: float | None
+
+
+def make_requests(measurements: Sequence[Measurement], live: list[Tensor]) -> tuple[Request, ...]:
+    """Return the requests, and add their tensors to `live`, in the order that layers store."""
+    places: dict[tuple[int, bool], int] = {}
+
+    def place(tensor: Tensor, is_matrix: bool) -> int:
+        if (key := (id(tensor), is_matrix)) not in places:
+            places[key] = len(live)
+            live.append(tensor)
+        return places[key]
+
+    def placed(term: Term) -> Term:
+        if not (term.coefficients or term.matrices):
+            return term
+        coefficients = tuple(place(tensor, False) for tensor in term.coefficients)
+        matrices = [
+            m if m.live is None else m._replace(live=place(m.live, True)) for m in term.matrices
+        ]
+        return Term(term.weight, term.word, coefficients, tuple(matrices))
+
+    requests = []
+    for each in measurements:
+        given = each._observables
+        listed = (given,) if isinstance(given, Observable) else given
+        terms = tuple(tuple(map(placed, observable._terms)) for observable in listed)
+        fields = each._wires, each._registers, each._base
+        requests.append(Request(each._kind, terms, listed is given, *fields))
+    return tuple(requests)
+
+
+class Setting(NamedTuple):
+    """What a measurement's plan depends on. No simulator is part of that."""
+
+    n_wires: int
+    registers: Mapping[str, range]
+    blank_bits: frozenset[int]
+    """The classical wires that nothing is measured into."""
+    shift: bool
+    shots: int | None
+    normed: bool
+    """Whether the state's norm is 1 whatever the inputs, and so has no derivative."""
+    mixed_by: str | None
+    """An instruction after which the circuit has no statevector."""
+    misreads: bool
+
+    @staticmethod
+    def of(blueprint: Blueprint, shift: bool, shots: int | None) -> Setting:
+        registers, instructions = blueprint.register_wires(), blueprint.instructions
+        written = {registers[i.register][i.bit] for i in instructions if i.name == "measure"}
+        return Setting(
+            blueprint.n_wires,
+            registers,
+            frozenset(wire for wires in registers.values() for wire in wires) - written,
+            shift,
+            shots,
+            blueprint.start is None or blueprint.start.normalize,
+            blueprint.mixed_by,
+            any(each.name == "readout_error" for each in instructions),
+        )
+
+
+class Output(NamedTuple):
+    readout: ir.Readout
+    finish: Callable[[Tensor, Sequence[Tensor], tuple[int, ...]], Any] | None = None
+    """From the readout's output, the live tensors and the batch shape, to the result."""
+    is_scalar: bool = False
+    """Whether the output is one number, and comes without an axis for it."""
