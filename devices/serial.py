@@ -130,7 +130,7 @@ def loads(text: str) -> tuple[str, ir.Program]:
         fields = json.loads(text)
         if (version := fields["version"]) == FORMAT_VERSION:
             _check(program := _decode(fields["program"]))
-            return fields["simulator"], program
+            return str(fields["simulator"]), program
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"this exported circuit is damaged: {error}") from error
     raise ValueError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ _functorch = torch._C._functorch
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _LEGACY_LEVELS = 64
 _META = torch.device("meta")
-_transforms_active = torch._C._are_functorch_transforms_active
+transforms_active = torch._C._are_functorch_transforms_active
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 is_legacy_batched = _functorch.is_legacy_batchedtensor
@@ -22,6 +22,9 @@ is_legacy_batched = _functorch.is_legacy_batchedtensor
 
 is_jit_tracing = torch._C._is_tracing
 """`torch.jit.is_tracing`, at a quarter of its cost."""
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+"""A context in which operators skip their kernels for autograd."""
 
 _is_wrapped = _functorch.is_functorch_wrapped_tensor
 
@@ -36,7 +39,7 @@ def have_memory(tensors: Sequence[Tensor]) -> bool:
 
 def are_plain(tensors: Sequence[Any], device: torch.device) -> bool:
     """Whether these are tensors with memory on `device`, under no transform of any kind."""
-    if _transforms_active() or forward_ad._current_level >= 0 or _count_dispatch_modes():
+    if transforms_active() or forward_ad._current_level >= 0 or _count_dispatch_modes():
         return False
     for tensor in tensors:
         if (
@@ -107,14 +110,16 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def version(tensor: Tensor) -> int:
-    """Return a count of the changes in place that autograd has seen."""
-    return tensor._version
+def embedded_rows(node: Any) -> Tensor | None:
+    """Return the rows that a step of autograd's graph read, if it is an embedding that knows."""
+    with suppress(RuntimeError):  # a backward pass has freed them
+        return node._saved_indices.flatten().clone() if "Embedding" in node.name() else None
+    return None
 
 
 def assert_in_graph(holds: Tensor, message: str) -> None:
     """Make a graph that is being traced raise a RuntimeError on any run where `holds` is False."""
-    if torch.compiler.is_compiling() and not _transforms_active():
+    if torch.compiler.is_compiling() and not transforms_active():
         torch._assert_async(holds.all(), message)
 
 
@@ -159,7 +164,7 @@ def add_legacy_batch(tensor: Tensor, level: int) -> Tensor:
 def is_bound_to_thread() -> bool:
     """Whether a transform, a mode or a checkpoint is active, none of which another thread sees."""
     return (
-        _transforms_active()
+        transforms_active()
         or _count_dispatch_modes() > 0
         or torch._C._len_torch_function_stack() > 0
         or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

@@ -1,27 +1,50 @@
 """What every simulator must do, judged by plain autograd on textbook matrices."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import twin
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from twin import ON_GPU_IF_ANY, RandomCircuit, close, derivatives, random
 
 import qtorch as qt
 from qtorch.circuit.gates import GATES
+from qtorch.circuit.measurements import Measurement
+from qtorch.devices.program import Amplitudes
+from qtorch.devices.registry import SIMULATORS
 
 seeds = st.integers(0, 2**31)
 
 
-@pytest.fixture(params=["simd", "torch", pytest.param("triton", marks=ON_GPU_IF_ANY)])
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=ON_GPU_IF_ANY if name == "triton" else ()) for name in SIMULATORS
+    ]
+)
 def simulator(request, monkeypatch):
     if request.param == "triton" and not ON_GPU_IF_ANY:
         # The interpreter's time goes by the number of tiles. test_triton.py keeps a GPU's tiles.
         monkeypatch.setattr("qtorch.devices.triton_kernels.launches.FEWEST_AMPLITUDES", 1 << 13)
     return request.param
+
+
+def has_state(simulator):
+    return Amplitudes in SIMULATORS[simulator].abilities.readouts
+
+
+def final_state(simulator):
+    """Return the fullest measurement that the simulator declares, and that of a statevector."""
+    if has_state(simulator):
+        return qt.state(), lambda state: state
+    return qt.density_matrix(), lambda state: state[..., :, None] * state[..., None, :].conj()
+
+
+def judge(case, simulator):
+    return partial(case.outputs, with_state=has_state(simulator))
 
 
 def examples(count, **strategies):
@@ -34,6 +57,8 @@ def examples(count, **strategies):
             @given(st.fixed_dictionaries(strategies))
             @settings(max_examples=max(count // 4, 3) if is_slow else count)
             def check(example):
+                if "n_wires" in example and not has_state(simulator):  # 4**n numbers
+                    example["n_wires"] = min(example["n_wires"], 6)
                 test(simulator, **example)
 
             check()
@@ -52,12 +77,14 @@ def test_each_gate_has_its_textbook_matrix_and_derivatives(simulator, name):
     t = qt.Parameter("t", 3)
     circuit = qt.Circuit(n_wires).declare(t).prepare(basis)
     getattr(circuit, name)(*t[: len(gate.angles)], *wires)
-    f = qt.QNode(circuit, qt.state(), simulator)
+    measurement, of_state = final_state(simulator)
+    f = qt.QNode(circuit, measurement, simulator)
+    assert f.explain(t=torch.ones(3)).simulator == simulator
     order = 2 if gate.angles else 0
     leaves = [random(3)]
     close(
         derivatives(lambda t: f(t=t), leaves, order),
-        derivatives(lambda t: twin.apply_gate(basis, name, t, wires), leaves, order),
+        derivatives(lambda t: of_state(twin.apply_gate(basis, name, t, wires)), leaves, order),
         1e-12,
     )
 
@@ -69,7 +96,8 @@ def test_pauli_rot(simulator, word, seed):
     start /= start.norm()
     circuit = qt.Circuit(7).prepare(start).pauli_rot(0.7, word, wires)
     expected = twin.apply_gate(start, "pauli_rot", [0.7], wires, word)
-    close(qt.QNode(circuit, qt.state(), simulator)(), expected, 1e-12)
+    measurement, of_state = final_state(simulator)
+    close(qt.QNode(circuit, measurement, simulator)(), of_state(expected), 1e-12)
 
 
 @examples(
@@ -81,7 +109,7 @@ def test_pauli_rot(simulator, word, seed):
 )
 def test_random_circuits_to_second_order(simulator, n_wires, batch, with_state, seed):
     torch.manual_seed(seed)
-    case = RandomCircuit(n_wires, 20, seed)
+    case, with_state = RandomCircuit(n_wires, 20, seed), with_state and has_state(simulator)
     f = qt.QNode(case.circuit(), case.measurements(with_state), simulator)
     leaves = random(*batch, 2), random(3)
     expected = derivatives(lambda x, w: case.outputs(x, w, None, with_state), leaves, 2)
@@ -93,9 +121,11 @@ def test_random_circuits_to_second_order(simulator, n_wires, batch, with_state, 
 def test_orders_one_to_four(simulator, n_wires, batch, seed):
     torch.manual_seed(seed)
     case = RandomCircuit(n_wires, 8, seed)
-    f = qt.QNode(case.circuit(), case.measurements(), simulator)
+    f = qt.QNode(case.circuit(), case.measurements(has_state(simulator)), simulator)
     leaves = random(*batch, 2), random(3)
-    expected = derivatives(case.outputs, leaves, 4)
+    expected = derivatives(judge(case, simulator), leaves, 4)
+    # The judge takes the sine of each order's result, which from this size on amplifies rounding.
+    assume(all(gradient.abs().max() < 1e5 for gradient in expected[3]))
     close(derivatives(lambda x, w: f(x=x, w=w), leaves, 4), expected, 1e-8)
 
 
@@ -110,9 +140,9 @@ def test_start_amplitudes_are_differentiated(simulator, n_wires, dtype, batches,
     torch.manual_seed(seed)
     case = RandomCircuit(n_wires, 10, seed)
     circuit = case.circuit(start=qt.Parameter("a", 2**n_wires))
-    f = qt.QNode(circuit, case.measurements(), simulator)
+    f = qt.QNode(circuit, case.measurements(has_state(simulator)), simulator)
     leaves = random(*batches[0], 2), random(3), random(*batches[1], 2**n_wires, dtype=dtype)
-    expected = derivatives(case.outputs, leaves, 2)
+    expected = derivatives(judge(case, simulator), leaves, 2)
     close(derivatives(lambda x, w, a: f(x=x, w=w, a=a), leaves, 2), expected)
 
 
@@ -122,21 +152,22 @@ def test_live_tensors_as_angles(simulator, n_wires, seed):
     case = RandomCircuit(n_wires, 15, seed)
 
     def rebuilt(x, w):
-        return qt.QNode(case.circuit(x, w), case.measurements(), simulator)()
+        return qt.QNode(case.circuit(x, w), case.measurements(has_state(simulator)), simulator)()
 
     leaves = random(4, 2), random(3)
-    close(derivatives(rebuilt, leaves, 2), derivatives(case.outputs, leaves, 2))
+    close(derivatives(rebuilt, leaves, 2), derivatives(judge(case, simulator), leaves, 2))
 
 
 @examples(15, n_wires=st.integers(1, 10), rows=st.sampled_from([1, 5, 16, 37]), seed=seeds)
 def test_float32(simulator, n_wires, rows, seed):
     torch.manual_seed(seed)
     case = RandomCircuit(n_wires, 20, seed)
-    f = qt.QNode(case.circuit(), case.measurements(), simulator)
+    f = qt.QNode(case.circuit(), case.measurements(has_state(simulator)), simulator)
     leaves = random(rows, 2, dtype=torch.float32), random(3, dtype=torch.float32)
     actual = derivatives(lambda x, w: f(x=x, w=w), leaves, 1)
-    assert [out.dtype for out in actual[0]] == [torch.float32] * 3 + [torch.complex64]
-    expected = derivatives(lambda x, w: case.outputs(x.double(), w.double()), leaves, 1)
+    dtypes = [torch.float32] * 3 + ([torch.complex64] if has_state(simulator) else [])
+    assert [out.dtype for out in actual[0]] == dtypes
+    expected = derivatives(lambda x, w: judge(case, simulator)(x.double(), w.double()), leaves, 1)
     close(actual, expected, 2e-4, check_dtype=False)
 
 
@@ -146,8 +177,9 @@ def test_wire_zero_is_the_most_significant_bit(simulator):
 
 
 def test_a_circuit_without_gates(simulator):
-    state, z = qt.QNode(qt.Circuit(9), (qt.state(), qt.expval(qt.Z(8) + 2)), simulator)()
-    close(state, twin.zero_state(9), 0)
+    measurement, of_state = final_state(simulator)
+    state, z = qt.QNode(qt.Circuit(9), (measurement, qt.expval(qt.Z(8) + 2)), simulator)()
+    close(state, of_state(twin.zero_state(9)), 0)
     assert z == 3
 
 
@@ -174,8 +206,9 @@ def test_nan_stays_in_its_own_sample(simulator, bad, n_wires, rows):
 def test_angles_of_any_size(simulator):
     magnitudes = torch.logspace(-20, 20, 161, dtype=torch.float64)
     t = torch.cat([magnitudes, -magnitudes, torch.arange(-40.0, 40).double() * math.pi / 2])
-    state = qt.QNode(qt.Circuit(1).ry(t, 0), qt.state(), simulator)()
-    close(state.real, torch.stack([(t / 2).cos(), (t / 2).sin()], -1), 1e-15)
+    measurement, of_state = final_state(simulator)
+    state = qt.QNode(qt.Circuit(1).ry(t, 0), measurement, simulator)()
+    close(state.real, of_state(torch.stack([(t / 2).cos(), (t / 2).sin()], -1)), 1e-15)
 
 
 def test_a_matrix_that_is_unitary_to_few_digits_has_exact_gradients(simulator):
@@ -189,3 +222,68 @@ def test_a_matrix_that_is_unitary_to_few_digits_has_exact_gradients(simulator):
 
     f, leaves = qt.QNode(circuit, qt.expval(qt.X(0)), simulator), [random()]
     close(derivatives(lambda t: f(t=t), leaves, 2), derivatives(plain, leaves, 2), 1e-13)
+
+
+@pytest.mark.parametrize("diff_method", ["auto", "parameter-shift"])
+def test_reduced_states(simulator, diff_method):
+    case = RandomCircuit(3, 6, seed=2)
+    readouts = qt.density_matrix([2, 0]), qt.purity([0, 1])
+    f = qt.QNode(case.circuit(), readouts, simulator, diff_method)
+
+    def plain(x, w):
+        state = case.state(x, w).reshape(2, 2, 2)
+        rho = torch.einsum("abc,dbf->cafd", state, state.conj()).reshape(4, 4)
+        last = torch.einsum("abc,abf->cf", state, state.conj())
+        return rho, (last @ last).trace().real
+
+    leaves = random(2), random(3)
+    close(derivatives(lambda x, w: f(x=x, w=w), leaves, 1), derivatives(plain, leaves, 1))
+
+
+def test_moments_of_an_observable_with_trainable_parts(simulator):
+    case = RandomCircuit(3, 6, seed=3)
+
+    def ours(x, w, c, m):
+        observable = c * qt.Hermitian(m + m.mH, 2) @ qt.Y(0) + qt.X(1)
+        readouts = qt.expval(observable), qt.var(observable)
+        return qt.QNode(case.circuit(), readouts, simulator)(x=x, w=w)
+
+    def plain(x, w, c, m):
+        state = case.state(x, w)
+        image = c[:, None] * twin.apply(twin.apply_gate(state, "y", [], [0]), m + m.mH, [2])
+        image = image + twin.apply_gate(state, "x", [], [1])
+        mean = (state.conj() * image).sum(-1).real
+        return mean, (image.conj() * image).sum(-1).real - mean**2
+
+    leaves = random(2), random(3), random(4), random(2, 2, dtype=torch.complex128)
+    close(derivatives(ours, leaves, 2), derivatives(plain, leaves, 2))
+
+
+def test_fidelities(simulator):
+    case, x, w = RandomCircuit(3, 6, seed=4), random(3, 2), random(3)
+    own = qt.QNode(case.circuit(), Measurement("own_state"), simulator)(x=x, w=w)
+    states = case.state(x, w)
+    close(SIMULATORS[simulator].fidelities(own, own[:2]), (states @ states[:2].mH).abs() ** 2)
+
+
+def test_shots_in_several_bases(simulator):
+    case, x, w = RandomCircuit(3, 8, seed=5), random(2, 2).detach(), random(3).detach()
+    f = qt.QNode(
+        case.circuit(), (*case.measurements(False), qt.counts([1])), simulator, shots=10**9
+    )
+    *estimates, counts = f(x=x, w=w)
+    close(estimates, case.outputs(x, w, with_state=False), 1e-3)
+    ones = torch.tensor([row.get("1", 0) / 1e9 for row in counts]).double()
+    close(ones, twin.probs(case.state(x, w), [1])[:, 1], 1e-3)
+
+
+@pytest.mark.parametrize("shots", [None, 10**9])
+def test_a_measurement_that_controls_a_pauli_rotation(simulator, shots):
+    t = qt.Parameter("t")
+    circuit = qt.Circuit(2).ry(t, 0).measure(0, "m").reset(0)
+    with circuit.when("m"):
+        circuit.rxx(t, 0, 1)
+    f, leaves = qt.QNode(circuit, qt.expval(qt.Z(1)), simulator, shots=shots), [random()]
+    assert f.explain(t=0.1).simulator == simulator
+    expected = derivatives(lambda t: 1 - (t / 2).sin() ** 2 * (1 - t.cos()), leaves, 1)
+    close(derivatives(lambda t: f(t=t), leaves, 1), expected, 1e-3 if shots else 1e-12)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from processes import finish, start
 from torch import func
+from torch.autograd import functional
 
 import qtorch as qt
 from qtorch.devices import memory
@@ -186,3 +187,64 @@ def test_an_order_too_high(monkeypatch, transform):
     assert derivative(t).item() == pytest.approx(-t.cos().item())
     with pytest.raises(MemoryError, match="for a derivative of order 3"):
         transform(derivative)(t)
+
+
+def test_a_batch_that_only_broadcasting_makes_large(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 100 << 30)
+    f = qt.QNode(qt.Circuit(1).rx(T, 0).ry(qt.Parameter("s"), 0), Z0)
+    with pytest.raises(MemoryError, match="in a batch of 10000000000 need"):
+        f(t=torch.ones(100_000, 1), s=torch.ones(100_000))
+
+
+MANY = 40
+TRANSFORMS = {
+    "vmap": lambda f, t: func.vmap(f)(t.expand(MANY, -1)),
+    "func.hessian": lambda f, t: func.hessian(f)(t),
+    "jacrev twice": lambda f, t: func.jacrev(func.jacrev(f))(t),
+    "vectorized": lambda f, t: functional.hessian(f, t, vectorize=True),
+    "forward": lambda f, t: functional.jacobian(f, t, vectorize=True, strategy="forward-mode"),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("job", ["backprop", "noise", "variance"])
+def test_what_fits_once_is_refused_where_a_transform_multiplies_it(monkeypatch, job, transform):
+    wide = sum(index * qt.X(index % 5) for index in range(30))
+    node = {
+        "backprop": qt.QNode(entangled(5), Z0, "torch", "backprop"),
+        "noise": qt.QNode(entangled(3).bit_flip(0.1, 0), Z0),
+        "variance": qt.QNode(entangled(14), qt.var(wide)),
+    }[job]
+    t = torch.rand(MANY, dtype=torch.float64)
+    once = node.explain(t=t.mean().requires_grad_()).bytes
+    monkeypatch.setattr(memory, "ALWAYS_FITS", 0)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 2 * once)
+    assert func.grad(lambda t: node(t=t.mean()))(t).isfinite().all()
+    with pytest.raises(MemoryError, match=r"need .* and .* is free"):
+        TRANSFORMS[transform](lambda t: node(t=t.mean()).sin(), t)
+
+
+def test_counts_take_memory_by_outcomes_and_a_draw_is_estimated(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 200 << 20)
+    counts = qt.QNode(qt.Circuit(20).h(0), qt.counts(), shots=10**8)()
+    assert list(counts) == ["0" * 20, "1" + "0" * 19]
+    assert sum(counts.values()) == 10**8
+    with pytest.raises(MemoryError, match="22 qubits in float64 need"):  # whose state does fit
+        qt.QNode(entangled(22), qt.counts(), shots=10)(t=0.1)
+
+
+def test_the_pennylane_device_refuses_before_it_allocates(monkeypatch):
+    import pennylane as qml
+
+    def prepared():
+        qml.StatePrep([0.6, 0.8], 0)
+        for wire in range(31):
+            qml.CNOT([wire, wire + 1])
+        return qml.expval(qml.Z(31))
+
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 1 << 30)
+    with pytest.raises(MemoryError, match="amplitudes of 32 qubits need"):
+        qml.QNode(prepared, qml.device("qtorch.qubit", wires=32))()
+    sampled = qml.QNode(lambda: qml.sample(), qml.device("qtorch.qubit", wires=25))
+    with pytest.raises(MemoryError, match="shots on 25 qubits need"):
+        qml.set_shots(sampled, 10)()

@@ -83,10 +83,22 @@ def test_every_reader_of_a_stale_tensor_refuses_it():
 def test_one_changed_entry_of_a_large_weight_is_noticed():
     w = nn.Parameter(torch.zeros(100_000))
     f = qt.QNode(qt.Circuit(1).ry(w.sum(), 0), Z0)
-    with torch.no_grad():
-        w[1] = 1
+    w.data[1] = 1
     with pytest.raises(ValueError, match="out of date"):
         f()
+
+
+def test_what_is_rebuilt_at_each_step_is_never_called_stale():
+    w, linear = torch.full((4,), 0.5).reshape(2, 2).requires_grad_(), nn.Linear(1, 1)
+    embedding = nn.Embedding(10, 4, max_norm=0.1)  # each lookup changes its weight
+    for _ in range(2):
+        angles = [w[0, 0], *[embedding(torch.tensor(i))[0] for i in range(2)], linear(w[0, :1])[0]]
+        linear.weight.untyped_storage().resize_(0)  # as FSDP does
+        circuit = qt.Circuit(1)
+        for angle in angles:
+            circuit.ry(angle, 0)
+        torch.testing.assert_close(qt.QNode(circuit, Z0)(), sum(angles).cos())
+        w.data, linear = w.data + 1, nn.Linear(1, 1)
 
 
 def test_weights_and_views_of_them_are_followed():
@@ -162,6 +174,24 @@ def test_an_option_that_is_assigned_takes_effect():
             f.shots, f.generator = 100, torch.Generator().manual_seed(1)
             draws.append(f())
         assert torch.equal(*draws)
+        f.generator = None
+        assert torch.equal(*[(torch.manual_seed(1), f())[1] for _ in range(2)])
+
+
+def test_a_subclass_keeps_attributes_that_are_named_like_options():
+    class Node(qt.QNode):
+        def __init__(self):
+            self.shots = 3
+            super().__init__(qt.Circuit(1).h(0), qt.sample(), shots=self.shots)
+
+    class Layer(qt.QuantumLayer):
+        pass
+
+    layer = Layer(qt.Circuit(1).h(0), Z0)
+    with pytest.warns(UserWarning, match="leaves that option as it is"):
+        layer.shots = 5
+    assert (layer.shots, Node()().shape) == (5, (3, 1))
+    assert layer() == pytest.approx(0)
 
 
 def test_a_layer_may_have_a_weight_or_a_submodule_named_like_an_option():

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from twin import RandomCircuit, close, random
 
 import qtorch as qt
+from qtorch.devices.registry import SIMULATORS
 
 T = qt.Parameter("t")
 Z0 = qt.expval(qt.Z(0))
@@ -138,3 +139,17 @@ def test_samples_refuse_a_derivative_but_do_not_block_others():
     ):
         with pytest.raises(ValueError, match="samples have no derivative; differentiate expval"):
             attempt()
+
+
+def test_one_state_serves_every_group_of_words(monkeypatch):
+    simd, lengths = SIMULATORS["simd"], []
+    forward = simd.forward
+    monkeypatch.setattr(
+        simd,
+        "forward",
+        lambda task, *r: lengths.append(len(task.program.operations)) or forward(task, *r),
+    )
+    case = RandomCircuit(3, 60, seed=3)
+    observable = sum(pauli(0) @ pauli(2) for pauli in (qt.X, qt.Y, qt.Z))
+    qt.QNode(case.circuit(), qt.expval(observable), shots=10)(x=random(2), w=random(3))
+    assert lengths[0] > 30 and lengths[1:] == [2, 2, 0]

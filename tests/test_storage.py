@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 import twin
-from twin import RandomCircuit, close
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from twin import RandomCircuit, close, damaged
 
 import qtorch as qt
 from qtorch.circuit.gates import GATES
@@ -20,7 +22,7 @@ STORED = Path(__file__).parent / "stored"
 
 def through_torch_save(value):
     torch.save(value, buffer := io.BytesIO())
-    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
+    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
 
 
 def make_layer():
@@ -82,6 +84,43 @@ def test_a_later_format_is_refused_by_name():
         qt.Circuit(1).__setstate__(data)
 
 
+def test_weights_only_opens_a_noisy_dynamic_layer_with_a_generator():
+    layer = torch.load(STORED / "format_2.pt", weights_only=False)["layer"]
+    close(through_torch_save(layer)(torch.ones(2)), layer(torch.ones(2)), 0)
+    f = qt.QNode(qt.Circuit(1).h(0), qt.sample(), shots=50, generator=torch.Generator())
+    assert torch.equal(through_torch_save(f)(), f())
+
+
+@given(st.data())
+@settings(max_examples=300)
+def test_a_damaged_circuit_or_observable_is_refused_or_stays_whole(data):
+    t = qt.Parameter("t", 2)
+    circuit = qt.Circuit(2).prepare([0, 1, 0, 0]).ry(t[1], 0).rx(torch.tensor(0.3), 1)
+    circuit.append(qt.Circuit(1).pauli_rot(t[0], "X", 0).unitary(torch.eye(2), 0).control())
+    with circuit.measure(0, "m").when("m"):
+        circuit.x(1)
+    observable = qt.Z(0) @ qt.Hermitian(torch.eye(2), 1)
+    parts = [circuit, observable]
+    index = data.draw(st.integers(0, 1))
+    stored, state = copy.copy(parts[index]), damaged(parts[index].__getstate__(), data)
+    try:
+        stored.__setstate__(state)
+    except ValueError as error:
+        assert "is damaged" in str(error) or "upgrade qtorch" in str(error)
+        return
+    parts[index] = stored
+    values = {name: torch.ones(each.shape) for name, each in parts[0].parameters.items()}
+    try:
+        assert qt.QNode(parts[0], qt.expval(parts[1]), "simd")(**values).isfinite().all()
+    except (ValueError, MemoryError) as error:
+        assert any(cause in str(error) for cause in ("is outside", "is free", "norm 1"))
+
+
+def test_the_pennylane_device_opens_from_where_it_was():
+    for module, name in (("device", "QtorchQubit"), ("execution", "Executor")):
+        assert pickle.loads(f"cqtorch.plugin.{module}\n{name}\n.".encode()).__name__ == name
+
+
 def test_format_2_opens():
     """It holds a noisy dynamic layer with a plain torch twin's results. Never write it again."""
     stored = torch.load(STORED / "format_2.pt", weights_only=False)
@@ -100,7 +139,7 @@ def test_format_1_opens():
 
     Never write it again: a new format gets a new file beside it.
     """
-    stored = torch.load(STORED / "format_1.pt", weights_only=False)
+    stored = torch.load(STORED / "format_1.pt", weights_only=True)
     layer, circuit, x = stored["layer"], stored["circuit"], stored["x"]
     assert {gate[0] for gate in circuit.__getstate__()["gates"]} <= {*GATES, "pauli_rot", "unitary"}
     close(layer(x), stored["expected"])

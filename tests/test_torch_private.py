@@ -107,14 +107,26 @@ def test_a_bare_replica_shares_no_module_and_has_no_weights():
     assert (weights, len(list(inner.buffers()))) == ({}, 3)
 
 
-def test_views_changes_in_place_and_jit_tracing_are_noticed():
+def test_views_embeddings_and_jit_tracing_are_noticed():
     base = torch.ones(3)
     assert private.base_of(base[1:][0]) is private.base_of(base) is base
-    before = private.version(base)
-    base[0].add_(1)
-    assert private.version(base) > before
+    looked_up = torch.nn.Embedding(5, 2)(torch.tensor([3, 1]))
+    assert private.embedded_rows(looked_up.grad_fn).tolist() == [3, 1]
     assert private.is_ordinary(base) and not seen_under(func.vmap, private.is_ordinary)
     assert not private.is_jit_tracing()
     with warnings.catch_warnings(action="ignore"):
         trace = lambda f: lambda t: torch.jit.trace(f, t, check_trace=False)  # noqa: E731
         assert seen_under(trace, lambda t: private.is_jit_tracing())
+
+
+def test_the_extent_of_transforms_is_seen():
+    def extent(transform):
+        found = seen_under(transform, lambda t: private.transforms_of([t]))
+        return [size for _, size in found.batches], found.tangents, found.is_recorded
+
+    assert extent(func.vmap) == ([3], 0, False)
+    assert extent(func.jacfwd) == ([3], 1, False)
+    assert extent(func.hessian) == ([3], 1, True)
+    assert private.transforms_of([private.add_legacy_batch(ONES, 1)]).batches == {(-1, 3)}
+    twice = lambda f: func.grad(func.grad(lambda t: f(t[None].sin()) * t))  # noqa: E731
+    assert len(seen_under(lambda f: lambda t: twice(f)(t[0]), private.nodes_of)) == 2

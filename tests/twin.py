@@ -258,3 +258,16 @@ def derivatives(function, leaves, order):
 
 def close(actual, expected, tolerance=1e-9, **options):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, **options)
+
+
+def damaged(value, data):
+    """Return nested lists, tuples and dictionaries with one part changed, as Hypothesis draws."""
+    from hypothesis import strategies as st
+
+    if isinstance(value, (dict, list, tuple)) and value and data.draw(st.integers(0, 9)):
+        keys = list(value) if isinstance(value, dict) else list(range(len(value)))
+        key = data.draw(st.sampled_from(keys))
+        changed = dict(value) if isinstance(value, dict) else list(value)
+        changed[key] = damaged(value[key], data)
+        return type(value)(changed)
+    return data.draw(st.sampled_from([-1, 0, 1, 2, 7, 10**6, 0.5, "Q", None, ()]))

@@ -135,8 +135,8 @@ class DenseSimulator(SweepingSimulator):
         if swept is not program:
             copies = 4  # of the batch's states, as torch works on them
             for readout in program.readouts:
-                if gradient and isinstance(readout, ir.Moments):
-                    copies += 4 * moments.count_images(readout)
+                if isinstance(readout, ir.Moments):
+                    copies += 4 + (8 * moments.count_images(readout) if gradient else 0)
             further = copies * task.rows * task.state_bytes + 3 * task.output_bytes
             seconds, needed = seconds + 1e-9 * further, needed + further
         return Cost(seconds, needed)

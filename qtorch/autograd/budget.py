@@ -39,16 +39,21 @@ class Budget(NamedTuple):
         gradient = self.gradient if under.is_recorded else None
         memory.require_for(self.simulator, task, gradient, self.input_bytes(task))
 
-    def watch(self, tensors: Sequence[Tensor], under: Transforms) -> None:
-        """Check each backward pass that reaches the tensors, and each one through its results."""
+    def watch(
+        self, tensors: Sequence[Tensor], under: Transforms, are_gradients: bool = False
+    ) -> None:
+        """Check each backward pass that reaches the tensors, and each one through its results.
+
+        A pass through gradients holds something for every step, as a recorded one does.
+        """
 
         def check(gradients: Sequence[Any]) -> None:
             given = [gradient for gradient in gradients if gradient is not None]
             found = torch_private.transforms_of(given)
             if found.batches or found.tangents or torch.is_grad_enabled():
                 both = under.batches | found.batches, max(under.tangents, found.tangents)
-                self.require(now := Transforms(*both, torch.is_grad_enabled()))
-                self.watch(given, now)
+                self.require(now := Transforms(*both, torch.is_grad_enabled() or are_gradients))
+                self.watch(given, now, True)
 
         for node in {node for tensor in tensors for node in torch_private.nodes_of(tensor)}:
             node.register_prehook(check)

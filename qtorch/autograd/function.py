@@ -12,7 +12,7 @@ from qtorch import torch_private
 from qtorch.autograd import adjoint, shift
 from qtorch.autograd.batching import run_mapped
 from qtorch.autograd.call import Call, simulate
-from qtorch.autograd.operator import evaluate
+from qtorch.autograd.operator import NAME, evaluate, read_call
 
 
 class TorchInterface(torch.autograd.Function):
@@ -121,3 +121,17 @@ def run(call: Call, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if torch_private.is_legacy_batched(tensor):
             return _run_vectorized(call, tensors, torch_private.legacy_level(tensor))
     return GeneralTorchInterface.apply(call, *tensors)
+
+
+@torch.library.impl(NAME, "Autograd")
+def _run_exported(tensors: Sequence[Tensor], like: Tensor, *fields: Any) -> list[Tensor]:
+    """Make the operator in an exported graph as differentiable as the call that it stands for."""
+    if any(map(torch_private.is_differentiated, tensors)):
+        if torch_private.transforms_active():
+            raise NotImplementedError(
+                "torch.func cannot differentiate an exported circuit; use torch.autograd, or the "
+                "layer itself"
+            )
+        return list(run(read_call(like, *fields), tensors))
+    with torch_private.below_autograd():
+        return torch.ops.qtorch.simulate(tensors, like, *fields)

@@ -14,6 +14,8 @@ from qtorch.devices import serial
 from qtorch.devices.registry import SIMULATORS
 from qtorch.devices.simulator import ADJOINT, SHIFT, Task
 
+NAME = "qtorch::simulate"
+
 
 def read_call(like: Tensor, text: str, rows: int, jets: int, gradient: bool) -> Call:
     """Return the call that the operator's arguments stand for. They may come from a file."""
@@ -36,8 +38,16 @@ def read_call(like: Tensor, text: str, rows: int, jets: int, gradient: bool) -> 
 
 # Unsafe under CUDA graphs: simd and shots compute on the host, and the other simulators send
 # tables from there.
-@torch.library.custom_op("qtorch::simulate", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def operator(
+torch.library.define(
+    NAME,
+    "(Tensor[] tensors, Tensor like, str text, SymInt rows, SymInt jets, bool gradient)"
+    " -> Tensor[]",
+    tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag),
+)
+
+
+@torch.library.register_kernel(NAME, None)
+def _run(
     tensors: Sequence[Tensor], like: Tensor, text: str, rows: int, jets: int, gradient: bool
 ) -> list[Tensor]:
     call = read_call(like, text, rows, jets, gradient)
@@ -48,7 +58,7 @@ def operator(
     return [r.to(like.device, memory_format=torch.contiguous_format, copy=True) for r in results]
 
 
-@operator.register_fake
+@torch.library.register_fake(NAME)
 def _allocate(
     tensors: Sequence[Tensor], like: Tensor, text: str, rows: int, jets: int, gradient: bool
 ) -> list[Tensor]:
@@ -75,7 +85,10 @@ def evaluate(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     else:
         like = torch.empty(0, dtype=task.dtype, device=task.device)
         text = serial.dumps(call.simulator.name, call.resized(task.rows, task.jets).task.program)
-        results = operator(moved, like, text, task.rows, task.jets, call.gradient)
+        with torch_private.below_autograd():
+            results = torch.ops.qtorch.simulate(
+                moved, like, text, task.rows, task.jets, call.gradient
+            )
         if not call.gradient:
             results = [r.reshape(s).clone() for r, s in zip(results, task.shapes, strict=True)]
     return match_gpu_device([*tensors[-1:], *results])[-len(results) :]

@@ -21,31 +21,41 @@ _STALE = (
     "changed since, so it is out of date; build them again at each step, or use the trainable "
     "tensor itself, as in ry(h, 0) and -(h * X(0)), or a qt.Parameter"
 )
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _sample(leaf: Tensor) -> Tensor:
-    """Return a small tensor whole, and evenly spaced entries of a large one."""
-    entries = leaf.detach() if leaf.layout == torch.strided else leaf.detach().to_dense()
-    return entries.flatten()[:: 1 + (entries.numel() - 1) // _COMPARED_ENTRIES or 1]
+def _digest(leaf: Tensor, rows: Tensor | None) -> Tensor:
+    """Return the bits of a small tensor or of its rows, and a sample and a sum of a large one's."""
+    values = leaf.detach() if leaf.layout == torch.strided else leaf.detach().to_dense()
+    values = values if rows is None else values[rows]
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    bits = values.flatten().view(_INTEGERS[values.itemsize])
+    if len(bits) <= _COMPARED_ENTRIES:
+        return bits
+    sample = bits[:: len(bits) // _COMPARED_ENTRIES]
+    return torch.cat([sample, bits.sum(0, keepdim=True, dtype=bits.dtype)])
+
+
+def _is_readable(leaf: Tensor) -> bool:
+    """Return whether a leaf has memory. FSDP frees that of its weights between their uses."""
+    is_dense = leaf.layout == torch.strided
+    return torch_private.is_ordinary(leaf) and not (is_dense and _address(leaf) == 0)
 
 
 class _Computed(NamedTuple):
-    """A leaf as it was. Versions alone would miss updates through `.data`."""
+    """A leaf as it was. Its version would miss fused optimisers, and updates through `.data`."""
 
     leaf: Tensor
-    entries: Tensor
-    version: int
+    rows: Tensor | None
+    """Those that an embedding read. With `max_norm`, it changes others as it reads them."""
+    digest: Tensor
 
     def check(self) -> None:
-        now, then = _sample(self.leaf), self.entries
-        if (now.shape, now.dtype, now.device) != (then.shape, then.dtype, then.device):
-            raise ValueError(_STALE)
-        same = ((now == then) | (now.isnan() & then.isnan())).all()
         if torch.compiler.is_compiling():
-            torch_private.assert_in_graph(same, _STALE)
-        elif not same or (
-            self.leaf.numel() > _COMPARED_ENTRIES
-            and torch_private.version(self.leaf) != self.version
+            torch_private.assert_in_graph(_digest(self.leaf, self.rows) == self.digest, _STALE)
+        elif self.leaf.device != self.digest.device or (
+            _is_readable(self.leaf) and not torch.equal(_digest(self.leaf, self.rows), self.digest)
         ):
             raise ValueError(_STALE)
 
@@ -68,49 +78,57 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _is_followed(tensor: Tensor) -> bool:
-    return tensor.requires_grad and torch_private.is_ordinary(tensor)
-
-
-def _note_leaves(node: Any) -> list[Any]:
-    """Keep the leaves that a step of autograd's graph read on that step. Return its other steps."""
+def _parents(node: Any) -> tuple[list[Any], list[Tensor]]:
+    """Return the steps of autograd's graph that a step read, and the leaves."""
     parents = [parent for parent, _ in node.next_functions if parent is not None]
-    if _KEY not in node.metadata:
-        leaves = [parent.variable for parent in parents if hasattr(parent, "variable")]
-        node.metadata[_KEY] = [
-            _Computed(leaf, _sample(leaf).clone(), torch_private.version(leaf))
-            for leaf in filter(torch_private.is_ordinary, leaves)
-        ]
-    return [parent for parent in parents if not hasattr(parent, "variable")]
+    leaves = [parent.variable for parent in parents if hasattr(parent, "variable")]
+    return [parent for parent in parents if not hasattr(parent, "variable")], leaves
+
+
+def _noted(root: Any) -> dict[Any, Origin]:
+    """Return the leaves behind a step. Each step keeps its own, so none is visited twice."""
+    waiting = [root]
+    while waiting:
+        steps, leaves = _parents(node := waiting[-1])
+        if unvisited := [step for step in steps if _KEY not in step.metadata]:
+            waiting += unvisited
+        elif _KEY not in waiting.pop().metadata:
+            found = node.metadata[_KEY] = {}
+            for leaf in filter(_is_readable, leaves):
+                rows = torch_private.embedded_rows(node) if leaf.ndim == 2 else None
+                digest = _digest(leaf, rows).clone()
+                found[id(leaf), hash(digest.cpu().numpy().tobytes())] = _Computed(
+                    leaf, rows, digest
+                )
+            for step in steps:
+                found.update(step.metadata[_KEY])
+    return root.metadata[_KEY]
+
+
+def find(tensors: Iterable[Tensor]) -> list[Origin]:
+    """Return what must stay as it is for the tensors to be up to date, as it was when first seen."""
+    found: dict[Any, Origin] = {}
+    for tensor in tensors:
+        if not tensor.requires_grad or not torch_private.is_ordinary(tensor) or tensor.is_leaf:
+            continue
+        if (root := torch_private.base_of(tensor).grad_fn) is not None:
+            found.update(_noted(root))
+            continue
+        steps, leaves = _parents(tensor.grad_fn)
+        while steps:
+            steps, leaves = _parents(steps[0])
+        found.update(
+            {(id(leaf), _address(tensor)): _Viewed(leaf, _address(tensor)) for leaf in leaves}
+        )
+    return list(found.values())
 
 
 def note(tensor: Tensor) -> Tensor:
     """Remember the present values of the leaves that a tensor was computed from. Return it."""
-    if _is_followed(tensor):
-        waiting: list[Any] = [torch_private.base_of(tensor).grad_fn]
-        while waiting:
-            if (node := waiting.pop()) is not None and _KEY not in node.metadata:
-                waiting += _note_leaves(node)
+    is_followed = tensor.requires_grad and torch_private.is_ordinary(tensor)
+    if is_followed and (root := torch_private.base_of(tensor).grad_fn) is not None:
+        _noted(root)
     return tensor
-
-
-def find(tensors: Iterable[Tensor]) -> list[Origin]:
-    """Return what must stay as it is for these tensors to be up to date."""
-    found: dict[tuple[int, ...], Origin] = {}
-    waiting: list[Any] = []
-    seen = set()
-    for tensor in filter(_is_followed, tensors):
-        base = torch_private.base_of(tensor)
-        if base.grad_fn is not None:
-            waiting.append(base.grad_fn)
-        elif base is not tensor:
-            found[id(base), _address(tensor)] = _Viewed(base, _address(tensor))
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            waiting += _note_leaves(node)
-            found.update({(id(origin),): origin for origin in node.metadata[_KEY]})
-    return list(found.values())
 
 
 def require_fresh(origins: Sequence[Origin]) -> None:

@@ -19,6 +19,7 @@ class ParameterIndexError(IndexError, ValueError):
     """An index that does not fit a Parameter's shape."""
 
 
+@loadable
 class Expression:
     """offset + a weighted sum of Parameter entries."""
 
@@ -32,6 +33,9 @@ class Expression:
 
     def _as_data(self) -> Affine:
         offset, terms = self._affine()
+        for source, entry, _ in terms:
+            if not 0 <= entry < math.prod(source.shape):  # as a damaged file can have it
+                raise ParameterIndexError(f"{source!r} has no entry {entry}")
         return offset, tuple([(source.name, entry, weight) for source, entry, weight in terms])
 
     @staticmethod

@@ -16,7 +16,7 @@ from qtorch.circuit.parameter import Parameter
 from qtorch.devices import hardware
 from qtorch.nn.initializer import Init, Initializer
 from qtorch.qnode.explanation import Explanation
-from qtorch.qnode.qnode import OPTIONS, Member, QNode
+from qtorch.qnode.qnode import Member, QNode, takes_effect
 
 _OWN_ATTRIBUTES = ("_qnode", "_input_names", "_initializers", "_live_names")
 _MEMBERS = ("circuit", "explain")
@@ -117,11 +117,13 @@ class QuantumLayer(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An option takes effect. A weight or a submodule of that name is no option."""
-        is_option = name in OPTIONS and not isinstance(value, (Tensor, nn.Module))
-        if name == "generator":
-            is_option = isinstance(value, torch.Generator)
-        if is_option and "_qnode" in vars(self):
+        # torch's `replicate` assigns weights as plain tensors.
+        is_own = isinstance(value, nn.Module) or (
+            isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+        )
+        if not is_own and takes_effect(self, QuantumLayer, vars(self).get("_qnode"), name, value):
             self._qnode = self._qnode.with_options(**{name: value})
+            value = getattr(self._qnode, name)
         if name in _MEMBERS and isinstance(value, nn.Parameter):
             torch_private.tensor_tables(self)[0][name] = None  # or torch would find the name taken
         super().__setattr__(name, value)

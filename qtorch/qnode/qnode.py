@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,15 +23,18 @@ from qtorch.qnode.explanation import Explanation
 
 storage.loadable(torch.Generator)
 
-OPTIONS = ("simulator", "diff_method", "shots")
+OPTIONS = ("simulator", "diff_method", "shots", "generator")
 
 
-def _option(name: str) -> property:
-    def change(self: QNode, value: Any) -> None:
-        if "_arguments" in vars(self):  # a subclass may set it before it calls __init__
-            vars(self).update(vars(self.with_options(**{name: value})))
-
-    return property(lambda self: self._arguments[name], change)
+def takes_effect(owner: object, base: type, node: QNode | None, name: str, value: Any) -> bool:
+    """Return whether assigning an attribute sets an option. In a subclass it may be its own."""
+    if node is None or name not in OPTIONS:
+        return False
+    is_like_option = value is None or isinstance(value, int | str | torch.Generator)
+    if type(owner) is not base and is_like_option and value != node._arguments[name]:
+        message = f"assigning {name} in a subclass leaves that option as it is; pass it to __init__"
+        warnings.warn(message, stacklevel=3)
+    return type(owner) is base
 
 
 class Member:
@@ -71,8 +75,10 @@ class QNode:
     tensor([1.0000, 0.9553])
     """
 
-    simulator, diff_method = _option("simulator"), _option("diff_method")
-    shots, generator = _option("shots"), _option("generator")
+    simulator, diff_method, shots, generator = (
+        Member(property(lambda self, name=name: self._arguments[name]))
+        for name in OPTIONS  # type: ignore[misc]
+    )
 
     def __init__(
         self,
@@ -117,6 +123,12 @@ class QNode:
             )
         )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if takes_effect(self, QNode, self if "_evaluator" in vars(self) else None, name, value):
+            vars(self).update(vars(self.with_options(**{name: value})))
+        else:
+            super().__setattr__(name, value)
+
     def _values(self, named: Mapping[str, Any]) -> list[Any]:
         """Return the Evaluator's values, unless a live tensor has gone stale."""
         if self._origins:
@@ -154,10 +166,8 @@ class QNode:
         >>> f.with_options(shots=10)
         QNode(Circuit(n_wires=1, gates=1, parameters={}), probs(), shots=10)
         """
-        if unknown := options.keys() - {*OPTIONS, "generator"}:
-            raise TypeError(
-                f"with_options takes {', '.join(OPTIONS)} and generator; got {min(unknown)}"
-            )
+        if unknown := options.keys() - OPTIONS:
+            raise TypeError(f"with_options takes {', '.join(OPTIONS)}; got {min(unknown)}")
         return QNode(**{**self._arguments, **options})
 
     def explain(self, /, **values: Any) -> Explanation:
@@ -204,7 +214,7 @@ class QNode:
             QNode.__init__(self, **data["arguments"])
 
     def _options(self) -> list[str]:
-        chosen = ((name, self._arguments[name]) for name in OPTIONS)
+        chosen = ((name, self._arguments[name]) for name in OPTIONS[:3])
         return [f"{name}={value!r}" for name, value in chosen if value not in ("auto", None)]
 
     def __repr__(self) -> str:

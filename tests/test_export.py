@@ -1,0 +1,105 @@
+"""Graphs that are shared between layers and batch sizes, and that run in another process."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from processes import finish, start
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad, functional
+from twin import RandomCircuit, close, damaged, random
+
+import qtorch as qt
+from qtorch.devices import serial
+
+CASE = RandomCircuit(3, 25, seed=0)
+STORED = json.loads((Path(__file__).parent / "stored" / "programs_1.json").read_text())
+EMPTY = torch.empty(0, dtype=torch.float64)
+
+
+def make_layer(**options):
+    return qt.QuantumLayer(CASE.circuit(), CASE.measurements()[0], "x", **options).double()
+
+
+def export(layer):
+    batch = {0: torch.export.Dim("batch")}
+    return torch.export.export(layer, (random(4, 2).detach(),), dynamic_shapes=((batch,),))
+
+
+def test_one_graph_serves_every_batch_size_and_every_equal_layer():
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    for rows in range(4, 16):
+        layer, x = make_layer(), random(rows, 2)
+        result = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)(x)
+        expected = CASE.outputs(x, layer.w)[0]
+        close(*(torch.autograd.grad(each.sum(), (x, layer.w)) for each in (result, expected)))
+    assert counter.frame_count == 1
+
+
+def test_an_exported_layer_runs_in_another_process_at_any_batch(tmp_path):
+    noisy = qt.NoiseModel(0.02).add("depolarizing", 0.1, "cx").apply(CASE.circuit())
+    sampled = qt.QuantumLayer(noisy, qt.probs([0]), "x", shots=10**9).double()
+    exact, x = make_layer(), random(7, 2).detach()
+    for name, layer in (("exact", exact), ("sampled", sampled)):
+        torch.export.save(export(layer), tmp_path / f"{name}.pt2")
+    torch.save(x, tmp_path / "x.pt")
+    code = f"""
+        import os, torch, qtorch
+        os.chdir({str(tmp_path)!r})
+        modules = [torch.export.load(f"{{name}}.pt2").module() for name in ("exact", "sampled")]
+        x = torch.load("x.pt")
+        torch.save([[each(x), each(x[:1])] for each in modules], "results.pt")
+    """
+    finish(start(code))
+    results, sampled.shots = torch.load(tmp_path / "results.pt"), None
+    close(results[0], [CASE.outputs(rows, exact.w)[0] for rows in (x, x[:1])])
+    close(results[1], [sampled(x), sampled(x[:1])], 1e-3)
+
+
+@pytest.mark.parametrize("diff_method", ["adjoint", "parameter-shift"])
+def test_an_exported_layer_has_exact_derivatives_or_raises(diff_method):
+    layer, x = make_layer(diff_method=diff_method), random(2, 2).detach()
+
+    def derivatives(f):
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(f(forward_ad.make_dual(x, x.cos()))).tangent
+        return tangent, functional.hessian(lambda x: f(x).sin().sum(), x)
+
+    module = export(layer).module()
+    close(derivatives(module), derivatives(layer))
+    with pytest.raises(NotImplementedError, match="torch.func cannot differentiate an exported"):
+        torch.func.jacrev(module)(x)
+
+
+def test_the_operator_is_kept_out_of_cuda_graphs():
+    assert torch.Tag.cudagraph_unsafe in torch.ops.qtorch.simulate.default.tags
+
+
+def run_stored(sample, fields):
+    inputs = [torch.tensor(each, dtype=torch.float64) for each in sample["inputs"]]
+    return torch.ops.qtorch.simulate(inputs, EMPTY, json.dumps(fields), 1, 1, False)
+
+
+@pytest.mark.parametrize("sample", STORED, ids=lambda sample: sample["text"]["simulator"])
+def test_format_1_runs(sample):
+    """The file has every record, and results by PennyLane. Never write it again."""
+    for output, expected in zip(run_stored(sample, sample["text"]), sample["outputs"], strict=True):
+        close(output.flatten(), torch.tensor(expected, dtype=torch.float64), sample["tolerance"])
+    with pytest.raises(ValueError, match="exported in format 2.*upgrade qtorch"):
+        run_stored(sample, {**sample["text"], "version": serial.FORMAT_VERSION + 1})
+
+
+@given(st.data())
+@settings(max_examples=300)
+def test_a_damaged_program_is_refused_or_stays_in_bounds(data):
+    sample = STORED[0]
+    try:
+        outputs = run_stored(sample, damaged(sample["text"], data))
+    except (ValueError, MemoryError) as error:
+        assert any(cause in str(error) for cause in ("damaged", "upgrade", "expected", "free"))
+    else:
+        assert all(output.isfinite().all() for output in outputs)
