@@ -194,7 +194,7 @@ def restore_parameters(replica: torch.nn.Module) -> None:
 
 def size_hint(size: Any) -> int:
     """Return a size, or the example's if torch.compile has left it symbolic. It adds no guard."""
-    return size if isinstance(size, int) else size.node.hint or 1
+    return (size.node.hint or 1) if isinstance(size, torch.SymInt) else int(size)
 
 
 class Transforms(NamedTuple):

@@ -106,7 +106,7 @@ def _noted(root: Any) -> dict[Any, Origin]:
 
 
 def find(tensors: Iterable[Tensor]) -> list[Origin]:
-    """Return what must stay as it is for the tensors to be up to date, as it was when first seen."""
+    """Return what must stay as it was first seen, for the tensors to be up to date."""
     found: dict[Any, Origin] = {}
     for tensor in tensors:
         if not tensor.requires_grad or not torch_private.is_ordinary(tensor) or tensor.is_leaf:

@@ -53,6 +53,10 @@ class Member:
             return self._member.__get__(instance, owner)
 
 
+def _option(name: str) -> Any:
+    return Member(property(lambda node: node._arguments[name]))
+
+
 @storage.loadable
 class QNode:
     """Calls a circuit with a value for each Parameter, by name, and returns its measurements.
@@ -75,10 +79,7 @@ class QNode:
     tensor([1.0000, 0.9553])
     """
 
-    simulator, diff_method, shots, generator = (
-        Member(property(lambda self, name=name: self._arguments[name]))
-        for name in OPTIONS  # type: ignore[misc]
-    )
+    simulator, diff_method, shots, generator = map(_option, OPTIONS)
 
     def __init__(
         self,
