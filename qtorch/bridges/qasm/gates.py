@@ -14,8 +14,7 @@ import torch
 
 from qtorch.bridges.qasm.classical import FixedAngle, as_real
 from qtorch.bridges.qasm.expressions import CONSTANTS, Postfix
-from qtorch.bridges.qasm.source import MOST_GATES, MOST_NESTING, Fault, shown
-from qtorch.bridges.qasm.syntax import Node, parse
+from qtorch.bridges.qasm.source import MOST_GATES, MOST_NESTING, Fault, Node, shown
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.gates import GATES
 from qtorch.circuit.measurements import state
@@ -222,6 +221,8 @@ def define(
 
 def _built_in(text: str, gates: Mapping[str, Definition]) -> dict[str, Definition]:
     """Return the gates of `text`. As version 2, their calls keep the phases that they name."""
+    from qtorch.bridges.qasm.grammar import parse  # here, so that qtorch loads without Lark
+
     defined = [define(node, gates, CONSTANTS, 2) for node in parse(text, 3)]
     return {gate.name.rstrip("_"): gate._replace(is_own=False, cost=1, depth=0) for gate in defined}
 

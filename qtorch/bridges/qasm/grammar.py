@@ -8,8 +8,7 @@ from typing import Any
 from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken
 
 from qtorch.bridges.qasm.expressions import Postfix
-from qtorch.bridges.qasm.source import MOST_NESTING, Fault, shown
-from qtorch.bridges.qasm.syntax import Node
+from qtorch.bridges.qasm.source import MOST_NESTING, Fault, Node, shown
 
 _COMMON = r"""
 start: _statement*

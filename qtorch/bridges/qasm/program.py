@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from qtorch.bridges.qasm import gates, source
 from qtorch.bridges.qasm.classical import Type
 from qtorch.bridges.qasm.expressions import CONSTANTS, Postfix
-from qtorch.bridges.qasm.source import MOST_BITS, MOST_GATES, MOST_NESTING, Fault, shown
-from qtorch.bridges.qasm.syntax import Node, guess_version, parse
+from qtorch.bridges.qasm.source import MOST_BITS, MOST_GATES, MOST_NESTING, Fault, Node, shown
 from qtorch.circuit.blueprint import Clause
 from qtorch.circuit.formula import Symbol
 from qtorch.circuit.parameter import Parameter
@@ -60,13 +59,15 @@ class Program:
         self._read(text, name)
 
     def _read(self, text: str | bytes, name: str) -> None:
+        from qtorch.bridges.qasm.grammar import parse  # here, so that qtorch loads without Lark
+
         self._files.append(name)
         try:
             self._bytes += len(text)
             if self._bytes > source.MOST_BYTES:
                 raise Fault(None, f"the program is larger than {source.MOST_BYTES >> 20} MiB")
             text = source.tidy(text if isinstance(text, str) else source.decode(text))
-            self.version = self.version or guess_version(text)
+            self.version = self.version or source.guess_version(text)
             self._statements = 0
             self._run(parse(text, self.version))
         except Fault as fault:

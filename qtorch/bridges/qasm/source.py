@@ -1,4 +1,4 @@
-"""A program's text: decoding it, finding its includes, and pointing into it."""
+"""A program's text: decoding it, finding its version and its includes, and pointing into it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import charset_normalizer
 
@@ -22,6 +22,17 @@ MOST_BITS = 100_000
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "latin_1"]
 """Latin-1 takes any bytes, so it stands for every code page in which comments are written."""
+
+_HEADER = re.compile(r"\bOPENQASM\s+([0-9]{1,9})")
+_SIGNS_OF_3 = re.compile(r"stdgates\.inc|(^|;)[ \t]*(qubit|bit|input)\b[ \t]*[\[\w]", re.MULTILINE)
+_COMMENTS = re.compile(r"//[^\n]*|/\*.*?(\*/|\Z)", re.DOTALL)
+
+
+class Node(NamedTuple):
+    """A statement, or a part of one, with its parts in the order of the grammar's rule."""
+
+    kind: str
+    parts: list[Any]
 
 
 class QasmError(ValueError):
@@ -63,6 +74,14 @@ def tidy(text: str) -> str:
         lambda end: "\n" if end[0][-1] == "\n" else "\n" * len(end[0]),
         text.replace("\ufeff", "").rstrip("\x1a"),
     )
+
+
+def guess_version(text: str) -> int:
+    """Without a header, a program is OpenQASM 2 unless it declares something in the way of 3."""
+    code = _COMMENTS.sub(" ", text)
+    if header := _HEADER.search(code):
+        return 3 if header[1] == "3" else 2
+    return 3 if _SIGNS_OF_3.search(code) else 2
 
 
 def read_file(path: Path) -> bytes:
