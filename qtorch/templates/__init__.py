@@ -1,0 +1,33 @@
+"""Common circuits, with PennyLane's definitions. Each function adds to a circuit and returns it.
+
+Features and weights are Parameters, parts of them, tensors (with any batch dimensions in front),
+arrays or lists. `wires` are all of the circuit's by default.
+"""
+
+from qtorch.templates.embeddings import (
+    amplitude_embedding,
+    angle_embedding,
+    basis_embedding,
+    iqp_embedding,
+)
+from qtorch.templates.layers import (
+    basic_entangling_layers,
+    data_reuploading,
+    qaoa,
+    qft,
+    strongly_entangling_layers,
+    trotter,
+)
+
+__all__ = [
+    "amplitude_embedding",
+    "angle_embedding",
+    "basic_entangling_layers",
+    "basis_embedding",
+    "data_reuploading",
+    "iqp_embedding",
+    "qaoa",
+    "qft",
+    "strongly_entangling_layers",
+    "trotter",
+]

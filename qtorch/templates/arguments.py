@@ -1,0 +1,83 @@
+"""Checks and converts what the templates are given."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from qtorch.circuit.checks import as_integer, as_tensor, as_wires
+from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.formula import Symbol
+from qtorch.circuit.parameter import Entries, Expression
+
+Wires = int | Sequence[int] | None
+
+
+def blank_block(circuit: Circuit, wires: Wires, owner: str) -> tuple[Circuit, tuple[int, ...]]:
+    """Return an empty circuit and its wires. Built apart, a template that fails adds nothing."""
+    if not isinstance(circuit, Circuit):
+        raise TypeError(f"{owner}: expected a Circuit first; got {type(circuit).__name__}")
+    wires = as_wires(range(circuit.n_wires) if wires is None else wires, owner, circuit.n_wires)
+    return Circuit(len(wires)), wires
+
+
+def _holds_expression(values: Any) -> bool:
+    return isinstance(values, (list, tuple)) and any(
+        isinstance(value, Expression) or _holds_expression(value) for value in values
+    )
+
+
+def _as_lists(values: Any) -> Any:
+    if isinstance(values, (list, tuple)) or len(getattr(values, "shape", ())):
+        return [_as_lists(value) for value in values]
+    return Symbol.of(values)
+
+
+def as_array(values: Any, shape: Sequence[int | str], what: str) -> Any:
+    """Return something to index with [..., i], that ends in `shape`. A name matches any size."""
+    array: Any
+    if _holds_expression(values):
+        array = np.array(_as_lists(values), object)
+    elif isinstance(values, (Entries, Tensor)):
+        array = values
+    else:
+        array = as_tensor(values, what)
+        if isinstance(values, (list, tuple)) and array.ndim == len(shape):
+            array = np.array(values, float)  # plain numbers, which have no precision
+    own = tuple(array.shape[-len(shape) :] if isinstance(array, Tensor) else array.shape)
+    if len(own) != len(shape) or any(
+        isinstance(n, int) and n != m for n, m in zip(shape, own, strict=True)
+    ):
+        raise ValueError(
+            f"{what} must have shape ({', '.join(map(str, shape))}); got {tuple(array.shape)}"
+        )
+    return array
+
+
+def entry(array: Any, *index: int) -> Any:
+    return array[..., *index] if isinstance(array, Tensor) else array[index]
+
+
+def as_symbol(block: Circuit, value: Any, what: str) -> Symbol:
+    """Return the value as a Symbol, which reads a tensor at each call and so follows updates."""
+    if isinstance(value, Expression) or (not isinstance(value, Tensor) and np.ndim(value) == 0):
+        return Symbol.of(value)
+    if (tensor := as_tensor(value, what)).is_complex():
+        raise TypeError(f"{what} must be real; got {tensor.dtype}")
+    is_weak = isinstance(value, Sequence) or not tensor.is_floating_point()
+    return Symbol.of_tensor(block._add_tensor(tensor, is_weak))
+
+
+def rotation_about(block: Circuit, axis: str, owner: str) -> Any:
+    if axis not in ("X", "Y", "Z"):
+        raise ValueError(f"{owner}: the axis must be 'X', 'Y' or 'Z'; got {axis!r}")
+    return getattr(block, f"r{axis.lower()}")
+
+
+def as_count(count: Any, what: str) -> int:
+    if (count := as_integer(count, what)) < 1:
+        raise ValueError(f"{what} must be at least 1; got {count}")
+    return int(count)

@@ -1,0 +1,106 @@
+"""Templates that encode features."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch import torch_private
+from qtorch.circuit.checks import as_tensor, as_wires
+from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.parameter import Expression, Parameter
+from qtorch.templates.arguments import (
+    Wires,
+    as_array,
+    as_count,
+    as_symbol,
+    blank_block,
+    entry,
+    rotation_about,
+)
+
+
+def angle_embedding(circuit: Circuit, x: Any, wires: Wires = None, axis: str = "X") -> Circuit:
+    """Rotate wire i about `axis` by x[i]. There may be fewer features than wires.
+
+    >>> angle_embedding(Circuit(3), Parameter("x", 3), axis="Y")
+    Circuit(n_wires=3, gates=3, parameters={'x': (3,)})
+    """
+    block, wires = blank_block(circuit, wires, "angle_embedding")
+    x = as_array(x, ["features"], "angle_embedding: x")
+    rotate = rotation_about(block, axis, "angle_embedding")
+    if x.shape[-1] > len(wires):
+        raise ValueError(
+            f"angle_embedding: {x.shape[-1]} features do not fit on {len(wires)} wires"
+        )
+    for wire in range(x.shape[-1]):
+        rotate(entry(x, wire), wire)
+    return circuit.append(block, wires)
+
+
+def amplitude_embedding(circuit: Circuit, x: Any, normalize: bool = True) -> Circuit:
+    """Start from x as the first amplitudes, and zeros for the rest. It must come first."""
+    block, _ = blank_block(circuit, None, "amplitude_embedding")
+    if isinstance(x, Parameter) and len(x.shape) == 1 and 0 < len(x) <= 1 << block.n_wires:
+        return circuit.append(block._start_from(x, normalize))
+    if not isinstance(x, Expression):
+        tensor = as_tensor(x, "amplitude_embedding: x")
+        if tensor.ndim and 0 < tensor.shape[-1] <= 1 << block.n_wires:
+            return circuit.append(block._start_from(tensor, normalize, isinstance(x, Sequence)))
+    raise ValueError(
+        f"amplitude_embedding: {block.n_wires} wires take a whole Parameter or a tensor of 1 to "
+        f"{1 << block.n_wires} features; got shape {tuple(np.shape(x))}"
+    )
+
+
+def basis_embedding(circuit: Circuit, bits: Any, wires: Wires = None) -> Circuit:
+    """Flip wire i if bits[i] is 1. An integer stands for its binary digits, highest first."""
+    block, wires = blank_block(circuit, wires, "basis_embedding")
+    if isinstance(bits, (int, np.integer)):
+        if not 0 <= bits < 1 << len(wires):
+            raise ValueError(f"basis_embedding: {bits} does not fit on {len(wires)} wires")
+        bits = [int(digit) for digit in f"{bits:0{len(wires)}b}"]
+    bits = as_array(bits, [len(wires)], "basis_embedding: the bits")
+    known = torch_private.peek(bits, torch.float64) if isinstance(bits, Tensor) else bits
+    if isinstance(known, np.ndarray) and known.dtype != object and not np.isin(known, (0, 1)).all():
+        raise ValueError("basis_embedding: each bit must be 0 or 1")
+    for wire in range(len(wires)):
+        if not isinstance(bit := entry(bits, wire), float):
+            angle = math.pi * as_symbol(block, bit, "basis_embedding: the bits")
+            block.rx(angle, wire).pauli_rot(-angle, "I", wire)
+        elif bit:
+            block.x(wire)
+    return circuit.append(block, wires)
+
+
+def iqp_embedding(
+    circuit: Circuit,
+    x: Any,
+    wires: Wires = None,
+    repeats: int = 1,
+    pairs: Sequence[Sequence[int]] | None = None,
+) -> Circuit:
+    """`repeats` times: h and rz(x[i]) on each wire, then rzz(x[i] * x[j]) on `pairs` of wires.
+
+    The default is all pairs.
+    """
+    block, wires = blank_block(circuit, wires, "iqp_embedding")
+    x = as_array(x, [len(wires)], "iqp_embedding: x")
+    chosen = [as_wires(pair, "iqp_embedding") for pair in pairs or ()]
+    if any(len(pair) != 2 or not set(pair) <= set(wires) for pair in chosen):
+        raise ValueError(f"iqp_embedding: each pair must be two of the wires {wires}; got {pairs}")
+    listed = combinations(wires, 2) if pairs is None else chosen
+    places = [(wires.index(first), wires.index(second)) for first, second in listed]
+    x = [as_symbol(block, entry(x, wire), "iqp_embedding: x") for wire in range(len(wires))]
+    for _ in range(as_count(repeats, "iqp_embedding: repeats")):
+        for wire in range(len(wires)):
+            block.h(wire).rz(x[wire], wire)
+        for i, j in places:
+            block.rzz(x[i] * x[j], i, j)
+    return circuit.append(block, wires)

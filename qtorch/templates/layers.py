@@ -1,0 +1,155 @@
+"""Trainable layers, the Fourier transform and time evolution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.formula import Symbol
+from qtorch.circuit.observables import Observable, X
+from qtorch.devices import paulis
+from qtorch.templates.arguments import (
+    Wires,
+    as_array,
+    as_count,
+    as_symbol,
+    blank_block,
+    entry,
+    rotation_about,
+)
+from qtorch.templates.embeddings import angle_embedding
+
+
+def basic_entangling_layers(
+    circuit: Circuit, w: Any, wires: Wires = None, axis: str = "X"
+) -> Circuit:
+    """For w of shape (layers, wires): a rotation of each wire, then a ring of cx."""
+    block, wires = blank_block(circuit, wires, "basic_entangling_layers")
+    n, rotate = len(wires), rotation_about(block, axis, "basic_entangling_layers")
+    w = as_array(w, ["layers", n], "basic_entangling_layers: w")
+    for layer in range(w.shape[-2]):
+        for wire in range(n):
+            rotate(entry(w, layer, wire), wire)
+        for wire in range(n if n > 2 else n - 1):
+            block.cx(wire, (wire + 1) % n)
+    return circuit.append(block, wires)
+
+
+def _strong_layer(block: Circuit, w: Any, layer: int, reach: int | None = None) -> None:
+    n = block.n_wires
+    for wire in range(n):
+        block.rot(*[entry(w, layer, wire, angle) for angle in range(3)], wire)
+    for wire in range(n if n > 1 else 0):
+        block.cx(wire, (wire + (layer % (n - 1) + 1 if reach is None else reach)) % n)
+
+
+def strongly_entangling_layers(
+    circuit: Circuit, w: Any, wires: Wires = None, ranges: Sequence[int] | None = None
+) -> Circuit:
+    """For w of shape (layers, wires, 3): rot on each wire, then cx from wire i to i + range.
+
+    The range of layer l is ranges[l], or else l % (wires - 1) + 1.
+    """
+    block, wires = blank_block(circuit, wires, "strongly_entangling_layers")
+    w = as_array(w, ["layers", len(wires), 3], "strongly_entangling_layers: w")
+    if ranges is not None and (
+        len(ranges) != w.shape[-3] or any(r % len(wires) == 0 for r in ranges)
+    ):
+        raise ValueError(
+            f"strongly_entangling_layers: needs {w.shape[-3]} ranges, none a multiple of "
+            f"{len(wires)}; got {list(ranges)}"
+        )
+    for layer in range(w.shape[-3]):
+        _strong_layer(block, w, layer, None if ranges is None else ranges[layer])
+    return circuit.append(block, wires)
+
+
+def data_reuploading(
+    circuit: Circuit, x: Any, w: Any, wires: Wires = None, axis: str = "X"
+) -> Circuit:
+    """Strongly entangling layers, with the angle embedding of x before each of them."""
+    block, wires = blank_block(circuit, wires, "data_reuploading")
+    w = as_array(w, ["layers", len(wires), 3], "data_reuploading: w")
+    for layer in range(w.shape[-3]):
+        _strong_layer(angle_embedding(block, x, axis=axis), w, layer)
+    return circuit.append(block, wires)
+
+
+def qft(circuit: Circuit, wires: Wires = None) -> Circuit:
+    """The quantum Fourier transform, with its final swaps."""
+    block, wires = blank_block(circuit, wires, "qft")
+    n = len(wires)
+    for wire in range(n):
+        block.h(wire)
+        for other in range(wire + 1, n):
+            block.cp(math.ldexp(math.pi, wire - other), other, wire)
+    for wire in range(n // 2):
+        block.swap(wire, n - 1 - wire)
+    return circuit.append(block, wires)
+
+
+def _pauli_terms(block: Circuit, hamiltonian: Observable) -> list[tuple[Any, str, Sequence[int]]]:
+    if not isinstance(hamiltonian, Observable):
+        raise TypeError(f"trotter: expected a sum of Paulis; got {type(hamiltonian).__name__}")
+    terms: list[tuple[Any, str, Sequence[int]]] = []
+    for weight, word, coefficients, matrices in hamiltonian._terms:
+        if any(matrix.live is not None for matrix in matrices):
+            raise ValueError("trotter: a Hermitian's matrix must be constant; detach it")
+        factors = [as_symbol(block, tensor, "trotter: a coefficient") for tensor in coefficients]
+        for term in paulis.expand([paulis.Term(weight, word, (), matrices)]):
+            wires, letters = zip(*term.word or ((0, "I"),), strict=True)
+            product = math.prod(factors, start=Symbol.of(term.weight))
+            terms.append((product, "".join(letters), wires))
+    return terms
+
+
+def _suzuki(count: int, order: int, share: float) -> list[tuple[int, float]]:
+    """Return each exponential's term, and its share of the time."""
+    if order == 1:
+        return [(term, share) for term in range(count)]
+    if order == 2:
+        half = _suzuki(count, 1, share / 2)
+        return half + half[::-1]
+    p = 1 / (4 - 4 ** (1 / (order - 1)))
+    outer = 2 * _suzuki(count, order - 2, p * share)
+    return outer + _suzuki(count, order - 2, (1 - 4 * p) * share) + outer
+
+
+def trotter(
+    circuit: Circuit, hamiltonian: Observable, time: Any, steps: int = 1, order: int = 1
+) -> Circuit:
+    """Approximate exp(-i time H) by a Trotter-Suzuki product of order 1, or of an even order.
+
+    Terms act in the order in which they were added. `time` is anything that an angle can be.
+    """
+    block, _ = blank_block(circuit, None, "trotter")
+    terms, steps = _pauli_terms(block, hamiltonian), as_count(steps, "trotter: steps")
+    if (order := as_count(order, "trotter: the order")) > 1 and (order % 2 or order > 10):
+        raise ValueError(f"trotter: the order must be 1, 2, 4, 6, 8 or 10; got {order}")
+    time = as_symbol(block, time, "trotter: the time")
+    for index, share in _suzuki(len(terms), order, 1 / steps) * steps:
+        weight, word, wires = terms[index]
+        block.pauli_rot(2 * share * weight * time, word, wires)
+    return circuit.append(block)
+
+
+def qaoa(
+    circuit: Circuit, cost: Observable, gamma: Any, beta: Any, mixer: Observable | None = None
+) -> Circuit:
+    """h on each wire, and then exp(-i gamma[l] cost) and exp(-i beta[l] mixer) for each layer l.
+
+    The default mixer is the sum of X on all wires. With another, prepare the start yourself: no h
+    is added. Terms that do not commute act in their order.
+    """
+    block, wires = blank_block(circuit, None, "qaoa")
+    gamma = as_array(gamma, ["layers"], "qaoa: gamma")
+    beta = as_array(beta, [gamma.shape[-1]], "qaoa: beta")
+    if mixer is None:
+        mixer = sum(map(X, wires[1:]), X(0))
+        for wire in wires:
+            block.h(wire)
+    for layer in range(gamma.shape[-1]):
+        trotter(trotter(block, cost, entry(gamma, layer)), mixer, entry(beta, layer))
+    return circuit.append(block)
