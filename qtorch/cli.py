@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import qtorch
-from qtorch.bridges.qasm.reader import load_qasm
+from qtorch.bridges.qasm.reader import load_qasm, unused_name
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import counts, probs
 from qtorch.drawing.text import draw
@@ -74,9 +74,7 @@ def _run(circuit: Circuit, shots: int | None, seed: int | None) -> dict[str, Any
         raise ValueError(f"input {name!r} has no value; give one with --set {name}=NUMBER")
     written = {each.register for each in circuit._instructions if each.name == "measure"}
     if not written:
-        name = "qubits"
-        while name in circuit.registers:
-            name += "_"
+        name = unused_name("qubits", circuit.registers)
         written = {name}
         circuit.register(name, circuit.n_wires)
         for wire in range(circuit.n_wires):
@@ -84,9 +82,8 @@ def _run(circuit: Circuit, shots: int | None, seed: int | None) -> dict[str, Any
     sizes = circuit.registers
     report: dict[str, Any] = {"qubits": circuit.n_wires, "shots": shots}
     # A command runs once, so it is not worth compiling the CPU kernels for a small circuit.
-    simulator = (
-        "torch" if (len(circuit._instructions) + 100) << circuit.n_wires < 1 << 20 else "auto"
-    )
+    work = (len(circuit._instructions) + 100) << circuit.n_wires
+    simulator = "torch" if work < 1 << 20 else "auto"
     if shots is None:
         names = [name for name in sizes if name in written]
         results = QNode(circuit, [probs(register=name) for name in names], simulator)()
@@ -96,18 +93,15 @@ def _run(circuit: Circuit, shots: int | None, seed: int | None) -> dict[str, Any
     generator.seed() if seed is None else generator.manual_seed(seed % (1 << 64))
     together = counts(register=[*reversed(sizes)])
     joint, apart = {}, {name: Counter[str]() for name in sizes}
-    for bits, count in QNode(
-        circuit, together, simulator, shots=shots, generator=generator
-    )().items():
+    tally = QNode(circuit, together, simulator, shots=shots, generator=generator)()
+    for bits, count in tally.items():
         words, first = [], 0
         for name in reversed(sizes):
             words.append(bits[first : (first := first + sizes[name])])
             apart[name][words[-1]] += count
         joint[" ".join(words)] = count
-    return report | {
-        "counts": {n: dict(sorted(c.items())) for n, c in apart.items()},
-        "joint": joint,
-    }
+    ordered = {name: dict(sorted(outcomes.items())) for name, outcomes in apart.items()}
+    return report | {"counts": ordered, "joint": joint}
 
 
 def _as_text(report: dict[str, Any]) -> str:

@@ -46,16 +46,13 @@ def _draw_element(axes: Any, element: Element, x: float, top: float) -> None:
             axes.plot(x, y, "o", markersize=14, markerfacecolor="white", **style)
             axes.plot(x, y, "+", markersize=14, **style)
         elif kind == "symbol":
-            face = "white" if label == "○" else _INK
-            axes.plot(
-                x, y, "o" if label in "●○" else "x", markersize=7, markerfacecolor=face, **style
-            )
+            marker, face = "o" if label in "●○" else "x", "white" if label == "○" else _INK
+            axes.plot(x, y, marker, markersize=7, markerfacecolor=face, **style)
         else:
             width = _box_width(len(label))
             corner = x - width / 2, y - _BOX / 2
-            axes.add_patch(
-                Rectangle(corner, width, _BOX, linewidth=0.8, zorder=3, fc=_COLOURS[kind], ec=_INK)
-            )
+            box = Rectangle(corner, width, _BOX, lw=0.8, zorder=3, fc=_COLOURS[kind], ec=_INK)
+            axes.add_patch(box)
             _write(axes, x, y, label)
 
 

@@ -20,14 +20,11 @@ def _cells(column: Sequence[Element], n_wires: int, n_rows: int, width: int) -> 
             labels[line] = {" ": "│", "─": "┼", "═": "╪"}[fills[line]]
         for row, (label, _) in element.items():
             labels[2 * row] = label if len(label) <= width else label[: width - 1] + "…"
-    pads = [
-        fill * ((width - 1) // 2 - (len(label) - 1) // 2)
-        for label, fill in zip(labels, fills, strict=True)
-    ]
-    return [
-        (f + p + label).ljust(width + 2, f)[: width + 2]
-        for label, f, p in zip(labels, fills, pads, strict=True)
-    ]
+    cells = []
+    for label, fill in zip(labels, fills, strict=True):
+        indent = 1 + (width - 1) // 2 - (len(label) - 1) // 2
+        cells.append((fill * indent + label).ljust(width + 2, fill)[: width + 2])
+    return cells
 
 
 def draw(circuit: Circuit, width: int = 100) -> str:

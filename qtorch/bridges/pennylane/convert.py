@@ -18,17 +18,14 @@ from qtorch.bridges.pennylane.preparations import normalizes, split_preparations
 from qtorch.bridges.pennylane.symbols import trace
 from qtorch.bridges.pennylane.tracing import is_symbolic
 from qtorch.circuit.circuit import Circuit
-from qtorch.circuit.parameter import Expression, Parameter
+from qtorch.circuit.parameter import Entries, Expression, Parameter
 
 
 def _parameters(value: Any) -> Iterator[Parameter]:
-    if isinstance(value, Expression):
-        whole = getattr(value, "_parameter", None)
-        yield from (
-            [whole]
-            if whole is not None
-            else [p for s, _, _ in value._affine()[1] for p in s._leaves]
-        )
+    if isinstance(value, Entries):
+        yield value._parameter
+    elif isinstance(value, Expression):
+        yield from (leaf for source, _, _ in value._affine()[1] for leaf in source._leaves)
     elif isinstance(value, (list, tuple, dict)):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _parameters(each)
@@ -58,9 +55,8 @@ def _prepare(circuit: Circuit, preparations: Sequence[Any], order: Sequence[Hash
     whole = next(_parameters(entries), None)
     size = len(whole) if whole is not None and len(whole.shape) == 1 else 0
     found = [each._as_data() if isinstance(each, Expression) else each for each in entries]
-    if whole is None or found != [whole[i]._as_data() for i in range(size)] + [0] * (
-        len(entries) - size
-    ):
+    padding = [0] * (len(entries) - size)
+    if whole is None or found != [whole[i]._as_data() for i in range(size)] + padding:
         raise ValueError("amplitudes must be one whole Parameter, on all wires in their order")
     circuit._start_from(whole, normalizes(operation))
 
@@ -72,11 +68,12 @@ def _default_order(tape: Any) -> list[Hashable]:
 
 
 def _record(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if isinstance(function, (qml.tape.QuantumScript, qml.operation.Operator)):
+    if isinstance(function, qml.operation.Operator):
+        function = qml.tape.QuantumScript([function])
+    if isinstance(function, qml.tape.QuantumScript):
         if args or kwargs:
             raise TypeError("from_pennylane: a tape or an operator takes no arguments")
-        is_tape = isinstance(function, qml.tape.QuantumScript)
-        return function if is_tape else qml.tape.QuantumScript([function])
+        return function
     if not callable(function):
         raise TypeError(f"from_pennylane: expected a function; got {type(function).__name__}")
     if isinstance(function, qml.QNode):

@@ -40,16 +40,15 @@ def _pennylanes_parts(operation: Any) -> list[Any]:
 def _parts(operation: Any) -> list[Any]:
     if (rule := find_rule(operation)) is not None:
         parts = rule(operation)
-    elif isinstance(operation, (qml.ops.Controlled, qml.ops.Adjoint)):
+    elif isinstance(operation, operations.MODIFIERS):
         # PennyLane would take a controlled gate apart by its matrix, which is not smooth.
         parts = modified(operation, _parts(operation.base))
     else:
         parts = _pennylanes_parts(operation)
     # default.qubit keeps these whole, so their wires count, in their order, even if left idle.
-    is_whole = operation.has_matrix or isinstance(
-        operation, (qml.BasisState, qml.operation.Channel)
-    )
-    return [qml.Identity(operation.wires), *parts] if is_whole else parts
+    if operation.has_matrix or isinstance(operation, (qml.BasisState, qml.operation.Channel)):
+        return [qml.Identity(operation.wires), *parts]
+    return parts
 
 
 def decompose(tape: Any, wires: Any = None) -> Any:

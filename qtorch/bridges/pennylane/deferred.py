@@ -147,13 +147,13 @@ def _relaxation(down: Tensor, up: Tensor, wires: list[Any]) -> list[Any]:
 
 
 def _is_complete(probability: Tensor) -> bool:
-    """Near 1 it is `_relaxation` that is singular, so the Kraus operators serve."""
+    """Whether it is near 1, where `_relaxation` is singular and the Kraus operators serve."""
     known = torch_private.peek(probability, torch.float64)
     return known is not None and bool(known.max() > 0.999)
 
 
 def _inside(probability: Tensor) -> Tensor:
-    """Move it 1e-8 off the ends, where a Kraus operator's second derivative is lost to rounding."""
+    """Return it 1e-8 off the ends, where rounding loses a Kraus operator's second derivative."""
     return probability + 1e-8 * (1 - 3 * probability)
 
 

@@ -9,16 +9,11 @@ import numpy as np
 import pennylane as qml
 import torch
 from autograd.tracer import isbox
+from pennylane import measurements as mp
 from pennylane.devices import Device, ExecutionConfig, preprocess
 from pennylane.devices.modifiers import simulator_tracking, single_tape_support
 from pennylane.exceptions import DeviceError
 from pennylane.math import Interface
-from pennylane.measurements import (
-    ClassicalShadowMP,
-    ProbabilityMP,
-    SampleMeasurement,
-    ShadowExpvalMP,
-)
 from torch import Tensor
 
 from qtorch.bridges.pennylane import interfaces, operations
@@ -31,7 +26,7 @@ from qtorch.qnode.route import check_options
 
 _OUR_METHODS = ("best", "backprop", "adjoint", "device")
 _OTHER_INTERFACES = (Interface.TF, Interface.TF_AUTOGRAPH)
-_SHADOWS = (ClassicalShadowMP, ShadowExpvalMP)
+_SHADOWS = (mp.ClassicalShadowMP, mp.ShadowExpvalMP)
 _PRECISIONS = {np.dtype(np.complex64): torch.float32, np.dtype(np.complex128): torch.float64}
 
 
@@ -40,18 +35,18 @@ def _is_jax(value: Any) -> bool:
 
 
 def _is_sampled(process: Any) -> bool:
-    return isinstance(process, (SampleMeasurement, *_SHADOWS))
+    return isinstance(process, (mp.SampleMeasurement, *_SHADOWS))
 
 
 def _refusing_eigenvectors(tape: Any) -> Any:
-    """PennyLane finds the basis of `probs(op=...)` with NumPy, unless it is that of Pauli words."""
+    """Return the tape, refusing derivatives by a `probs` basis that PennyLane finds with NumPy."""
     message = (
         "probs has no derivative by its operator's eigenvectors; apply the change of basis as "
         "gates, or use expval"
     )
     refusals = []
     for process in tape.measurements:
-        if isinstance(process, ProbabilityMP) and process.obs is not None:
+        if isinstance(process, mp.ProbabilityMP) and process.obs is not None:
             if len(process.obs.pauli_rep or ()) == 1:
                 continue
             with qml.QueuingManager.stop_recording():
@@ -62,7 +57,7 @@ def _refusing_eigenvectors(tape: Any) -> Any:
 
 @qml.transform
 def _prepare(tape: Any, wires: Any) -> tuple[Any, Any]:
-    """One transform for all steps, since each costs time on every call."""
+    """Return the tapes to run. One transform does all steps, since each costs time on a call."""
     if any(isinstance(operation, qml.ops.MidMeasure) for operation in tape.operations):
         # The wires that deferring adds are not the user's, so the device need not have them.
         (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
@@ -160,9 +155,8 @@ class QtorchQubit(Device):
             results = interfaces.through_jax(self._executor, tape, traced, by_products)
         else:
             results = self._executor.exact(tape, tape.measurements, wire_order(tape))
-            is_torch = interface == Interface.TORCH or any(
-                isinstance(p, Tensor) for p in parameters
-            )
+            has_tensor = any(isinstance(value, Tensor) for value in parameters)
+            is_torch = interface == Interface.TORCH or has_tensor
             if not (is_torch or any(map(operations.is_live, results))):
                 results = [operations.to_array(result)[()] for result in results]
                 if interface in (Interface.JAX, Interface.JAX_JIT):

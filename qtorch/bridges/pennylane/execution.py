@@ -61,9 +61,8 @@ class Executor:
             circuit.prepare(parameters["start"], normalize=normalize)
         for step, groups in steps:
             operations.add_step(circuit, step, [next(entries[group]) for group in groups])
-        return QNode(
-            circuit.declare(*parameters.values()), readings.measurements(), self._simulator
-        )
+        circuit.declare(*parameters.values())
+        return QNode(circuit, readings.measurements(), self._simulator)
 
     def _stack(self, angles: Sequence[Any]) -> Tensor:
         if not any(isinstance(angle, Tensor) for angle in angles):
@@ -112,13 +111,13 @@ class Executor:
         """Simulate the state here, and let PennyLane draw from it in all of its formats."""
         tape = tape.map_to_standard_wires()
         order, is_batched = list(range(max(tape.num_wires, 1))), tape.batch_size is not None
+        module, dims = (qubit_mixed, 2) if is_noisy(tape) else (qubit, 1)
         # PennyLane's draw holds several copies of the state, and of its probabilities.
-        needed = 96 * (tape.batch_size or 1) << len(order) * (2 if is_noisy(tape) else 1)
+        needed = 96 * (tape.batch_size or 1) << len(order) * dims
         memory.require(needed, _CPU, f"shots on {len(order)} qubits", "use fewer qubits")
         with qml.QueuingManager.stop_recording():
             (state,) = self.exact(tape, [qml.state()], order)
         state = to_array(state, complex)
-        module, dims = (qubit_mixed, 2) if is_noisy(tape) else (qubit, 1)
         if is_batched:  # a batch of idle gates leaves no trace
             state = np.broadcast_to(state, (tape.batch_size, *state.shape[-dims:]))
         if dims == 1:
@@ -137,7 +136,7 @@ def is_noisy(tape: Any) -> bool:
 
 
 def real_angles(angles: Tensor) -> Tensor:
-    """Decompositions hand on some angles as complex numbers."""
+    """Return the real parts, since decompositions hand on some angles as complex numbers."""
     if not angles.is_complex():
         return angles
     imaginary = torch_private.peek(angles.imag, torch.float64)

@@ -16,7 +16,7 @@ from torch.autograd import functional
 
 from qtorch.bridges.pennylane.deferred import modified
 from qtorch.bridges.pennylane.execution import Executor, is_noisy, wire_order
-from qtorch.bridges.pennylane.operations import takes_matrix, to_array
+from qtorch.bridges.pennylane.operations import MODIFIERS, takes_matrix, to_array
 
 Layout = list[tuple[tuple[int, ...], bool]]
 """The shape of each array in a real vector, and whether it is complex."""
@@ -36,17 +36,16 @@ def _unpack(vector: Any, layout: Layout) -> list[Any]:
     arrays, first = [], 0
     for shape, is_complex in layout:
         size = math.prod(shape)
-        array = vector[first : first + size]
+        array, first = vector[first : first + size], first + size
         if is_complex:
-            array = array + 1j * vector[first + size : first + 2 * size]
+            array, first = array + 1j * vector[first : first + size], first + size
         arrays.append(array.reshape(shape))
-        first += size * (1 + is_complex)
     return arrays
 
 
 def _keeping_control_values(operation: Any) -> Any:
-    """PennyLane loses those of a ControlledQubitUnitary when it binds new parameters."""
-    if takes_matrix(operation) and isinstance(operation, (qml.ops.Controlled, qml.ops.Adjoint)):
+    """Return it as a plain Controlled: a ControlledQubitUnitary loses them to new parameters."""
+    if takes_matrix(operation) and isinstance(operation, MODIFIERS):
         return modified(operation, [_keeping_control_values(operation.base)])[0]
     return operation
 
@@ -84,7 +83,7 @@ def _pulled_back(function: Callable[[Tensor], Tensor], size: int) -> Callable[[T
 
 
 def _as_primitive(function: Callable[[Tensor], Tensor]) -> Any:
-    """Its vector-Jacobian product is another such primitive, so Autograd gets every order."""
+    """Return an Autograd primitive whose vector-Jacobian product is another, for every order."""
 
     def pull_back(_: Any, point: Any) -> Any:
         pulled = _as_primitive(_pulled_back(function, len(point)))
@@ -102,7 +101,7 @@ def through_autograd(executor: Executor, tape: Any, traced: Sequence[int]) -> li
 
 
 def _as_callback(function: Callable[[Tensor], Tensor], size: int, by_products: bool) -> Any:
-    """The same for JAX. Whole Jacobians serve every mode, and their products the reverse one."""
+    """Return a JAX function. Whole Jacobians serve every mode, and their products reverse mode."""
     import jax
 
     def call(vector: Any) -> Any:
@@ -134,12 +133,13 @@ def _as_callback(function: Callable[[Tensor], Tensor], size: int, by_products: b
 
 
 def _result_layout(tape: Any) -> Layout:
-    """JAX must know the results' shapes before there are any numbers."""
+    """Return the results' layout, which JAX must know before there are any numbers."""
     batch, layout = () if tape.batch_size is None else (tape.batch_size,), []
     for process in tape.measurements:
         shape = tuple(process.shape(None, len(wire_order(tape))))
-        is_matrix = type(process) is qml.measurements.StateMP and is_noisy(tape)
-        layout.append((batch + shape * (1 + is_matrix), process.numeric_type is complex))
+        if type(process) is qml.measurements.StateMP and is_noisy(tape):
+            shape += shape
+        layout.append((batch + shape, process.numeric_type is complex))
     return layout
 
 
@@ -149,5 +149,5 @@ def through_jax(
     import jax.numpy as jnp
 
     function, layout = TapeFunction(executor, tape, traced, jnp), _result_layout(tape)
-    size = sum(math.prod(shape) * (1 + is_complex) for shape, is_complex in layout)
+    size = sum(math.prod(shape) * (2 if is_complex else 1) for shape, is_complex in layout)
     return _unpack(_as_callback(function, size, by_products)(function.point.astype(float)), layout)

@@ -76,10 +76,9 @@ class Readings:
             values = torch.as_tensor(process.eigvals())
 
             def moments(probabilities: Tensor) -> Tensor:
-                mean, square = (probabilities * values.to(probabilities) ** k for k in (1, 2))
-                return (
-                    mean.sum(-1) if kind is mp.ExpectationMP else square.sum(-1) - mean.sum(-1) ** 2
-                )
+                outcomes = values.to(probabilities)
+                mean, square = ((probabilities * outcomes**k).sum(-1) for k in (1, 2))
+                return mean if kind is mp.ExpectationMP else square - mean**2
 
             return self._ask(ours.probs(wires), moments)
         if kind is mp.ProbabilityMP and observable is None:
@@ -99,7 +98,7 @@ class Readings:
         return self._ask(*self._from_whole_state(process))
 
     def _from_whole_state(self, process: Any) -> tuple[ours.Measurement, Any]:
-        """PennyLane finishes any other measurement itself, in torch."""
+        """Return the state to ask for, and a function by which PennyLane finishes, in torch."""
         order, rotations = qml.wires.Wires(list(self._places)), process.diagonalizing_gates()
 
         def rotated(state: Tensor) -> Tensor:

@@ -27,12 +27,7 @@ def _term(coefficient: Any, word: Any = ()) -> Term:
 
 def translate(observable: Any, places: Mapping[Hashable, int]) -> Observable:
     if (sentence := observable.pauli_rep) is not None:
-        terms = [
-            _term(
-                coefficient, tuple(sorted((places[wire], letter) for wire, letter in word.items()))
-            )
-            for word, coefficient in sentence.items()
-        ]
+        terms = [_term(c, word.items()).on(places.__getitem__) for word, c in sentence.items()]
         return Observable(tuple(terms) or (Term(0.0),))
     if isinstance(observable, qml.ops.SProd):
         return translate(observable.base, places) @ Observable((_term(observable.scalar),))

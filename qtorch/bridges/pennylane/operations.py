@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qtorch import torch_private
-from qtorch.circuit.channels import CHANNELS
+from qtorch.circuit.channels import CHANNELS, NOISE
 from qtorch.circuit.checks import as_kraus, as_matrix
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.gates import GATES
@@ -22,6 +22,7 @@ _ROTATIONS = {"PauliRot", "MultiRZ", "GlobalPhase", "U2"}
 _IDLE = {"Identity", "Barrier", "WireCut", "Snapshot", "Allocate", "Deallocate"}
 """The last two are resolved after decomposition."""
 
+MODIFIERS = (qml.ops.Adjoint, qml.ops.Controlled)
 _BY_MATRIX = {"QubitUnitary", "SpecialUnitary", "DiagonalQubitUnitary", "BlockEncode"}
 """Their decompositions cut the graph, or are right for first derivatives alone."""
 
@@ -38,9 +39,7 @@ class Step(NamedTuple):
 
 
 def base_of(operation: Any) -> Any:
-    while operation.name not in _NAMES and isinstance(
-        operation, (qml.ops.Adjoint, qml.ops.Controlled)
-    ):
+    while operation.name not in _NAMES and isinstance(operation, MODIFIERS):
         operation = operation.base
     return operation
 
@@ -52,7 +51,7 @@ def takes_matrix(operation: Any) -> bool:
 
 def is_supported(operation: Any) -> bool:
     """Whether `translate` takes it. PennyLane decomposes the rest."""
-    if operation.name in _NAMES or not takes_matrix(operation):
+    if not takes_matrix(operation):
         return True
     base = base_of(operation)
     if isinstance(base, qml.operation.Channel):
@@ -79,12 +78,11 @@ def to_tensor(value: Any) -> Tensor:
 
 def _matrices(operation: Any) -> Any:
     if isinstance(operation, qml.operation.Channel):
-        matrices = operation.kraus_matrices()
-        matrices = qml.math.stack([qml.math.cast(m, complex) for m in matrices])
+        matrices = qml.math.stack([qml.math.cast(m, complex) for m in operation.kraus_matrices()])
+    elif operation.has_matrix:
+        matrices = operation.matrix()
     else:
-        matrices = (
-            operation.matrix() if operation.has_matrix else operation.sparse_matrix().toarray()
-        )
+        matrices = operation.sparse_matrix().toarray()
     if is_live(matrices):
         return matrices
     if any(map(is_live, operation.data)):
@@ -109,13 +107,13 @@ def translate(operation: Any, places: Mapping[Hashable, int]) -> tuple[Step | No
     if name in _ROTATIONS:
         word = operation.hyperparameters.get("pauli_word", "Z" * len(wires))
         return Step("pauli_rot", wires, word=word), operation.data
-    if not isinstance(operation, (qml.ops.Adjoint, qml.ops.Controlled)):
+    if not isinstance(operation, MODIFIERS):
         kind = "kraus" if isinstance(operation, qml.operation.Channel) else "unitary"
         return Step(kind, wires, _matrices(operation)), ()
     step, angles = translate(operation.base, places)
     if step is None:
         return None, ()
-    if step.name in CHANNELS or step.name == "kraus":
+    if step.name in NOISE:
         raise ValueError(f"{name}: a channel cannot be inverted or controlled")
     if isinstance(operation, qml.ops.Adjoint):
         return step._replace(inverse=not step.inverse), angles

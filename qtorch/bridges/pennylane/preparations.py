@@ -98,7 +98,7 @@ def split_preparations(operations: Sequence[Any]) -> tuple[list[Any], list[Any]]
 
 
 def normalizes(preparation: Any) -> bool:
-    """PennyLane skips the division where the norm is 1 just now, and its derivative with it."""
+    """Whether to divide by the norm. At norm 1, PennyLane skips that and its derivative."""
     options = preparation.hyperparameters
     return bool(options["normalize"]) or options["pad_with"] is not None
 

@@ -31,7 +31,7 @@ def _scaled_exponential(scalar: Any, matrix: Any, wires: Any) -> Any:
 
 
 def _exponential(operation: Any) -> list[Any]:
-    """PennyLane's rule drops terms whose coefficient is 0 just now, and their gradient too."""
+    """Return it as one gate. PennyLane drops terms with coefficient 0, and their gradient too."""
     if len(sentence := operation.base.pauli_rep or {}) != 1:
         matrix = qml.matrix(operation.base, operation.wires)
         return [_scaled_exponential(operation.coeff, matrix, operation.wires)]
@@ -43,7 +43,7 @@ def _exponential(operation: Any) -> list[Any]:
 
 
 def _power(operation: Any) -> list[Any]:
-    """PennyLane's powers of fixed gates are other fixed gates at some exponents."""
+    """Return the power's gates. At some exponents PennyLane's are fixed, and have no derivative."""
     base, exponent = operation.base, operation.z
     if isinstance(base, qml.ops.Exp):
         return [qml.ops.Exp(base.base, base.coeff * exponent)]
@@ -66,7 +66,7 @@ def _power(operation: Any) -> list[Any]:
 
 
 def _by_matrix(operation: Any) -> list[Any]:
-    """A sum or a multiple holds its values in places that new parameters do not reach."""
+    """Return a sum or a multiple as a matrix, since new parameters do not reach its values."""
     if operation.has_decomposition:
         return operation.decomposition()
     return [qml.QubitUnitary(qml.matrix(operation), operation.wires)]
@@ -91,7 +91,7 @@ def _fable(operation: Any) -> list[Any]:
 
 
 def _prepare_and_select(operation: Any) -> list[Any]:
-    """The zeros that pad the coefficients are constant, so they do no harm."""
+    """Return PrepSelPrep's parts. The zeros that pad the coefficients are constant, so harmless."""
     coefficients, terms = operation.lcu.terms()
     coefficients, control = math.stack(coefficients), list(operation.control)
     refusal = refuse_derivative(
@@ -132,7 +132,7 @@ def _block_encoding(operation: Any) -> list[Any]:
 
 
 def _pauli_error(operation: Any) -> list[Any]:
-    """Clifford gates turn the word into one Z."""
+    """Return a phase flip between the Clifford gates that turn the word into one Z, and back."""
     letters = zip(operation.wires, operation.hyperparameters["operators"], strict=True)
     word = {wire: letter for wire, letter in letters if letter != "I"}
     if not word:
@@ -169,7 +169,7 @@ _KINDS: Any = tuple(_RULES)
 
 
 def _loses_phases(operation: Any) -> bool:
-    """PennyLane's BasisRotation does, or gives NaN, for a complex matrix with real entries."""
+    """Whether it is a BasisRotation by a complex matrix of real entries, where PennyLane's errs."""
     if not isinstance(operation, qml.BasisRotation):
         return False
     matrix = np.asarray(math.toarray(operation.data[0]))

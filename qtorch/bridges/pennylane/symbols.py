@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import autoray
 import numpy as np
 
+from qtorch.bridges.pennylane.tracing import is_symbolic
 from qtorch.circuit import formula
 from qtorch.circuit.formula import Symbol
 from qtorch.circuit.parameter import Expression
@@ -89,9 +90,7 @@ def _plain(value: Any) -> Any:
 
 def _traced(value: Any) -> Any:
     """Wrap what still depends on a Parameter, and give back anything else as numbers."""
-    if isinstance(value, (Expression, _Complex)) or getattr(value, "dtype", None) == np.dtype(
-        object
-    ):
+    if isinstance(value, (Expression, _Complex)) or is_symbolic(value):
         array = np.asarray(value, object)
         entries = [e.item() if isinstance(e, np.ndarray) else e for e in array.ravel().tolist()]
         if not any(isinstance(entry, (Expression, _Complex)) for entry in entries):
@@ -138,9 +137,8 @@ class Traced(np.ndarray):
         if function is np.linalg.norm:
             return _UnitNorm()
         if function in (np.real, np.imag):
-            return _traced(
-                np.frompyfunc(lambda v: _parts(v)[function is np.imag], 1, 1)(_plain(self))
-            )
+            real, imag = np.frompyfunc(_parts, 1, 2)(_plain(self))
+            return _traced(real if function is np.real else imag)
         if function is np.allclose:  # decompositions ask this to drop gates
             return False
         try:

@@ -137,10 +137,8 @@ class Postfix:
             except OverflowError:
                 raise Fault(token, "this number is too large") from None
             except ValueError as error:
-                cause = (
-                    error if "affine" in str(error) else f"{shown(token)} has no real value here"
-                )
-                raise Fault(token, str(cause)) from None
+                unreal = f"{shown(token)} has no real value here"
+                raise Fault(token, str(error) if "affine" in str(error) else unreal) from None
             stack.append(value)
         return stack[0]
 

@@ -99,7 +99,7 @@ def too_many(token: Any) -> Fault:
 
 
 def _plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _modifier(node: Node, scope: Mapping[str, Any], version: int) -> tuple[str, float]:
@@ -118,10 +118,10 @@ def _modifier(node: Node, scope: Mapping[str, Any], version: int) -> tuple[str, 
 
 
 def resolve(
-    node: Node, gates: Mapping[str, Definition], scope: Mapping[str, Any], version: int
+    parts: Sequence[Any], gates: Mapping[str, Definition], scope: Mapping[str, Any], version: int
 ) -> Call:
-    """Check a call against its gate. Modifiers may use the names in `scope`."""
-    listed, token, angles, operands = node.parts
+    """Return a statement's call, checked against its gate. Modifiers may use names in `scope`."""
+    listed, token, angles, operands = parts
     if (gate := gates.get(token)) is None:
         raise Fault(token, f"gate {shown(token)} is not defined")
     if gate.body is None and gate.is_own:
@@ -145,9 +145,8 @@ def resolve(
         else:
             cost += _ROOT_COST
     if len(operands) != n_qubits:
-        raise Fault(
-            token, f"gate {shown(token)} takes {_plural(n_qubits, 'qubit')}; got {len(operands)}"
-        )
+        wanted = _plural(n_qubits, "qubit")
+        raise Fault(token, f"gate {shown(token)} takes {wanted}; got {len(operands)}")
     steps = sum(len(angle.steps) for angle in angles)
     cost = min(cost + (steps + n_qubits) // 16 + steps**2 // 4096, MOST_GATES + 1)
     return Call(token, gate, modifiers, angles, n_qubits, cost, depth)
@@ -201,12 +200,10 @@ def define(
                 )
         if statement.kind == "barrier":
             continue
-        for modifier in statement.parts[0]:
-            if modifier.parts[1] and own.intersection(modifier.parts[1].names()):
-                raise Fault(
-                    modifier.parts[0], "a modifier that depends on a parameter is not supported"
-                )
-        call = resolve(statement, gates, scope, version)
+        for token, argument in (modifier.parts for modifier in statement.parts[0]):
+            if argument and own.intersection(argument.names()):
+                raise Fault(token, "a modifier that depends on a parameter is not supported")
+        call = resolve(statement.parts, gates, scope, version)
         for token in (token for angle in call.angles for token in angle.names()):
             if token not in own and token not in scope:
                 raise Fault(token, f"{shown(token)} is not a known number or parameter")
@@ -242,7 +239,7 @@ def _specified() -> dict[str, Definition]:
 def _root(
     token: Any, gates: Sequence[Primitive], wires: tuple[int, ...], exponent: float
 ) -> Primitive:
-    """The principal power, whose eigenvalues' phases are those in (-pi, pi], scaled."""
+    """Return the principal power, whose eigenvalues' phases are those in (-pi, pi], scaled."""
     size, place = 1 << max(len(wires), 1), {wire: i for i, wire in enumerate(wires)}
     circuit = Circuit(max(len(wires), 1)).prepare(torch.eye(size, dtype=torch.float64))
     for gate in gates:
@@ -279,9 +276,8 @@ def expand(
             for each in expand(call, angles, wires[int(amount) :], version, weigh, level + 1):
                 yield each._replace(controls=added + each.controls)
         elif not isinstance(amount, int):
-            yield _root(
-                call.token, [*expand(call, angles, wires, version, None, level + 1)], wires, amount
-            )
+            inner = [*expand(call, angles, wires, version, None, level + 1)]
+            yield _root(call.token, inner, wires, amount)
         else:
             inner = [*expand(call, angles, wires, version, weigh, level + 1)]
             if amount < 0:

@@ -111,11 +111,9 @@ _DESCRIPTIONS = {"NAME": "a name", "NUMBER": "a number", "STRING": "a file name 
 
 class _Builder(Transformer[Token, Any]):
     def __default__(self, data: Any, children: list[Any], meta: Any) -> Any:
-        return (
-            super().__default__(data, children, meta)
-            if data[0] == "_"
-            else Node(str(data), children)
-        )
+        if data[0] == "_":
+            return super().__default__(data, children, meta)
+        return Node(str(data), children)
 
     def _listed(self, parts: list[Any]) -> list[Any]:
         return parts
@@ -158,12 +156,8 @@ def _check_comment(token: Token) -> Token:
 @cache
 def _parser(version: int) -> Lark:
     callbacks = {"COMMENT": _check_comment, **({"UNSUPPORTED": _refuse} if version == 3 else {})}
-    return Lark(
-        _COMMON + _GRAMMARS[version],
-        parser="lalr",
-        transformer=_Builder(),
-        lexer_callbacks=callbacks,
-    )
+    grammar = _COMMON + _GRAMMARS[version]
+    return Lark(grammar, parser="lalr", transformer=_Builder(), lexer_callbacks=callbacks)
 
 
 def parse(text: str, version: int) -> list[Node]:

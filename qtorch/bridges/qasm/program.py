@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partialmethod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,8 +55,7 @@ class Program:
         self._condition: tuple[Clause, ...] = ()
         self._remeasured = False
         self._bytes = self._includes = self._statements = self._cost = self._depth = 0
-        self._n_bits: int = 0
-        self._repeats, self._is_physical = 1, False
+        self._n_bits, self._repeats, self._is_physical = 0, 1, False
         self._read(text, name)
 
     def _read(self, text: str | bytes, name: str) -> None:
@@ -76,7 +76,7 @@ class Program:
 
     def _run(self, statements: Sequence[Node]) -> None:
         for node in statements:
-            getattr(self, f"_on_{node.kind}")(node, *node.parts)
+            getattr(self, f"_on_{node.kind}")(*node.parts)
             self._statements += 1
 
     @contextmanager
@@ -104,6 +104,9 @@ class Program:
                 token, "a statement after a measurement into its own condition is not supported"
             )
         self.actions.append(Action(what, wires, arguments, self._condition, self._files[-1], token))
+
+    def _is_tested(self, register: str | None = None, bit: int | None = None) -> bool:
+        return any(name == register and index in (None, bit) for name, index, *_ in self._condition)
 
     def _integer(self, expression: Postfix) -> int:
         self._spend(expression.token, len(expression.steps) // 16)
@@ -152,9 +155,8 @@ class Program:
         if (bits := self._bits.get(name)) is None:
             raise Fault(name, f"register {shown(name)} is not declared")
         if (bits.register is None) != is_quantum:
-            raise Fault(
-                name, f"{shown(name)} is not a {'quantum' if is_quantum else 'classical'} register"
-            )
+            kind = "quantum" if is_quantum else "classical"
+            raise Fault(name, f"{shown(name)} is not a {kind} register")
         if index is None:
             return bits
         places = [bits.places[each] for each in self._indices(name, index, len(bits.places))]
@@ -189,7 +191,7 @@ class Program:
             raise Fault(token, f"these registers have different sizes: {sorted(sizes)}")
         count = sizes.pop() if sizes else 1
         self._spend(token, max(count, 1) * cost)
-        return [tuple(o.places[i * o.is_array] for o in operands) for i in range(count)]
+        return [tuple(o.places[i if o.is_array else 0] for o in operands) for i in range(count)]
 
     def _declare(self, name: Any, size: Postfix | None, is_quantum: bool) -> None:
         count, own = 1 if size is None else self._integer(size), self._claim(name)
@@ -200,21 +202,21 @@ class Program:
             )
         if is_quantum and self._is_physical:
             raise Fault(name, "declared qubits cannot be mixed with physical ones")
-        self._bits[own] = _Bits(
-            None if is_quantum else own, range(first, first + count), size is not None
-        )
+        places = range(first, first + count)
+        self._bits[own] = _Bits(None if is_quantum else own, places, size is not None)
         if is_quantum:
             self.n_qubits += count
         elif count:
-            self.registers[own], self._n_bits = count, self._n_bits + count
+            self.registers[own] = count
+            self._n_bits += count
 
-    def _on_header(self, _: Node, token: Any, number: Any) -> None:
+    def _on_header(self, token: Any, number: Any) -> None:
         if self._statements:
             raise Fault(token, "OPENQASM must be the first statement")
         if number.split(".")[0] not in ("2", "3"):
             raise Fault(number, f"OpenQASM {shown(number)} is not supported, only 2 and 3")
 
-    def _on_include(self, _: Node, token: Any, quoted: Any) -> None:
+    def _on_include(self, token: Any, quoted: Any) -> None:
         if (name := quoted[1:-1]) in _STANDARD_FILES:
             return
         path = source.find_include(quoted, name, self._folder)
@@ -232,30 +234,25 @@ class Program:
         with self._nested(token):
             self._read(data, str(path))
 
-    def _on_qreg(self, _: Node, name: Any, size: Postfix) -> None:
+    _on_qreg = partialmethod(_declare, is_quantum=True)
+    _on_creg = partialmethod(_declare, is_quantum=False)
+
+    def _on_qubit(self, size: Postfix | None, name: Any) -> None:
         self._declare(name, size, True)
 
-    def _on_creg(self, _: Node, name: Any, size: Postfix) -> None:
-        self._declare(name, size, False)
-
-    def _on_qubit(self, _: Node, size: Postfix | None, name: Any) -> None:
-        self._declare(name, size, True)
-
-    def _on_bit(
-        self, node: Node, size: Postfix | None, name: Any, token: Any, qubits: Node | None
-    ) -> None:
+    def _on_bit(self, size: Postfix | None, name: Any, token: Any, qubits: Node | None) -> None:
         self._declare(name, size, False)
         if qubits is not None:
-            self._on_measure(node, token, qubits, Node("operand", [name, None]))
+            self._on_measure(token, qubits, Node("operand", [name, None]))
 
-    def _on_alias(self, _: Node, name: Any, *operands: Node) -> None:
+    def _on_alias(self, name: Any, *operands: Node) -> None:
         places: list[int] = []
         for operand in operands:
             places += (bits := self._operand(operand)).places
             self._spend(name, len(bits.places))
         self._bits[self._claim(name)] = _Bits(None, places, bits.is_array or len(operands) > 1)
 
-    def _on_input(self, _: Node, kind: Node, name: Any) -> None:
+    def _on_input(self, kind: Node, name: Any) -> None:
         if kind.parts[0] not in ("float", "angle"):
             raise Fault(kind.parts[0], f"an input of type {shown(kind.parts[0])} is not supported")
         own, declared = self._claim(name), self._type(kind)
@@ -264,21 +261,21 @@ class Program:
         # A float keeps the caller's precision, as it does when it is a Parameter.
         self._numbers[own] = value if declared.name == "float" else declared.convert(name, value)
 
-    def _on_constant(self, _: Node, kind: Node, name: Any, expression: Postfix) -> None:
+    def _on_constant(self, kind: Node, name: Any, expression: Postfix) -> None:
         self._numbers[self._claim(name)] = self._value(self._type(kind), expression)
 
-    def _on_gate(self, node: Node, name: Any, *_: Any) -> None:
-        known = self._gates.get(name)
-        if known is not None and (known.is_own or name in ("U", "CX")[: 4 - self.version]):
+    def _on_gate(self, name: Any, *parts: Any, kind: str = "gate") -> None:
+        known, keywords = self._gates.get(name), ("U", "CX") if self.version == 2 else ("U",)
+        if known is not None and (known.is_own or name in keywords):
             raise Fault(name, f"gate {shown(name)} is already defined")
-        gate = gates.define(node, self._gates, self._numbers, self.version)
-        if known is None or node.kind == "gate":  # Qiskit declares delay as opaque
+        gate = gates.define(Node(kind, [name, *parts]), self._gates, self._numbers, self.version)
+        if known is None or kind == "gate":  # Qiskit declares delay as opaque
             self._gates[gate.name] = gate
 
-    _on_opaque = _on_gate
+    _on_opaque = partialmethod(_on_gate, kind="opaque")
 
-    def _on_call(self, node: Node, *parts: Any) -> None:
-        call = gates.resolve(node, self._gates, self._numbers, self.version)
+    def _on_call(self, *parts: Any) -> None:
+        call = gates.resolve(parts, self._gates, self._numbers, self.version)
         # Elsewhere a call keeps Qiskit's phase, so that its files and our older ones keep theirs.
         if gates.shows_phase(call):
             call = gates.with_specified_phase(call)
@@ -290,25 +287,23 @@ class Program:
                 raise Fault(call.token, f"gate {shown(call.token)} is given the same qubit twice")
             self._add(call.token, call, wires, angles)
 
-    def _on_measure(self, _: Node, token: Any, qubits: Node, target: Node | None) -> None:
+    def _on_measure(self, token: Any, qubits: Node, target: Node | None) -> None:
         operands = [self._operand(qubits), *([self._operand(target, False)] if target else [])]
         if len({len(operand.places) for operand in operands}) > 1:
             raise Fault(token, "measure needs as many bits as qubits")
         register = operands[-1].register
         for wire, *bit in self._broadcast(token, operands, 1):
             self._add(token, "measure", (wire,), (register, *bit) if bit else ())
-            self._remeasured = any(
-                c[0] == register and c[1] in (None, *bit) for c in self._condition
-            )
+            self._remeasured = self._is_tested(register, *bit)
 
-    def _on_assignment(self, node: Node, target: Node, token: Any, qubits: Node) -> None:
-        self._on_measure(node, token, qubits, target)
+    def _on_assignment(self, target: Node, token: Any, qubits: Node) -> None:
+        self._on_measure(token, qubits, target)
 
-    def _on_reset(self, _: Node, token: Any, qubits: Node) -> None:
+    def _on_reset(self, token: Any, qubits: Node) -> None:
         for wires in self._broadcast(token, [self._operand(qubits)], 1):
             self._add(token, "reset", wires)
 
-    def _on_barrier(self, _: Node, token: Any, *parts: Any) -> None:
+    def _on_barrier(self, token: Any, *parts: Any) -> None:
         self._spend(token, 1 + len([*map(self._operand, parts[-1])]) // 16)
 
     _on_delay = _on_barrier
@@ -342,12 +337,7 @@ class Program:
             del self.actions[count:]
 
     def _on_branch(
-        self,
-        _: Node,
-        token: Any,
-        parts: Sequence[Node],
-        body: Sequence[Node],
-        otherwise: Any = None,
+        self, token: Any, parts: Sequence[Node], body: Sequence[Node], otherwise: Any = None
     ) -> None:
         self._spend(token, len(parts))
         clauses = [*map(self._clause, parts)]
@@ -356,18 +346,13 @@ class Program:
             opposite = not clause if isinstance(clause, bool) else (*clause[:3], not clause[3])
             self._run_if(token, [*clauses[:index], opposite], otherwise)
         if self._remeasured and self.actions:
-            register, bit = (*self.actions[-1].arguments, None, None)[:2]
-            self._remeasured = any(
-                c[0] == register and c[1] in (None, bit) for c in self._condition
-            )
+            self._remeasured = self._is_tested(*self.actions[-1].arguments[:2])
 
-    def _on_box(self, _: Node, token: Any, body: Sequence[Node]) -> None:
+    def _on_box(self, token: Any, body: Sequence[Node]) -> None:
         with self._nested(token):
             self._run(body)
 
-    def _on_loop(
-        self, _: Node, token: Any, kind: Any, name: Any, given: Node, body: Sequence[Node]
-    ) -> None:
+    def _on_loop(self, token: Any, kind: Any, name: Any, given: Node, body: Sequence[Node]) -> None:
         declared = Type("int", None) if kind is None else self._type(kind)
         if given.kind == "set":
             values: Sequence[Any] = [self._value(declared, each) for each in given.parts[0]]

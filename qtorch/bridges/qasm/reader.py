@@ -35,27 +35,24 @@ def _essential(actions: Sequence[Action], keep_measurements: bool) -> list[Actio
     return kept if is_dynamic or keep_measurements else [a for a in kept if a.what != "measure"]
 
 
-def _unused(name: str, taken: Any) -> str:
+def unused_name(name: str, taken: Any) -> str:
     while name in taken:
         name += "_"
     return name
 
 
 def _apply(circuit: Circuit, program: Program, action: Action, weigh: Any) -> None:
+    what, wires, arguments, condition, *_ = action
     with ExitStack() as stack:
-        for register, index, value, equal in action.condition:
+        for register, index, value, equal in condition:
             stack.enter_context(circuit.when(register, value, index, equal=equal))
-        if isinstance(action.what, gates.Call):
-            for gate in gates.expand(
-                action.what, action.arguments, action.wires, program.version, weigh
-            ):
+        if isinstance(what, gates.Call):
+            for gate in gates.expand(what, arguments, wires, program.version, weigh):
                 circuit._append(*gate)
-        elif action.what == "reset":
-            circuit.reset(*action.wires)
+        elif what == "reset":
+            circuit.reset(*wires)
         else:
-            circuit.measure(
-                action.wires[0], *action.arguments or [_unused("discarded", program.registers)]
-            )
+            circuit.measure(wires[0], *arguments or [unused_name("discarded", program.registers)])
 
 
 def _build(program: Program, actions: Sequence[Action], weigh: Any) -> Circuit:
@@ -68,9 +65,10 @@ def _build(program: Program, actions: Sequence[Action], weigh: Any) -> Circuit:
         try:
             _apply(circuit, program, action, weigh)
         except (Fault, ValueError) as error:
-            is_inside = isinstance(error, Fault) and error.line != action.token.line
-            inside = f", in line {getattr(error, 'line', 0)} of the gate's definition" * is_inside
-            raise Fault(action.token, f"{error}{inside}").located(action.file) from None
+            cause = str(error)
+            if isinstance(error, Fault) and error.line != action.token.line:
+                cause += f", in line {error.line} of the gate's definition"
+            raise Fault(action.token, cause).located(action.file) from None
     return circuit
 
 
@@ -102,7 +100,7 @@ def _read(
         return angle
 
     _build(program, actions, record)  # since the Parameter needs its size first
-    weights = Parameter(_unused("w", program.inputs), len(values))
+    weights = Parameter(unused_name("w", program.inputs), len(values))
     entries = map(Symbol.of, weights)
     circuit = _build(program, actions, lambda a: a if isinstance(a, Expression) else next(entries))
     return circuit.declare(weights), {weights.name: torch.tensor(values, dtype=torch.float64)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
@@ -44,10 +45,8 @@ class Fault(Exception):
 
     def __init__(self, token: Any, cause: str) -> None:
         super().__init__(cause)
-        self.line, self.column = (
-            getattr(token, "line", None) or 1,
-            getattr(token, "column", None) or 1,
-        )
+        self.line = getattr(token, "line", None) or 1
+        self.column = getattr(token, "column", None) or 1
 
     def located(self, name: str) -> QasmError:
         return QasmError(f"{name}:{self.line}:{self.column}: {self}")
@@ -69,11 +68,8 @@ def decode(data: bytes) -> str:
 
 def tidy(text: str) -> str:
     """Drop byte-order marks and DOS's end-of-file mark, and end every line alike."""
-    return re.sub(
-        "\r+\n?",
-        lambda end: "\n" if end[0][-1] == "\n" else "\n" * len(end[0]),
-        text.replace("\ufeff", "").rstrip("\x1a"),
-    )
+    text = text.replace("\ufeff", "").rstrip("\x1a")
+    return re.sub("\r+\n?", lambda end: "\n" if end[0][-1] == "\n" else "\n" * len(end[0]), text)
 
 
 def guess_version(text: str) -> int:
@@ -85,28 +81,20 @@ def guess_version(text: str) -> int:
 
 
 def read_file(path: Path) -> bytes:
-    """Reading stops one byte past the limit."""
+    """Return the file's bytes, up to one past the limit."""
     with path.open("rb") as file:
         return file.read(MOST_BYTES + 1)
 
 
 def find_include(token: Any, name: str, folder: Path | None) -> Path:
+    refusal = f"cannot include {shown(name)}"
     if folder is None:
-        raise Fault(
-            token,
-            f"cannot include {shown(name)} in a text; load_qasm reads a file beside a program",
-        )
-    try:
+        raise Fault(token, f"{refusal} in a text; load_qasm reads a file beside a program")
+    # These come from a name that no file can have, or from a loop of links.
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
         path = (folder / name).resolve()
-        is_beside = not os.path.isabs(name) and path.parent == folder.resolve()
-        if is_beside and path.is_file():
+        if os.path.isabs(name) or path.parent != folder.resolve():
+            raise Fault(token, f"{refusal}: only a file beside the program may be included")
+        if path.is_file():
             return path
-    except (OSError, ValueError, RuntimeError):  # a name that no file can have, or a loop of links
-        is_beside = True
-    if is_beside:
-        raise Fault(
-            token, f"cannot include {shown(name)}: there is no such file beside the program"
-        )
-    raise Fault(
-        token, f"cannot include {shown(name)}: only a file beside the program may be included"
-    )
+    raise Fault(token, f"{refusal}: there is no such file beside the program")

@@ -56,11 +56,8 @@ def unitary(matrix: np.ndarray, wires: Sequence[int]) -> Iterator[Gate]:
 
 def state(amplitudes: np.ndarray) -> Iterator[Gate]:
     """Prepare a state from 0: each wire's weights given those before it, and then all phases."""
-    wires, weights, phases = (
-        range(len(amplitudes).bit_length() - 1),
-        abs(amplitudes) ** 2,
-        np.angle(amplitudes),
-    )
+    wires = range(len(amplitudes).bit_length() - 1)
+    weights, phases = abs(amplitudes) ** 2, np.angle(amplitudes)
     for wire in wires:
         low, high = np.sqrt(weights.reshape(1 << wire, 2, -1).sum(2)).T
         yield from multiplex("Y", 2 * np.arctan2(high, low), wires[:wire], wire)

@@ -26,7 +26,7 @@ from qtorch.devices.program import Angle, Block, Controls, Dense, Flip, Gate, Op
 from qtorch.qnode.inputs import NORM_TOLERANCE
 
 _BOTH = {name: name for name in ("h", "x", "y", "z", "s", "sdg", "t", "tdg", "rx", "ry", "rz")}
-_BOTH |= {name: name for name in ("cx", "cy", "cz", "ch", "crz", "ccx")}
+_BOTH |= {name: name for name in ("cx", "cy", "cz", "ch", "crz", "ccx", "reset")}
 _STANDARD = {
     2: _BOTH | {"p": "u1", "u": "u3", "cp": "cu1"},
     # Without u, since readers of OpenQASM 3 disagree on the global phases of U and u3.
@@ -75,12 +75,8 @@ class _Writer:
         name = re.sub("[^A-Za-z0-9_]", lambda odd: f"u{ord(odd[0]):04x}", wanted)
         if not re.match("[a-z]" if self._version == 2 else "[A-Za-z_]", name):
             name = f"r{name}"
-        while (
-            name in self._taken
-            or name in gates.library()
-            or name in CONSTANTS
-            or _RESERVED.fullmatch(name)
-        ):
+        known = self._taken, gates.library(), CONSTANTS
+        while any(name in names for names in known) or _RESERVED.fullmatch(name):
             name += "_"
         self._taken.add(name)
         return name
@@ -111,7 +107,9 @@ class _Writer:
             self._atoms[a] if w == 1 else f"{_number(w)}*{self._atoms[a]}"
             for a, _, w in angle.terms
         ]
-        return " + ".join(parts + [_number(angle.offset)] * bool(angle.offset or not parts))
+        if angle.offset or not parts:
+            parts.append(_number(angle.offset))
+        return " + ".join(parts)
 
     def _atom(self, text: str) -> Angle:
         self._atoms.append(text)
@@ -148,7 +146,7 @@ class _Writer:
         return f"{modifiers}{name}{listed} {qubits};"
 
     def _controlled_turn(self, block: Block, turn: Turn) -> Iterable[Gate]:
-        """OpenQASM 2 has no modifiers."""
+        """Return the turn as rotations and CNOTs, since OpenQASM 2 has no modifiers."""
         wires, bits = zip(*block.controls, strict=True)
         if len(wires) > _MOST_CONTROLS_IN_2:
             raise ValueError(f"to_qasm: a gate with {len(wires)} controls needs OpenQASM 3")
@@ -164,7 +162,8 @@ class _Writer:
             if isinstance(gate, Flip):
                 yield self._line("x" if gate.control is None else "cx", (), gate.wires[::-1])
             elif isinstance(gate, Phase) and not gate.wires:
-                self._phase = combine(0.0, (1, keeps_phase), (self._phase, gate.angle))
+                if keeps_phase:
+                    self._phase = combine(0.0, (1, 1), (self._phase, gate.angle))
             elif isinstance(gate, Phase):
                 ladder = [self._line("cx", (), (wire, gate.wires[-1])) for wire in gate.wires[:-1]]
                 yield from (*ladder, self._line("rz", [gate.angle], gate.wires[-1:]), *ladder)
@@ -183,27 +182,21 @@ class _Writer:
                     if gate.controls and self._version == 2:
                         yield from self._lines(self._controlled_turn(gate, turn), keeps_phase)
                     else:
-                        yield self._line(
-                            f"r{turn.axis.lower()}", [turn.angle], gate.targets, gate.controls
-                        )
+                        name = f"r{turn.axis.lower()}"
+                        yield self._line(name, [turn.angle], gate.targets, gate.controls)
 
     def _statements(self, instruction: Instruction) -> Iterable[str]:
         name, affines, wires, controls, inverse, condition = instruction[:6]
         if name in NOISE:
             raise ValueError(f"to_qasm: OpenQASM has no noise, and this circuit has {name}")
         if name == "measure":
-            qubit = f"q[{wires[0]}]"
+            measure = f"measure q[{wires[0]}]"
             bit = f"{self._registers[instruction.register]}[{instruction.bit}]"
-            return [
-                f"measure {qubit} -> {bit};" if self._version == 2 else f"{bit} = measure {qubit};"
-            ]
+            return [f"{measure} -> {bit};" if self._version == 2 else f"{bit} = {measure};"]
         if instruction.tensor is not None:
             matrix = self._values[instruction.tensor].astype("<c16").tobytes()
             instruction = instruction._replace(constant=matrix, tensor=None)
-        angles, standard = (
-            [*map(self._angle, affines)],
-            _STANDARD[self._version] | {"reset": "reset"},
-        )
+        angles, standard = [*map(self._angle, affines)], _STANDARD[self._version]
         if name in standard and not (controls or inverse):
             return [self._line(standard[name], angles, wires)]
         return self._lines(lower_rotations(lower_gate(instruction, angles)), not condition)
@@ -214,7 +207,7 @@ class _Writer:
             if self._version == 2:
                 text = f"if ({register} == {value}) {text}"
             elif index is not None:
-                text = f"if ({'!' * (value != equal)}{register}[{index}]) {{ {text} }}"
+                text = f"if ({'' if value == equal else '!'}{register}[{index}]) {{ {text} }}"
             else:
                 text = f"if ({register} == {value}) {'' if equal else '{ } else '}{{ {text} }}"
         return text
@@ -232,18 +225,12 @@ class _Writer:
 
     def text(self) -> str:
         circuit, is_2 = self._circuit, self._version == 2
-        sizes = [
-            ("q", circuit.n_wires),
-            *zip(self._registers.values(), circuit._registers.values(), strict=True),
-        ]
-        lines = [
-            f"OPENQASM {self._version}.0;",
-            f'include "{"qelib1" if is_2 else "stdgates"}.inc";',
-        ]
+        library = "qelib1" if is_2 else "stdgates"
+        lines = [f"OPENQASM {self._version}.0;", f'include "{library}.inc";']
         lines += [f"input float[64] {name};" for names in self._inputs.values() for name in names]
-        for name, size in sizes:
-            old, new = ("qreg", "qubit") if name == "q" else ("creg", "bit")
-            lines.append(f"{old} {name}[{size}];" if is_2 else f"{new}[{size}] {name};")
+        lines.append(f"qreg q[{circuit.n_wires}];" if is_2 else f"qubit[{circuit.n_wires}] q;")
+        for name, size in zip(self._registers.values(), circuit._registers.values(), strict=True):
+            lines.append(f"creg {name}[{size}];" if is_2 else f"bit[{size}] {name};")
         first = len(lines)
         lines += self._lines(self._start(), True)
         for each in circuit._instructions:
@@ -261,11 +248,8 @@ def _needs_version_3(circuit: Circuit, values: Mapping[str, Any]) -> str | None:
         return f"Parameter {missing[0]!r} has no value"
     for each in circuit._instructions:
         for name, index, _, equal in each.condition:
-            if (
-                len(each.condition) > 1
-                or not equal
-                or (index is not None and circuit._registers[name] > 1)
-            ):
+            is_whole = index is None or circuit._registers[name] == 1
+            if len(each.condition) > 1 or not (equal and is_whole):
                 return "a condition is more than one whole register's value"
     return None
 
@@ -293,16 +277,13 @@ def to_qasm(circuit: Circuit, version: int | None = None, /, **values: Any) -> s
     }
     for name, value in values.items():
         if name not in circuit._shapes:
-            hint = "; give the version by position, as in to_qasm(circuit, 3)" * (name == "version")
-            raise ValueError(
-                f"to_qasm: there is no Parameter {name!r}, only {[*circuit._shapes]}{hint}"
-            )
-        arrays[name] = _array(value, f"the value of Parameter {name!r}")
-        if arrays[name].shape != circuit._shapes[name]:
-            raise ValueError(
-                f"to_qasm: Parameter {name!r} has shape {circuit._shapes[name]}; "
-                f"got {arrays[name].shape}"
-            )
+            message = f"to_qasm: there is no Parameter {name!r}, only {[*circuit._shapes]}"
+            if name == "version":
+                message += "; give the version by position, as in to_qasm(circuit, 3)"
+            raise ValueError(message)
+        array = arrays[name] = _array(value, f"the value of Parameter {name!r}")
+        if array.shape != (shape := circuit._shapes[name]):
+            raise ValueError(f"to_qasm: Parameter {name!r} has shape {shape}; got {array.shape}")
     reason = _needs_version_3(circuit, values)
     if version is None:
         version = 3 if reason or any(each.controls for each in circuit._instructions) else 2
