@@ -57,8 +57,8 @@ def as_array(values: Any, shape: Sequence[int | str], what: str) -> Any:
     return array
 
 
-def entry(array: Any, *index: int) -> Any:
-    return array[..., *index] if isinstance(array, Tensor) else array[index]
+def entry(array: Any, *index: Any) -> Any:
+    return array[(..., *index)] if isinstance(array, Tensor) else array[index]
 
 
 def as_symbol(block: Circuit, value: Any, what: str) -> Symbol:
