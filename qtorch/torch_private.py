@@ -240,3 +240,12 @@ def transforms_of(tensors: Sequence[Tensor]) -> Transforms:
             batches.add((-level, tensor.shape[0]))
     is_recorded = torch.is_grad_enabled() and any(layer.requires_grad for layer in layers)
     return Transforms(frozenset(batches), 1 if tangents else len(forward), is_recorded)
+
+
+tree_flatten = torch.utils._pytree.tree_flatten
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether `torch.compile` has wrapped this module, its call or its `forward`."""
+    is_wrapped = hasattr(module.forward, "_torchdynamo_orig_callable")
+    return is_wrapped or module._compiled_call_impl is not None

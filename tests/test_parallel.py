@@ -10,12 +10,14 @@ import threading
 import pytest
 import torch
 from torch import func, nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad, functional
 from torch.utils.checkpoint import checkpoint
 from twin import RandomCircuit, close, derivatives, loss, random
 
 import qtorch as qt
+from qtorch import torch_private
 
 TWO_GPUS = [pytest.mark.gpu, pytest.mark.multi_gpu]
 
@@ -186,6 +188,123 @@ def test_keywords_and_nested_arguments_and_results(devices):
     close([actual["a"], actual["b"].value], [expected["a"], expected["b"].value])
 
 
+class Table(dict):
+    pass
+
+
+class Row(list):
+    pass
+
+
+def test_subclasses_of_containers_keep_their_types(devices):
+    x = batch(5, 2, devices[0])
+    given = Table(a=Row([Record(Table(b=x), "text")]), c=collections.OrderedDict(d=x.max(1)))
+    actual = qt.DataParallel(Apply(lambda _, tree: tree), devices)(given)
+    assert [type(each) for each in (actual, *actual.values())] == [Table, Row, type(given["c"])]
+    assert type(actual["a"][0].value) is Table
+    close([actual["a"][0].value["b"], actual["c"]["d"].values], [x, x.max(1).values])
+
+
+def test_results_without_tensors():
+    def report(_, x):
+        rows = x.tolist()
+        return {"rows": rows, "lists": [rows, rows, x.numpy()], "names": ["a", "b", "c"]}
+
+    actual = qt.DataParallel(Apply(report), ["cpu"] * 2)(torch.arange(7))
+    assert actual["rows"] == actual["lists"][1] == actual["lists"][2].tolist() == [*range(7)]
+    actual = qt.DataParallel(Apply(lambda _, x: ["a", x.numpy()]), ["cpu"] * 2)(torch.arange(3))
+    assert (actual[0], actual[1].tolist()) == ("a", [0, 1, 2])
+    for differing in (lambda _, x: {len(x): x}, lambda _, x: Table({len(x): x}), lambda _, x: [*x]):
+        with pytest.raises(ValueError, match="results that differ between replicas"):
+            qt.DataParallel(Apply(differing), ["cpu"] * 2)(torch.arange(3))
+
+
+@pytest.fixture(params=["outside", "inside", "in place"])
+def compile_parallel(request):
+    """Gives a function that makes a compiled DataParallel. Its `backend` counts the graphs."""
+
+    def make(model):
+        options = {"fullgraph": True, "backend": make.backend}
+        if request.param == "outside":
+            return torch.compile(qt.DataParallel(model, ["cpu"] * 2), **options)
+        if request.param == "inside":
+            return qt.DataParallel(torch.compile(model, **options), ["cpu"] * 2)
+        model.compile(**options)
+        return qt.DataParallel(model, ["cpu"] * 2)
+
+    torch.compiler.reset()
+    make.backend = CompileCounterWithBackend("aot_eager")
+    return make
+
+
+class Normed(nn.Module):
+    """`calls` is read and written, so a replica that shared it would give other values."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.quantum = nn.BatchNorm1d(2, dtype=torch.float64), layer("cpu")
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return self.quantum(self.norm(x) + self.calls)
+
+
+def test_compiled_training_is_that_of_eager_at_every_batch_size(compile_parallel):
+    models = [Normed()]
+    models.append(copy.deepcopy(models[0]))
+    nets = compile_parallel(models[0]), qt.DataParallel(models[1], ["cpu"] * 2)
+    optimizer = torch.optim.SGD([w for model in models for w in model.parameters()], 0.01)
+    for rows in [*range(4, 16)] * 2:
+        x, results = batch(rows, 2, "cpu"), []
+        optimizer.zero_grad()
+        for net, model in zip(nets, models, strict=True):
+            x.grad = None
+            loss(y := net(x)).backward()
+            results.append([y, x.grad, *[w.grad for w in model.parameters()], *model.buffers()])
+        close(*results)
+        optimizer.step()
+    assert models[0].calls == models[0].norm.num_batches_tracked == 24
+    assert 1 <= compile_parallel.backend.frame_count <= 2
+
+
+def test_compiled_shots_repeat_and_differ_between_replicas(compile_parallel):
+    circuit = qt.Circuit(1).rx(qt.Parameter("t") + qt.Parameter("w"), 0)
+    coin = qt.QuantumLayer(circuit, qt.expval(qt.Z(0)), "t", shots=10_000, init=0.5)
+    model = compile_parallel(coin)
+    for rows in range(1, 13):
+        results = []
+        for _ in range(2):
+            torch.manual_seed(0)
+            results.append(model(torch.ones(rows)))
+        assert torch.equal(*results)
+        close(results[0], torch.full((rows,), 1.5).cos(), 0.05)
+    assert not torch.equal(*results[0].chunk(2))
+    close(torch.autograd.grad(results[0].mean(), coin.w)[0], -torch.tensor(1.5).sin(), 0.05)
+
+
+def test_compiled_ties_evaluation_and_arrays(compile_parallel):
+    twice, tied = (nn.Linear(2, 2, dtype=torch.float64) for _ in range(2))
+    tied.weight = twice.weight
+    model, x = nn.Sequential(twice, layer("cpu"), twice, tied), batch(5, 2, "cpu")
+    weights, expected = list(model.parameters()), model(x)
+    parallel = compile_parallel(model)
+    close(*[torch.autograd.grad(loss(y), weights) for y in (parallel(x), expected)])
+    with torch.no_grad():
+        close(parallel.eval()(x.numpy(force=True)), expected)
+    assert list(map(id, model.parameters())) == list(map(id, weights))
+
+
+def test_compiled_nested_arguments_and_results(compile_parallel):
+    def nest(inner, pair, *, record):
+        return {"a": Pair(inner(pair.left), None), "b": Record(record.value + pair.right, "text")}
+
+    model, x = Apply(nest, layer("cpu")), batch(4, 2, "cpu")
+    expected = model.inner(x)
+    actual = compile_parallel(model)(Pair(x, x[:1]), record=Record(2 * x, "text"))
+    close([actual["a"].left, actual["b"].value], [expected, 2 * x + x[:1]])
+
+
 def test_inputs_by_name_arrays_no_inputs_and_counts(devices):
     model, x = layer(devices[0]), batch(5, 2, devices[0])
     close(qt.DataParallel(model, devices)(x=x.numpy(force=True)), model(x))
@@ -249,6 +368,17 @@ def test_ordinary_modules_with_ties_buffers_and_cached_weights(devices):
     qt.DataParallel(norm, devices)(x)
     close(norm.running_mean, x[: 6 // len(devices)].mean(0))
     assert norm.num_batches_tracked == 1
+
+
+def test_the_private_parts_of_torch_that_only_replicas_use():
+    leaves, structure = torch_private.tree_flatten({"a": Pair(1, [2]), "b": Table(c=3)})
+    assert leaves == [1, 2, {"c": 3}]
+    assert structure.flatten_up_to({"b": 6, "a": Pair(4, [5])}) == [4, 5, 6]
+    assert structure.unflatten([4, 5, 6]) == {"a": Pair(4, [5]), "b": 6}
+    plain, in_place = nn.ReLU(), nn.ReLU()
+    in_place.compile(backend="eager")
+    modules = plain, in_place, torch.compile(plain, backend="eager")
+    assert [torch_private.is_compiled(module) for module in modules] == [False, True, True]
 
 
 def test_the_default_and_storage():

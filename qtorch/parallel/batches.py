@@ -9,109 +9,123 @@ from __future__ import annotations
 import copy
 import dataclasses
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-
-def _children(value: Any) -> dict[Any, Any] | None:
-    if isinstance(value, dict):
-        return dict(value)
-    if isinstance(value, (list, tuple)):
-        return dict(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
+from qtorch.torch_private import tree_flatten
 
 
-def _rebuild(like: Any, children: dict[Any, Any]) -> Any:
-    if isinstance(like, (list, tuple)):
-        return getattr(like, "_make", type(like))(list(children.values()))
-    result = copy.copy(like)
-    for key, child in children.items():
-        if isinstance(like, dict):
-            result[key] = child
-        else:
-            object.__setattr__(result, key, child)  # it may be frozen
-    return result
+def _map(function: Callable[..., Any], *trees: Any, is_leaf: Any = None) -> Any:
+    """Return `function` of the trees' matching leaves. It gets trees that do not match whole."""
+
+    def visit(*nodes: Any) -> Any:
+        """To pytree, dataclasses and most subclasses of containers are leaves."""
+        first, inside = nodes[0], partial(_map, function, is_leaf=is_leaf)
+        is_whole = isinstance(first, (Tensor, np.ndarray)) or (is_leaf and is_leaf(first))
+        if is_whole or any(type(node) is not type(first) for node in nodes):
+            return function(*nodes)
+        if isinstance(first, (list, tuple)):
+            return type(first)(inside(*map(list, nodes)))
+        if isinstance(first, dict):
+            result = copy.copy(first)
+            for key, child in inside(*map(dict, nodes)).items():
+                result[key] = child
+            return result
+        if dataclasses.is_dataclass(first) and not isinstance(first, type):
+            record = copy.copy(first)
+            for field in dataclasses.fields(first):
+                child = inside(*[getattr(node, field.name) for node in nodes])
+                object.__setattr__(record, field.name, child)  # it may be frozen
+            return record
+        return function(*nodes)
+
+    leaves, structure = tree_flatten(trees[0], is_leaf)
+    try:
+        others = [structure.flatten_up_to(tree) for tree in trees[1:]]
+    except ValueError:
+        return function(*trees)
+    return structure.unflatten([visit(*nodes) for nodes in zip(leaves, *others, strict=True)])
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    for child in (_children(value) or {}).values():
-        yield from _tensors(child)
+def _tensors(tree: Any) -> list[Tensor]:
+    tensors = []
+
+    def collect(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+        return leaf
+
+    _map(collect, tree)
+    return tensors
 
 
-def _arrays_as_tensors(value: Any) -> Any:
-    """An array that each replica got whole would have its rows repeated in the result."""
-    if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biufc":
-        return torch.from_numpy(value.copy())
-    children = _children(value)
-    if not children:
-        return value
-    return _rebuild(value, {key: _arrays_as_tensors(child) for key, child in children.items()})
+def _array_as_tensor(leaf: Any) -> Any:
+    """Return numbers in an array as a tensor. Left whole, its rows would repeat in the result."""
+    if not (isinstance(leaf, np.ndarray) and leaf.ndim):
+        return leaf
+    is_numeric = torch.compiler.is_dynamo_compiling() or leaf.dtype.kind in "biufc"
+    return torch.from_numpy(leaf.copy()) if is_numeric else leaf
 
 
 def scatter(arguments: Any, devices: Sequence[torch.device]) -> tuple[list[Any], list[int]]:
     """Return each replica's arguments and its number of rows. No replica is left without rows."""
-    arguments = _arrays_as_tensors(arguments)
-    lengths = {len(tensor) for tensor in _tensors(arguments) if tensor.ndim} - {1}
-    if len(lengths) > 1:
+    arguments = _map(_array_as_tensor, arguments)
+    # Under torch.compile, hashing a length or looping up to it would fix the batch size.
+    lengths = [t.shape[0] for t in _tensors(arguments) if t.ndim and t.shape[0] != 1]
+    rows = lengths[0] if lengths else 1
+    if any(length != rows for length in lengths):
         raise ValueError(
             "DataParallel splits each tensor along its first dimension, so these must be equal, or "
-            f"1 for a tensor that all rows share; got {sorted(lengths)}"
+            f"1 for a tensor that all rows share; got {sorted(set(lengths))}"
         )
-    rows = lengths.pop() if lengths else 1
-    count = max(min(rows, len(devices)), 1)
-    sizes = [rows // count + (index < rows % count) for index in range(count)]
+    count = 1 + sum(1 for index in range(1, len(devices)) if index < rows)
+    sizes = [(rows + count - 1 - index) // count for index in range(count)]
 
-    def split(value: Any) -> list[Any]:
-        if isinstance(value, Tensor):
-            if count > 1 and value.ndim and len(value) == rows:
-                parts = list(value.split(sizes))
-            else:
-                parts = [value] * count
-            # Copies, since slices share a version counter and a replica may work in place.
-            return [part.to(d, copy=count > 1) for part, d in zip(parts, devices, strict=False)]
-        if not (children := _children(value)):
-            return [value] * count
-        columns = zip(*map(split, children.values()), strict=True)
-        return [_rebuild(value, dict(zip(children, column, strict=True))) for column in columns]
+    def part(index: int, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if count > 1 and leaf.ndim and leaf.shape[0] != 1:
+            leaf = leaf.narrow(0, sum(sizes[:index]), sizes[index])
+        # A copy, since slices share a version counter and a replica may work in place.
+        return leaf.to(devices[index], copy=count > 1)
 
-    return split(arguments), sizes
+    return [_map(partial(part, index), arguments) for index in range(count)], sizes
 
 
 def gather(results: Sequence[Any], sizes: Sequence[int], device: torch.device) -> Any:
-    """Join the replicas' results, of `sizes` rows each, on `device`."""
-    first = results[0]
-    if all(isinstance(result, Tensor) for result in results):
-        moved = [result.to(device) for result in results]
-        if any(result.ndim for result in results):
-            return torch.cat(moved)
-        warnings.warn(
-            "DataParallel: the replicas returned scalars, which are gathered into a vector with "
-            "one entry per replica",
-            stacklevel=2,
-        )
-        return torch.stack(moved)
-    if not any(True for _ in _tensors(results)):
-        pairs = zip(results, sizes, strict=True)
-        if all(isinstance(result, list) and len(result) == size for result, size in pairs):
-            return [row for result in results for row in result]  # such as counts
-        if all(isinstance(result, np.ndarray) and result.ndim for result in results):
-            return np.concatenate(results)
-    children = [_children(result) or {} for result in results]
-    if children[0] and all(each.keys() == children[0].keys() for each in children):
-        joined = {key: gather([c[key] for c in children], sizes, device) for key in children[0]}
-        return _rebuild(first, joined)
-    if any(True for _ in _tensors(results)) or any(result != first for result in results):
-        kinds = ", ".join(type(result).__name__ for result in results)
-        raise ValueError(
-            f"DataParallel cannot join results that differ between replicas and are not tensors in "
-            f"the same arrangement; got {kinds}"
-        )
-    return first
+    """Return the replicas' results, of `sizes` rows each, joined on `device`."""
+
+    def is_rows(result: Any, size: int = sizes[0]) -> bool:
+        return isinstance(result, list) and not _tensors(result) and len(result) == size
+
+    def join(*parts: Any) -> Any:
+        if all(isinstance(part, Tensor) for part in parts):
+            moved = [part.to(device) for part in parts]
+            if any(part.ndim for part in parts):
+                return torch.cat(moved)
+            if not torch.compiler.is_dynamo_compiling():  # which cannot trace a warning
+                warnings.warn(
+                    "DataParallel: the replicas returned scalars, which are gathered into a "
+                    "vector with one entry per replica",
+                    stacklevel=2,
+                )
+            return torch.stack(moved)
+        if all(map(is_rows, parts, sizes)):
+            return [row for part in parts for row in part]  # such as counts
+        if all(isinstance(part, np.ndarray) and part.ndim for part in parts):
+            return np.concatenate(parts)
+        if all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
+            return list(gather([tuple(part) for part in parts], sizes, device))
+        if _tensors(parts) or any(part != parts[0] for part in parts):
+            raise ValueError(
+                "DataParallel cannot join results that differ between replicas and are not tensors "
+                f"in the same arrangement; got {', '.join(type(part).__name__ for part in parts)}"
+            )
+        return parts[0]
+
+    return _map(join, *results, is_leaf=is_rows)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import nn
 
 from qtorch.devices import hardware
 from qtorch.parallel.batches import gather, scatter
-from qtorch.parallel.replicas import replicate, run_all
+from qtorch.parallel.replicas import run_replicas
 
 
 class DataParallel(nn.Module):
@@ -51,11 +50,10 @@ class DataParallel(nn.Module):
         parts, sizes = scatter((args, kwargs), self.devices)
         if len(self.devices) == 1:
             return self.module(*parts[0][0], **parts[0][1])
-        if any(map(nn.parameter.is_lazy, (*self.parameters(), *self.buffers()))):
+        lazy = nn.UninitializedParameter, nn.UninitializedBuffer
+        if any(isinstance(tensor, lazy) for tensor in (*self.parameters(), *self.buffers())):
             raise ValueError("DataParallel: call a lazy module once, so that it has its weights")
-        replicas = replicate(self.module, self.devices[: len(parts)])
-        jobs = [partial(r, *part[0], **part[1]) for r, part in zip(replicas, parts, strict=True)]
-        return gather(run_all(jobs, self.devices), sizes, self.devices[0])
+        return gather(run_replicas(self.module, parts, self.devices), sizes, self.devices[0])
 
     def extra_repr(self) -> str:
         return f"devices={[str(device) for device in self.devices]}"

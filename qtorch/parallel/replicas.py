@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from qtorch import torch_private
 
+_swapping = threading.RLock()
+"""Two callers that swapped a module's tensors at once could each put back the other's copies."""
+
 
 def _torch_can_broadcast(module: nn.Module, devices: Sequence[torch.device]) -> bool:
-    """torch copies all weights at once, over NCCL, but only plain ones and only between GPUs."""
+    """Whether torch can copy all weights at once, over NCCL: plain ones, between distinct GPUs."""
     return (
         len(set(devices)) == len(devices) > 1
         and all(device.type == "cuda" for device in devices)
@@ -36,8 +42,37 @@ def _replica(module: nn.Module, device: torch.device, is_first: bool) -> nn.Modu
     return made[module]
 
 
-def replicate(module: nn.Module, devices: Sequence[torch.device]) -> list[nn.Module]:
-    """The first replica uses the module's own tensors where it can, and so updates its buffers."""
+def _compiled_replica(
+    module: nn.Module, devices: Sequence[torch.device], index: int
+) -> Callable[..., Any]:
+    """Return a function that calls the module itself, with its tensors swapped for a replica's.
+
+    The compiler cannot trace the copying of a module, and a compiled one calls its original.
+    """
+    # Views, so that the first replica's weights are no nn.Parameters, and one graph serves all.
+    sources: dict[Tensor, Tensor] = {w: w.view_as(w) for w in module.parameters()}
+    sources.update({buffer: buffer for buffer in module.buffers()})
+    copies = {own: source.to(devices[index], copy=index > 0) for own, source in sources.items()}
+    # torch's own tying swaps a module that is used twice two times, and then leaves a copy in it.
+    named = {
+        name: copies[tensor]
+        for prefix, each in module.named_modules()
+        for members in (each.named_parameters, each.named_buffers)
+        for name, tensor in members(prefix, recurse=False, remove_duplicate=False)
+    }
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return functional_call(module, named, args, kwargs, tie_weights=False)
+        config: Any = torch.compiler.config  # each device needs graphs of its own
+        with _swapping, config.patch(recompile_limit=config.recompile_limit * len(devices)):
+            return functional_call(module, named, args, kwargs, tie_weights=False)
+
+    return call
+
+
+def _replicate(module: nn.Module, devices: Sequence[torch.device]) -> list[nn.Module]:
+    """Return a replica per device. The first shares the module's tensors, and updates buffers."""
     if not _torch_can_broadcast(module, devices):
         return [_replica(module, device, index == 0) for index, device in enumerate(devices)]
     replicas = nn.parallel.replicate(module, devices, detach=not torch.is_grad_enabled())
@@ -47,7 +82,7 @@ def replicate(module: nn.Module, devices: Sequence[torch.device]) -> list[nn.Mod
 
 
 def _with_callers_modes(job: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
-    """Grad mode, inference mode, autocast and the current stream each belong to one thread."""
+    """Return the job with this thread's grad mode, inference mode, autocast and current stream."""
     inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     kinds = [kind for kind in {"cpu", device.type} if torch.amp.is_autocast_available(kind)]
     casts = {k: torch.get_autocast_dtype(k) for k in kinds if torch.is_autocast_enabled(k)}
@@ -68,9 +103,18 @@ def _with_callers_modes(job: Callable[[], Any], device: torch.device) -> Callabl
     return run
 
 
-def run_all(jobs: Sequence[Callable[[], Any]], devices: Sequence[torch.device]) -> list[Any]:
-    """Return each job's result, or raise the first one's error once all have ended."""
-    if len(jobs) > 1 and not (torch.compiler.is_compiling() or torch_private.is_bound_to_thread()):
+def run_replicas(module: nn.Module, parts: Sequence[Any], devices: Sequence[torch.device]) -> Any:
+    """Return a replica's result for each (args, kwargs), or raise the first replica's error."""
+    # Compiling changes torch's global state, so no other replica may run meanwhile.
+    in_turn = torch.compiler.is_compiling() or any(map(torch_private.is_compiled, module.modules()))
+    replicas: Sequence[Any]
+    if in_turn:
+        replicas = [_compiled_replica(module, devices, index) for index in range(len(parts))]
+    else:
+        replicas = _replicate(module, devices[: len(parts)])
+    jobs: list[Callable[[], Any]]
+    jobs = [partial(r, *args, **kwargs) for r, (args, kwargs) in zip(replicas, parts, strict=True)]
+    if len(jobs) > 1 and not (in_turn or torch_private.is_bound_to_thread()):
         with ThreadPoolExecutor(len(jobs), "qtorch-replica") as pool:
             pairs = zip(jobs, devices, strict=False)
             jobs = [pool.submit(_with_callers_modes(*pair)).result for pair in pairs]
