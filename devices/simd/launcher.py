@@ -12,32 +12,11 @@ import numpy as np
 
 from qtorch.devices.program import Expectations, Program
 from qtorch.devices.simd import buffers, tables
-from qtorch.devices.simd.plan import Plan
 from qtorch.devices.simd.run import Run
 from qtorch.devices.simd.threads import Routine, launch, receives_signals, run_interruptibly
 
 _NEVER = c_int64()
 """The stop flag of calls that run to their end."""
-
-
-def worker_offsets(plan: Plan) -> list[int]:
-    """Return where each of a Worker's buffers starts, and where the last one ends."""
-    lanes, _, _, jets, itemsize = plan.layout
-    row_bytes, double_bytes = 2 * lanes * itemsize, 8 * lanes
-    sizes = tables.Worker(
-        tile=jets * plan.tile_stride * row_bytes,
-        cotile=jets * plan.tile_stride * row_bytes,
-        coefficients=jets * plan.slots * row_bytes,
-        spare=plan.spare_rows * row_bytes,
-        spectrum=tables.CHUNK * lanes * itemsize,
-        overlaps=jets * plan.slots * double_bytes,
-        sums=jets * plan.n_sums * double_bytes,
-        circle=2 * plan.turn_slots * double_bytes,
-        angle=jets * double_bytes,
-        quaternion=jets * max(4, 2 * plan.table_rows) * double_bytes,
-        lane_rows=8 * lanes,
-    )
-    return list(accumulate(map(buffers.aligned, (8 * len(sizes), *sizes[: tables.WORKER_BUFFERS]))))
 
 
 class Launcher:
@@ -79,7 +58,7 @@ class Launcher:
             size = sizes[program.start]
             arrays.append(tables.Array(size, jets * size, len(sizes) + program.start))
 
-        *worker, worker_bytes = worker_offsets(plan)
+        *worker, worker_bytes = plan.worker_offsets
         parts = (
             run.tasks * worker_bytes,
             buffers.aligned(8 * n_totals),

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import accumulate
 from operator import xor
 from typing import Any, NamedTuple, cast
@@ -17,7 +18,7 @@ import numpy as np
 
 from qtorch.devices import program as ir
 from qtorch.devices.dense.schedule import DIAGONAL_WIRES, Sweep, schedule
-from qtorch.devices.simd import tables
+from qtorch.devices.simd import buffers, tables
 from qtorch.devices.tensors import jet_products
 
 CONTIGUOUS_BITS = 2
@@ -94,6 +95,26 @@ class Plan:
         )
         self._setup = tables.pack(tables.Setup, [setup])
         self.address: int = self._setup.ctypes.data
+
+    @cached_property
+    def worker_offsets(self) -> list[int]:
+        """Return where each of a Worker's buffers starts, and where the last one ends."""
+        lanes, _, _, jets, itemsize = self.layout
+        row_bytes, double_bytes = 2 * lanes * itemsize, 8 * lanes
+        sizes = tables.Worker(
+            tile=jets * self.tile_stride * row_bytes,
+            cotile=jets * self.tile_stride * row_bytes,
+            coefficients=jets * self.slots * row_bytes,
+            spare=self.spare_rows * row_bytes,
+            spectrum=tables.CHUNK * lanes * itemsize,
+            overlaps=jets * self.slots * double_bytes,
+            sums=jets * self.n_sums * double_bytes,
+            circle=2 * self.turn_slots * double_bytes,
+            angle=jets * double_bytes,
+            quaternion=jets * max(4, 2 * self.table_rows) * double_bytes,
+            lane_rows=8 * lanes,
+        )
+        return list(accumulate(map(buffers.aligned, (8 * len(sizes), *sizes[: tables.WORKER_BUFFERS]))))
 
     def stages(self, backward: bool, kept: bool) -> tuple[int, int]:
         """Return a call's range of Stages. Without the final state, backward computes it first."""

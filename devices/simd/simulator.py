@@ -12,12 +12,14 @@ from torch import Tensor
 from qtorch.devices.dense.simulator import ABILITIES, DenseSimulator
 from qtorch.devices.program import Expectations
 from qtorch.devices.simd import buffers
-from qtorch.devices.simd.launcher import Launcher, worker_offsets
+from qtorch.devices.simd.launcher import Launcher
 from qtorch.devices.simd.run import Run
 from qtorch.devices.simulator import Cost, Task
 
 _CPU = torch.device("cpu")
 _CACHED_CALLS = 64
+_SPARE_BYTES = 128 << 10
+"""Up to this size, the memory of kept states waits for the next call."""
 
 
 def _read(
@@ -56,17 +58,18 @@ class _Prepared:
             (torch.empty if type(readout) is Expectations else torch.zeros, shape)
             for readout, shape in zip(program.readouts, task.shapes, strict=True)
         ]
+        self.spare: list[buffers.Buffer] = []
         self.start_bytes = 0 if program.start is None else task.rows * task.state_bytes
 
 
 def _prepare(task: Task, counts: tuple[int, ...]) -> _Prepared:
     cache: dict[Any, _Prepared] = task.program.derive(_Prepared, dict)
-    key = task[1:6], counts, torch.get_num_threads()
+    key = task.shapes, task.rows, task.jets, task.dtype, counts, torch.get_num_threads()
     prepared = cache.get(key)
     if prepared is None:
         if len(cache) >= _CACHED_CALLS:
             cache.clear()
-        prepared = cache[key] = _Prepared(task, counts, key[2])
+        prepared = cache[key] = _Prepared(task, counts, key[-1])
     return prepared
 
 
@@ -76,7 +79,7 @@ class SimdSimulator(DenseSimulator):
 
     def estimate_sweep(self, task: Task, gradient: str | None) -> Cost:
         run = Run(task, torch.get_num_threads())
-        needed = run.tasks * worker_offsets(run.plan)[-1] + run.working_bytes + task.output_bytes
+        needed = run.tasks * run.plan.worker_offsets[-1] + run.working_bytes + task.output_bytes
         if gradient:
             needed += run.kept_bytes if run.may_keep else run.working_bytes
             needed += 0 if task.program.start is None else task.rows * task.state_bytes
@@ -99,7 +102,10 @@ class SimdSimulator(DenseSimulator):
         if not (keep and prepared.run.may_keep):
             prepared.forwards(addresses, 0)
             return outputs, None
-        kept = buffers.allocate(prepared.run.kept_bytes)
+        try:
+            kept = prepared.spare.pop()
+        except IndexError:
+            kept = buffers.allocate(prepared.run.kept_bytes)
         prepared.keeping(addresses, kept[0])
         return outputs, (prepared, kept)
 
@@ -119,6 +125,8 @@ class SimdSimulator(DenseSimulator):
             gradients[start] = torch.zeros(shape, dtype=task.dtype, device=_CPU)
         addresses += map(Tensor.data_ptr, gradients)
         launcher(addresses, kept[0] if kept else 0)
+        if kept and prepared.run.kept_bytes <= _SPARE_BYTES and not prepared.spare:
+            prepared.spare.append(kept)
         if start is not None and start_is_shared:
             gradients[start] = gradients[start].sum(0)
         return gradients

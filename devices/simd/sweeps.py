@@ -157,8 +157,24 @@ def _rotate_dual(
     matrix: Sequence[Pair],
     old: Sequence[Pair],
 ) -> None:
-    _store(planes[1], row, partner, _add(_rotate(matrix[0], old[1]), _rotate(matrix[1], old[0])))
+    tangent = _rotate(matrix[0], old[1])
+    if len(matrix) > 1:
+        tangent = _add(tangent, _rotate(matrix[1], old[0]))
+    _store(planes[1], row, partner, tangent)
     _store(planes[0], row, partner, _rotate(matrix[0], old[0]))
+
+
+def _dual_matrices(coefficients: Memory) -> Iterator[list[Pair]]:
+    """Emit two branches: for a matrix without a tangent in any lane, and for one with it.
+
+    Each row of a whole Hessian or Jacobian moves few gates, so most take the first.
+    """
+    matrix = [(coefficients[plane], coefficients[2 + plane]) for plane in range(2)]
+    is_fixed = matrix[1][0].is_zero() & matrix[1][1].is_zero()
+    for _ in is_fixed.times():
+        yield matrix[:1]
+    for _ in is_fixed.equals(0).times():
+        yield matrix
 
 
 @formula
@@ -166,10 +182,10 @@ def apply_dual_block(
     tile: Memory, stride: Index, walk: Memory, partner: Index, coefficients: Memory
 ) -> None:
     """`apply_blocks` for jets with one unit, whose second plane is `stride` rows further on."""
-    matrix = [(coefficients[plane], coefficients[2 + plane]) for plane in range(2)]
     planes = tile, tile + stride
-    for (row,) in rows_of(walk):
-        _rotate_dual(planes, row, partner, matrix, [_load(p, row, partner) for p in planes])
+    for matrix in _dual_matrices(coefficients):
+        for (row,) in rows_of(walk):
+            _rotate_dual(planes, row, partner, matrix, [_load(p, row, partner) for p in planes])
 
 
 @formula
@@ -181,16 +197,17 @@ def undo_dual_block(
     coefficients: Memory,
     overlaps: Memory,
 ) -> None:
-    inverse = [_inverse((coefficients[plane], coefficients[2 + plane])) for plane in range(2)]
     planes, coplanes = ((tile, tile + stride) for tile in tiles)
     value, tangent = _Overlaps(tiles[0]), _Overlaps(tiles[0])
-    for (row,) in rows_of(walk):
-        state, costate = ([_load(p, row, partner) for p in both] for both in (planes, coplanes))
-        value.add(costate[0], state[0])
-        tangent.add(costate[0], state[1])
-        tangent.add(costate[1], state[0])
-        _rotate_dual(planes, row, partner, inverse, state)
-        _rotate_dual(coplanes, row, partner, inverse, costate)
+    for matrix in _dual_matrices(coefficients):
+        inverse = [*map(_inverse, matrix)]
+        for (row,) in rows_of(walk):
+            state, costate = ([_load(p, row, partner) for p in both] for both in (planes, coplanes))
+            value.add(costate[0], state[0])
+            tangent.add(costate[0], state[1])
+            tangent.add(costate[1], state[0])
+            _rotate_dual(planes, row, partner, inverse, state)
+            _rotate_dual(coplanes, row, partner, inverse, costate)
     value.hand_in(overlaps, 2)
     tangent.hand_in(overlaps + 1, 2)
 

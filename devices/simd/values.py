@@ -167,9 +167,18 @@ class Lanes:
 
     def all_below(self, bound: float) -> Index:
         """Return 1 if every lane is less than `bound`, which NaN is not, and otherwise 0."""
+        below = self.builder.fcmp_ordered("<", self.parts()[0], self._match(bound)[1].parts()[0])
+        return self._all(below)
+
+    def is_zero(self) -> Index:
+        """Return 1 if both parts of every lane are 0, and otherwise 0."""
+        zero = ir.Constant(self.type, None)
+        real, imag = (self.builder.fcmp_ordered("==", part, zero) for part in self.parts())
+        return self._all(self.builder.and_(real, imag))
+
+    def _all(self, flags: ir.Value) -> Index:
         builder, bits = self.builder, ir.IntType(self.width)
-        below = builder.fcmp_ordered("<", self.parts()[0], self._match(bound)[1].parts()[0])
-        every = builder.icmp_signed("==", builder.bitcast(below, bits), bits(-1))
+        every = builder.icmp_signed("==", builder.bitcast(flags, bits), bits(-1))
         return Index(builder, builder.zext(every, INDEX))
 
 

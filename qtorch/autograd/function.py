@@ -43,7 +43,7 @@ class TorchInterface(torch.autograd.Function):
             memo is not None
             and call.task.jets == 1
             and not torch.is_grad_enabled()
-            and torch_private.are_plain(tensors + upstream, call.task.device)
+            and torch_private.are_plain(upstream, call.task.device)
         ):  # the vector-Jacobian path of an ordinary training step, all on one device
             return None, *call.simulator.backward(call.task, tensors, upstream, memo)
         if all(gradient is None for gradient in upstream):
