@@ -320,3 +320,20 @@ def test_a_controlled_matrix_must_be_unitary():
 )
 def test_a_plain_float_gives_the_interface_that_was_asked_for(interface, kind):
     assert isinstance(qml.QNode(evolution, DEVICE, interface=interface)(0.3), kind)
+
+
+@pytest.mark.parametrize("options", [{"diff_method": "parameter-shift"}, {"shots": 100}])
+def test_pennylanes_own_gradient_does_not_lose_a_derivative_silently(options):
+    def run(template, t):
+        def body():
+            template(torch.stack([t.cos(), -t.sin(), t.sin(), t.cos()]))
+            qml.RZ(t, 0)
+            return qml.expval(qml.Z(0))
+
+        return qml.QNode(body, qml.device("qtorch.qubit"), **options)()
+
+    t = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
+    with pytest.raises(ValueError, match="would lose this BasisRotation's derivative"):
+        run(lambda v: qml.BasisRotation([0, 1], v.reshape(2, 2)), t)
+    with pytest.warns(UserWarning, match="can be wrong where some are 0"):
+        run(lambda v: qml.StatePrep(v / 2**0.5, [0, 1]), t)

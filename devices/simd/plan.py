@@ -114,7 +114,9 @@ class Plan:
             quaternion=jets * max(4, 2 * self.table_rows) * double_bytes,
             lane_rows=8 * lanes,
         )
-        return list(accumulate(map(buffers.aligned, (8 * len(sizes), *sizes[: tables.WORKER_BUFFERS]))))
+        return list(
+            accumulate(map(buffers.aligned, (8 * len(sizes), *sizes[: tables.WORKER_BUFFERS])))
+        )
 
     def stages(self, backward: bool, kept: bool) -> tuple[int, int]:
         """Return a call's range of Stages. Without the final state, backward computes it first."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import pennylane as qml
+import torch
 from pennylane.devices import preprocess
 
 from qtorch.bridges.pennylane import operations
@@ -65,3 +67,24 @@ def decompose(tape: Any, wires: Any = None) -> Any:
         if any(map(is_variable_preparation, tape.operations)):
             return tape.copy(operations=resolve_preparations(tape.operations))
     return tape
+
+
+def check_shifted(tape: Any) -> None:
+    """Raise or warn where PennyLane's gradient will take a gate apart before the device can."""
+    for operation in tape.operations if torch.is_grad_enabled() else ():
+        if operation.grad_method is not None or not any(map(is_variable, operation.data)):
+            continue
+        if find_rule(operations.base_of(operation)) or is_variable_preparation(operation):
+            advice = 'use diff_method="best" without shots'
+            with qml.QueuingManager.stop_recording():
+                parts = _pennylanes_parts(operation)
+            if not any(is_variable(value) for part in parts for value in part.data):
+                raise ValueError(
+                    f"PennyLane's gradient would lose this {operation.name}'s derivative; "
+                    f"{advice}, or make its values constant"
+                )
+            warnings.warn(
+                f"PennyLane's gradient decomposes {operation.name} by its values, and can be "
+                f"wrong where some are 0; {advice}",
+                stacklevel=2,
+            )

@@ -17,7 +17,7 @@ from pennylane.math import Interface
 from torch import Tensor
 
 from qtorch.bridges.pennylane import interfaces, operations
-from qtorch.bridges.pennylane.decomposition import NAME, decompose
+from qtorch.bridges.pennylane.decomposition import NAME, check_shifted, decompose
 from qtorch.bridges.pennylane.execution import Executor, wire_order
 from qtorch.bridges.pennylane.metric import register_metrics
 from qtorch.bridges.pennylane.preparations import split_preparations
@@ -129,6 +129,8 @@ class QtorchQubit(Device):
             raise DeviceError(f'{NAME} offers mcm_method="deferred" alone')
         config = replace(config, mcm_config=replace(config.mcm_config, mcm_method="deferred"))
         if not self.supports_derivatives(config, circuit):
+            if circuit is not None and config.gradient_method is qml.gradients.param_shift:
+                check_shifted(circuit)
             return config
         asked = bool(config.use_device_jacobian_product)
         return replace(

@@ -174,7 +174,8 @@ class Program:
             raise Fault(
                 name,
                 f"this selects nothing from {shown(name)}, which has size {size}; "
-                "a slice that runs backward needs a negative step, as in [2:-1:0]",
+                "a slice may not be empty, and one that runs backward needs a negative step, as "
+                "in [2:-1:0]",
             )
         if isinstance(chosen, range) and min(chosen[0], chosen[-1]) < 0:
             raise Fault(
