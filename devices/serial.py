@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import dataclasses
 import json
+import math
 import operator
 from functools import lru_cache
 from typing import Any
@@ -87,6 +88,10 @@ def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
         _check_word(operation.word, program.n_wires)
     elif isinstance(operation, ir.Dense):
         _require(size > 1 and operation.matrix.shape == (size, size), "the matrix of", operation)
+    elif isinstance(operation, ir.Kraus):
+        _require(size > 1 and operation.matrices.shape[1:] == (size, size), "the", operation)
+    elif isinstance(operation, ir.Noise):
+        _require(size == 2 and operation.transfer.shape == (3, 4, 4), "the", operation)
 
 
 def _check(program: ir.Program) -> None:
@@ -101,18 +106,26 @@ def _check(program: ir.Program) -> None:
     for operation in program.operations:
         _check_operation(operation, program)
         angles += ir.angles_of(operation)
-    for source, entry, _ in (term for angle in angles for term in angle.terms):
+    if program.shifts is not None:
+        _require(tuple(map(len, program.shifts)) == sizes[: len(program.shifts)], "the", sizes)
+    numbers = [angle.offset for angle in angles]
+    for source, entry, weight in (term for angle in angles for term in angle.terms):
+        numbers.append(weight)
         fits = source != start and source in range(len(sizes)) and entry in range(sizes[source])
         _require(fits, "the input and entry", (source, entry))
     for readout in program.readouts:
         if isinstance(readout, ir.Expectations):
-            _require(bool(readout.sums), "the empty", readout)
-            for _, word in (term for terms in readout.sums for term in terms):
+            _require(bool(readout.sums) and all(readout.sums), "the empty", readout)
+            for weight, word in (term for terms in readout.sums for term in terms):
+                numbers.append(weight)
                 _check_word(word, n_wires)
         elif isinstance(readout, ir.Amplitudes):
             _require(readout.n_wires == n_wires, "the readout", readout)
         else:
             _check_wires(ir.read_wires(readout), n_wires + program.n_bits)
+            _require(getattr(readout, "shots", program.shots) == program.shots, "the", readout)
+    _require(all(type(size) is int for size in program.output_sizes), "a size in", program.readouts)
+    _require(bool(program.readouts) and all(map(math.isfinite, numbers)), "a number in", numbers)
 
 
 def dumps(simulator: str, program: ir.Program) -> str:

@@ -200,3 +200,10 @@ def test_a_long_sum_copies_no_terms_until_it_is_used():
     assert forwards._content[0] == backwards._content[0] == ()
     assert [term.weight for term in backwards._terms] == [*reversed(range(20_000))]
     assert qt.QNode(qt.Circuit(1), qt.expval(forwards))() == sum(range(20_000))
+
+
+def test_integers_follow_the_default_dtype():
+    for dtype in (torch.float32, torch.float64):
+        torch.set_default_dtype(dtype)
+        f = qt.QNode(qt.Circuit(1).rx(qt.Parameter("t"), 0), qt.expval(qt.Z(0)))
+        assert f(t=torch.tensor(1)).dtype == dtype

@@ -108,3 +108,11 @@ def test_bad_input():
         qt.QNode(qt.Circuit(2), qt.entropy(0), shots=10)
     with pytest.raises(MemoryError, match="20 qubits in float64 need .* TiB"):
         qt.QNode(qt.Circuit(20), qt.density_matrix())()
+
+
+def test_parameter_shift_of_a_purity_after_a_conditioned_gate():
+    circuit = qt.Circuit(2).h(0).measure(0, "m").reset(0)
+    with circuit.when("m"):
+        circuit.rx(qt.Parameter("t"), 1)
+    f = qt.QNode(circuit, qt.purity([0, 1]), "torch", "parameter-shift")
+    assert f.jacobian("t", t=1.0).item() == pytest.approx(-math.sin(1) / 4)

@@ -53,7 +53,7 @@ def fidelity_kernel(circuit: Circuit, wrt: str, a: Any, b: Any = None, /, **valu
                 f"got {tuple(tensor.shape)}"
             )
     unbatched = [t[:0] if i in (place, len(given)) else t for i, t in enumerate(tensors)]
-    _, dtype, result_dtype = binding.find_extent(slots, unbatched, weak)
+    _, dtype, result_dtype, _ = binding.find_extent(slots, unbatched, weak)
     *others, b = [
         t.to(dtype.to_complex() if t.is_complex() else dtype) for t in match_gpu_device(tensors)
     ]

@@ -51,6 +51,12 @@ def _run(
     tensors: Sequence[Tensor], like: Tensor, text: str, rows: int, jets: int, gradient: bool
 ) -> list[Tensor]:
     call = read_call(like, text, rows, jets, gradient)
+    counts = [tensor.numel() for tensor in tensors]
+    if len(counts) != len(call.sizes) or any(
+        count not in (jets * size, rows * jets * size)
+        for count, size in zip(counts, call.sizes, strict=True)
+    ):
+        raise ValueError(f"this exported circuit is damaged: its inputs have sizes {counts}")
     device = call.simulator.place(like.device)
     call = call._replace(task=call.task._replace(device=device))
     results, _ = simulate(call, [tensor.to(device) for tensor in tensors])

@@ -108,6 +108,8 @@ class NoiseModel:
     def __setstate__(self, data: dict[str, Any]) -> None:
         with storage.opened(data, "NoiseModel") as data:
             self._rules, self._readout = list(data["rules"]), data["readout"]
+            for circuit in (self._readout, *[rule for rule, _, _ in self._rules]):
+                storage.require(isinstance(circuit, Circuit) and circuit.n_wires == 1, circuit)
 
     def __repr__(self) -> str:
         channels = [rule._instructions[0].name for rule, _, _ in self._rules]

@@ -25,6 +25,7 @@ class Record(NamedTuple):
     word: str | None = None
     array: Any = None
     bit: tuple[str, int] | None = None
+    normalize: bool = False
 
 
 def describe(blueprint: Blueprint, tensors: Sequence[Tensor]) -> Iterator[Record]:
@@ -51,7 +52,7 @@ def describe(blueprint: Blueprint, tensors: Sequence[Tensor]) -> Iterator[Record
         given: Any = (
             tensors[start.key] if isinstance(start.key, int) else parameters[str(start.key)]
         )
-        yield Record("prepare", (), tuple(range(blueprint.n_wires)), array=given)
+        yield Record("prepare", (), tuple(range(blueprint.n_wires)), array=given, normalize=start.normalize)
     for each in blueprint.instructions:
         angles = [angle(a, any(key in parameters for key in keys_in([a]))) for a in each.angles]
         array: Any = None if each.tensor is None else tensors[each.tensor]

@@ -70,8 +70,9 @@ def check(blueprint: Blueprint) -> None:
             check_angle(angle)
             if each.name in NOISE and not angle[1]:
                 check_probability(angle[0], each.name)
-        for register, index, _, _ in each.condition:
+        for register, index, value, _ in each.condition:
             require((index or 0) in range(registers[register]), each)
+            require(value >= 0 and not value >> (registers[register] if index is None else 1), each)
         if each.name == "measure":
             require(each.bit in range(registers[each.register]), each)
         elif each.name == "pauli_rot":

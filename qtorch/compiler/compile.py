@@ -30,7 +30,8 @@ def _compile(program: ir.Program, removed: frozenset[type]) -> ir.Program:
     operations, readouts = program.operations, program.readouts
     if ir.Amplitudes not in program.readout_kinds:  # nothing else shows a global phase
         operations = tuple(operation for operation in operations if operation.wires)
-    if program.is_pure:
+    # The wires that hold outcomes have coherences, which no gate's shift rule allows for.
+    if program.is_pure and not (program.outcome_wires and program.shifts is not None):
         readouts = tuple(_smaller_side(readout, program.n_wires) for readout in readouts)
     fused = replace(program, operations=fuse(operations), readouts=readouts)
     # With shots, the words as written decide which of them share their shots.

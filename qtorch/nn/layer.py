@@ -211,6 +211,7 @@ class QuantumLayer(nn.Module):
             super().__setstate__({**data["module"], **own})
             _input_names(self._input_names, self._qnode._arguments["circuit"].parameters)
             storage.require(len(self._live_names) == len(self._qnode._tensors), self._live_names)
+            self._live_tensors()
 
 
 def _input_names(inputs: Any, parameters: Mapping[str, Parameter]) -> tuple[str, ...]:

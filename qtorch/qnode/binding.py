@@ -33,6 +33,8 @@ class Extent(NamedTuple):
     dtype: torch.dtype
     """The precision to simulate in."""
     result_dtype: torch.dtype
+    is_default: bool
+    """Whether that is torch's default dtype, since the tensors are integers."""
 
 
 def gather_values(names: Sequence[str], values: Mapping[str, Any]) -> list[Any]:
@@ -84,7 +86,7 @@ def find_extent(slots: Sequence[Slot], tensors: Sequence[Tensor], weak: Sequence
                 raise ValueError(f"the batches do not broadcast: {listed}")
             batch = tuple(b if a == 1 else a for a, b in reversed(sizes))
     result = functools.reduce(torch.promote_types, dtypes) if dtypes else torch.float64
-    if not (result.is_floating_point or result.is_complex):
+    if is_default := not (result.is_floating_point or result.is_complex):
         result = torch.get_default_dtype()
     result = result.to_real()
-    return Extent(batch, torch.promote_types(result, torch.float32), result)
+    return Extent(batch, torch.promote_types(result, torch.float32), result, is_default)

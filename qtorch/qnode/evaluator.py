@@ -111,7 +111,9 @@ class Evaluator:
         except KeyError:
             if len(self._bound) >= _CACHED_SIGNATURES:
                 self._bound.clear()
-            bound = self._bound[key] = self.bind(tensors, weak)
+            bound = self.bind(tensors, weak)
+            if not bound.extent.is_default:  # which can change between calls
+                self._bound[key] = bound
         except TypeError:  # a size that torch.compile left symbolic cannot be hashed
             bound = self.bind(tensors, weak)
         if not bound.call.is_small and bound.call.task.device.type != "meta":
