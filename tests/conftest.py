@@ -1,3 +1,5 @@
+import gc
+import logging
 import os
 import re
 
@@ -34,6 +36,14 @@ def pytest_collection_modifyitems(items):
         if found < needed:
             reason = f"needs {int(needed)} CUDA device(s), and torch sees {found}"
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_collection_finish():
+    """The libraries' millions of objects would be walked by every full garbage collection."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
+    # Once pytest has given this logger a handler, torch prints every graph that it compiles.
+    logging.getLogger("torch.__trace").disabled = True
 
 
 @pytest.fixture(autouse=True)

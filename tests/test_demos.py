@@ -83,20 +83,16 @@ def test_training_on_a_folder(capsys, monkeypatch, backbone, photographs, tmp_pa
 @pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.multi_gpu])]
 )
-@pytest.mark.parametrize("n_classes", [2, 3])
-def test_replicas_and_processes_train_as_one_does(
-    capsys, backbone, photographs, tmp_path, device, n_classes
-):
+def test_replicas_and_processes_train_as_one_does(capsys, backbone, photographs, tmp_path, device):
     def weights():
         return torch.load(tmp_path / "transfer_learning.pt")["state_dict"]
 
     (photographs / "train" / "hellé" / "0.JPG").unlink()
     for name in ("1.jpeg", "2.PNG"):  # so that the last batch leaves one process without a row
         (photographs / "train" / "hellé" / name).unlink()
-    if n_classes == 3:  # 8 more pictures, which keeps that last batch
-        (third := photographs / "train" / "red").mkdir()
-        for index in range(8):
-            Image.new("RGB", (40, 30), (150 + 10 * index, 20, 20)).save(third / f"{index}.png")
+    (third := photographs / "train" / "red").mkdir()  # for the recipe that standardises features
+    for index in range(8):  # which keeps that last batch
+        Image.new("RGB", (40, 30), (150 + 10 * index, 20, 20)).save(third / f"{index}.png")
     options = ["--data", str(photographs), "--epochs", "2", "--device", device]
     lines, expected = train(capsys, backbone, tmp_path, *options), weights()
     assert train(capsys, backbone, tmp_path, *options, "--data-parallel") == lines

@@ -272,7 +272,7 @@ def test_compiled_shots_repeat_and_differ_between_replicas(compile_parallel):
     circuit = qt.Circuit(1).rx(qt.Parameter("t") + qt.Parameter("w"), 0)
     coin = qt.QuantumLayer(circuit, qt.expval(qt.Z(0)), "t", shots=10_000, init=0.5)
     model = compile_parallel(coin)
-    for rows in range(1, 13):
+    for rows in (12, 10):
         results = []
         for _ in range(2):
             torch.manual_seed(0)

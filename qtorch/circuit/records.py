@@ -52,7 +52,9 @@ def describe(blueprint: Blueprint, tensors: Sequence[Tensor]) -> Iterator[Record
         given: Any = (
             tensors[start.key] if isinstance(start.key, int) else parameters[str(start.key)]
         )
-        yield Record("prepare", (), tuple(range(blueprint.n_wires)), array=given, normalize=start.normalize)
+        yield Record(
+            "prepare", (), tuple(range(blueprint.n_wires)), array=given, normalize=start.normalize
+        )
     for each in blueprint.instructions:
         angles = [angle(a, any(key in parameters for key in keys_in([a]))) for a in each.angles]
         array: Any = None if each.tensor is None else tensors[each.tensor]

@@ -40,7 +40,9 @@ class Restriction:
         if evaluator.program.readout_kinds & {Samples, Counts}:
             raise ValueError("samples have no derivative; differentiate expval, var or probs")
         tensors, weak = binding.to_tensors(evaluator.slots, given)
-        self.batch, dtype, self._result_dtype, _ = binding.find_extent(evaluator.slots, tensors, weak)
+        self.batch, dtype, self._result_dtype, _ = binding.find_extent(
+            evaluator.slots, tensors, weak
+        )
         self._tensors = [
             tensor.to(dtype.to_complex() if tensor.is_complex() else dtype, copy=True)
             for tensor in match_gpu_device(tensors)
