@@ -119,7 +119,10 @@ def embedded_rows(node: Any) -> Tensor | None:
 
 def assert_in_graph(holds: Tensor, message: str) -> None:
     """Make a graph that is being traced raise a RuntimeError on any run where `holds` is False."""
-    if torch.compiler.is_compiling() and not transforms_active():
+    is_tracing = torch.compiler.is_compiling() or (
+        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
+    if is_tracing and not transforms_active():
         torch._assert_async(holds.all(), message)
 
 

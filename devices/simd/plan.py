@@ -72,7 +72,7 @@ class Plan:
             "steps": tables.pack(tables.Step, builder.steps),
             "factors": tables.pack(tables.Factor, builder.factors),
             "turns": tables.pack(tables.Turn, builder.turns),
-            "terms": tables.pack(tables.Term, builder.terms),
+            "terms": tables.pack(tables.AngleTerm, builder.terms),
             "readouts": tables.pack(tables.Readout, builder.readouts),
             "groups": tables.pack(tables.Group, builder.groups),
             "words": tables.pack(tables.Word, builder.words),

@@ -27,7 +27,7 @@ CHUNK = 1 << CHUNK_BITS
 """Pauli words are measured on this many rows at a time. A smaller state is padded with wires."""
 
 
-class Term(NamedTuple):
+class AngleTerm(NamedTuple):
     """One input entry's share of an angle."""
 
     source: int
@@ -180,7 +180,7 @@ class Setup(NamedTuple):
     steps: Annotated[int, Step]
     factors: Annotated[int, Factor]
     turns: Annotated[int, Turn]
-    terms: Annotated[int, Term]
+    terms: Annotated[int, AngleTerm]
     readouts: Annotated[int, Readout]
     groups: Annotated[int, Group]
     words: Annotated[int, Word]

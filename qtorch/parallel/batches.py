@@ -26,7 +26,9 @@ def _map(function: Callable[..., Any], *trees: Any, is_leaf: Any = None) -> Any:
     def visit(*nodes: Any) -> Any:
         """To pytree, dataclasses and most subclasses of containers are leaves."""
         first, inside = nodes[0], partial(_map, function, is_leaf=is_leaf)
-        is_whole = isinstance(first, (Tensor, np.ndarray)) or (is_leaf and is_leaf(first))
+        is_whole = isinstance(first, (Tensor, np.ndarray, str, type(None))) or (
+            is_leaf and is_leaf(first)
+        )
         if is_whole or any(type(node) is not type(first) for node in nodes):
             return function(*nodes)
         if isinstance(first, (list, tuple)):
@@ -37,10 +39,13 @@ def _map(function: Callable[..., Any], *trees: Any, is_leaf: Any = None) -> Any:
                 result[key] = child
             return result
         if dataclasses.is_dataclass(first) and not isinstance(first, type):
+            names = [field.name for field in dataclasses.fields(first)]
+            children = {name: inside(*[getattr(node, name) for node in nodes]) for name in names}
+            if torch.compiler.is_dynamo_compiling():  # which cannot copy in every release
+                return type(first)(**children)
             record = copy.copy(first)
-            for field in dataclasses.fields(first):
-                child = inside(*[getattr(node, field.name) for node in nodes])
-                object.__setattr__(record, field.name, child)  # it may be frozen
+            for name, child in children.items():
+                object.__setattr__(record, name, child)  # it may be frozen
             return record
         return function(*nodes)
 
