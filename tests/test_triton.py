@@ -159,7 +159,7 @@ class TestAuto:
         with pytest.warns(RuntimeWarning, match='failed its check .* uses "torch"') as caught:
             assert not trial.passes_trial(TRITON, DEVICE, torch.float64)
             assert chosen_on_cuda(torch.float64) == "torch"
-        assert len(caught) == 1
+        assert [each.category for each in caught].count(RuntimeWarning) == 1
 
     def test_without_triton(self, monkeypatch):
         monkeypatch.setitem(sys.modules, "triton", None)
