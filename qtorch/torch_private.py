@@ -131,8 +131,7 @@ def peek(tensor: Tensor, dtype: torch.dtype) -> Any:
 
     This is for checks. `vmap` adds axes of its own to the array, wherever it likes.
     """
-    while _is_wrapped(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+    *_, tensor = _layers(tensor)
     if not have_memory([tensor]):
         return None
     with torch._C._DisableFuncTorch():

@@ -63,9 +63,6 @@ def fidelity_kernel(circuit: Circuit, wrt: str, a: Any, b: Any = None, /, **valu
         samples = a.new_empty(()).expand(rows, *a.shape[1:])
         return evaluator.bind([*others[:place], samples, *others[place + 1 :]], ())
 
-    def step_bytes(rows: int) -> int:
-        return bind(rows).candidates[0].costs[1].bytes
-
     # One simulator for all blocks, since each has its own form of a state.
     simulator = bind(max(len(a), len(b))).call.simulator
     evaluator = node.with_options(simulator=simulator.name)._evaluator
@@ -76,7 +73,8 @@ def fidelity_kernel(circuit: Circuit, wrt: str, a: Any, b: Any = None, /, **valu
     def block(left: Tensor, right: Tensor, *fixed: Tensor) -> Tensor:
         return simulator.fidelities(simulate(left, *fixed), simulate(right, *fixed))
 
-    per_sample = _COPIES * (step_bytes(_MANY) // _MANY + 1)
+    _, step = bind(_MANY).candidates[0].costs
+    per_sample = _COPIES * (step.bytes // _MANY + 1)
     gram = 8 * len(a) * len(b) * dtype.itemsize
     memory.require(gram, a.device, f"{len(a)} by {len(b)} overlaps", "use fewer samples")
     fitting = count = len(a) + len(b) * (not is_square)

@@ -30,10 +30,13 @@ class Call(NamedTuple):
         program = self.task.program
         return program.input_sizes + program.output_sizes if self.gradient else program.input_sizes
 
-    def resized(self, rows: int, jets: int) -> Call:
-        """Return the call for another extent, with outputs of shape (rows, jets, size)."""
+    def refuse_counts(self) -> None:
         if Counts in self.task.program.readout_kinds:
             raise ValueError("counts gives dictionaries, which vmap and compile cannot; use sample")
+
+    def resized(self, rows: int, jets: int) -> Call:
+        """Return the call for another extent, with outputs of shape (rows, jets, size)."""
+        self.refuse_counts()
         return Call(self.simulator, self.task.resized(rows, jets), self.gradient)
 
 

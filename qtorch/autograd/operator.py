@@ -90,7 +90,8 @@ def evaluate(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
         results, _ = simulate(call, moved)
     else:
         like = torch.empty(0, dtype=task.dtype, device=task.device)
-        text = serial.dumps(call.simulator.name, call.resized(task.rows, task.jets).task.program)
+        call.refuse_counts()
+        text = serial.dumps(call.simulator.name, task.program)
         with torch_private.below_autograd():
             results = torch.ops.qtorch.simulate(
                 moved, like, text, task.rows, task.jets, call.gradient

@@ -50,11 +50,17 @@ class Bound(NamedTuple):
     """What follows from the shapes, dtypes and devices of a call's tensors."""
 
     call: Call
+    is_swept: bool
+    """Whether one sweep answers every readout."""
     is_direct: bool
     """Whether the tensors are a sweep's inputs as they stand, and its outputs the results."""
     extent: Extent
     budget: Budget
     candidates: list[route.Candidate]
+
+
+def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 class Evaluator:
@@ -87,16 +93,16 @@ class Evaluator:
         pairs = zip(self.outputs, task.program.readouts, strict=True)
         shapes = tuple(extent.batch + (() if o.is_scalar else r.shape) for o, r in pairs)
         is_small = step.bytes + budget.input_bytes(task) <= memory.ALWAYS_FITS
+        is_swept = method == ADJOINT and task.program.readout_kinds <= simulator.abilities.swept
         is_direct = (
-            method == ADJOINT
-            and task.program.readout_kinds <= simulator.abilities.swept
+            is_swept
             and len(devices) <= 1
             and extent.dtype == extent.result_dtype
             and all(output.finish is None for output in self.outputs)
             and self._inputs.are_ready(tensors, extent)
         )
         call = Call(simulator, task._replace(rows=rows, shapes=shapes), False, is_small)
-        return Bound(call, is_direct, extent, budget, candidates)
+        return Bound(call, is_swept, is_direct, extent, budget, candidates)
 
     def evaluate(self, values: Sequence[Any], weak: tuple[int, ...] = ()) -> Sequence[Any]:
         """Return a result per measurement. `weak` lists tensors that stand for plain numbers."""
@@ -122,7 +128,7 @@ class Evaluator:
 
     def _require(self, bound: Bound, tensors: Sequence[Tensor]) -> None:
         """Refuse a job before its inputs are made."""
-        gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        gradient = _needs_gradient(tensors)
         try:
             bound.budget.require(torch_private.Transforms(frozenset(), 0, gradient))
         except memory.InsufficientMemoryError as error:
@@ -130,10 +136,12 @@ class Evaluator:
             raise type(error)(f"{error}{route.alternatives(bound.candidates, gradient)}") from None
 
     def _run(self, bound: Bound, tensors: Sequence[Tensor]) -> list[Any]:
-        (call, _, extent, budget, (chosen, *_)), tensors = bound, match_gpu_device(tensors)
+        (call, is_swept, _, extent, budget, (chosen, *_)), tensors = (
+            bound,
+            match_gpu_device(tensors),
+        )
         simulator, task, method = call.simulator, call.task, chosen.method
         device = tensors[0].device if tensors else _CPU
-        is_swept = method == ADJOINT and task.program.readout_kinds <= simulator.abilities.swept
         is_watched = method != SHIFT and not is_swept and torch_private.have_memory(tensors)
         if is_watched:
             under = torch_private.transforms_of(tensors)
@@ -189,7 +197,7 @@ class Evaluator:
     def explain(self, values: Sequence[Any]) -> Explanation:
         tensors, weak = binding.to_tensors(self.slots, values)
         *_, budget, candidates = self.bind(tensors, weak, thorough=True)
-        gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        gradient = _needs_gradient(tensors)
         return explain(candidates, gradient, budget.input_bytes(budget.task))
 
     def for_replica(self) -> Evaluator:
