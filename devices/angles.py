@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,25 +17,24 @@ class AngleMap:
     """Holds no tensors: one made under a transform or in inference mode could not be used again."""
 
     def __init__(self, angles: Sequence[Angle]) -> None:
-        self._offsets = [angle.offset for angle in angles]
-        self._terms: dict[int, list[tuple[int, int, float]]] = defaultdict(list)
+        self._offsets = np.array([angle.offset for angle in angles], float)
+        terms: dict[int, list[tuple[int, int, float]]] = defaultdict(list)
         for index, angle in enumerate(angles):
             for source, entry, weight in angle.terms:
-                self._terms[source].append((index, entry, weight))
+                terms[source].append((index, entry, weight))
+        self._terms = {source: np.array(listed).T.copy() for source, listed in terms.items()}
         self.sources = frozenset(self._terms)
 
     def _by_source(self, like: Tensor) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
         for source, terms in self._terms.items():
-            angles, entries, weights = zip(*terms, strict=True)
-            indices = constant([angles, entries], torch.int64, like.device)
-            scales = constant(weights, like.dtype, like.device)
-            yield source, indices[0], indices[1], scales
+            indices = constant(terms[:2], torch.int64, like.device)
+            yield source, indices[0], indices[1], constant(terms[2], like.dtype, like.device)
 
     def apply(
         self, inputs: Sequence[Tensor], jets: int, dtype: torch.dtype, device: torch.device
     ) -> Tensor:
         """Map inputs of shape (rows or 1, jets, size) to angles, (rows or 1, jets, count)."""
-        offsets = constant([[self._offsets]], dtype, device)
+        offsets = constant(self._offsets[None, None], dtype, device)
         result = torch.nn.functional.pad(offsets, (0, 0, 0, jets - 1))
         for source, angles, entries, weights in self._by_source(offsets):
             terms = inputs[source].index_select(-1, entries) * weights

@@ -335,8 +335,7 @@ class Circuit:
         affines: list[Affine] = []
         for angle in angles:
             if isinstance(angle, Expression):
-                terms = angle._affine()[1]
-                parameters += [(p.name, p.shape) for source, _, _ in terms for p in source._leaves]
+                parameters += angle._declared()
                 affines.append(angle._as_data())
             elif type(angle) is not Tensor and (
                 (number := as_number(angle, f"{name}: an angle")) is not None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -31,7 +31,12 @@ class Expression:
     def _affine(self) -> tuple[float, tuple[tuple[Parameter, int, float], ...]]:
         return self._offset, self._terms
 
-    def _as_data(self) -> Affine:
+    def _declared(self) -> list[tuple[str, tuple[int, ...]]]:
+        """Return the name and the shape of each Parameter in it."""
+        return [(p.name, p.shape) for source, _, _ in self._affine()[1] for p in source._leaves]
+
+    def _as_data(self, place: Callable[[Tensor], int] | None = None) -> Affine:
+        """`place` gives the key of each live tensor in it."""
         offset, terms = self._affine()
         for source, entry, _ in terms:
             if not 0 <= entry < math.prod(source.shape):  # as a damaged file can have it
