@@ -48,6 +48,10 @@ def dtype_for_products(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float64) if is_rounded else dtype
 
 
+def widest_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type in _LACKS_FLOAT64 else torch.float64
+
+
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """Return a @ b in their full precision."""
     dtype = dtype_for_products(a.device, a.dtype)

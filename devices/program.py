@@ -95,12 +95,12 @@ class Dense(NamedTuple):
 
 
 class InputMatrix(NamedTuple):
-    """The matrix that the input `source` holds, or with `adjoint` its conjugate transpose."""
+    """One of the stack of matrices that the input `source` holds. It is unitary to some digits."""
 
     targets: tuple[int, ...]
     source: int
+    place: int = 0
     controls: Controls = ()
-    adjoint: bool = False
 
     @property
     def wires(self) -> tuple[int, ...]:
@@ -121,6 +121,49 @@ class Rotation(NamedTuple):
     @property
     def wires(self) -> tuple[int, ...]:
         return (*[wire for wire, _ in self.word], *[wire for wire, _ in self.controls])
+
+
+class Evolution(NamedTuple):
+    """exp(-i sum(angle P) / 2), over Pauli words on `targets` that need not commute."""
+
+    targets: tuple[int, ...]
+    words: tuple[Word, ...]
+    angles: tuple[Angle, ...]
+    controls: Controls = ()
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return (*self.targets, *[wire for wire, _ in self.controls])
+
+
+Factor = Dense | InputMatrix | Evolution
+
+
+class Product(NamedTuple):
+    """Factors within `targets`, first to last, whose one matrix is built before the run."""
+
+    targets: tuple[int, ...]
+    factors: tuple[Factor, ...]
+    controls: Controls = ()
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return (*self.targets, *[wire for wire, _ in self.controls])
+
+
+class Postselection(NamedTuple):
+    """Keeps the part of the state in which a wire holds `bit`, and scales it back to norm 1."""
+
+    wire: int
+    bit: int
+
+    @property
+    def targets(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return (self.wire,)
 
 
 class Noise(NamedTuple):
@@ -196,12 +239,12 @@ class Conditional(NamedTuple):
         )
 
 
-Gate = Block | Flip | Phase | Dense
+Gate = Block | Flip | Phase | Dense | InputMatrix
 """What every simulator runs. A simulator may declare further kinds."""
 
-Unitary = Gate | Rotation | InputMatrix
+Unitary = Gate | Rotation | Evolution | Product
 
-Operation = Unitary | Noise | Kraus | InputKraus | Collapse | Conditional
+Operation = Unitary | Postselection | Noise | Kraus | InputKraus | Collapse | Conditional
 """An operation involves its `wires`, and commutes with Z on all of them but its `targets`."""
 
 
@@ -210,6 +253,10 @@ def angles_of(operation: Operation) -> list[Angle]:
         return [turn.angle for turn in operation.turns]
     if isinstance(operation, Conditional):
         return [angle for inner in operation.operations for angle in angles_of(inner)]
+    if isinstance(operation, Product):
+        return [angle for factor in operation.factors for angle in angles_of(factor)]
+    if isinstance(operation, Evolution):
+        return list(operation.angles)
     if isinstance(operation, Noise):
         return [operation.strength]
     return [operation.angle] if isinstance(operation, Phase | Rotation) else []
@@ -350,7 +397,7 @@ class Program:
     """If set, parameter shift differentiates the program, whose last input is a seed.
 
     For each input of single gates' angles, and each angle in it, this is the number of frequencies
-    with which the outputs vary: 1 or 2, or 0 for the strength of noise, which has no shift rule.
+    with which the outputs vary: 1 or 2, or 0 if it has no shift rule. Nor have the other inputs.
     """
     shots: int | None = None
     """If set, the outputs are estimates from so many shots."""
@@ -392,7 +439,7 @@ class Program:
     @property
     def is_pure(self) -> bool:
         """Whether it ends in one statevector."""
-        return all(issubclass(kind, Unitary) for kind in self.kinds)
+        return all(issubclass(kind, Unitary | Postselection) for kind in self.kinds)
 
     @cached_property
     def gates(self) -> tuple[Gate, ...]:
@@ -400,6 +447,15 @@ class Program:
         gates = tuple(operation for operation in self.operations if isinstance(operation, Gate))
         assert self.is_pure and len(gates) == len(self.operations)
         return gates
+
+    @cached_property
+    def matrix_sizes(self) -> dict[int, int]:
+        """The size of the matrices in each input that an InputMatrix among the operations reads."""
+        return {
+            each.source: 1 << len(each.targets)
+            for each in self.operations
+            if isinstance(each, InputMatrix)
+        }
 
     @cached_property
     def widest(self) -> int:

@@ -20,7 +20,8 @@ _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (
         *(ir.Program, ir.Angle, ir.Turn, ir.Block, ir.Flip, ir.Phase, ir.Dense, ir.Rotation),
-        *(ir.Noise, ir.Kraus, ir.Collapse, ir.Conditional),
+        *(ir.InputMatrix, ir.Evolution, ir.Product, ir.Postselection),
+        *(ir.Noise, ir.Kraus, ir.InputKraus, ir.Collapse, ir.Conditional),
         *(ir.Expectations, ir.Probabilities, ir.Amplitudes, ir.Density, ir.Samples),
     )
 }
@@ -88,6 +89,28 @@ def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
         _check_word(operation.word, program.n_wires)
     elif isinstance(operation, ir.Dense):
         _require(size > 1 and operation.matrix.shape == (size, size), "the matrix of", operation)
+    elif isinstance(operation, ir.InputMatrix | ir.InputKraus):
+        count, rest = divmod(program.input_sizes[operation.source], 2 * size**2)
+        fits = operation.source >= 0 and operation.source != program.start and size > 1 and not rest
+        _require(fits and getattr(operation, "place", 0) in range(count), "the", operation)
+        if isinstance(operation, ir.InputMatrix):
+            _require(program.matrix_sizes.get(operation.source, size) == size, "the", operation)
+    elif isinstance(operation, ir.Evolution):
+        _require(size > 1 and len(operation.words) == len(operation.angles) > 0, "the", operation)
+        for word in operation.words:
+            _check_word(word, program.n_wires)
+            _require({wire for wire, _ in word} <= set(operation.targets), "the word", word)
+        is_alone = program.start is not None and len(program.operations) == 1
+        is_alone = is_alone and program.readouts == (ir.Amplitudes(program.n_wires),)
+        _require(is_alone or program.shifts is not None, "the sweep of", operation)
+    elif isinstance(operation, ir.Product):
+        _require(size > 1 and bool(operation.factors), "the empty", operation)
+        for factor in operation.factors:
+            fits = isinstance(factor, ir.Factor) and set(factor.wires) <= set(operation.targets)
+            _require(fits, "the factor", factor)
+            _check_operation(factor, program)
+    elif isinstance(operation, ir.Postselection):
+        _require(operation.bit in (0, 1), "the", operation)
     elif isinstance(operation, ir.Kraus):
         _require(size > 1 and operation.matrices.shape[1:] == (size, size), "the", operation)
     elif isinstance(operation, ir.Noise):

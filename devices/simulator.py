@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices.program import Program
+from qtorch.devices.program import Postselection, Program
 
 ADJOINT, SHIFT, BACKPROP = "adjoint", "parameter-shift", "backprop"
 
@@ -66,12 +66,19 @@ class Abilities(NamedTuple):
     drawn: frozenset[type] = frozenset()
     """Further kinds of operation, which it runs only with shots."""
     swept: frozenset[type] = frozenset()
-    """The readouts of its `forward`. For a program with no others, that is all of `answer`."""
+    """The operations and readouts of its `forward`. With no others, that is all of `answer`."""
     is_exact: bool = True
+    fuses_matrices: bool = False
+    """Whether it gains when neighbouring gates become one matrix on a few wires."""
 
     def accepted(self, method: str, program: Program) -> frozenset[type]:
-        operations = self.operations[method]
-        return operations if program.shots is None else operations | self.drawn
+        # Postselection weighs the outcomes of earlier measurements, so they cannot be drawn first.
+        if program.shots is None or Postselection in program.kinds:
+            return self.operations[method]
+        return self.operations[method] | self.drawn
+
+    def sweeps(self, program: Program) -> bool:
+        return program.kinds | program.readout_kinds <= self.swept
 
 
 class Cost(NamedTuple):

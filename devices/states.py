@@ -7,9 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from qtorch.devices.checks import refuse_where
 from qtorch.devices.hardware import matmul
 from qtorch.devices.paulis import Sum, Word
-from qtorch.devices.program import Controls
+from qtorch.devices.program import Controls, Postselection
+
+ROUNDING_STEPS = 128
+"""A result of up to so many times the precision's epsilon may be nothing but rounding."""
 
 
 def _n_wires(state: Tensor) -> int:
@@ -75,3 +79,12 @@ def join(parts: Tensor, wires: Sequence[int]) -> Tensor:
 
 def apply_matrix(state: Tensor, matrix: Tensor, wires: Sequence[int]) -> Tensor:
     return join(matmul(matrix, split(state, wires)), wires)
+
+
+def require_possible(postselection: Postselection, probability: Tensor, noise: float) -> None:
+    refuse_where(
+        probability.detach() <= noise,
+        probability.detach(),
+        f"postselect: wire {postselection.wire} is never {postselection.bit} here: its probability "
+        f"must exceed {noise:.1g}, which is 0 to rounding; got {{}}",
+    )

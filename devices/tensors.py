@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtorch.devices.hardware import matmul
 from qtorch.devices.simulator import Task
 
 
@@ -41,6 +42,11 @@ def to_complex(pairs: Tensor) -> Tensor:
 
 def to_pairs(state: Tensor) -> Tensor:
     return torch.stack([state.real, state.imag], -1).flatten(-2)
+
+
+def as_matrices(pairs: Tensor, size: int) -> Tensor:
+    """Return an input's stack of complex matrices: (rows or 1, jets, count, size, size)."""
+    return to_complex(pairs).reshape(*pairs.shape[:2], pairs.shape[2] // (2 * size**2), size, size)
 
 
 def adjoint(matrix: Tensor) -> Tensor:
@@ -91,3 +97,13 @@ def jet_product(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tens
         term = multiply(a[:, left], b[:, right])
         planes[whole] = planes[whole] + term if left else term
     return torch.stack([planes[whole] for whole in range(len(planes))], 1)
+
+
+def jet_inverse(matrices: Tensor) -> Tensor:
+    """Invert matrices over jets. A tangent leaves the unitaries, so the adjoint would not do."""
+    result = torch.linalg.inv_ex(matrices[:, :1]).inverse
+    while (known := result.shape[1]) < matrices.shape[1]:
+        # 1 / (a + e b) = 1 / a - e (1 / a) b (1 / a), for each further unit e.
+        tangent = jet_product(matmul, result, matrices[:, known : 2 * known])
+        result = torch.cat([result, -jet_product(matmul, tangent, result)], 1)
+    return result

@@ -183,7 +183,7 @@ class Tree:
                 given = take_rows(inputs, torch.from_numpy(branches.rows))
                 given += [] if branches.states is None else [branches.states]
                 part = task.resized(len(branches.rows), 1, action)
-                output = simulator.forward(part, given)[0][0].flatten(1)
+                output = simulator.compute(part, given)[0].flatten(1)
                 if position == len(self._steps) - 1:
                     tallies.append(self._finish(branches, output, random))
                     continue

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import hardware, moments, shots, states
+from qtorch.devices import hardware, moments, products, shots, states
 from qtorch.devices import program as ir
+from qtorch.devices.dense import evolution, stages
 from qtorch.devices.dense.branches import Tree
 from qtorch.devices.paulis import Sum
 from qtorch.devices.simulator import (
     ADJOINT,
+    BACKPROP,
     SHIFT,
     Abilities,
     Cost,
@@ -29,15 +30,17 @@ from qtorch.devices.simulator import (
 )
 from qtorch.devices.tensors import adjoint, as_rows, real_product, to_complex, to_pairs
 
-GATES = frozenset({ir.Block, ir.Flip, ir.Phase, ir.Dense})
+GATES = frozenset(get_args(ir.Gate))
+OPERATIONS = GATES | {ir.Product, ir.Evolution, ir.Postselection}
 SWEPT = frozenset({ir.Expectations, ir.Probabilities, ir.Amplitudes})
 ABILITIES = Abilities(
-    {ADJOINT: GATES, SHIFT: GATES},
+    {ADJOINT: OPERATIONS, SHIFT: OPERATIONS},
     frozenset(get_args(ir.Readout)),
     devices=None,
     operation_seconds=0,
     drawn=frozenset({ir.Collapse, ir.Conditional}),
-    swept=SWEPT,
+    swept=GATES | SWEPT,
+    fuses_matrices=True,
 )
 """What every one of them can do."""
 
@@ -60,7 +63,7 @@ def _swept_part(program: ir.Program) -> ir.Program:
 def _plan_draws(program: ir.Program) -> tuple[ir.Program | None, list[Tree]]:
     """Return a tree per basis, and the program whose final state they start from, if any."""
     bases, shared, n_wires = shots.bases_of(program), None, program.n_wires
-    if len(bases) > 1 and not program.is_dynamic:
+    if (len(bases) > 1 or ir.Postselection in program.kinds) and not program.is_dynamic:
         shared = replace(program, readouts=(ir.Amplitudes(n_wires),))
         program = ir.Program(n_wires, (2 << n_wires,), (), (), start=0)
     trees = []
@@ -69,11 +72,6 @@ def _plan_draws(program: ir.Program) -> tuple[ir.Program | None, list[Tree]]:
         turned = replace(program, operations=(*program.operations, *turns))
         trees.append(Tree(turned, tuple(basis.letters)))
     return shared, trees
-
-
-@lru_cache(maxsize=32)
-def _sums_program(sums: tuple[Sum, ...], n_wires: int) -> ir.Program:
-    return ir.Program(n_wires, (2 << n_wires,), (), (ir.Expectations(sums),), start=0)
 
 
 def _reduce(state: Tensor, wires: Sequence[int]) -> Tensor:
@@ -86,16 +84,14 @@ def _reduce(state: Tensor, wires: Sequence[int]) -> Tensor:
 
 
 def answer_from_state(
-    task: Task,
-    inputs: Sequence[Tensor],
-    evolve: Callable[[Task], Sequence[Tensor]],
-    apply_sums: moments.ApplySums,
+    task: Task, inputs: Sequence[Tensor], evolve: stages.Evolve, apply_sums: moments.ApplySums
 ) -> Sequence[Tensor]:
-    """Return each readout's output, where `evolve` returns those of a task of SWEPT readouts."""
+    """Return each readout's output, where `evolve` returns those of a task of one sweep."""
+    task, inputs = products.as_inputs(task, inputs)
     program, outputs = task.program, []
     if (swept := _swept_part(program)) is program:
-        return evolve(task)
-    *own, pairs = evolve(task.resized(task.rows, 1, swept))
+        return stages.run(task, inputs, evolve)
+    *own, pairs = stages.run(task.resized(task.rows, 1, swept), inputs, evolve)
     state, rows = to_complex(pairs), as_rows(task, inputs, program.input_sizes)
     for readout, shape in zip(program.readouts, task.shapes, strict=True):
         if isinstance(readout, ir.OwnState):
@@ -118,6 +114,32 @@ class DenseSimulator(SweepingSimulator):
     def estimate_sweep(self, task: Task, gradient: str | None) -> Cost:
         """Return `estimate` for a program of gates and SWEPT readouts, on one row or more."""
 
+    @abstractmethod
+    def forward_gates(
+        self, task: Task, inputs: Sequence[Tensor], keep: bool = False
+    ) -> tuple[list[Tensor], object]:
+        """Return `forward` for such a program."""
+
+    @abstractmethod
+    def backward_gates(
+        self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
+    ) -> list[Tensor]:
+        """Return `backward` for such a program."""
+
+    def forward(
+        self, task: Task, inputs: Sequence[Tensor], keep: bool = False
+    ) -> tuple[list[Tensor], object]:
+        if ir.Evolution in task.program.kinds:  # which is then all that the program does
+            return evolution.Series(self, task, inputs).forward(), None
+        return self.forward_gates(task, inputs, keep)
+
+    def backward(
+        self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
+    ) -> list[Tensor]:
+        if ir.Evolution in task.program.kinds:
+            return evolution.Series(self, task, inputs).backward(*cotangents)
+        return self.backward_gates(task, inputs, cotangents, memo)
+
     def subject(self, program: ir.Program) -> str:
         if added := program.outcome_wires:
             qubits = program.n_wires - added
@@ -131,7 +153,7 @@ class DenseSimulator(SweepingSimulator):
         if program.shots is not None:
             return self._estimate_draws(task)
         swept = _swept_part(program)
-        seconds, needed = self.estimate_sweep(task._replace(program=swept), gradient)
+        seconds, needed = self._estimate_stages(task._replace(program=swept), gradient)
         if swept is not program:
             copies = 4  # of the batch's states, as torch works on them
             for readout in program.readouts:
@@ -141,11 +163,27 @@ class DenseSimulator(SweepingSimulator):
             seconds, needed = seconds + 1e-9 * further, needed + further
         return Cost(seconds, needed)
 
+    def _estimate_stages(self, task: Task, gradient: str | None) -> Cost:
+        building = products.estimate(task, gradient)
+        task, seconds, most = products.with_inputs(task), building.seconds, 0
+        parts, states = stages.split(task.program), task.rows * task.state_bytes
+        for part in parts:
+            if isinstance(part, ir.Postselection):
+                cost = Cost(1e-4 + 2e-9 * states, 2 * states)
+            elif ir.Evolution in part.kinds:
+                cost = evolution.estimate(self, task._replace(program=part), gradient)
+            else:
+                cost = self.estimate_sweep(task._replace(program=part), gradient)
+            seconds += cost.seconds
+            most = most + cost.bytes if gradient == BACKPROP else max(most, cost.bytes)
+        between = 2 * (len(parts) - 1) if gradient else min(len(parts) - 1, 2)
+        return Cost(seconds, building.bytes + most + between * states)
+
     def _estimate_draws(self, task: Task) -> Cost:
         program, rows = task.program, min(task.rows, shots.rows_at_once(task.program))
         shared, trees = program.derive(_plan_draws, lambda: _plan_draws(program))
         tree = max(trees, key=lambda each: len(each.read))
-        seconds, needed = self.estimate_sweep(task.resized(rows, 1, shared or tree.first), None)
+        seconds, needed = self._estimate_stages(task.resized(rows, 1, shared or tree.first), None)
         seconds += 1e-4 * tree.n_steps * len(trees)
         needed += tree.count_bytes(task._replace(rows=rows)) + shots.result_bytes(task)
         if shared is not None:
@@ -158,11 +196,14 @@ class DenseSimulator(SweepingSimulator):
         def apply_sums(state: Tensor, sums: tuple[Sum, ...], weights: Tensor) -> Tensor:
             # The gradient of sum(c[j] <psi|P[j]|psi>) by psi is 2 sum(c[j] P[j]) psi, so an empty
             # circuit that starts from psi gives it, with the weights as its cotangents.
-            empty = task.resized(task.rows, 1, _sums_program(sums, task.program.n_wires))
+            empty = task.resized(task.rows, 1, evolution.sums_program(sums, task.program.n_wires))
             cotangents = (weights / 2).expand(empty.shapes[0])
             return to_complex(sweep(empty, [to_pairs(state), cotangents], True)[0])
 
-        return answer_from_state(task, inputs, lambda own: sweep(own, inputs, False), apply_sums)
+        def evolve(own: Task, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+            return sweep(own, tensors, False)
+
+        return answer_from_state(task, inputs, evolve, apply_sums)
 
     def draw(
         self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
@@ -170,7 +211,7 @@ class DenseSimulator(SweepingSimulator):
         program = task.program
         shared, trees = program.derive(_plan_draws, lambda: _plan_draws(program))
         if shared is not None:
-            inputs, _ = self.forward(task.resized(task.rows, 1, shared), inputs)
+            inputs = self.compute(task.resized(task.rows, 1, shared), inputs)
         return (tree.draw(self, task, inputs, random) for tree in trees)
 
     def fidelities(self, left: Tensor, right: Tensor) -> Tensor:

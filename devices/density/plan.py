@@ -27,7 +27,7 @@ class Branch(NamedTuple):
 
 
 Operator = ir.Block | ir.Phase | ir.Dense | ir.Kraus | ir.InputMatrix | ir.InputKraus
-Step = Fused | Misread | Branch | Operator
+Step = Fused | Misread | Branch | Operator | ir.Postselection
 """An operation stays as it is if it has three wires or more, or if its matrix is an input."""
 
 
@@ -100,7 +100,7 @@ class Plan:
             wires = operation.wires
             if isinstance(operation, ir.Conditional):
                 add_alone(Branch(wires, operation.cases, self._fuse(operation.operations)))
-            elif isinstance(operation, ir.InputMatrix | ir.InputKraus) or (
+            elif isinstance(operation, ir.InputMatrix | ir.InputKraus | ir.Postselection) or (
                 len(wires) > 2 and isinstance(operation, Operator)
             ):
                 add_alone(operation)

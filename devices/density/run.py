@@ -20,7 +20,8 @@ from qtorch.devices.density.factors import Factors, constant_operators
 from qtorch.devices.density.mixture import Mixture
 from qtorch.devices.density.plan import Branch, Fused, Misread, Operator, Plan, Step
 from qtorch.devices.simulator import Task
-from qtorch.devices.tensors import adjoint, constant, scale, to_complex, to_pairs
+from qtorch.devices.states import ROUNDING_STEPS, require_possible
+from qtorch.devices.tensors import as_matrices, constant, scale, to_complex, to_pairs
 
 
 def _features(kind: str, t: Tensor) -> Tensor:
@@ -85,15 +86,17 @@ class Run:
         if isinstance(step, ir.Dense | ir.Kraus):
             return self._constant(constant_operators(step).astype(complex)[None])
         size = 1 << len(step.targets)
-        matrices = to_complex(self._inputs[step.source]).reshape(1, -1, size, size)
+        matrices = as_matrices(self._inputs[step.source], size)[:, 0]
         if isinstance(step, ir.InputKraus):
+            return matrices
+        matrices = matrices[:, step.place, None]
+        if not step.controls:
             return matrices
         bits = tuple(bit for _, bit in step.controls)
         active = self._constant(transfer.controlled(np.eye(1), bits, 0))
         idle = self._constant(transfer.controlled(np.zeros((size, size)), bits))
-        matrices = adjoint(matrices) if step.adjoint else matrices
         spread = scale(active[:, None], matrices[..., :, None, :, None])
-        return spread.reshape(1, 1, *idle.shape) + idle
+        return spread.reshape(matrices.shape[0], 1, *idle.shape) + idle
 
     def _branch(self, mixture: Mixture, branch: Branch) -> Mixture:
         tested = sorted({wire for case in branch.cases for wire, _ in case})
@@ -107,11 +110,20 @@ class Run:
         total = taken.fronted(mixture.wires).tensor + mixture.tensor * (1 - met)
         return Mixture(total, mixture.wires)
 
+    def _postselect(self, mixture: Mixture, step: ir.Postselection) -> Mixture:
+        outcome = transfer.OUTCOMES["Z"][step.bit]
+        kept = mixture.transformed(self._constant(2 * np.outer(outcome, outcome)), step.wires)
+        probability = kept.only(()).tensor
+        require_possible(step, probability, ROUNDING_STEPS * torch.finfo(probability.dtype).eps)
+        return Mixture(kept.tensor / probability[(..., *[None] * len(kept.wires))], kept.wires)
+
     def _step(self, mixture: Mixture, step: Step) -> Mixture:
         if isinstance(step, Branch):
             return self._branch(mixture, step)
         if isinstance(step, Misread):
             return self._misread(mixture, *step.wires)
+        if isinstance(step, ir.Postselection):
+            return self._postselect(mixture, step)
         if not isinstance(step, Fused):
             return mixture.conjugated(self._operators(step), step.wires)
         if isinstance(product := self._products[step], np.ndarray):

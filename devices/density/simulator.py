@@ -8,7 +8,7 @@ from typing import get_args
 import numpy as np
 from torch import Tensor
 
-from qtorch.devices import hardware, moments, shots
+from qtorch.devices import hardware, moments, products, shots
 from qtorch.devices import program as ir
 from qtorch.devices.density.plan import Plan
 from qtorch.devices.density.run import Run
@@ -16,9 +16,7 @@ from qtorch.devices.simulator import BACKPROP, SHIFT, Abilities, Cost, Simulator
 from qtorch.devices.tensors import as_rows
 
 _WORKING_COPIES = 4
-_OPERATIONS = frozenset(
-    {ir.Block, ir.Flip, ir.Phase, ir.Dense, ir.Noise, ir.Kraus, ir.Collapse, ir.Conditional}
-)
+_OPERATIONS = frozenset(get_args(ir.Operation)) - {ir.Rotation, ir.Evolution}
 
 
 def _plan(program: ir.Program) -> Plan:
@@ -26,6 +24,7 @@ def _plan(program: ir.Program) -> Plan:
 
 
 def _run(task: Task, inputs: Sequence[Tensor]) -> Run:
+    task, inputs = products.as_inputs(task, inputs)
     dtype = hardware.dtype_for_products(task.device, task.dtype)
     rows = [each.to(task.device, dtype) for each in as_rows(task, inputs, task.program.input_sizes)]
     return Run(task._replace(dtype=dtype), _plan(task.program), rows)
@@ -34,7 +33,7 @@ def _run(task: Task, inputs: Sequence[Tensor]) -> Run:
 class DensitySimulator(Simulator):
     name = "density"
     abilities = Abilities(
-        {BACKPROP: _OPERATIONS | {ir.InputMatrix, ir.InputKraus}, SHIFT: _OPERATIONS},
+        {BACKPROP: _OPERATIONS, SHIFT: _OPERATIONS},
         frozenset(get_args(ir.Readout)) - {ir.Amplitudes},
         devices=None,
         operation_seconds=5e-5,
@@ -44,6 +43,7 @@ class DensitySimulator(Simulator):
         return f"the density matrices of {program.n_wires} qubits"
 
     def estimate(self, task: Task, gradient: str | None) -> Cost:
+        building, task = products.estimate(task, gradient), products.with_inputs(task)
         program, plan, rows = task.program, _plan(task.program), task.rows
         numbers = _WORKING_COPIES * plan.peak_numbers + (plan.total_numbers if gradient else 0)
         numbers += 3 * sum(n for used, n in plan.factor_numbers.items() if not used <= task.shared)
@@ -59,7 +59,8 @@ class DensitySimulator(Simulator):
         visited = min(task.rows * itemsize * plan.total_numbers, 1 << 200)
         seconds = 2e-4 * (len(program.operations) + 10)
         seconds += visited * (1e-9 if task.device.type == "cpu" else 1e-11)
-        return Cost(seconds * (4 if gradient else 1), rows * numbers * itemsize + further)
+        seconds = seconds * (4 if gradient else 1) + building.seconds
+        return Cost(seconds, rows * numbers * itemsize + further + building.bytes)
 
     def answer(self, task: Task, inputs: Sequence[Tensor], sweep: Sweep | None) -> Sequence[Tensor]:
         run, outputs = _run(task, inputs), []

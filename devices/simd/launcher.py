@@ -22,8 +22,9 @@ _NEVER = c_int64()
 class Launcher:
     """Runs a program forwards or backwards, given the addresses of its tensors.
 
-    Forwards these are the inputs and the outputs. Backwards they are the inputs, the cotangents and
-    the inputs' gradients; the start state's gradient has a row per sample even if it is shared.
+    Forwards these are the inputs and the outputs. Backwards they are the inputs, the cotangents,
+    the inputs' gradients, and the inverses and the adjoints of each input that holds matrices. The
+    start state's gradient has a row per sample even if it is shared.
     Whatever is not a gradient by angles, or the value of Pauli sums, must start as zeros.
     """
 
@@ -54,6 +55,9 @@ class Launcher:
                 record = tables.Array(*record[:3], result, count, n_totals, task_stride)
                 n_totals += count + task_stride * (run.tasks - 1)
             arrays.append(record)
+        undone = [source for source in program.matrix_sizes for _ in range(2)] if backward else []
+        for address, source in enumerate(undone, len(sizes) + n_inputs):
+            arrays.append(tables.Array(*arrays[source][:2], address))
         if backward and program.start is not None:
             size = sizes[program.start]
             arrays.append(tables.Array(size, jets * size, len(sizes) + program.start))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from qtorch.devices.simd import sweeps, tables
+from qtorch.devices.simd import matrices, sweeps, tables
 from qtorch.devices.simd.factors import accumulate_gradients, build_factors
 from qtorch.devices.simd.formula import Ptr, Ref, kernel
 from qtorch.devices.simd.sweeps import about_x, about_y, one, two
@@ -10,17 +10,10 @@ from qtorch.devices.simd.walks import is_set, row_at, share_of
 
 
 @kernel
-def _move(work: Ref, tile: Ptr, step: Ref, which: int) -> None:
-    """Run a step that has no angle. `which` is 0 for a matrix, 1 its inverse and 2 its adjoint."""
-    setup = work.setup
-    walk, members = setup.walks + step.walk, setup.walks + step.members
+def _exchange(setup: Ref, tile: Ptr, step: Ref) -> None:
     for index in range(setup.jets):
         plane = tile + index * setup.tile_stride
-        if step.kind == tables.EXCHANGE:
-            sweeps.exchange(plane, walk, step.partner, step.slot)
-        else:
-            matrix = setup.matrices + (step.slot + which * members[0] * members[0])
-            sweeps.apply_dense(plane, walk, members, matrix, work.spare)
+        sweeps.exchange(plane, setup.walks + step.walk, step.partner, step.slot)
 
 
 @kernel
@@ -70,8 +63,10 @@ def _apply_steps(work: Ref, pass_: Ref) -> None:
         step = setup.steps[index]
         kind, walk = step.kind, setup.walks + step.walk
         partners, at = (step.partner, step.second_partner), work.coefficients + step.slot * jets
-        if kind >= tables.DENSE:
-            _move(work, tile, step, 0)
+        if kind == tables.DENSE:
+            matrices.multiply(work, tile, step, matrices.MATRIX)
+        elif kind == tables.EXCHANGE:
+            _exchange(setup, tile, step)
         elif jets == 2 and kind != tables.DIAGONAL:
             sweeps.apply_dual_block(tile, setup.tile_stride, walk, step.partner, at)
         elif jets > 1:
@@ -102,9 +97,11 @@ def _undo_steps(work: Ref, pass_: Ref) -> None:
         kind, walk = step.kind, setup.walks + step.walk
         partners, at = (step.partner, step.second_partner), work.coefficients + step.slot * jets
         overlaps = work.overlaps + step.slot * jets
-        if kind >= tables.DENSE:
-            _move(work, work.tile, step, 1)
-            _move(work, work.cotile, step, 2)
+        if kind == tables.DENSE:
+            matrices.undo(work, step)
+        elif kind == tables.EXCHANGE:
+            _exchange(setup, work.tile, step)
+            _exchange(setup, work.cotile, step)
         elif jets == 2 and kind != tables.DIAGONAL:
             sweeps.undo_dual_block(tiles, setup.tile_stride, walk, step.partner, at, overlaps)
         elif jets > 1:

@@ -51,6 +51,7 @@ class Plan:
         self.tile_stride = self.tile_rows + 5
         self.slots, self.turn_slots = builder.slots, builder.turn_slots
         self.spare_rows = max(builder.dense_rows, tables.CHUNK)
+        self.matrix_rows = builder.matrix_rows
         self.table_rows = max((factor.phases for factor in builder.factors), default=0)
         self.n_sums = max(
             (r.size for r in program.readouts if type(r) is ir.Expectations), default=0
@@ -106,6 +107,7 @@ class Plan:
             cotile=jets * self.tile_stride * row_bytes,
             coefficients=jets * self.slots * row_bytes,
             spare=self.spare_rows * row_bytes,
+            matrix=self.matrix_rows * row_bytes,
             spectrum=tables.CHUNK * lanes * itemsize,
             overlaps=jets * self.slots * double_bytes,
             sums=jets * self.n_sums * double_bytes,
@@ -149,6 +151,7 @@ class _Builder:
         self._known_walks: dict[tuple[int, ...], int] = {}
         self._matrix_entries = self._next_slot = self.slots = self.dense_rows = self.cost = 0
         self._turn_base = self.turn_slots = 0
+        self.matrix_rows = 2 * 4 * 4
 
         passes = schedule(program, self.tile_bits, CONTIGUOUS_BITS, 2 if layout.jets == 1 else 1)
         slots = sum(_slots_of(sweep) for pass_ in passes for sweep in pass_.sweeps)
@@ -174,7 +177,8 @@ class _Builder:
         self.evolve = [tables.Stage(tables.START_AT_ZERO)]
         last_stages = []
         if program.start is not None:
-            n_arrays = len(program.input_sizes) + len(program.readouts)
+            n_arrays = len(program.input_sizes + program.output_sizes)
+            n_arrays += 2 * len(program.matrix_sizes)
             self.evolve = [
                 tables.Stage(tables.CLEAR_STATE, self._walk(self._row_masks(self.awake))),
                 tables.Stage(tables.LOAD_START, self._add_amplitudes(program.start)),
@@ -247,8 +251,8 @@ class _Builder:
         for sweep in sweeps:
             self._add_sweep(sweep)
             rows = 1 << len(self.awake.difference(self.lane_wires))
-            if isinstance(sweep[0], ir.Dense):
-                self.cost += rows << len(sweep[0].targets)
+            if isinstance(sweep[0], ir.Dense | ir.InputMatrix):
+                self.cost += rows << max(len(sweep[0].targets) - 2, 0)
             elif not isinstance(sweep[0], ir.Flip):
                 self.cost += rows
         for wire in wires:
@@ -322,15 +326,28 @@ class _Builder:
             walk, members = self._sweep_walk(wires), self._walk(columns[wire] for wire in wires)
             self.steps.append(tables.Step(tables.DIAGONAL, walk, slot=slot, members=members))
         else:
-            matrix = first.matrix
-            assert isinstance(matrix, np.ndarray)
-            walk = self._sweep_walk(wires, first.controls)
-            members = self._walk(columns[wire] for wire in reversed(first.targets))
-            self.steps.append(tables.Step(tables.DENSE, walk, 0, 0, self._matrix_entries, members))
+            self._add_matrix(first)
+
+    def _add_matrix(self, gate: ir.Dense | ir.InputMatrix) -> None:
+        program, offsets = self.program, [0]
+        for wire in reversed(gate.targets):
+            offsets += [offset ^ self.columns[wire] for offset in offsets]
+        walk, size = self._sweep_walk(gate.wires, gate.controls), len(offsets)
+        step = tables.Step(tables.DENSE, walk, members=len(self.walks))
+        self.walks += [size, *offsets]
+        self.dense_rows = max(self.dense_rows, size)
+        if isinstance(gate, ir.InputMatrix):
+            inverses = len(program.input_sizes + program.output_sizes)
+            inverses += 2 * list(program.matrix_sizes).index(gate.source)
+            step = step._replace(slot=gate.place * size**2, source=gate.source, inverses=inverses)
+            if not self.layout.wires_in_lanes:
+                self.matrix_rows = max(self.matrix_rows, size**2)
+        else:
+            step, matrix = step._replace(slot=self._matrix_entries), gate.matrix
             # The true inverse keeps the gradient exact for a matrix that is unitary to few digits.
             self.matrices += [m.ravel() for m in (matrix, np.linalg.inv(matrix), matrix.conj().T)]
             self._matrix_entries += 3 * matrix.size
-            self.dense_rows = max(self.dense_rows, len(matrix))
+        self.steps.append(step)
 
     def _add_readout(self, readout: ir.Readout, array: int) -> None:
         if isinstance(readout, ir.Expectations):

@@ -15,6 +15,7 @@ from qtorch.devices.simd import buffers
 from qtorch.devices.simd.launcher import Launcher
 from qtorch.devices.simd.run import Run
 from qtorch.devices.simulator import Cost, Task
+from qtorch.devices.tensors import as_matrices, as_rows, jet_inverse
 
 _CPU = torch.device("cpu")
 _CACHED_CALLS = 64
@@ -73,6 +74,15 @@ def _prepare(task: Task, counts: tuple[int, ...]) -> _Prepared:
     return prepared
 
 
+def _undoing(task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Return the inverses and then the adjoints, for each input that holds matrices."""
+    rows, result = as_rows(task, inputs, task.program.input_sizes), []
+    for source, size in task.program.matrix_sizes.items():
+        matrices = as_matrices(rows[source].detach(), size)
+        result += [jet_inverse(matrices), matrices.conj_physical().mT]
+    return [torch.view_as_real(each) for each in result]
+
+
 class SimdSimulator(DenseSimulator):
     name = "simd"
     abilities = ABILITIES._replace(devices=("cpu",))
@@ -83,13 +93,16 @@ class SimdSimulator(DenseSimulator):
         if gradient:
             needed += run.kept_bytes if run.may_keep else run.working_bytes
             needed += 0 if task.program.start is None else task.rows * task.state_bytes
+            for source in task.program.matrix_sizes:  # inverses, adjoints and sums of gradients
+                rows = run.tasks if source in task.shared else task.rows
+                needed += 48 * rows * task.jets * task.program.input_sizes[source]
         visits = run.groups * (run.plan.cost + run.plan.overhead / 16) * task.jets**2 / run.tasks
         return Cost((2e-5 + 3e-9 * visits) * (4 if gradient else 1), needed)
 
     def place(self, device: torch.device) -> torch.device:
         return _CPU
 
-    def forward(
+    def forward_gates(
         self, task: Task, inputs: Sequence[Tensor], keep: bool = False
     ) -> tuple[list[Tensor], object]:
         dtype = task.dtype
@@ -109,7 +122,7 @@ class SimdSimulator(DenseSimulator):
         prepared.keeping(addresses, kept[0])
         return outputs, (prepared, kept)
 
-    def backward(
+    def backward_gates(
         self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
     ) -> list[Tensor]:
         n_inputs, start = len(inputs), task.program.start
@@ -124,6 +137,9 @@ class SimdSimulator(DenseSimulator):
             shape = (task.rows, *given[start].shape) if start_is_shared else given[start].shape
             gradients[start] = torch.zeros(shape, dtype=task.dtype, device=_CPU)
         addresses += map(Tensor.data_ptr, gradients)
+        if task.program.matrix_sizes:
+            _alive, undoing, _ = _read(_undoing(task, given), task.dtype)
+            addresses += undoing
         launcher(addresses, kept[0] if kept else 0)
         if kept and prepared.run.kept_bytes <= _SPARE_BYTES and not prepared.spare:
             prepared.spare.append(kept)

@@ -291,21 +291,6 @@ def add_diagonal_overlaps(
 
 
 @formula
-def apply_dense(tile: Memory, walk: Memory, members: Memory, matrix: Memory, spare: Memory) -> None:
-    size = members[0]
-    for (row,) in rows_of(walk):
-        for offset, column in _entries(members, 1):
-            spare[column] = tile[row ^ offset]
-        for offset, first in _entries(members, size):
-            real, imag = Memory.local(tile.zero), Memory.local(tile.zero)
-            for column in size.times():
-                term = matrix[first + column] * spare[column]
-                real[0] += term.real
-                imag[0] += term.imag
-            tile[row ^ offset] = real[0] + imag[0].times_i()
-
-
-@formula
 def exchange(tile: Memory, walk: Memory, partner: Index, lane_bit: Index) -> None:
     """Swap a wire of the tile with the one on a bit of the lane's index. This undoes itself."""
     lanes = tile.zero.width

@@ -81,9 +81,16 @@ class Step(NamedTuple):
     """XOR with this gives the row in which the target wire is 1."""
     second_partner: int = 0
     slot: int = 0
-    """The Factor's slot. DENSE: the offset in `Setup.matrices`. EXCHANGE: the bit of the lane."""
+    """The Factor's slot. DENSE: where its matrix's entries begin. EXCHANGE: the bit of the lane."""
     members: int = 0
-    """DIAGONAL and DENSE: a walk with one offset per entry of the table or row of the matrix."""
+    """DIAGONAL: a walk with one offset per entry of the table.
+
+    DENSE: where `Setup.walks` has the matrix's size, followed by an offset per row of it.
+    """
+    source: int = -1
+    """DENSE: the Array that holds the matrix, or -1 for `Setup.matrices`."""
+    inverses: int = 0
+    """Going backwards, the Array of that one's inverses. Its adjoints are the next."""
 
 
 class Pass(NamedTuple):
@@ -187,7 +194,7 @@ class Setup(NamedTuple):
     products: Annotated[int, Product]
     walks: Integers
     matrices: Complexes
-    """For each DENSE step: its matrix, the inverse and the adjoint."""
+    """Each constant matrix, followed by its inverse and its adjoint."""
     lane_signs: DoubleLanes
     """Lane j of item i is -1 to the parity of i & j."""
     first_lanes: DoubleLanes
@@ -231,6 +238,7 @@ class Worker(NamedTuple):
     cotile: ComplexLanes
     coefficients: ComplexLanes
     spare: ComplexLanes
+    matrix: ComplexLanes
     spectrum: RealLanes
     overlaps: DoubleLanes
     sums: DoubleLanes

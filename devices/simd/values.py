@@ -62,6 +62,10 @@ class Lanes:
         return int(self.type.count)
 
     @property
+    def itemsize(self) -> int:
+        return 8 if _is_double(self.type) else 4
+
+    @property
     def real(self) -> Lanes:
         return self._with(self.re, ())
 
@@ -153,7 +157,7 @@ class Lanes:
 
     def call(self, intrinsic: str) -> Lanes:
         """Apply one of LLVM's unary intrinsics, such as "rint", to each lane."""
-        name = f"llvm.{intrinsic}.v{self.width}f{64 if _is_double(self.type) else 32}"
+        name = f"llvm.{intrinsic}.v{self.width}f{8 * self.itemsize}"
         signature = ir.FunctionType(self.type, [self.type])
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self.map(lambda value: self.builder.call(function, [value]))
@@ -197,6 +201,9 @@ class Index:
 
     def __mul__(self, other: Index | int) -> Index:
         return Index(self.builder, self.builder.mul(self.value, _index(other)))
+
+    def __floordiv__(self, other: int) -> Index:
+        return Index(self.builder, self.builder.udiv(self.value, INDEX(other)))
 
     def __xor__(self, other: Index | int) -> Index:
         return Index(self.builder, self.builder.xor(self.value, _index(other)))

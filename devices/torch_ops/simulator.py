@@ -12,13 +12,16 @@ from torch import Tensor
 from qtorch.devices import moments, states
 from qtorch.devices import program as ir
 from qtorch.devices.angles import AngleMap
-from qtorch.devices.dense.simulator import ABILITIES, GATES, DenseSimulator, answer_from_state
+from qtorch.devices.dense.simulator import ABILITIES, OPERATIONS, DenseSimulator, answer_from_state
+from qtorch.devices.hardware import matmul
 from qtorch.devices.simulator import ADJOINT, BACKPROP, SHIFT, Cost, Sweep, Task
 from qtorch.devices.tensors import (
     adjoint,
     as_gradient,
+    as_matrices,
     as_rows,
     constant,
+    jet_inverse,
     jet_product,
     scale,
     to_complex,
@@ -26,7 +29,7 @@ from qtorch.devices.tensors import (
 )
 from qtorch.devices.torch_ops import readouts
 
-_OPERATIONS = GATES | {ir.Rotation}
+_OPERATIONS = OPERATIONS | {ir.Rotation}
 _FORWARD_COPIES, _BACKWARD_COPIES = 6, 8
 """How many states' worth of memory an operation and its temporaries hold at once."""
 
@@ -90,8 +93,24 @@ def _apply_dense(
 ) -> Tensor:
     if isinstance(matrix, np.ndarray):
         matrix = constant(matrix, state.dtype, state.device)
-    changed = states.apply_matrix(state, matrix, step.targets)
+        changed = states.apply_matrix(state, matrix, step.targets)
+    else:
+        parts = jet_product(matmul, matrix, states.split(state, step.targets))
+        changed = states.join(parts, step.targets)
     return states.where_controlled(step.controls, changed, state)
+
+
+def _outer(costate: Tensor, state: Tensor, step: ir.InputMatrix) -> Tensor:
+    """Return the gradient by a matrix, given the costate after it and the state before it."""
+    if step.controls:
+        costate = states.where_controlled(step.controls, costate, torch.zeros_like(costate))
+    left, right = (states.split(each, step.targets) for each in (costate, state))
+    return jet_product(matmul, left, adjoint(right))
+
+
+def _matrices(task: Task, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
+    rows, sizes = as_rows(task, inputs, task.program.input_sizes), task.program.matrix_sizes
+    return {source: as_matrices(rows[source], size) for source, size in sizes.items()}
 
 
 class TorchSimulator(DenseSimulator):
@@ -99,9 +118,10 @@ class TorchSimulator(DenseSimulator):
     abilities = ABILITIES._replace(
         operations={
             ADJOINT: _OPERATIONS,
-            BACKPROP: _OPERATIONS | {ir.InputMatrix},
+            BACKPROP: _OPERATIONS - {ir.Evolution},
             SHIFT: _OPERATIONS,
         },
+        swept=ABILITIES.swept | {ir.Rotation},
         operation_seconds=5e-5,
     )
 
@@ -115,7 +135,11 @@ class TorchSimulator(DenseSimulator):
             copies += 2 * n_steps
         per_step = 1e-4 + state_bytes * (3e-9 if task.device.type == "cpu" else 3e-11)
         seconds = (n_steps + 8) * per_step * (4 if gradient else 1)
-        return Cost(seconds, copies * state_bytes + task.output_bytes)
+        entries = sum(task.program.input_sizes[source] for source in task.program.matrix_sizes)
+        if gradient:  # which each row has of its own
+            entries *= 6 * task.rows
+        needed = copies * state_bytes + task.jets * entries * task.dtype.itemsize
+        return Cost(seconds, needed + task.output_bytes)
 
     def _evolve(self, task: Task, inputs: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         """Return the final state, and exp(i t / 2) for each angle t."""
@@ -131,15 +155,14 @@ class TorchSimulator(DenseSimulator):
         else:
             state = to_complex(inputs[program.start])
         state = state.expand(task.rows, -1, -1)
+        matrices = {source: each.unbind(2) for source, each in _matrices(task, inputs).items()}
         for step in steps:
             if isinstance(step, _Rotation):
                 state = _rotate(state, step, phases[step.angle])
             elif isinstance(step, ir.Flip):
                 state = _flip(state, step)
             elif isinstance(step, ir.InputMatrix):
-                size = 1 << len(step.targets)
-                matrix = to_complex(inputs[step.source]).reshape(size, size)
-                state = _apply_dense(state, step, adjoint(matrix) if step.adjoint else matrix)
+                state = _apply_dense(state, step, matrices[step.source][step.place])
             else:
                 state = _apply_dense(state, step, step.matrix)
         return state, phases
@@ -152,16 +175,14 @@ class TorchSimulator(DenseSimulator):
     def answer(self, task: Task, inputs: Sequence[Tensor], sweep: Sweep | None) -> Sequence[Tensor]:
         if sweep is not None:
             return super().answer(task, inputs, sweep)
-        return answer_from_state(
-            task, inputs, lambda own: self._outputs(own, inputs), moments.apply_sums
-        )
+        return answer_from_state(task, inputs, self._outputs, moments.apply_sums)
 
-    def forward(
+    def forward_gates(
         self, task: Task, inputs: Sequence[Tensor], keep: bool = False
     ) -> tuple[list[Tensor], object]:
         return [output.detach() for output in self._outputs(task, inputs)], None
 
-    def backward(
+    def backward_gates(
         self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
     ) -> list[Tensor]:
         program = task.program
@@ -175,6 +196,9 @@ class TorchSimulator(DenseSimulator):
         by_angle = torch.zeros(
             task.rows, task.jets, len(phases), dtype=task.dtype, device=task.device
         )
+        matrices = _matrices(task, inputs)
+        inverses = {source: jet_inverse(each) for source, each in matrices.items()}
+        by_matrix = {s: m.new_zeros(task.rows, *m.shape[1:]) for s, m in matrices.items()}
         for step in reversed(steps):
             if isinstance(step, _Rotation):
                 velocity = states.apply_word(state, step.word) * -0.5j
@@ -190,11 +214,17 @@ class TorchSimulator(DenseSimulator):
                 costate = _rotate(costate, step, inverse)
             elif isinstance(step, ir.Flip):
                 state, costate = _flip(state, step), _flip(costate, step)
+            elif isinstance(step, ir.InputMatrix):
+                source, place = step.source, step.place
+                state = _apply_dense(state, step, inverses[source][:, :, place])
+                by_matrix[source][:, :, place] += _outer(costate, state, step)
+                costate = _apply_dense(costate, step, adjoint(matrices[source][:, :, place]))
             else:
-                assert isinstance(step, ir.Dense)
                 state = _apply_dense(state, step, np.linalg.inv(step.matrix))
                 costate = _apply_dense(costate, step, step.matrix.conj().T)
         gradients = angle_map.transpose(by_angle, program.input_sizes)
+        for source, gradient in by_matrix.items():
+            gradients[source] = to_pairs(gradient.flatten(2))
         if program.start is not None:
             gradients[program.start] = to_pairs(costate)
         return [as_gradient(*pair) for pair in zip(gradients, inputs, strict=True)]

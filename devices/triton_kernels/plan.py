@@ -140,6 +140,7 @@ class Plan:
             if isinstance(operation, ir.Flip):
                 frame.follow(operation)
             else:
+                assert not isinstance(operation, ir.InputMatrix)
                 steps += self._step(operation, frame, first_slot)
         header = self._put([*before, *frame.offsets(n_wires), *[n_wires - 1 - w for w in outer]])
         n_steps, n_slots = len(steps) // STEP_FIELDS, len(self._slots) - first_slot

@@ -101,10 +101,10 @@ def _join(portions: Sequence[Sequence[Tensor]]) -> Iterator[Tensor]:
 
 
 class TritonSimulator(DenseSimulator):
-    """Leaves higher orders, and an operation wider than a tile, to the `torch` simulator."""
+    """Leaves higher orders, input matrices and gates wider than a tile to the `torch` one."""
 
     name = "triton"
-    abilities = ABILITIES._replace(devices=("cuda",))
+    abilities = ABILITIES._replace(devices=("cuda",), fuses_matrices=False)
 
     def __init__(self, tile_bits: int = TILE_BITS) -> None:
         self._tile_bits = tile_bits
@@ -130,8 +130,8 @@ class TritonSimulator(DenseSimulator):
         return hardware.as_device("cuda")
 
     def _bits(self, task: Task) -> int | None:
-        bits = min(self._tile_bits, task.program.n_wires)
-        return None if task.jets > 1 or task.program.widest > bits else bits
+        program, bits = task.program, min(self._tile_bits, task.program.n_wires)
+        return None if task.jets > 1 or program.widest > bits or program.matrix_sizes else bits
 
     def estimate_sweep(self, task: Task, gradient: str | None) -> Cost:
         if (bits := self._bits(task)) is None:
@@ -144,7 +144,7 @@ class TritonSimulator(DenseSimulator):
         visited = len(task.program.operations) * task.rows * task.state_bytes
         return Cost((2e-4 + 1e-12 * visited) * (4 if gradient else 1), needed)
 
-    def forward(
+    def forward_gates(
         self, task: Task, inputs: Sequence[Tensor], keep: bool = False
     ) -> tuple[list[Tensor], object]:
         if (bits := self._bits(task)) is None:
@@ -157,7 +157,7 @@ class TritonSimulator(DenseSimulator):
             outputs = _join([(memo or job.evolve(rows)).outputs() for rows in portions])
             return [o.reshape(s).detach() for o, s in zip(outputs, task.shapes, strict=True)], memo
 
-    def backward(
+    def backward_gates(
         self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
     ) -> list[Tensor]:
         if (bits := self._bits(task)) is None:

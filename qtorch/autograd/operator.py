@@ -11,6 +11,7 @@ from qtorch import torch_private
 from qtorch.autograd.call import Call, simulate
 from qtorch.autograd.placement import match_gpu_device
 from qtorch.devices import serial
+from qtorch.devices.program import Evolution
 from qtorch.devices.registry import SIMULATORS
 from qtorch.devices.simulator import ADJOINT, SHIFT, Task
 
@@ -27,6 +28,7 @@ def read_call(like: Tensor, text: str, rows: int, jets: int, gradient: bool) -> 
         method in abilities.operations
         and program.kinds <= abilities.accepted(method, program)
         and program.readout_kinds <= (abilities.swept if method == ADJOINT else abilities.readouts)
+        and (method == SHIFT or program.kinds - {Evolution} <= abilities.swept)
         and like.dtype in (torch.float32, torch.float64)
         and rows >= 0
         and jets.bit_count() == 1

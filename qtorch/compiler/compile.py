@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from qtorch.compiler.absorb import absorb_final_flips
+from qtorch.compiler.blocks import exponentiate, fuse_matrices
 from qtorch.compiler.defer import defer
 from qtorch.compiler.fuse import fuse
 from qtorch.compiler.rotations import lower_rotations
 from qtorch.devices import program as ir
 
-REWRITTEN = frozenset({ir.Rotation, ir.Collapse, ir.Conditional})
-"""The kinds of operation that can be turned into Gates."""
+REWRITTEN = frozenset({ir.Rotation, ir.Evolution, ir.Collapse, ir.Conditional})
+"""The kinds of operation that can be turned into others."""
 
 
 def _smaller_side(readout: ir.Readout, n_wires: int) -> ir.Readout:
@@ -22,12 +23,14 @@ def _smaller_side(readout: ir.Readout, n_wires: int) -> ir.Readout:
     return readout
 
 
-def _compile(program: ir.Program, removed: frozenset[type]) -> ir.Program:
+def _compile(program: ir.Program, removed: frozenset[type], fuses_matrices: bool) -> ir.Program:
     if ir.Rotation in removed:
         program = replace(program, operations=tuple(lower_rotations(program.operations)))
     if ir.Collapse in removed:
         program = defer(program)
     operations, readouts = program.operations, program.readouts
+    if ir.Evolution in program.kinds:
+        operations = tuple(exponentiate(operations, ir.Evolution not in removed))
     if ir.Amplitudes not in program.readout_kinds:  # nothing else shows a global phase
         operations = tuple(operation for operation in operations if operation.wires)
     # The wires that hold outcomes have coherences, which no gate's shift rule allows for.
@@ -35,10 +38,14 @@ def _compile(program: ir.Program, removed: frozenset[type]) -> ir.Program:
         readouts = tuple(_smaller_side(readout, program.n_wires) for readout in readouts)
     fused = replace(program, operations=fuse(operations), readouts=readouts)
     # With shots, the words as written decide which of them share their shots.
-    return absorb_final_flips(fused) if program.is_pure and program.shifts is None else fused
+    if program.is_pure and program.shifts is None:
+        fused = absorb_final_flips(fused)
+    return replace(fused, operations=fuse_matrices(fused)) if fuses_matrices else fused
 
 
-def compile_for(program: ir.Program, accepted: frozenset[type]) -> ir.Program:
+def compile_for(
+    program: ir.Program, accepted: frozenset[type], fuses_matrices: bool = False
+) -> ir.Program:
     """Return a fused program without the REWRITTEN kinds that are not `accepted`. It is cached."""
-    removed = program.kinds & (REWRITTEN - accepted)
-    return program.derive((_compile, removed), lambda: _compile(program, removed))
+    choices = program.kinds & (REWRITTEN - accepted), fuses_matrices
+    return program.derive((_compile, choices), lambda: _compile(program, *choices))

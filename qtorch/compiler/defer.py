@@ -12,10 +12,12 @@ from qtorch.compiler.lower import controlled_not
 from qtorch.compiler.modify import control
 from qtorch.devices import program as ir
 
+_IN_Z_BASIS = ir.Probabilities, ir.Samples, ir.Counts
+
 
 class _Deferral:
     def __init__(self, program: ir.Program) -> None:
-        self.gates: list[ir.Unitary] = []
+        self.gates: list[ir.Unitary | ir.Postselection] = []
         self.n_wires = self._n_qubits = program.n_wires
         self._holders: dict[int, int] = {}
         """The wire that holds each bit which has been written."""
@@ -33,7 +35,7 @@ class _Deferral:
                 words = (word for terms in readout.sums for _, word in terms)
                 turned = [wire for word in words for wire, letter in word if letter != "Z"]
             else:
-                turned = [] if isinstance(readout, ir.Probabilities) else [*ir.read_wires(readout)]
+                turned = [] if isinstance(readout, _IN_Z_BASIS) else [*ir.read_wires(readout)]
             self._last_change.update(dict.fromkeys(turned, len(program.operations)))
         for index, operation in enumerate(program.operations):
             self._add(index, operation)
@@ -96,14 +98,14 @@ class _Deferral:
             for case in cases:
                 self.gates += control(gates, case)
         else:
-            assert isinstance(operation, ir.Unitary)
+            assert isinstance(operation, ir.Unitary | ir.Postselection)
             self.gates.append(operation)
         for wire in operation.targets:
             self._copies.pop(wire, None)
             self._zero.discard(wire)
 
     def readout(self, readout: ir.Readout) -> ir.Readout:
-        if not isinstance(readout, ir.Probabilities):
+        if not isinstance(readout, _IN_Z_BASIS):
             return readout
         wires: list[int] = []
         for given in readout.wires:
@@ -112,7 +114,7 @@ class _Deferral:
                 source, wire = wire, self._new_wire()
                 self.gates += [] if source is None else [ir.Flip(wire, source)]
             wires.append(wire)
-        return ir.Probabilities(tuple(wires))
+        return replace(readout, wires=tuple(wires))
 
 
 def defer(program: ir.Program) -> ir.Program:

@@ -10,9 +10,9 @@ from qtorch.devices.program import (
     Block,
     Controls,
     Dense,
+    Evolution,
     Flip,
     Gate,
-    InputMatrix,
     Phase,
     Rotation,
     Turn,
@@ -33,9 +33,10 @@ def invert(gates: Sequence[Unitary]) -> Iterator[Unitary]:
             yield gate._replace(angle=_scaled(gate.angle, -1))
         elif isinstance(gate, Flip):
             yield gate
-        elif isinstance(gate, InputMatrix):
-            yield gate._replace(adjoint=not gate.adjoint)
+        elif isinstance(gate, Evolution):
+            yield gate._replace(angles=tuple(_scaled(angle, -1) for angle in gate.angles))
         else:
+            assert isinstance(gate, Dense)
             yield gate._replace(matrix=gate.matrix.conj().T.copy())
 
 
@@ -66,10 +67,10 @@ def control(gates: Sequence[Unitary], controls: Controls) -> Iterator[Unitary]:
     for index, gate in enumerate(gates):
         if not controls or min(index, len(gates) - 1 - index) < outer:
             yield gate
-        elif isinstance(gate, Block | Dense | InputMatrix | Rotation):
-            yield gate._replace(controls=controls + gate.controls)
         elif isinstance(gate, Flip):
             own = () if gate.control is None else ((gate.control, 1),)
             yield from controlled_not(gate.target, controls + own)
-        else:
+        elif isinstance(gate, Phase):
             yield from _control_phase(gate, controls)
+        else:
+            yield gate._replace(controls=controls + gate.controls)

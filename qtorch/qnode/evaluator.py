@@ -93,7 +93,7 @@ class Evaluator:
         pairs = zip(self.outputs, task.program.readouts, strict=True)
         shapes = tuple(extent.batch + (() if o.is_scalar else r.shape) for o, r in pairs)
         is_small = step.bytes + budget.input_bytes(task) <= memory.ALWAYS_FITS
-        is_swept = method == ADJOINT and task.program.readout_kinds <= simulator.abilities.swept
+        is_swept = method == ADJOINT and simulator.abilities.sweeps(task.program)
         is_direct = (
             is_swept
             and len(devices) <= 1

@@ -131,7 +131,8 @@ class Route:
                 return candidate._replace(obstacle="it is slower")
             if objection := simulator.objection(job.device, job.dtype):
                 return candidate._replace(obstacle=objection)
-        program = compile_for(job.program, abilities.accepted(candidate.method, job.program))
+        accepted = abilities.accepted(candidate.method, job.program)
+        program = compile_for(job.program, accepted, abilities.fuses_matrices)
         task = job._replace(program=program, device=simulator.place(job.device))
         costs = simulator.estimate(task, None), simulator.estimate(task, candidate.gradient)
         return candidate._replace(task=task, costs=costs)

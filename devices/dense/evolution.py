@@ -1,0 +1,149 @@
+"""exp(-i A) @ state for a Pauli sum A on any number of wires, without A's matrix.
+
+With R at least A's norm, exp(-i A) is the sum of c[k] T[k](A / R) over Chebyshev's polynomials,
+where c[k] is (-i)**k J[k](R), doubled for k > 0. The terms vanish soon after k = R. The recurrence
+T[k + 1] = 2 (A / R) T[k] - T[k - 1] also runs backwards, so a gradient keeps none of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import program as ir
+from qtorch.devices import states
+from qtorch.devices.angles import AngleMap
+from qtorch.devices.paulis import Sum
+from qtorch.devices.simulator import ADJOINT, Cost, SweepingSimulator, Task
+from qtorch.devices.tensors import as_gradient, as_rows
+
+LARGEST_NORM = 1e6
+
+_USUAL_TERMS = 50
+
+
+@lru_cache(maxsize=32)
+def sums_program(sums: tuple[Sum, ...], n_wires: int) -> ir.Program:
+    """Return the expectations of a start state. Its gradient by that is 2 sum(c[j] P[j]) state."""
+    return ir.Program(n_wires, (2 << n_wires,), (), (ir.Expectations(sums),), start=0)
+
+
+def _plan(program: ir.Program) -> tuple[ir.Evolution, AngleMap, ir.Program, ir.Program]:
+    """The last program's state is two side by side, and it gives 2 Re <first|P|second>."""
+
+    def plan() -> tuple[ir.Evolution, AngleMap, ir.Program, ir.Program]:
+        (evolution,), n_wires = program.operations, program.n_wires
+        assert isinstance(evolution, ir.Evolution)
+        crossed = [((0, "X"), *[(wire + 1, p) for wire, p in word]) for word in evolution.words]
+        return (
+            evolution,
+            AngleMap(evolution.angles),
+            sums_program(tuple(((1.0, word),) for word in evolution.words), n_wires),
+            sums_program(tuple(((1.0, word),) for word in crossed), n_wires + 1),
+        )
+
+    return program.derive(_plan, plan)
+
+
+def estimate(simulator: SweepingSimulator, task: Task, gradient: str | None) -> Cost:
+    _, _, words, crossed = _plan(task.program)
+    step = simulator.estimate(task._replace(program=crossed if gradient else words), ADJOINT)
+    copies = 12 if gradient else 7
+    return Cost(_USUAL_TERMS * step.seconds, step.bytes + copies * task.rows * task.state_bytes)
+
+
+def _coefficients(radius: float, jets: int, dtype: torch.dtype) -> list[float]:
+    """Return c[k], but for a factor of -i at each odd k. J's recurrence is stable downwards."""
+    count = int(radius + 20 * radius ** (1 / 3)) + 30
+    values = [0.0, 1e-200]
+    for k in range(count, 0, -1):
+        values.append(2 * k / radius * values[-1] - values[-2])
+    bessel = np.array(values[::-1])
+    bessel[1:] *= 2
+    bessel /= bessel[::2].sum()
+    # The k-th term's derivative is larger by up to k**2 / R, for each unit.
+    orders = np.arange(len(bessel))
+    sizes = np.abs(bessel) * (1 + orders**2 / radius) ** jets.bit_length()
+    needed = np.nonzero(sizes > torch.finfo(dtype).eps)[0][-1] + 1
+    return (bessel * (-1.0) ** (orders // 2))[:needed].tolist()
+
+
+def _times_i(pairs: Tensor) -> Tensor:
+    return torch.stack([-pairs[..., 1::2], pairs[..., 0::2]], -1).flatten(-2)
+
+
+class Series:
+    """The sweep of a program that maps its start state through one Evolution to its amplitudes."""
+
+    def __init__(self, simulator: SweepingSimulator, task: Task, inputs: Sequence[Tensor]) -> None:
+        program, rows, jets = task.program, task.rows, task.jets
+        self._simulator, self._task, self._inputs = simulator, task, inputs
+        self._evolution, self._angle_map, words, crossed = _plan(program)
+        self._words, self._crossed = (task.resized(rows, jets, each) for each in (words, crossed))
+        given = as_rows(task, [tensor.detach() for tensor in inputs], program.input_sizes)
+        assert program.start is not None
+        self._start, self._source = given[program.start].expand(rows, -1, -1), program.start
+        halves = self._angle_map.apply(given, jets, task.dtype, task.device) / 2
+        norm = float(halves[:, 0].abs().sum(-1).nan_to_num(0, 0).max())
+        if norm > LARGEST_NORM:
+            raise ValueError(
+                f"evolve: on {len(self._evolution.targets)} wires, the time and the sum of the "
+                f"coefficients' sizes may multiply to {LARGEST_NORM:g}; got {norm:g}"
+            )
+        self._radius = norm + 1
+        self._weights = (halves / self._radius).expand(rows, -1, -1).contiguous()
+        self._coefficients = _coefficients(self._radius, jets, task.dtype)
+
+    def _doubled(self, pairs: Tensor) -> Tensor:
+        """Return 2 (A / R) @ state."""
+        return self._simulator.backward(self._words, [pairs], [self._weights])[0]
+
+    def _terms(self) -> Iterator[Tensor]:
+        """Yield T[k] @ start."""
+        before, term = self._start, self._doubled(self._start).mul_(0.5)
+        yield from (before, term)
+        for _ in self._coefficients[2:]:
+            before, term = term, self._doubled(term).sub_(before)
+            yield term
+
+    def _where_controlled(self, changed: Tensor, unchanged: Tensor) -> Tensor:
+        return states.where_controlled(self._evolution.controls, changed, unchanged)
+
+    def forward(self) -> list[Tensor]:
+        even, odd = (self._start.new_zeros(self._start.shape) for _ in range(2))
+        for k, term in enumerate(self._terms()):
+            (odd if k % 2 else even).add_(term, alpha=self._coefficients[k])
+        result = self._where_controlled(even.sub_(_times_i(odd)), self._start)
+        return [result.reshape(self._task.shapes[0])]
+
+    def backward(self, cotangent: Tensor) -> list[Tensor]:
+        """Clenshaw's recurrence gives the costate of each term, from the last one down."""
+        task, program = self._task, self._task.program
+        whole = as_rows(task, [cotangent.detach()], program.output_sizes)[0].expand_as(self._start)
+        zeros = self._start.new_zeros(()).expand_as(whole)
+        seed = self._where_controlled(whole, zeros)
+        seeds, by_angle = (seed, _times_i(seed)), torch.zeros_like(self._weights)
+        term = after = zeros
+        for following in self._terms() if self._angle_map.sources else ():
+            term, after = after, following
+        *earlier, last = self._coefficients
+        costate, later = seeds[len(earlier) % 2] * last, zeros
+        for k in reversed(range(len(earlier))):
+            share = 1.0 if k else 0.5  # T[1] is (A / R) T[0], without the 2
+            if self._angle_map.sources:
+                both = torch.cat([term, costate], -1)
+                by_angle.add_(self._simulator.forward(self._crossed, [both])[0][0], alpha=share)
+                del both
+                if k:
+                    term, after = self._doubled(term).sub_(after), term
+            image = self._doubled(costate)
+            image = image.sub_(later) if k else image.mul_(share).sub_(later)
+            costate, later = image.add_(seeds[k % 2], alpha=earlier[k]), costate
+        sizes = [0 if i == self._source else size for i, size in enumerate(program.input_sizes)]
+        gradients = self._angle_map.transpose(by_angle / (2 * self._radius), sizes)
+        gradients[self._source] = self._where_controlled(costate, whole)
+        return [as_gradient(*pair) for pair in zip(gradients, self._inputs, strict=True)]

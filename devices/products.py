@@ -1,0 +1,199 @@
+"""Builds the matrices of a program's Products as further inputs, by torch operations.
+
+Products of one kind are built together, in a number of operations that does not grow with theirs.
+A complex matrix A + i B is the real one [[A, -B], [B, A]] here, which every transform can handle.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import hardware
+from qtorch.devices import program as ir
+from qtorch.devices.angles import AngleMap
+from qtorch.devices.embedding import ONE, ZERO, embedding
+from qtorch.devices.simulator import Cost, Task
+from qtorch.devices.tensors import as_rows, constant
+
+
+def _as_real(pairs: Tensor) -> Tensor:
+    real, imag = pairs.unbind(-1)
+    return torch.cat([torch.cat([real, -imag], -1), torch.cat([imag, real], -1)], -2)
+
+
+def _as_pairs(matrices: Tensor) -> Tensor:
+    """From (rows, count, 2 size, 2 size) to (rows, count * size * size, 2)."""
+    size = matrices.shape[-1] // 2
+    return torch.stack(matrices[..., :size].split(size, -2), -1).flatten(1, 3)
+
+
+class _Exponentials:
+    """Evolutions on equally many wires.
+
+    A word has the entry (-i)**(number of Ys) (-1)**parity(r & signs) at (r, r ^ flips). So a
+    Walsh-Hadamard transform takes the weights of all words with equal flips to one diagonal.
+    """
+
+    def __init__(self, evolutions: Sequence[ir.Evolution]) -> None:
+        self._count, self._size = len(evolutions), 1 << len(evolutions[0].targets)
+        size, places, factors = self._size, [], []
+        for index, each in enumerate(evolutions):
+            bits = {wire: 1 << bit for bit, wire in enumerate(reversed(each.targets))}
+            for word in each.words:
+                flips = sum(bits[wire] for wire, letter in word if letter != "Z")
+                signs = sum(bits[wire] for wire, letter in word if letter != "X")
+                power = (flips & signs).bit_count() + 1  # of -i, with that of the exponent
+                places.append(((2 * index + power % 2) * size + flips) * size + signs)
+                factors.append(-0.5 if power % 4 in (1, 2) else 0.5)
+        self._places, self._factors = np.array(places), np.array(factors)
+        self._angles = AngleMap([angle for each in evolutions for angle in each.angles])
+        basis = np.arange(size)
+        self._walsh = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * len(evolutions[0].targets))
+        self._entries = ((basis[:, None] ^ basis) * size + basis[:, None]).ravel()
+
+    def build(self, inputs: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
+        count, size = self._count, self._size
+        angles = self._angles.apply(inputs, 1, dtype, device)[:, 0]
+        rows, places = angles.shape[0], constant(self._places, torch.int64, device)
+        weights = angles.new_zeros(rows, count * 2 * size * size)
+        weights = weights.index_add(1, places, angles * constant(self._factors, dtype, device))
+        diagonals = weights.reshape(rows, count * 2 * size, size) @ constant(
+            self._walsh, dtype, device
+        )
+        parts = diagonals.reshape(rows, count, 2, size * size)
+        parts = parts.index_select(-1, constant(self._entries, torch.int64, device))
+        generators = _as_real(parts.reshape(rows, count, 2, size, size).movedim(2, -1))
+        if count == 1:  # for a lone matrix, torch picks a polynomial that can be off by 1e-10
+            generators = generators.expand(-1, 2, -1, -1)
+        return _as_pairs(torch.linalg.matrix_exp(generators)[:, :count])
+
+
+def _sources(product: ir.Product) -> frozenset[int]:
+    matrices = [each.source for each in product.factors if isinstance(each, ir.InputMatrix)]
+    return frozenset([*matrices, *[t[0] for angle in ir.angles_of(product) for t in angle.terms]])
+
+
+class _Group:
+    """Products that gather their factors from one pool of entries, padded with identities."""
+
+    def __init__(self, products: Sequence[ir.Product], input_sizes: Sequence[int]) -> None:
+        factors = [factor for product in products for factor in product.factors]
+        constants = [np.array([0, 1])] + [f.matrix.ravel() for f in factors if type(f) is ir.Dense]
+        self._constants = np.concatenate(constants).astype(complex).view(float).reshape(1, -1, 2)
+        self._sources = sorted({f.source for f in factors if isinstance(f, ir.InputMatrix)})
+        evolutions: dict[int, list[ir.Evolution]] = defaultdict(list)
+        for factor in factors:
+            if isinstance(factor, ir.Evolution):
+                evolutions[len(factor.targets)].append(factor)
+        self._exponentials = [*map(_Exponentials, evolutions.values())]
+        lengths = [self._constants.shape[1], *[input_sizes[s] // 2 for s in self._sources]]
+        lengths += [len(listed) * 4**width for width, listed in evolutions.items()]
+        ends = iter(np.cumsum(lengths).tolist())
+        by_source = dict(zip(self._sources, ends, strict=False))
+        unread = {0: 2, **dict(zip(evolutions, ends, strict=False))}
+        """Where the next constant begins, and the next Evolution of each width."""
+        size, length = 1 << len(products[0].targets), max(len(p.factors) for p in products)
+        shape = len(products), 1 << (length - 1).bit_length(), size, size
+        self._entries = np.broadcast_to(np.eye(size, dtype=int), shape).copy()
+        for product, entries in zip(products, self._entries, strict=True):
+            for factor, own in zip(product.factors, entries, strict=False):
+                width = len(factor.targets)
+                if isinstance(factor, ir.InputMatrix):
+                    first = by_source[factor.source] + factor.place * 4**width
+                else:
+                    kind = width if isinstance(factor, ir.Evolution) else 0
+                    first, unread[kind] = unread[kind], unread[kind] + 4**width
+                places = embedding(factor, product.targets)
+                own[:] = np.where(places < 0, (places - ZERO) * (ONE - ZERO), first + places)
+
+    def build(self, inputs: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
+        parts = [constant(self._constants, dtype, device)]
+        parts += [inputs[source][:, 0].unflatten(1, (-1, 2)) for source in self._sources]
+        parts += [each.build(inputs, dtype, device) for each in self._exponentials]
+        rows = torch.broadcast_tensors(*[part[:, 0, 0] for part in parts])[0].shape[0]
+        pool = torch.cat([part.expand(rows, -1, -1) for part in parts], 1)
+        pairs = pool.index_select(1, constant(self._entries.ravel(), torch.int64, device))
+        if self._entries.shape[1] == 1:
+            return pairs
+        factors = _as_real(pairs.reshape(rows, *self._entries.shape, 2))
+        while factors.shape[2] > 1:
+            earlier, later = factors.unflatten(2, (-1, 2)).unbind(3)
+            factors = later @ earlier
+        return _as_pairs(factors[:, :, 0])
+
+
+class _Plan:
+    def __init__(self, program: ir.Program) -> None:
+        self._sizes = program.input_sizes
+        self.members: dict[tuple[int, int, frozenset[int]], tuple[int, list[ir.Product]]] = {}
+        """By their width, their padded length and the inputs that they depend on."""
+        operations = tuple(self._replaced(program.operations))
+        sizes = [len(each) * 2 * 4**width for (width, *_), (_, each) in self.members.items()]
+        self.program = replace(program, operations=operations, input_sizes=(*self._sizes, *sizes))
+
+    def _replaced(self, operations: Sequence[ir.Operation]) -> Iterator[ir.Operation]:
+        for each in operations:
+            if isinstance(each, ir.Product):
+                key = len(each.targets), 1 << (len(each.factors) - 1).bit_length(), _sources(each)
+                new = len(self._sizes) + len(self.members), list[ir.Product]()
+                source, listed = self.members.setdefault(key, new)
+                yield ir.InputMatrix(each.targets, source, len(listed), each.controls)
+                listed.append(each)
+            elif isinstance(each, ir.Conditional):
+                yield each._replace(operations=tuple(self._replaced(each.operations)))
+            else:
+                yield each
+
+    @cached_property
+    def groups(self) -> list[_Group]:
+        """Their tables are as large as the matrices, so an estimate leaves them unmade."""
+        return [_Group(listed, self._sizes) for _, listed in self.members.values()]
+
+
+def _plan(program: ir.Program) -> _Plan:
+    return program.derive(_Plan, lambda: _Plan(program))
+
+
+def with_inputs(task: Task) -> Task:
+    """Return the task with an InputMatrix for each Product."""
+    if ir.Product not in task.program.kinds:
+        return task
+    plan = _plan(task.program)
+    shared = [source for (*_, used), (source, _) in plan.members.items() if used <= task.shared]
+    return task._replace(program=plan.program, shared=task.shared.union(shared))
+
+
+def as_inputs(task: Task, inputs: Sequence[Tensor]) -> tuple[Task, Sequence[Tensor]]:
+    """Return `with_inputs(task)` and its inputs."""
+    if ir.Product not in task.program.kinds:
+        return task, inputs
+    # matrix_exp's backward pass loses digits as the upstream gradient grows.
+    dtype, device = hardware.widest_dtype(task.device), task.device
+    used = {source for _, _, sources in _plan(task.program).members for source in sources}
+    rows = as_rows(task, inputs, task.program.input_sizes)
+    rows = [each.to(device).to(dtype) if i in used else each for i, each in enumerate(rows)]
+    built = [group.build(rows, dtype, device) for group in _plan(task.program).groups]
+    home = inputs[0].device if inputs else device
+    return with_inputs(task), [
+        *inputs,
+        *[m.flatten(1)[:, None].to(task.dtype).to(home) for m in built],
+    ]
+
+
+def estimate(task: Task, gradient: str | None) -> Cost:
+    """Return what building the matrices takes."""
+    seconds, needed = 0.0, 0
+    members = _plan(task.program).members if ir.Product in task.program.kinds else {}
+    for (width, length, used), (_, listed) in members.items():
+        count = task.jets * len(listed) * length * (1 if used <= task.shared else task.rows)
+        entries = count * 4 ** (width + 1)
+        seconds += 3e-4 + 1e-9 * min(entries << width, 1 << 200)
+        needed += 8 * entries * (64 if gradient else 16)
+    return Cost(seconds * (8 if gradient else 1), needed)

@@ -1,0 +1,183 @@
+"""Fuses neighbouring gates into one matrix on up to four wires, where that saves arithmetic."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from qtorch.devices import program as ir
+from qtorch.devices.embedding import embedding
+from qtorch.devices.paulis import PAULIS
+
+MATRIX_COSTS = {1: 12, 2: 17, 3: 38, 4: 70}
+"""By the number of wires, in vector instructions per amplitude, with a share for the memory."""
+BLOCK_COST, PHASE_COST = 9, 1.5
+
+CONSTANT_GAIN, VARYING_GAIN = 1.1, 1.5
+"""How much dearer its gates must be than a block. One that varies has a gradient to gather too."""
+
+FEWEST_WIRES = 10
+"""On fewer, only a circuit that has matrices already is worth the time to look."""
+
+WORTH_BUILDING = 1 << 24
+"""The cost, summed over a state's amplitudes, of building matrices in torch at each call."""
+
+SMALL_EVOLUTION = 5
+"""On more wires a series is cheaper than the matrix, unless it has a good part of all words."""
+
+
+class _Group(NamedTuple):
+    wires: frozenset[int]
+    operations: list[ir.Operation]
+    cost: float
+    """Infinite for what joins no other."""
+    varies: bool
+    saving: float = 0
+
+
+def _is_constant(operation: ir.Operation) -> bool:
+    if isinstance(operation, ir.Product | ir.InputMatrix):
+        return False
+    return not any(angle.terms for angle in ir.angles_of(operation))
+
+
+def _alone(operation: ir.Operation, may_vary: bool) -> _Group:
+    wires, varies, cost = frozenset(operation.wires), not _is_constant(operation), math.inf
+    if len(wires) not in MATRIX_COSTS or (varies and not may_vary):
+        pass
+    elif isinstance(operation, ir.Dense | ir.InputMatrix | ir.Product):
+        cost = MATRIX_COSTS[len(operation.targets)] / 2 ** len(operation.controls)
+    elif isinstance(operation, ir.Block):
+        cost = BLOCK_COST / 2 ** len(operation.controls)
+    elif isinstance(operation, ir.Phase | ir.Flip):
+        cost = PHASE_COST if isinstance(operation, ir.Phase) else 0
+    return _Group(wires, [operation], cost, varies)
+
+
+def _gather(groups: Iterable[_Group], width: int) -> list[list[_Group]]:
+    """Put each group with the last one on its wires, and with others that nothing has followed."""
+    runs: list[list[_Group]] = []
+    spans: list[frozenset[int] | None] = []
+    """A run's wires, or None if it takes no more."""
+    latest: dict[int, int] = {}
+    for group in groups:
+        before = sorted({latest[wire] for wire in group.wires if wire in latest}, reverse=True)
+        span = spans[before[0]] if before else None
+        if group.cost < math.inf and span is not None and len(span | group.wires) <= width:
+            position, span = before.pop(0), span | group.wires
+        else:
+            position, span = len(runs), group.wires
+            runs.append([])
+            spans.append(None)
+        is_open = group.cost < math.inf and len(span) <= width
+        for other in before if is_open else ():
+            wires = spans[other]
+            if wires and len(span | wires) <= width and all(latest[w] == other for w in wires):
+                span |= wires
+                moved, runs[other] = runs[other], []
+                if len(moved) > len(runs[position]):  # they commute, and this takes linear time
+                    moved, runs[position] = runs[position], moved
+                runs[position] += moved
+                latest.update(dict.fromkeys(wires, position))
+        runs[position].append(group)
+        spans[position] = span if is_open else None
+        latest.update(dict.fromkeys(group.wires, position))
+    return runs
+
+
+def _merge(run: list[_Group]) -> list[_Group]:
+    if len(run) < 2:
+        return run
+    wires, varies = frozenset().union(*[g.wires for g in run]), any(g.varies for g in run)
+    apart, cost = sum(group.cost for group in run), MATRIX_COSTS[len(wires)]
+    if apart < cost * (VARYING_GAIN if varies else CONSTANT_GAIN):
+        return run
+    saving = apart - cost + sum(group.saving for group in run)
+    return [_Group(wires, [each for g in run for each in g.operations], cost, varies, saving)]
+
+
+def _groups(operations: Sequence[ir.Operation], may_vary: bool) -> list[_Group]:
+    """Narrow blocks come first, so that they remain where a wider one does not pay."""
+    groups = [_alone(operation, may_vary) for operation in operations]
+    for width in MATRIX_COSTS:
+        groups = [merged for run in _gather(groups, width) for merged in _merge(run)]
+    return groups
+
+
+def _factors(operation: ir.Operation) -> list[ir.Factor]:
+    if isinstance(operation, ir.Block):
+        target, turns, controls = operation
+        return [ir.Evolution((target,), (((target, p),),), (t,), controls) for p, t in turns]
+    if isinstance(operation, ir.Phase):
+        word = tuple((wire, "Z") for wire in operation.wires)
+        return [ir.Evolution(operation.wires, (word,), (operation.angle,))]
+    if isinstance(operation, ir.Flip):
+        controls = () if operation.control is None else ((operation.control, 1),)
+        return [ir.Dense(operation.targets, PAULIS[1], controls)]
+    if isinstance(operation, ir.Product):
+        return [f._replace(controls=operation.controls + f.controls) for f in operation.factors]
+    assert isinstance(operation, ir.Factor)
+    return [operation]
+
+
+@functools.lru_cache(maxsize=1024)
+def _pauli_matrix(letters: str) -> np.ndarray:
+    return functools.reduce(np.kron, [PAULIS["IXYZ".index(letter)] for letter in letters])
+
+
+def _matrix(factor: ir.Factor) -> np.ndarray:
+    """Return a constant factor's matrix on its targets."""
+    if isinstance(factor, ir.Dense):
+        return factor.matrix
+    assert isinstance(factor, ir.Evolution)
+    spelled = ("".join(dict(word).get(w, "I") for w in factor.targets) for word in factor.words)
+    words, halves = [*map(_pauli_matrix, spelled)], [angle.offset / 2 for angle in factor.angles]
+    if len(words) == 1:
+        return math.cos(halves[0]) * np.eye(len(words[0])) - 1j * math.sin(halves[0]) * words[0]
+    values, vectors = np.linalg.eigh(np.tensordot(halves, words, 1))
+    return vectors * np.exp(-1j * values) @ vectors.conj().T
+
+
+def _block(group: _Group) -> ir.Operation:
+    if len(group.operations) == 1:
+        return group.operations[0]
+    wires, factors = tuple(sorted(group.wires)), list[ir.Factor]()
+    for factor in (factor for each in group.operations for factor in _factors(each)):
+        if _is_constant(factor):
+            matrix = np.append(_matrix(factor), [0, 1])[embedding(factor, wires)]
+            if factors and isinstance(factors[-1], ir.Dense):
+                matrix = matrix @ _matrix(factors.pop())
+            factor = ir.Dense(wires, matrix)
+        factors.append(factor)
+    return ir.Product(wires, tuple(factors)) if group.varies else factors[0]
+
+
+def fuse_matrices(program: ir.Program) -> tuple[ir.Operation, ...]:
+    n_wires, operations = program.n_wires, program.operations
+    if n_wires < FEWEST_WIRES and ir.Dense not in program.kinds:
+        return operations
+    groups = _groups(operations, may_vary=True)
+    if sum(g.saving for g in groups if g.varies) * 2 ** min(n_wires, 64) < WORTH_BUILDING:
+        groups = _groups(operations, may_vary=False)
+    if len(groups) == len(operations):
+        return operations  # in their own order
+    return tuple(map(_block, groups))
+
+
+def exponentiate(operations: Iterable[ir.Operation], has_series: bool) -> Iterator[ir.Operation]:
+    """Turn Evolutions into matrices, but for the wide ones if the simulator `has_series`."""
+    for each in operations:
+        if isinstance(each, ir.Conditional):
+            yield each._replace(operations=tuple(exponentiate(each.operations, has_series)))
+        elif not isinstance(each, ir.Evolution):
+            yield each
+        elif len(each.targets) <= SMALL_EVOLUTION and _is_constant(each):
+            yield ir.Dense(each.targets, _matrix(each), each.controls)
+        elif has_series and 4 ** len(each.targets) > max(4**SMALL_EVOLUTION, 64 * len(each.words)):
+            yield each
+        else:
+            yield ir.Product(each.targets, (each._replace(controls=()),), each.controls)
