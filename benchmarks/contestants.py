@@ -50,6 +50,31 @@ def qtorch(workload: Workload, dtype: str, simulator: str = "auto") -> Step:
     return _through_torch(workload, dtype, forward)
 
 
+def start_tensorcircuit(device: str, dtype: str) -> tuple[Any, Any]:
+    """Return the modules jax and tensorcircuit, set up."""
+    import jax
+    import tensorcircuit as tc
+
+    try:
+        jax.config.update("jax_default_device", jax.devices(device)[0])
+    except RuntimeError:
+        raise Unsupported(f"this JAX has no {device} backend") from None
+    tc.set_backend("jax")
+    tc.set_dtype("complex128" if dtype == "float64" else "complex64")
+    return jax, tc
+
+
+def each_z(state: Any) -> list[Any]:
+    """From the two halves' marginals, which is faster than a contraction per observable."""
+    n, values = state.size.bit_length() - 1, []
+    density = (state.real**2 + state.imag**2).reshape(2 ** (n // 2), -1)
+    for marginal in (density.sum(1), density.sum(0)):
+        wires = range(marginal.size.bit_length() - 1)
+        halves = [marginal.reshape(2**wire, 2, -1).sum((0, 2)) for wire in wires]
+        values += [half[0] - half[1] for half in halves]
+    return values
+
+
 def tensorcircuit(workload: Workload, dtype: str, as_network: bool = False) -> Step:
     """In JAX alone, so that it pays nothing for torch.
 
@@ -60,15 +85,7 @@ def tensorcircuit(workload: Workload, dtype: str, as_network: bool = False) -> S
         raise Unsupported("it is raced without noise only")
     if as_network and workload.ansatz not in ("chain", "ring", "reupload"):
         raise Unsupported("its contraction of long-range gates can exhaust the memory")
-    import jax
-    import tensorcircuit as tc
-
-    try:
-        jax.config.update("jax_default_device", jax.devices(workload.device)[0])
-    except RuntimeError:
-        raise Unsupported(f"this JAX has no {workload.device} backend") from None
-    backend = tc.set_backend("jax")
-    tc.set_dtype("complex128" if dtype == "float64" else "complex64")
+    jax, tc = start_tensorcircuit(workload.device, dtype)
     n = workload.qubits
 
     def apply(gates: Any, state: Any = None) -> Any:
@@ -88,16 +105,8 @@ def tensorcircuit(workload: Workload, dtype: str, as_network: bool = False) -> S
             state = apply(workload.layer(x, w[index], index), state)
         return state
 
-    def each_z(density: Any) -> list[Any]:
-        wires = range(density.size.bit_length() - 1)
-        halves = [density.reshape(2**wire, 2, -1).sum((0, 2)) for wire in wires]
-        return [half[0] - half[1] for half in halves]
-
     def outputs(x: Any, w: Any) -> Any:
-        """From the two halves' marginals, which is faster than a contraction per observable."""
-        state = final_state(x, w)
-        density = (state.real**2 + state.imag**2).reshape(2 ** (n // 2), -1)
-        return backend.stack(each_z(density.sum(1)) + each_z(density.sum(0)))
+        return jax.numpy.stack(each_z(final_state(x, w)))
 
     x, w, c = map(jax.numpy.asarray, workload.values(dtype))
     if workload.hessian:

@@ -9,9 +9,10 @@ import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
+import matrices
 import numpy as np
 from contestants import CONTESTANTS, Unsupported
-from workloads import Workload
+from workloads import Matrices, Workload
 
 SECONDS_OF_RUNS, FEWEST_RUNS = 2.0, 3
 SLOW_SECONDS = 10.0
@@ -34,9 +35,12 @@ def _peak_bytes() -> int:
     )
 
 
-def _child(name: str, workload: Workload, dtype: str, pipe: Connection) -> None:
+def _child(name: str, workload: Workload | Matrices, dtype: str, pipe: Connection) -> None:
     try:
-        step = CONTESTANTS[name](workload, dtype)
+        if isinstance(workload, Matrices):
+            step = matrices.CONTESTANTS[name](workload, dtype)
+        else:
+            step = CONTESTANTS[name](workload, dtype)
     except (Unsupported, ModuleNotFoundError) as reason:
         pipe.send(str(reason))
         return
@@ -56,7 +60,7 @@ def _child(name: str, workload: Workload, dtype: str, pipe: Connection) -> None:
     )
 
 
-def measure(name: str, workload: Workload, dtype: str, timeout: float) -> Timing | str:
+def measure(name: str, workload: Workload | Matrices, dtype: str, timeout: float) -> Timing | str:
     """Return the timing, or the reason why there is none."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)

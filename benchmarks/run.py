@@ -12,13 +12,18 @@ from pathlib import Path
 from unittest import mock
 
 import limits
+import matrices
 import numpy as np
 from contestants import CONTESTANTS, NETWORK, OWN_RIVALS
 from measure import Timing, measure
-from workloads import MAIN, OTHER_CIRCUITS, SCALING, WORKLOADS
+from workloads import MAIN, MATRICES, OTHER_CIRCUITS, SCALING, WORKLOADS
 
-SUITES = {"main": MAIN, "circuits": OTHER_CIRCUITS, "scaling": SCALING}
-PEERS = [name for name in CONTESTANTS if not name.startswith("qtorch") and name != NETWORK]
+SUITES = {"main": MAIN, "circuits": OTHER_CIRCUITS, "scaling": SCALING, "matrices": MATRICES}
+PEERS = [
+    name
+    for name in CONTESTANTS | matrices.CONTESTANTS
+    if not name.startswith("qtorch") and name != NETWORK
+]
 """The simulators of a statevector or a density matrix."""
 NETWORK_COMPILE_SECONDS = 600
 PLUGIN, PENNYLANES = "qtorch.qubit", ("default.qubit", "Lightning", "default.mixed")
@@ -50,6 +55,8 @@ def race(
     name: str, dtype: str, peers: Sequence[str], timeout: float, device: str = "cpu"
 ) -> dict[str, Timing]:
     timings: dict[str, Timing] = {}
+    known = matrices.CONTESTANTS if name in MATRICES else CONTESTANTS
+    peers = [peer for peer in peers if peer in known]
     for contestant in ("qtorch", *(() if device == "cpu" else OWN_RIVALS), *peers):
         allowed = timeout + NETWORK_COMPILE_SECONDS if contestant == NETWORK else timeout
         timing = measure(contestant, replace(WORKLOADS[name], device=device), dtype, allowed)

@@ -66,6 +66,31 @@ class Workload:
             yield from self.layer(x, w[index], index)
 
 
+@dataclass(frozen=True)
+class Matrices:
+    """Layers of random 4x4 unitaries, on neighbours in a brick pattern or on random pairs.
+
+    If they are trained, a step is the sum of each wire's <Z> and its gradient by their entries.
+    Otherwise it is the final state.
+    """
+
+    qubits: int
+    depth: int
+    is_trained: bool
+    is_brick: bool
+    device: str = "cpu"
+
+    def pairs(self) -> list[list[int]]:
+        n, layers, random = self.qubits, range(self.depth), np.random.default_rng(0)
+        if self.is_brick:
+            return [[wire, wire + 1] for layer in layers for wire in range(layer % 2, n - 1, 2)]
+        return [pair for _ in layers for pair in random.permutation(n).reshape(-1, 2).tolist()]
+
+    def values(self, dtype: str) -> np.ndarray:
+        real, imag = np.random.default_rng(1).normal(size=(2, len(self.pairs()), 4, 4))
+        return np.linalg.qr(real + 1j * imag)[0].astype(np.result_type(dtype, np.complex64))
+
+
 MAIN = {
     "tiny": Workload(4, 6, 4),
     "small": Workload(4, 6, 256),
@@ -89,4 +114,14 @@ OTHER_CIRCUITS = {
 }
 NOISY = {"noisy": Workload(6, 6, 32, noise=0.01)}
 SCALING = {f"{qubits}-qubits": Workload(qubits, 4, 1, "ring") for qubits in range(4, 21, 4)}
-WORKLOADS = {**MAIN, **OTHER_CIRCUITS, **SCALING, **NOISY}
+MATRICES = {
+    "su4": Matrices(16, 8, is_trained=True, is_brick=True),
+    "volume": Matrices(22, 22, is_trained=False, is_brick=False),
+}
+WORKLOADS: dict[str, Workload | Matrices] = {
+    **MAIN,
+    **OTHER_CIRCUITS,
+    **SCALING,
+    **NOISY,
+    **MATRICES,
+}

@@ -1,17 +1,21 @@
 """The benchmark's circuits and checks. Nothing here is timed."""
 
+import matrices
 import numpy as np
 import pytest
 import run as benchmark
 from contestants import CONTESTANTS
 from measure import Timing
-from workloads import WORKLOADS, Workload
+from workloads import MAIN, OTHER_CIRCUITS, Matrices, Workload
 
 
 @pytest.mark.parametrize(
     "workload",
     [
-        *(Workload(6, 2, 3, ansatz) for ansatz in sorted({w.ansatz for w in WORKLOADS.values()})),
+        *(
+            Workload(6, 2, 3, ansatz)
+            for ansatz in sorted({w.ansatz for w in (MAIN | OTHER_CIRCUITS).values()})
+        ),
         Workload(3, 2, 1, hessian=True),
         Workload(2, 1, 2, noise=0.1),
     ],
@@ -24,6 +28,12 @@ def test_qtorch_and_pennylane_are_given_the_same_job(workload):
     for name in ("qtorch", "qtorch.qubit"):
         for actual, expected in zip(CONTESTANTS[name](workload, "float64")(), theirs, strict=True):
             np.testing.assert_allclose(actual, expected, atol=1e-11)
+
+
+def test_they_are_given_the_same_matrices():
+    workload = Matrices(4, 3, is_trained=True, is_brick=True)
+    ours, theirs = (f(workload, "float64")()[0] for f in (matrices.qtorch, matrices.default_qubit))
+    np.testing.assert_allclose(ours, theirs, atol=1e-12)
 
 
 def test_each_scrambled_layer_reaches_one_wire_further():
