@@ -105,8 +105,6 @@ TYPE_ERRORS = {
     "rx takes (angle, wire): missing": lambda: circuit().rx(0),
     "rx: an angle must be a tensor, an array or numbers; got str": lambda: circuit().rx("pi", 0),
     "rx: an angle must be real": lambda: circuit().rx(1j, 0),
-    "must be affine": lambda: X[0] * X[1],
-    "with plain numbers as coefficients": lambda: torch.ones(()) * X[0],
     "give a list and not a set": lambda: qt.probs({0, 1}),
     "divided by numbers only": lambda: qt.Z(0) / torch.ones(()),
     "multiply observables with @": lambda: qt.Z(0) * qt.Z(1),

@@ -274,10 +274,10 @@ def test_from_pennylane_refuses_what_needs_a_value():
         lambda x: qml.X(0) if x[0] > 0 else qml.Y(0),
         lambda x: qml.X(0) if x[0] == 0 else qml.Y(0),
         lambda x: qml.RX(float(x[0]), 0),
-        lambda x: qml.RX(torch.relu(x[0]), 0),
+        lambda x: qml.RX(torch.i0(x[0]), 0),
         lambda x: qml.RX(np.max(x), 0),
         lambda x: qml.RX(x[0] / np.linalg.norm(x), 0),
-        lambda x: qml.RX(torch.add(x[0], x[1], alpha=3), 0),
+        lambda x: qml.RX(torch.round(x[0], decimals=3), 0),
     ):
         with pytest.raises(TypeError, match="a Parameter"):
             qt.from_pennylane(function, x)

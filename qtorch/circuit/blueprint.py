@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from qtorch.circuit.channels import COLLAPSES, NOISE
 
 Formula = tuple[Any, ...]
-"""A function's name, followed by its one or two operands, which are Affines."""
+"""A function's name, followed by its arguments, which are Affines."""
 
 Key = str | int | Formula
 """A Parameter's name, the position of a live tensor in the circuit's list of them, or a Formula."""
@@ -29,6 +29,18 @@ def keys_in(angles: Iterable[Affine]) -> Iterator[Key]:
             yield key
             if isinstance(key, tuple):
                 yield from (inner for inner in keys_in(key[1:]) if not isinstance(inner, tuple))
+
+
+def rekeyed(angle: Affine, new_key: Callable[[Any], Key]) -> Affine:
+    """Return the angle with another key for each Parameter and tensor, also inside Formulas."""
+    terms = []
+    for key, entry, weight in angle[1]:
+        if isinstance(key, tuple):
+            key = (key[0], *[rekeyed(argument, new_key) for argument in key[1:]])
+        else:
+            key = new_key(key)
+        terms.append((key, entry, weight))
+    return angle[0], tuple(terms)
 
 
 class Instruction(NamedTuple):

@@ -18,6 +18,7 @@ from qtorch.circuit.channels import CHANNELS, NOISE, Channel, check_probability
 from qtorch.circuit.checks import as_integer, as_kraus, as_matrix, as_number, as_tensor, as_wires
 from qtorch.circuit.gates import GATES, Gate
 from qtorch.circuit.parameter import Expression, Parameter
+from qtorch.circuit.substitution import Substitution
 
 AngleLike = float | Expression | Tensor | np.ndarray
 
@@ -29,8 +30,8 @@ class Circuit:
     """A list of gates on wires 0..n_wires - 1, of which wire 0 is the most significant bit.
 
     Each gate is a method that takes its angles and then its wires, and returns the circuit. An
-    angle is a number, an affine expression of Parameter entries, or a live tensor, whose shape is
-    a batch shape.
+    angle is a number, an expression of Parameter entries, or a live tensor, whose shape is a batch
+    shape.
 
     >>> t = Parameter("t")
     >>> Circuit(2).h(0).cx(0, 1).rz(2 * t + 0.5, 1)
@@ -47,6 +48,8 @@ class Circuit:
         self._tensors: list[Tensor] = []
         self._weak: set[int] = set()
         """The tensors that were given as lists of numbers, and so have no precision."""
+        self._places: dict[int, int] = {}
+        """By their ids, where the tensors that expressions hold were last put."""
         self._registers: dict[str, int] = {}
         self._condition: tuple[Clause, ...] = ()
         self._stale_depth = 0
@@ -204,10 +207,18 @@ class Circuit:
             if self._stale_depth > len(outer):
                 self._stale_depth = 0
 
-    def append(self, other: Circuit, wires: int | Sequence[int] | None = None) -> Circuit:
+    def append(
+        self, /, other: Circuit, wires: int | Sequence[int] | None = None, **values: Any
+    ) -> Circuit:
         """Add another circuit, with its wire i on `wires[i]`. The default is the first wires.
 
-        Parameters and registers of the same name are the same ones.
+        `values` replace the other's Parameters of those names, all at once. Each is numbers or
+        expressions in the Parameter's shape, or a live tensor that ends in it. The remaining
+        Parameters, and the registers, are the same ones as those of their names here.
+
+        >>> block, x = Circuit(1).ry(Parameter("t"), 0), Parameter("x", 2)
+        >>> Circuit(2).append(block, 1, t=x[0] * x[1]).instructions[0].angles
+        (x[0] * x[1],)
         """
         if not isinstance(other, Circuit):
             raise TypeError(f"append: expected a Circuit; got {type(other).__name__}")
@@ -219,6 +230,8 @@ class Circuit:
         whole += [i.name for i in other._instructions if i.name == "readout_error"]
         if whole and not (is_blank and wires == tuple(range(self._n_wires))):
             raise ValueError(f"append: a circuit with {whole[0]} must come first, on all wires")
+        if values:
+            other = other._substituted(values)
         added = list(other._instructions)
         if self._stale_depth or any(
             transforms.changes_condition(i, self._condition) for i in added[:-1]
@@ -282,6 +295,18 @@ class Circuit:
         if self._stale_depth:
             raise ValueError(_CHANGED_CONDITION)
 
+    def _substituted(self, values: Mapping[str, Any]) -> Circuit:
+        """Return a copy in which these values stand for the Parameters of their names."""
+        other = copy.copy(self)
+        change = Substitution(self._blueprint(), self._tensors, values, other._place)
+        other._places = {id(self._tensors[key]): key for key in change.live_angles}
+        other._shapes = {}
+        other._declare(change.declared)
+        other._instructions = [*map(change.apply, self._instructions)]
+        if change.start is not None:
+            other._start_from(*change.start)
+        return other
+
     def _take_over(self, other: Circuit) -> int:
         """Adopt what another's instructions refer to. Return where its live tensors now begin."""
         self._check_registers(other._registers)
@@ -305,6 +330,13 @@ class Circuit:
             self._weak.add(len(self._tensors))
         self._tensors.append(origins.note(tensor))
         return len(self._tensors) - 1
+
+    def _place(self, tensor: Tensor) -> int:
+        """Return the key of an expression's tensor, which is added unless it is here already."""
+        key = self._places.get(id(tensor), len(self._tensors))
+        if key >= len(self._tensors) or self._tensors[key] is not tensor:
+            key = self._places[id(tensor)] = self._add_tensor(tensor)
+        return key
 
     def _declare(self, parameters: Sequence[tuple[str, tuple[int, ...]]]) -> None:
         new: dict[str, tuple[int, ...]] = {}
@@ -330,28 +362,31 @@ class Circuit:
     ) -> Circuit:
         """Add an Instruction, with further `fields`. A refused one leaves the circuit as it was."""
         self._require_open_condition()
-        tensors: list[tuple[Tensor, bool]] = []
         parameters: list[tuple[str, tuple[int, ...]]] = []
         affines: list[Affine] = []
-        for angle in angles:
-            if isinstance(angle, Expression):
-                parameters += angle._declared()
-                affines.append(angle._as_data())
-            elif type(angle) is not Tensor and (
-                (number := as_number(angle, f"{name}: an angle")) is not None
-            ):
-                if name in NOISE:
-                    check_probability(number, name)
-                affines.append((number, ()))
-            else:
-                tensor = as_tensor(angle, f"{name}: an angle")
-                if tensor.is_complex():
-                    raise TypeError(f"{name}: an angle must be real; got {tensor.dtype}")
-                affines.append((0.0, ((len(self._tensors) + len(tensors), 0, 1.0),)))
-                tensors.append((tensor, isinstance(angle, Sequence)))
-        self._declare(parameters)
-        for held in tensors:
-            self._add_tensor(*held)
+        n_tensors = len(self._tensors)
+        try:
+            for angle in angles:
+                if isinstance(angle, Expression):
+                    parameters += angle._declared()
+                    affines.append(angle._as_data(self._place))
+                elif type(angle) is not Tensor and (
+                    (number := as_number(angle, f"{name}: an angle")) is not None
+                ):
+                    if name in NOISE:
+                        check_probability(number, name)
+                    affines.append((number, ()))
+                else:
+                    tensor = as_tensor(angle, f"{name}: an angle")
+                    if tensor.is_complex():
+                        raise TypeError(f"{name}: an angle must be real; got {tensor.dtype}")
+                    key = self._add_tensor(tensor, isinstance(angle, Sequence))
+                    affines.append((0.0, ((key, 0, 1.0),)))
+            self._declare(parameters)
+        except Exception:
+            del self._tensors[n_tensors:]
+            self._weak = {key for key in self._weak if key < n_tensors}
+            raise
         if isinstance(matrices, Tensor):
             fields["tensor"] = self._add_tensor(matrices)
         elif matrices is not None:

@@ -1,127 +1,111 @@
-"""Angles that are not affine in the Parameters, for templates and for circuits from elsewhere.
-
-torch computes them before the simulator runs, so they cost a few operations per call.
-"""
+"""The table of functions that an expression can hold, and how torch computes each of them."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from qtorch.circuit.checks import as_number
-from qtorch.circuit.parameter import Expression
+import torch
+from torch import Tensor
+from torch.nn import functional
 
-FUNCTIONS: dict[str, Callable[..., float]] = {
+
+class Function(NamedTuple):
+    compute: Callable[..., Tensor]
+    """Takes a tensor per operand, and then a number per setting."""
+    operands: tuple[str, ...] = ("input",)
+    settings: tuple[tuple[str, float], ...] = ()
+    """Arguments that must be numbers, with their defaults. A Formula lists them last."""
+
+
+def _power(base: Tensor, exponent: Tensor | float) -> Tensor:
+    """Return base ** exponent, as a product of cases, each of which is 1 where it does not apply.
+
+    torch masks the derivatives of a tensor's power where the base or the exponent is 0, which makes
+    the higher ones wrong or NaN there.
+    """
+    if not isinstance(exponent, Tensor):
+        return base**exponent
+    fixed = exponent.detach()
+    is_monomial = (base == 0) & (fixed == fixed.round().clamp(0, 7))
+    result = torch.exp(exponent * torch.where(base > 0, base, 1).log())
+    result = result * torch.where(base >= 0, 1, base) ** exponent
+    result = result * torch.where((base == 0) & ~is_monomial, base, 1) ** fixed
+    for bit in (1, 2, 4):
+        result = result * torch.where(is_monomial & (fixed % (2 * bit) >= bit), base, 1) ** bit
+    return result
+
+
+def _sinc(x: Tensor) -> Tensor:
+    """Return sin(pi x) / (pi x), by its series near 0, where torch's has no second derivative."""
+    is_small = x.abs() < 0.5
+    square, far = torch.where(is_small, math.pi * x, 0) ** 2, torch.where(is_small, 1, math.pi * x)
+    series = torch.ones_like(x)
+    for k in range(24, 0, -2):
+        series = 1 - series * square / (k * (k + 1))
+    return torch.where(is_small, series, far.sin() / far)
+
+
+_UNARY = (
+    "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh exp exp2 expm1 log log2 log10 "
+    "log1p sqrt rsqrt abs sigmoid logit erf erfc erfinv lgamma digamma sign floor ceil round trunc "
+    "frac"
+)
+_BINARY = "mul div atan2 hypot logaddexp minimum maximum remainder fmod copysign"
+_ACTIVATIONS = "relu relu6 selu gelu silu mish logsigmoid softsign tanhshrink"
+
+FUNCTIONS: dict[str, Function] = {
+    **{name: Function(getattr(torch, name)) for name in _UNARY.split()},
+    **{name: Function(getattr(torch, name), ("input", "other")) for name in _BINARY.split()},
+    **{name: Function(getattr(functional, name)) for name in _ACTIVATIONS.split()},
+    "pow": Function(_power, ("input", "exponent")),
+    "sinc": Function(_sinc),
+    "ndtr": Function(torch.special.ndtr),
+    "ndtri": Function(torch.special.ndtri),
+    "floor_divide": Function(lambda a, b: a.div(b, rounding_mode="floor"), ("input", "other")),
+    "clamp": Function(torch.clamp, ("input", "min", "max")),
+    "clamp_min": Function(torch.clamp_min, ("input", "min")),
+    "clamp_max": Function(torch.clamp_max, ("input", "max")),
+    "gelu_tanh": Function(lambda x: functional.gelu(x, approximate="tanh")),
+    "hardsigmoid": Function(lambda x: functional.relu6(x + 3) / 6),
+    "hardswish": Function(lambda x: x * functional.relu6(x + 3) / 6),
+    "softplus": Function(functional.softplus, settings=(("beta", 1.0), ("threshold", 20.0))),
+    "leaky_relu": Function(functional.leaky_relu, settings=(("negative_slope", 0.01),)),
+    "elu": Function(functional.elu, settings=(("alpha", 1.0),)),
+    "celu": Function(functional.celu, settings=(("alpha", 1.0),)),
+    "hardtanh": Function(functional.hardtanh, settings=(("min_val", -1.0), ("max_val", 1.0))),
+    "softshrink": Function(functional.softshrink, settings=(("lambd", 0.5),)),
+    "hardshrink": Function(functional.hardshrink, settings=(("lambd", 0.5),)),
+}
+"""By their names in torch, which pickles hold too."""
+
+_OF_NUMBERS: dict[str, Callable[..., float]] = {
     "mul": operator.mul,
     "div": operator.truediv,
-    "pow": math.pow,
     "abs": abs,
     **{
         name: getattr(math, name)
-        for name in ("sin", "cos", "tan", "asin", "acos", "atan", "tanh", "exp", "log", "sqrt")
+        for name in ("sin", "cos", "tan", "asin", "acos", "atan", "exp", "log", "sqrt", "pow")
     },
 }
-"""By their names in torch."""
-
-LARGEST_FORMULA, DEEPEST_FORMULA = 2000, 50
+"""An OpenQASM file can have millions of these, and Python's errors say what is wrong."""
 
 
-class _Derived:
-    """A function of expressions. It stands in an expression's terms as a Parameter does."""
-
-    shape = ()
-
-    def __init__(self, function: str, operands: list[Symbol]) -> None:
-        inner = [source for each in operands for source, _, _ in each._terms]
-        self.size: int = 1 + sum(getattr(source, "size", 1) for source in inner)
-        self.depth: int = 1 + max(getattr(source, "depth", 0) for source in inner)
-        if self.size > LARGEST_FORMULA or self.depth > DEEPEST_FORMULA:
-            raise ValueError(
-                f"an angle that is not affine may have {LARGEST_FORMULA} terms, nested "
-                f"{DEEPEST_FORMULA} deep"
-            )
-        self.name = (function, *[each._as_data() for each in operands])
-        self._leaves = [leaf for source in inner for leaf in source._leaves]
-        self._operands = operands
-
-    @property
-    def _label(self) -> str:
-        return f"{self.name[0]}({', '.join(map(repr, self._operands))})"
+def of_tensors(name: str, arguments: Sequence[Tensor | float]) -> Tensor:
+    """Return a function of tensors and numbers, in the precision of the first tensor."""
+    function, like = FUNCTIONS[name], next(each for each in arguments if isinstance(each, Tensor))
+    dtype, count = torch.result_type(like, 1.0), len(function.operands)
+    operands = [torch.as_tensor(each, dtype=dtype).to(like.device) for each in arguments[:count]]
+    return function.compute(*operands, *arguments[count:])
 
 
-class _Held(NamedTuple):
-    """A circuit's live tensor, which stands in an expression's terms in the same way."""
-
-    name: int
-    shape: tuple[()] = ()
-
-    @property
-    def _label(self) -> str:
-        return "tensor"
-
-    @property
-    def _leaves(self) -> list[Any]:
-        return []
-
-
-class Symbol(Expression):
-    """An expression that takes any arithmetic."""
-
-    @staticmethod
-    def of(value: Any) -> Symbol:
-        if isinstance(value, Expression):
-            return Symbol(*value._affine())
-        number = as_number(value, "a number in an angle")
-        if number is None:
-            raise TypeError(f"cannot combine a Parameter with {type(value).__name__} in an angle")
-        return Symbol(number, ())
-
-    @staticmethod
-    def of_tensor(key: int) -> Symbol:
-        """It means something only in the circuit that holds the tensor under this key."""
-        held: Any = _Held(key)
-        return Symbol(0.0, ((held, 0, 1.0),))
-
-    def __add__(self, other: Any) -> Symbol:
-        other = Symbol.of(other)
-        weights: dict[Any, float] = defaultdict(float)
-        sources = {}
-        for source, entry, weight in self._terms + other._terms:
-            sources[source.name] = source
-            weights[source.name, entry] += weight
-        terms = tuple((sources[name], entry, weight) for (name, entry), weight in weights.items())
-        return Symbol(self._offset + other._offset, terms)
-
-    def __mul__(self, other: Any) -> Symbol:
-        other = Symbol.of(other)
-        if self._terms and other._terms:
-            return apply("mul", self, other)
-        varying, scale = (self, other._offset) if self._terms else (other, self._offset)
-        return Symbol.of(Expression.__mul__(varying, scale))
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def __truediv__(self, other: Any) -> Symbol:
-        other = Symbol.of(other)
-        return apply("div", self, other) if other._terms else self * (1 / other._offset)
-
-    def __rtruediv__(self, other: Any) -> Symbol:
-        return apply("div", other, self)
-
-    def __pow__(self, other: Any) -> Symbol:
-        return apply("pow", self, other)
-
-    def __rpow__(self, other: Any) -> Symbol:
-        return apply("pow", other, self)
-
-
-def apply(function: str, *operands: Any) -> Any:
-    """Return one of FUNCTIONS of numbers as a number, and of anything else as a Symbol."""
-    symbols = [Symbol.of(operand) for operand in operands]
-    if not any(symbol._terms for symbol in symbols):
-        return FUNCTIONS[function](*[symbol._offset for symbol in symbols])
-    derived: Any = _Derived(function, symbols)
-    return Symbol(0.0, ((derived, 0, 1.0),))
+def of_numbers(name: str, arguments: Sequence[float]) -> float:
+    """Return a function of numbers. Raise a ValueError or an ArithmeticError if it has no value."""
+    if name in _OF_NUMBERS:
+        return _OF_NUMBERS[name](*arguments)
+    first: Any = torch.tensor(arguments[0], dtype=torch.float64, device="cpu")
+    if not math.isfinite(result := of_tensors(name, [first, *arguments[1:]]).item()):
+        raise ValueError(f"{name}({', '.join(map(str, arguments))}) has no finite value")
+    return result

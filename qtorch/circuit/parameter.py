@@ -1,4 +1,4 @@
-"""Named arrays whose values come later, and affine expressions of their entries."""
+"""Named arrays whose values come later, and expressions of their entries."""
 
 from __future__ import annotations
 
@@ -8,111 +8,250 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from qtorch.circuit.blueprint import Affine
-from qtorch.circuit.checks import as_integer, as_number
-from qtorch.circuit.storage import loadable
+from qtorch.circuit import formula, storage, stored
+from qtorch.circuit.blueprint import Affine, rekeyed
+from qtorch.circuit.checks import as_integer, as_number, as_tensor
+from qtorch.circuit.notation import Notation
+from qtorch.circuit.pointwise import Pointwise, refuse_branch
+from qtorch.circuit.sources import Derived, Held, Source, Terms, keyed
+
+_NUMBERS = (float, int, np.floating, np.integer)
+
+_COPIED_TERMS = 32
+"""A longer sum refers to its parts, so that n additions take linear time."""
 
 
 class ParameterIndexError(IndexError, ValueError):
     """An index that does not fit a Parameter's shape."""
 
 
-@loadable
-class Expression:
-    """offset + a weighted sum of Parameter entries."""
+@storage.loadable
+class Expression(Pointwise):
+    """offset + a weighted sum of Parameter entries, live tensors and functions of expressions."""
 
-    __array_ufunc__ = None  # so that NumPy's scalars leave the arithmetic to these methods
+    _is_array = False
+    _parts: tuple[Terms, Expression, Terms] | None = None
+    """Of a long sum that is yet to be written out: the terms before and after another one."""
 
-    def __init__(self, offset: float, terms: tuple[tuple[Parameter, int, float], ...]) -> None:
+    def __init__(self, offset: float, terms: Terms) -> None:
         self._offset, self._terms = offset, terms
 
-    def _affine(self) -> tuple[float, tuple[tuple[Parameter, int, float], ...]]:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ()
+
+    def _affine(self) -> tuple[float, Terms]:
+        if self._parts is not None:
+            self._terms, self._parts = _write_out(self), None
         return self._offset, self._terms
 
     def _declared(self) -> list[tuple[str, tuple[int, ...]]]:
         """Return the name and the shape of each Parameter in it."""
-        return [(p.name, p.shape) for source, _, _ in self._affine()[1] for p in source._leaves]
+        return [shape for source, _, _ in self._affine()[1] for shape in source._shapes]
 
     def _as_data(self, place: Callable[[Tensor], int] | None = None) -> Affine:
         """`place` gives the key of each live tensor in it."""
-        offset, terms = self._affine()
+        (offset, terms), holds_tensor = self._affine(), False
         for source, entry, _ in terms:
-            if not 0 <= entry < math.prod(source.shape):  # as a damaged file can have it
+            if not 0 <= entry < source._n_entries:  # as a damaged file can have it
                 raise ParameterIndexError(f"{source!r} has no entry {entry}")
-        return offset, tuple([(source.name, entry, weight) for source, entry, weight in terms])
+            holds_tensor |= source._holds_tensor
+        if holds_tensor and place is not None:
+            return _placed((offset, keyed(terms)), place)
+        return offset, keyed(terms)
 
     @staticmethod
-    def _constant(other: Any) -> float:
-        number = as_number(other, "a number in an angle")
-        if number is not None:
-            return number
-        if isinstance(other, (Expression, Tensor)):
-            raise TypeError(
-                "an angle must be affine in Parameter entries, with plain numbers as coefficients; "
-                "compute anything else in torch, and pass the result as a Parameter's value"
-            )
-        raise TypeError(f"cannot combine a Parameter with {type(other).__name__} in an angle")
+    def _apply(function: str, *arguments: Any) -> Any:
+        return apply(function, *arguments)
 
-    def __add__(self, other: Expression | float) -> Expression:
+    def _scaled(self, scale: float) -> Expression:
         offset, terms = self._affine()
-        if isinstance(other, Expression):
-            other_offset, other_terms = other._affine()
-            return Expression(offset + other_offset, terms + other_terms)
-        return Expression(offset + self._constant(other), terms)
+        return Expression(offset * scale, tuple([(s, entry, w * scale) for s, entry, w in terms]))
 
-    def __mul__(self, other: float) -> Expression:
-        (offset, terms), scale = self._affine(), self._constant(other)
-        return Expression(offset * scale, tuple((p, entry, w * scale) for p, entry, w in terms))
+    def _plus(self, other: Expression) -> Expression:
+        if self._parts is None and other._parts is not None:
+            offset, terms = self._affine()
+            return _long_sum(offset + other._offset, terms, other, ())
+        other_offset, other_terms = other._affine()
+        if self._parts is not None:
+            return _long_sum(self._offset + other_offset, (), self, other_terms)
+        offset, terms = self._affine()
+        if len(terms) + len(other_terms) > _COPIED_TERMS:
+            return _long_sum(offset + other_offset, (), Expression(offset, terms), other_terms)
+        return Expression(offset + other_offset, terms + other_terms)
 
-    __radd__, __rmul__ = __add__, __mul__
+    # These shortcuts keep the commonest affine expressions quick to build.
 
-    def __neg__(self) -> Expression:
-        return self * -1
+    def __add__(self, other: Any) -> Any:
+        if not self._is_array:
+            if isinstance(other, Expression) and not other._is_array:
+                return self._plus(other)
+            if isinstance(other, _NUMBERS) and math.isfinite(other) and self._parts is None:
+                offset, terms = self._affine()
+                return Expression(offset + float(other), terms)
+        return super().__add__(other)
 
-    def __pos__(self) -> Expression:
-        return self
+    __radd__ = __add__
 
-    def __sub__(self, other: Expression | float) -> Expression:
-        return -(-self + other)
+    def __sub__(self, other: Any) -> Any:
+        if isinstance(other, _NUMBERS):
+            return self + -float(other)
+        return self + -other if isinstance(other, Expression) else super().__sub__(other)
 
-    def __rsub__(self, other: float) -> Expression:
-        return -self + other
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other if isinstance(other, _NUMBERS) else super().__rsub__(other)
 
-    def __truediv__(self, other: float) -> Expression:
-        return self * (1 / self._constant(other))
+    def __mul__(self, other: Any) -> Any:
+        if isinstance(other, _NUMBERS) and math.isfinite(other) and not self._is_array:
+            return self._scaled(float(other))
+        return super().__mul__(other)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Expression, (self._offset, self._terms)
+    def __rmul__(self, other: Any) -> Any:
+        if isinstance(other, _NUMBERS) and math.isfinite(other) and not self._is_array:
+            return self._scaled(float(other))
+        return super().__rmul__(other)
+
+    def __truediv__(self, other: Any) -> Any:
+        if isinstance(other, _NUMBERS) and math.isfinite(other):
+            return self * (1 / float(other))
+        return super().__truediv__(other)
+
+    def __getstate__(self) -> dict[str, Any]:
+        tensors: list[Tensor] = []
+
+        def place(tensor: Tensor) -> int:
+            tensors.append(tensor)
+            return len(tensors) - 1
+
+        angle = self._as_data(place)
+        return storage.stamped(parameters=dict(self._declared()), tensors=tensors, angle=angle)
+
+    def __setstate__(self, data: dict[str, Any]) -> None:
+        with storage.opened(data, "expression") as data:
+            sources: dict[Any, Source] = dict(enumerate(map(Held, data["tensors"])))
+            shapes: dict[Any, tuple[int, ...]] = dict.fromkeys(sources, ())
+            for name, shape in data["parameters"].items():
+                sources[name] = parameter = Parameter(name, shape)
+                shapes[name] = parameter.shape
+            stored.check_angle(data["angle"], shapes)
+            whole = from_data(data["angle"], lambda key, entry: entry_of(sources[key], entry))
+            self._offset, self._terms = whole._affine()
 
     def __repr__(self) -> str:
-        offset, terms = self._affine()
-        parts = []
-        for parameter, entry, weight in terms:
-            index = ", ".join(map(str, np.unravel_index(entry, parameter.shape)))
-            name = f"{parameter.name}[{index}]" if index else parameter._label
-            parts.append(name if weight == 1 else f"{weight:g} * {name}")
-        return " + ".join([*parts, f"{offset:g}"] if offset or not parts else parts)
+        return Notation(dict(self._declared())).write(self._as_data())
 
 
-class Entries(Expression):
+def _placed(data: Affine, place: Callable[[Tensor], int]) -> Affine:
+    return rekeyed(data, lambda key: place(key.tensor) if isinstance(key, Held) else key)
+
+
+def _long_sum(offset: float, before: Terms, middle: Expression, after: Terms) -> Expression:
+    total = Expression(offset, ())
+    total._parts = before, middle, after
+    return total
+
+
+def _write_out(total: Expression) -> Terms:
+    """Return a long sum's terms. Like ones are joined, or each `e = e + e` would double them."""
+    first, last = list[Terms](), list[Terms]()
+    while (parts := total._parts) is not None:
+        first.append(parts[0])
+        last.append(parts[2])
+        total = parts[1]
+    weights: dict[tuple[Source, int], float] = {}
+    for terms in (*first, total._terms, *reversed(last)):
+        for source, entry, weight in terms:
+            weights[source, entry] = weights.get((source, entry), 0.0) + weight
+    return tuple([(source, entry, weight) for (source, entry), weight in weights.items()])
+
+
+class _Indexed(Expression):
+    """What is indexed like an array, if it has dimensions."""
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"a single entry of Parameter {self._parameter.name!r} has no length")
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return len(self) > 0 if self.shape else refuse_branch()
+
+
+@storage.loadable
+class ExpressionArray(_Indexed):
+    """The result of arithmetic on several entries at once, which holds an expression for each."""
+
+    _is_array = True
+
+    def __init__(self, entries: np.ndarray) -> None:
+        self._entries = entries
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._entries.shape
+
+    def _affine(self) -> tuple[float, Terms]:
+        raise ValueError(
+            f"an angle is one entry, but this expression has shape {self.shape}; index it further"
+        )
+
+    def _declared(self) -> list[tuple[str, tuple[int, ...]]]:
+        return list({shape: None for each in self._entries.flat for shape in each._declared()})
+
+    def __getitem__(self, index: Any) -> Any:
+        try:
+            part = self._entries[index]
+        except IndexError as error:
+            raise ParameterIndexError(f"this expression has shape {self.shape}: {error}") from None
+        if not isinstance(part, np.ndarray):
+            return part
+        return ExpressionArray(part) if part.ndim else part.item()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return storage.stamped(shape=self.shape, entries=list(self._entries.flat))
+
+    def __setstate__(self, data: dict[str, Any]) -> None:
+        with storage.opened(data, "expression") as data:
+            for each in data["entries"]:
+                storage.require(isinstance(each, Expression) and not each.shape, each)
+            storage.require(len(data["shape"]) > 0, data["shape"])
+            self._entries = np.fromiter(data["entries"], object).reshape(data["shape"])
+
+    def __repr__(self) -> str:
+        return np.array2string(self._entries, separator=", ", threshold=24)
+
+
+@storage.loadable
+class Entries(_Indexed):
     """Some entries of a Parameter. It is indexed like an array, and a single entry is an angle."""
 
     def __init__(self, parameter: Parameter, positions: np.ndarray) -> None:
         self._parameter, self._positions = parameter, positions
+        self._is_array = positions.ndim > 0
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self._positions.shape
 
-    def _affine(self) -> tuple[float, tuple[tuple[Parameter, int, float], ...]]:
-        if self.shape:
+    def _affine(self) -> tuple[float, Terms]:
+        if self._is_array:
             raise ValueError(
                 f"an angle is one entry, but this part of Parameter {self._parameter.name!r} has "
                 f"shape {self.shape}; index it further"
             )
         return 0.0, ((self._parameter, int(self._positions), 1.0),)
+
+    def _declared(self) -> list[tuple[str, tuple[int, ...]]]:
+        return list(self._parameter._shapes)
 
     def __getitem__(self, index: Any) -> Entries:
         try:
@@ -121,16 +260,17 @@ class Entries(Expression):
             name, shape = self._parameter.name, self._parameter.shape
             raise ParameterIndexError(f"Parameter {name!r} has shape {shape}: {error}") from None
 
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError(f"a single entry of Parameter {self._parameter.name!r} has no length")
-        return self.shape[0]
+    def __getstate__(self) -> dict[str, Any]:
+        positions = self._positions.ravel().tolist()
+        return storage.stamped(parameter=self._parameter, shape=self.shape, positions=positions)
 
-    def __iter__(self) -> Iterator[Entries]:
-        return (self[index] for index in range(len(self)))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Entries, (self._parameter, self._positions)
+    def __setstate__(self, data: dict[str, Any]) -> None:
+        with storage.opened(data, "expression") as data:
+            parameter, positions = data["parameter"], data["positions"]
+            storage.require(isinstance(parameter, Parameter), parameter)
+            for each in positions:
+                storage.require(type(each) is int and 0 <= each < parameter._n_entries, each)
+            Entries.__init__(self, parameter, np.array(positions, int).reshape(data["shape"]))
 
     def __repr__(self) -> str:
         if self.shape:
@@ -138,16 +278,18 @@ class Entries(Expression):
         return super().__repr__()
 
 
-@loadable
-class Parameter(Entries):
+@storage.loadable
+class Parameter(Entries, Source):
     """A named array of angles or amplitudes, whose value is given when the circuit runs.
 
-    Entries combine with numbers into affine expressions. A value's dimensions in front of `shape`
-    are batch dimensions.
+    Entries combine with numbers, tensors and each other into expressions, by arithmetic and by
+    torch's pointwise functions. A value's dimensions in front of `shape` are batch dimensions.
 
     >>> w = Parameter("w", (6, 4))
     >>> 2 * w[0, 1] + 0.5
     2 * w[0, 1] + 0.5
+    >>> torch.tanh(w[0, 0]) * w[1, 2]
+    tanh(w[0, 0]) * w[1, 2]
     """
 
     def __init__(self, name: str, shape: int | Sequence[int] = ()) -> None:
@@ -156,22 +298,20 @@ class Parameter(Entries):
         if not name.isidentifier():
             raise ValueError(f"a Parameter's name must be a Python identifier; got {name!r}")
         sizes = shape if isinstance(shape, Sequence) else (shape,)
-        self._name = self._label = name
+        self._key = name
         self._shape = tuple(as_integer(size, f"Parameter {name!r}: a size") for size in sizes)
         if any(size < 0 for size in self._shape):
             raise ValueError(f"Parameter {name!r}: sizes cannot be negative; got {self._shape}")
+        self._shapes, self._n_entries = ((name, self._shape),), math.prod(self._shape)
+        self._is_array = len(self._shape) > 0
 
     @property
     def name(self) -> str:
-        return self._name
+        return self._key
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self._shape
-
-    @property
-    def _leaves(self) -> list[Parameter]:
-        return [self]
 
     @property
     def _parameter(self) -> Parameter:  # type: ignore[override]
@@ -179,10 +319,101 @@ class Parameter(Entries):
 
     @cached_property
     def _positions(self) -> np.ndarray:  # type: ignore[override]
-        return np.arange(math.prod(self._shape)).reshape(self._shape)
+        return np.arange(self._n_entries).reshape(self._shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parameter, (self._name, self._shape)
+        return Parameter, (self._key, self._shape)
 
     def __repr__(self) -> str:
-        return f"Parameter({self._name!r}, {self._shape})"
+        return f"Parameter({self._key!r}, {self._shape})"
+
+
+def entry_of(source: Source, entry: int = 0) -> Expression:
+    return Expression(0.0, ((source, entry, 1.0),))
+
+
+def as_expression(value: Any) -> Expression:
+    """Return a number, or a tensor whose shape is a batch shape, as an expression."""
+    if isinstance(value, Expression):
+        return value
+    if isinstance(value, Tensor):
+        return entry_of(Held(as_tensor(value, "a tensor in an expression")))
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        return as_expression(value.item())
+    if (number := as_number(value, "a number in an angle")) is None:
+        raise TypeError(f"cannot combine a Parameter with {type(value).__name__} in an angle")
+    return Expression(number, ())
+
+
+def as_entries(value: Any, ndim: int) -> np.ndarray:
+    """Return an array of single expressions. A tensor gives its last `ndim` dimensions to it."""
+    if isinstance(value, ExpressionArray):
+        return value._entries
+    shape: tuple[int, ...] = ()
+    if isinstance(value, Entries):
+        shape = value.shape
+        entries = [entry_of(value._parameter, at) for at in value._positions.ravel().tolist()]
+    elif isinstance(value, Tensor) and ndim and value.ndim:
+        shape = tuple(value.shape[-ndim:])
+        with torch.enable_grad():  # so that the views lead back to the tensor
+            entries = [as_expression(value[(..., *index)]) for index in np.ndindex(shape)]
+    elif isinstance(value, np.ndarray):
+        shape, entries = value.shape, [*map(as_expression, np.asarray(value).ravel().tolist())]
+    else:
+        entries = [as_expression(value)]
+    return np.fromiter(entries, object).reshape(shape)
+
+
+def _apply_once(function: str, *arguments: Expression) -> Expression:
+    first, last = arguments[0], arguments[-1]
+    if function == "add":
+        is_sum = last._affine() == (1, ())
+        return first._plus(arguments[1] if is_sum else _apply_once("mul", *arguments[1:]))
+    affines = [argument._affine() for argument in arguments]
+    if not any([terms for _, terms in affines]):
+        return Expression(formula.of_numbers(function, [offset for offset, _ in affines]), ())
+    if function == "mul" and not affines[0][1]:
+        return last._scaled(affines[0][0])
+    if function in ("mul", "div") and not affines[1][1]:
+        return first._scaled(affines[1][0] if function == "mul" else 1 / affines[1][0])
+    operands, settings = formula.FUNCTIONS[function][1:]
+    for (setting, _), (_, terms) in zip(settings, affines[len(operands) :], strict=True):
+        if terms:
+            raise TypeError(f"{function}: {setting} must be a number")
+    return entry_of(Derived(function, affines))
+
+
+def apply(function: str, *arguments: Any) -> Any:
+    """Return one of formula.FUNCTIONS, or for "add" a + b * c, entry by entry with broadcasting.
+
+    A function of numbers is a number. A tensor broadcasts as it would with the Parameters' values:
+    the dimensions that it has in front of the others' are a batch.
+    """
+    ndim = max([len(a.shape) if isinstance(a, (Expression, np.ndarray)) else 0 for a in arguments])
+    if not ndim:
+        result = _apply_once(function, *map(as_expression, arguments))
+        return result if result._parts is not None or result._terms else result._offset
+    arrays = [as_entries(argument, ndim) for argument in arguments]
+    try:
+        shape = np.broadcast_shapes(*[array.shape for array in arrays])
+    except ValueError:
+        listed = " and ".join(str(array.shape) for array in arrays if array.ndim)
+        message = f"{function}: the shapes {listed} do not broadcast"
+        if any(isinstance(argument, Tensor) for argument in arguments):
+            message += "; a tensor's batch dimensions go in front, as in tensor[:, None]"
+        raise ValueError(message) from None
+    rows = zip(*[np.broadcast_to(array, shape).flat for array in arrays], strict=True)
+    entries = np.fromiter((_apply_once(function, *row) for row in rows), object)
+    return ExpressionArray(entries.reshape(shape))
+
+
+def from_data(data: Affine, value_of: Callable[[Any, int], Expression]) -> Expression:
+    """Return an Affine with `value_of(key, entry)` for each Parameter entry and live tensor."""
+    total = Expression(data[0], ())
+    for key, entry, weight in data[1]:
+        if isinstance(key, tuple):
+            part = _apply_once(key[0], *[from_data(each, value_of) for each in key[1:]])
+        else:
+            part = value_of(key, entry)
+        total = total._plus(part._scaled(weight))
+    return total

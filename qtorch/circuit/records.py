@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from qtorch.circuit import formula
-from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Key, keys_in
-from qtorch.circuit.parameter import Expression, Parameter
+from qtorch.circuit.blueprint import Affine, Blueprint, Clause, keys_in
+from qtorch.circuit.parameter import Expression, Parameter, as_expression, entry_of, from_data
 
 
 class Record(NamedTuple):
@@ -31,22 +30,26 @@ class Record(NamedTuple):
 def describe(blueprint: Blueprint, tensors: Sequence[Tensor]) -> Iterator[Record]:
     parameters = {name: Parameter(name, shape) for name, shape in blueprint.parameters}
 
-    def value(key: Key, entry: int, is_symbolic: bool) -> Any:
-        if isinstance(key, str):
-            return Expression(0.0, ((parameters[key], entry, 1.0),))
-        if isinstance(key, int):
-            return formula.Symbol.of_tensor(key) if is_symbolic else tensors[key]
-        operands = [angle(operand, is_symbolic) for operand in key[1:]]
-        if is_symbolic:
-            return formula.apply(key[0], *operands)
-        return getattr(torch, key[0])(*operands)
+    def entry(key: Any, index: int) -> Expression:
+        return (
+            entry_of(parameters[key], index) if key in parameters else as_expression(tensors[key])
+        )
 
-    def angle(affine: Affine, is_symbolic: bool) -> Any:
-        parts = [(value(key, entry, is_symbolic), weight) for key, entry, weight in affine[1]]
-        scaled = [part if weight == 1 else part * weight for part, weight in parts]
-        if affine[0] or not scaled:
-            scaled.append(affine[0])
-        return sum(scaled[1:], scaled[0])
+    def computed(affine: Affine) -> Any:
+        parts = []
+        for key, _, weight in affine[1]:
+            if isinstance(key, tuple):
+                part = formula.of_tensors(key[0], [*map(computed, key[1:])])
+            else:
+                part = tensors[int(key)]
+            parts.append(part if weight == 1 else part * weight)
+        if affine[0] or not parts:
+            return sum(parts, affine[0])
+        return sum(parts[1:], parts[0])
+
+    def angle(affine: Affine) -> Any:
+        is_symbolic = any(isinstance(key, str) for key in keys_in([affine]))
+        return from_data(affine, entry) if is_symbolic else computed(affine)
 
     if (start := blueprint.start) is not None:
         given: Any = (
@@ -56,7 +59,7 @@ def describe(blueprint: Blueprint, tensors: Sequence[Tensor]) -> Iterator[Record
             "prepare", (), tuple(range(blueprint.n_wires)), array=given, normalize=start.normalize
         )
     for each in blueprint.instructions:
-        angles = [angle(a, any(key in parameters for key in keys_in([a]))) for a in each.angles]
+        angles = [*map(angle, each.angles)]
         array: Any = None if each.tensor is None else tensors[each.tensor]
         if each.constant:
             array = each.matrices if each.name == "kraus" else each.matrices[0]

@@ -10,13 +10,13 @@ import torch
 
 T = TypeVar("T", bound=type)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _ADDED_IN_2: dict[str, dict[str, Any]] = {
     "Circuit": {"registers": {}},
     "measurement": {"registers": None, "base": None},
 }
-"""Format 2 also gave gates three more fields, which have defaults."""
+"""Format 2 also gave gates three more fields, which have defaults. Format 3 only added kinds."""
 
 
 def stamped(**fields: Any) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def opened(data: dict[str, Any], kind: str) -> Iterator[dict[str, Any]]:
             f"formats up to {FORMAT_VERSION}; upgrade qtorch to open it"
         )
     try:
-        require(version in (1, FORMAT_VERSION), f"the version {version}")
+        require(version in range(1, FORMAT_VERSION + 1), f"the version {version}")
         yield {**data, **_ADDED_IN_2.get(kind, {})} if version == 1 else data
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from qtorch.circuit.blueprint import Affine, Blueprint, Instruction
@@ -37,24 +38,28 @@ def read_instruction(name: str, angles: Any, wires: Any, detail: Any, *rest: Any
     return each._replace(word=detail) if name == "pauli_rot" else each
 
 
+def check_angle(angle: Affine, shapes: Mapping[Any, tuple[int, ...]]) -> None:
+    """Raise unless the angle is made of numbers, known functions and entries of these shapes."""
+    for number in (angle[0], *[weight for _, _, weight in angle[1]]):
+        require(as_number(number, "an angle") is not None, angle)
+    for key, entry, _ in angle[1]:
+        if isinstance(key, tuple):
+            require(key[0] in FUNCTIONS and entry == 0, angle)
+            _, operands, settings = FUNCTIONS[key[0]]
+            require(len(key) == 1 + len(operands) + len(settings), angle)
+            require(not any(terms for _, terms in key[1 + len(operands) :]), angle)
+            for argument in key[1:]:
+                check_angle(argument, shapes)
+        else:
+            size = math.prod(shapes[key]) if isinstance(key, str) else int(shapes[key] == ())
+            require(type(entry) is int and 0 <= entry < size, angle)
+
+
 def check(blueprint: Blueprint) -> None:
     """Raise unless everything that the instructions refer to is there."""
     hash(blueprint)
     shapes: dict[Any, tuple[int, ...]] = dict((*blueprint.parameters, *blueprint.tensor_shapes))
     registers = dict(blueprint.registers)
-
-    def check_angle(angle: Affine) -> None:
-        for number in (angle[0], *[weight for _, _, weight in angle[1]]):
-            require(as_number(number, "an angle") is not None, angle)
-        for key, entry, _ in angle[1]:
-            if isinstance(key, tuple):
-                require(key[0] in FUNCTIONS and entry == 0, angle)
-                for operand in key[1:]:
-                    check_angle(operand)
-            else:
-                size = math.prod(shapes[key]) if isinstance(key, str) else int(shapes[key] == ())
-                require(type(entry) is int and 0 <= entry < size, angle)
-
     require(blueprint.weak <= shapes.keys(), blueprint.weak)
     if blueprint.start is not None:
         (size,) = shapes[blueprint.start.key]
@@ -67,7 +72,7 @@ def check(blueprint: Blueprint) -> None:
             as_wires([*each.wires, *[w for w, _ in each.controls]], each.name, blueprint.n_wires)
         require(all(bit in (0, 1) for _, bit in each.controls), each)
         for angle in each.angles:
-            check_angle(angle)
+            check_angle(angle, shapes)
             if each.name in NOISE and not angle[1]:
                 check_probability(angle[0], each.name)
         for register, index, value, _ in each.condition:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from qtorch.circuit.blueprint import Affine, Clause, Instruction, Key
+from qtorch.circuit.blueprint import Clause, Instruction, Key, rekeyed
 from qtorch.circuit.channels import COLLAPSES, NOISE
 from qtorch.circuit.gates import SELF_INVERSE
 
@@ -13,16 +13,11 @@ def moved(instruction: Instruction, wires: Sequence[int], first_tensor: int) -> 
     """Send wire i to wires[i], and live tensor k to first_tensor + k."""
 
     def renumbered(key: Key) -> Key:
-        if isinstance(key, tuple):
-            return key[0], *map(shifted, key[1:])
         return key + first_tensor if isinstance(key, int) else key
-
-    def shifted(angle: Affine) -> Affine:
-        return angle[0], tuple((renumbered(key), entry, weight) for key, entry, weight in angle[1])
 
     angles, tensor = instruction.angles, instruction.tensor
     if first_tensor:
-        angles = tuple(map(shifted, angles))
+        angles = tuple(rekeyed(angle, renumbered) for angle in angles)
     return instruction._replace(
         angles=angles,
         wires=tuple(wires[wire] for wire in instruction.wires),

@@ -6,19 +6,18 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-import numpy as np
 import torch
 
 from qtorch import torch_private
-from qtorch.circuit.blueprint import Affine, Instruction, Key
+from qtorch.circuit.blueprint import Affine, Instruction
 from qtorch.circuit.channels import COLLAPSES, NOISE
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.gates import GATES
+from qtorch.circuit.notation import Notation
 
 _LONGEST_ANGLE = 28
 _MOST_REGISTER_ROWS = 8
 """More registers are named beside their gates, or each would lengthen every column."""
-_OPERATORS = {"mul": "*", "div": "/", "pow": "^"}
 
 
 class Mark(NamedTuple):
@@ -39,29 +38,14 @@ def _number(value: float) -> str:
     return f"{value + 0:.3g}"
 
 
-def _source(circuit: Circuit, key: Key, entry: int) -> str:
-    if isinstance(key, str):
-        index = ",".join(map(str, np.unravel_index(entry, circuit._shapes[key])))
-        return f"{key}[{index}]" if index else key
-    if isinstance(key, int):
-        tensor = circuit._tensors[key]
-        value = None if tensor.ndim else torch_private.peek(tensor, torch.float64)
+def _angle(circuit: Circuit, affine: Affine) -> str:
+    def tensor(key: int) -> str:
+        live = circuit._tensors[key]
+        value = None if live.ndim else torch_private.peek(live, torch.float64)
         return "tensor" if value is None or value.ndim else f"{value:.3g}"
-    operands = [_affine(circuit, operand) for operand in key[1:]]
-    if key[0] not in _OPERATORS:
-        return f"{key[0]}({operands[0]})"
-    return _OPERATORS[key[0]].join(f"({o})" if set(o) & set("+-*/^") else o for o in operands)
 
-
-def _affine(circuit: Circuit, affine: Affine) -> str:
-    offset, terms = affine
-    parts = [
-        {1.0: "", -1.0: "-"}.get(weight, f"{_number(weight)}*") + _source(circuit, key, entry)
-        for key, entry, weight in terms
-    ]
-    if offset or not parts:
-        parts.append(_number(offset))
-    return "+".join(parts).replace("+-", "-")
+    text = Notation(circuit._shapes, _number, tensor).write(affine)
+    return text.replace(" ", "").replace("**", "^")
 
 
 def _numbered(mark: Mark, count: int) -> list[Mark]:
@@ -70,7 +54,7 @@ def _numbered(mark: Mark, count: int) -> list[Mark]:
 
 def _wire_marks(circuit: Circuit, instruction: Instruction) -> list[Mark]:
     name, wires, word = instruction.name, instruction.wires, instruction.word
-    angles = [_affine(circuit, affine) for affine in instruction.angles]
+    angles = [_angle(circuit, affine) for affine in instruction.angles]
     angles = [a if len(a) <= _LONGEST_ANGLE else a[: _LONGEST_ANGLE - 1] + "…" for a in angles]
     suffix = (f"({', '.join(angles)})" if angles else "") + ("†" if instruction.inverse else "")
     if name in COLLAPSES:

@@ -2,16 +2,78 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qtorch.circuit.blueprint import Affine, Formula, Key
+from qtorch.circuit.formula import FUNCTIONS
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.program import Angle
 from qtorch.devices.tensors import constant
+
+_SMOOTH = frozenset({"mul", "sin", "cos", "atan", "tanh", "sigmoid"})
+"""These have finite derivatives everywhere."""
+
+
+class _Kind(NamedTuple):
+    """What the formulas that one call of a function computes have in common."""
+
+    depth: int
+    function: str
+    numbers: tuple[float, ...]
+    """Its settings, or a constant exponent."""
+    inputs: frozenset[int] | None
+    """Those that it depends on, if it is or lies inside a function that is not smooth.
+
+    Then it is kept apart from the formulas of other inputs. Otherwise torch would differentiate
+    asin(x) at 1 along with asin(w), and 0 * inf would spoil the derivatives by w.
+    """
+
+
+class _Plan:
+    """Sorts formulas into kinds, each formula once. Kind k's values are input number -1 - k."""
+
+    def __init__(self, sources: Mapping[Key, tuple[int, int]]) -> None:
+        self._sources = sources
+        self._numbers: dict[_Kind, int] = {}
+        self.kinds: dict[int, tuple[_Kind, dict[tuple[Angle, ...], int]]] = {}
+        """By input: the kind, and the place among its values of each tuple of operands."""
+
+    def _resolve(self, affine: Affine, is_apart: bool) -> Angle:
+        terms = []
+        for key, entry, weight in affine[1]:
+            source, first = (
+                self.add(key, is_apart) if isinstance(key, tuple) else self._sources[key]
+            )
+            terms.append((source, first + entry, weight))
+        return Angle(affine[0], tuple(terms))
+
+    def add(self, formula: Formula, is_apart: bool = False) -> tuple[int, int]:
+        """Return the input that holds the formula's value, and its entry there."""
+        function, *arguments = formula
+        is_apart = is_apart or function not in _SMOOTH
+        count = len(FUNCTIONS[function].operands)
+        if function == "pow" and not arguments[1][1]:
+            count = 1
+        operands = tuple([self._resolve(each, is_apart) for each in arguments[:count]])
+        depth, inputs = 0, set[int]()
+        for operand in operands:
+            for source, _, _ in operand.terms:
+                if source < 0:
+                    inner = self.kinds[source][0]
+                    depth = max(depth, inner.depth + 1)
+                    inputs.update(inner.inputs or ())
+                else:
+                    inputs.add(source)
+        numbers = tuple([offset for offset, _ in arguments[count:]])
+        kind = _Kind(depth, function, numbers, frozenset(inputs) if is_apart else None)
+        source = self._numbers.setdefault(kind, -1 - len(self._numbers))
+        places = self.kinds.setdefault(source, (kind, {}))[1]
+        return source, places.setdefault(operands, len(places))
 
 
 class FormulaMap:
@@ -19,43 +81,28 @@ class FormulaMap:
 
     def __init__(self, formulas: Sequence[Formula], sources: Mapping[Key, tuple[int, int]]) -> None:
         """`sources` gives the input that holds each key, and where in it the key begins."""
-        alike: dict[tuple[str, float | None], list[int]] = defaultdict(list)
-        for index, (function, *operands) in enumerate(formulas):
-            # A power's derivatives are right at 0 only if its exponent is a number.
-            is_fixed_power = function == "pow" and not operands[1][1]
-            alike[function, operands[1][0] if is_fixed_power else None].append(index)
-        inner: dict[Formula, int] = {}
-
-        def resolve(affine: Affine) -> Angle:
-            terms = []
-            for key, entry, weight in affine[1]:
-                if isinstance(key, tuple):
-                    terms.append((-1, inner.setdefault(key, len(inner)), weight))
-                else:
-                    terms.append((sources[key][0], sources[key][1] + entry, weight))
-            return Angle(affine[0], tuple(terms))
-
-        self._groups = []
-        for (function, exponent), indices in alike.items():
-            columns = zip(*[formulas[index][1:] for index in indices], strict=True)
-            maps = [AngleMap([*map(resolve, column)]) for column in columns]
-            self._groups.append((function, exponent, maps))
-        order = [index for indices in alike.values() for index in indices]
-        self._places = sorted(range(len(order)), key=order.__getitem__)
-        self._inner = FormulaMap(list(inner), sources) if inner else None
+        plan = _Plan(sources)
+        found = [plan.add(formula) for formula in formulas]
+        self._steps = [
+            (source, kind, [*map(AngleMap, zip(*operands, strict=True))])
+            for source, (kind, operands) in sorted(plan.kinds.items(), key=lambda k: k[1][0].depth)
+        ]
+        firsts, size = dict.fromkeys((source for source, _ in found), 0), 0
+        for source in firsts:
+            firsts[source], size = size, size + len(plan.kinds[source][1])
+        self._results = list(firsts)
+        places = np.array([firsts[source] + entry for source, entry in found], int)
+        self._places = None if np.array_equal(places, np.arange(size)) else places
 
     def apply(self, inputs: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
-        if self._inner is not None:
-            inputs = [*inputs, self._inner.apply(inputs, dtype, device)]
-        parts = []
-        for function, exponent, maps in self._groups:
-            operands = [each.apply(inputs, 1, dtype, device) for each in maps]
-            is_plain = exponent is None
-            parts.append(
-                getattr(torch, function)(*operands if is_plain else (operands[0], exponent))
-            )
-        if len(parts) == 1:
-            return parts[0]
-        rows = torch.broadcast_tensors(*[part[..., :1] for part in parts])[0].shape[0]
-        joined = torch.cat([part.expand(rows, 1, -1) for part in parts], -1)
+        values: list[Any] = [*inputs, *[None] * len(self._steps)]
+        for source, kind, maps in self._steps:
+            operands = [each.apply(values, 1, dtype, device) for each in maps]
+            values[source] = FUNCTIONS[kind.function].compute(*operands, *kind.numbers)
+        joined, *others = parts = [values[source] for source in self._results]
+        if others:
+            rows = torch.broadcast_tensors(*[part[..., :1] for part in parts])[0].shape[0]
+            joined = torch.cat([part.expand(rows, 1, -1) for part in parts], -1)
+        if self._places is None:
+            return joined
         return joined.index_select(-1, constant(self._places, torch.int64, device))

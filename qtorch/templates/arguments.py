@@ -10,8 +10,7 @@ from torch import Tensor
 
 from qtorch.circuit.checks import as_integer, as_tensor, as_wires
 from qtorch.circuit.circuit import Circuit
-from qtorch.circuit.formula import Symbol
-from qtorch.circuit.parameter import Entries, Expression
+from qtorch.circuit.parameter import Expression, as_expression
 
 Wires = int | Sequence[int] | None
 
@@ -25,15 +24,18 @@ def blank_block(circuit: Circuit, wires: Wires, owner: str) -> tuple[Circuit, tu
 
 
 def _holds_expression(values: Any) -> bool:
+    if isinstance(values, np.ndarray) and values.dtype == object:
+        values = values.tolist()
     return isinstance(values, (list, tuple)) and any(
         isinstance(value, Expression) or _holds_expression(value) for value in values
     )
 
 
 def _as_lists(values: Any) -> Any:
-    if isinstance(values, (list, tuple)) or len(getattr(values, "shape", ())):
+    is_array = isinstance(values, (Expression, np.ndarray)) and len(values.shape) > 0
+    if is_array or isinstance(values, (list, tuple)):
         return [_as_lists(value) for value in values]
-    return Symbol.of(values)
+    return as_expression(values)
 
 
 def as_array(values: Any, shape: Sequence[int | str], what: str) -> Any:
@@ -41,7 +43,7 @@ def as_array(values: Any, shape: Sequence[int | str], what: str) -> Any:
     array: Any
     if _holds_expression(values):
         array = np.array(_as_lists(values), object)
-    elif isinstance(values, (Entries, Tensor)):
+    elif isinstance(values, (Expression, Tensor)):
         array = values
     else:
         array = as_tensor(values, what)
@@ -61,14 +63,15 @@ def entry(array: Any, *index: Any) -> Any:
     return array[(..., *index)] if isinstance(array, Tensor) else array[index]
 
 
-def as_symbol(block: Circuit, value: Any, what: str) -> Symbol:
-    """Return the value as a Symbol, which reads a tensor at each call and so follows updates."""
+def as_factor(block: Circuit, value: Any, what: str) -> Expression:
+    """Return the value as an expression, which reads a tensor at each call and so follows it."""
     if isinstance(value, Expression) or (not isinstance(value, Tensor) and np.ndim(value) == 0):
-        return Symbol.of(value)
+        return as_expression(value)
     if (tensor := as_tensor(value, what)).is_complex():
         raise TypeError(f"{what} must be real; got {tensor.dtype}")
     is_weak = isinstance(value, Sequence) or not tensor.is_floating_point()
-    return Symbol.of_tensor(block._add_tensor(tensor, is_weak))
+    block._places[id(tensor)] = block._add_tensor(tensor, is_weak)
+    return as_expression(tensor)
 
 
 def rotation_about(block: Circuit, axis: str, owner: str) -> Any:

@@ -19,7 +19,7 @@ from qtorch.templates.arguments import (
     Wires,
     as_array,
     as_count,
-    as_symbol,
+    as_factor,
     blank_block,
     entry,
     rotation_about,
@@ -72,7 +72,7 @@ def basis_embedding(circuit: Circuit, bits: Any, wires: Wires = None) -> Circuit
         raise ValueError("basis_embedding: each bit must be 0 or 1")
     for wire in range(len(wires)):
         if not isinstance(bit := entry(bits, wire), float):
-            angle = math.pi * as_symbol(block, bit, "basis_embedding: the bits")
+            angle = math.pi * as_factor(block, bit, "basis_embedding: the bits")
             block.rx(angle, wire).pauli_rot(-angle, "I", wire)
         elif bit:
             block.x(wire)
@@ -97,7 +97,7 @@ def iqp_embedding(
         raise ValueError(f"iqp_embedding: each pair must be two of the wires {wires}; got {pairs}")
     listed = combinations(wires, 2) if pairs is None else chosen
     places = [(wires.index(first), wires.index(second)) for first, second in listed]
-    x = [as_symbol(block, entry(x, wire), "iqp_embedding: x") for wire in range(len(wires))]
+    x = [as_factor(block, entry(x, wire), "iqp_embedding: x") for wire in range(len(wires))]
     for _ in range(as_count(repeats, "iqp_embedding: repeats")):
         for wire in range(len(wires)):
             block.h(wire).rz(x[wire], wire)

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from qtorch.circuit.circuit import Circuit
-from qtorch.circuit.formula import Symbol
 from qtorch.circuit.observables import Observable, X
 from qtorch.devices import paulis
 from qtorch.templates.arguments import (
     Wires,
     as_array,
     as_count,
-    as_symbol,
+    as_factor,
     blank_block,
     entry,
     rotation_about,
@@ -97,10 +96,10 @@ def _pauli_terms(block: Circuit, hamiltonian: Observable) -> list[tuple[Any, str
     for weight, word, coefficients, matrices in hamiltonian._terms:
         if any(matrix.live is not None for matrix in matrices):
             raise ValueError("trotter: a Hermitian's matrix must be constant; detach it")
-        factors = [as_symbol(block, tensor, "trotter: a coefficient") for tensor in coefficients]
+        factors = [as_factor(block, tensor, "trotter: a coefficient") for tensor in coefficients]
         for term in paulis.expand([paulis.Term(weight, word, (), matrices)]):
             wires, letters = zip(*term.word or ((0, "I"),), strict=True)
-            product = math.prod(factors, start=Symbol.of(term.weight))
+            product = math.prod(factors, start=float(term.weight))
             terms.append((product, "".join(letters), wires))
     return terms
 
@@ -128,7 +127,7 @@ def trotter(
     terms, steps = _pauli_terms(block, hamiltonian), as_count(steps, "trotter: steps")
     if (order := as_count(order, "trotter: the order")) > 1 and (order % 2 or order > 10):
         raise ValueError(f"trotter: the order must be 1, 2, 4, 6, 8 or 10; got {order}")
-    time = as_symbol(block, time, "trotter: the time")
+    time = as_factor(block, time, "trotter: the time")
     for index, share in _suzuki(len(terms), order, 1 / steps) * steps:
         weight, word, wires = terms[index]
         block.pauli_rot(2 * share * weight * time, word, wires)

@@ -18,14 +18,12 @@ from qtorch.bridges.pennylane.preparations import normalizes, split_preparations
 from qtorch.bridges.pennylane.symbols import trace
 from qtorch.bridges.pennylane.tracing import is_symbolic
 from qtorch.circuit.circuit import Circuit
-from qtorch.circuit.parameter import Entries, Expression, Parameter
+from qtorch.circuit.parameter import Expression, Parameter
 
 
 def _parameters(value: Any) -> Iterator[Parameter]:
-    if isinstance(value, Entries):
-        yield value._parameter
-    elif isinstance(value, Expression):
-        yield from (leaf for source, _, _ in value._affine()[1] for leaf in source._leaves)
+    if isinstance(value, Expression):
+        yield from (Parameter(name, shape) for name, shape in value._declared())
     elif isinstance(value, (list, tuple, dict)):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _parameters(each)

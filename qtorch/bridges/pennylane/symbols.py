@@ -2,33 +2,18 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import autoray
 import numpy as np
+from torch import Tensor
 
+from qtorch import torch_private
 from qtorch.bridges.pennylane.tracing import is_symbolic
-from qtorch.circuit import formula
-from qtorch.circuit.formula import Symbol
-from qtorch.circuit.parameter import Expression
-
-_OPERATIONS: dict[str, Any] = {
-    **{name: partial(formula.apply, name) for name in formula.FUNCTIONS},
-    **{f"arc{name}": partial(formula.apply, f"a{name}") for name in ("sin", "cos", "tan")},
-    "add": operator.add,
-    **dict.fromkeys(("subtract", "sub"), operator.sub),
-    **dict.fromkeys(("multiply", "mul"), operator.mul),
-    **dict.fromkeys(("divide", "div"), operator.truediv),
-    **dict.fromkeys(("negative", "neg"), operator.neg),
-    **dict.fromkeys(("positive", "conjugate"), operator.pos),
-    "absolute": partial(formula.apply, "abs"),
-    "power": operator.pow,
-    "square": lambda value: value * value,
-}
-"""By their names in NumPy and in torch."""
+from qtorch.circuit import pointwise
+from qtorch.circuit.parameter import Expression, apply, as_entries
 
 
 class _UnitNorm:
@@ -50,7 +35,7 @@ class _Complex:
         if name in ("multiply", "mul"):
             real, imag = _times(a, c) - _times(b, d), _times(a, d) + _times(b, c)
         elif name in ("add", "subtract", "sub"):
-            real, imag = _OPERATIONS[name](a, c), _OPERATIONS[name](b, d)
+            real, imag = (a + c, b + d) if name == "add" else (a - c, b - d)
         elif name in ("divide", "div") and _is_zero(d):
             real, imag = (part if _is_zero(part) else part / c for part in (a, b))
         elif name in ("negative", "neg", "conjugate"):
@@ -72,12 +57,12 @@ def _parts(value: Any) -> tuple[Any, Any]:
     return (value, 0.0) if isinstance(value, Expression) else (value.real, value.imag)
 
 
-def _operate(name: str, *operands: Any) -> Any:
+def _operate(name: str, options: Mapping[str, Any], *operands: Any) -> Any:
     if any(isinstance(operand, _UnitNorm) for operand in operands):
         raise TypeError("norm cannot be applied to a Parameter; write sqrt(sum(x ** 2))")
     if any(isinstance(operand, (complex, _Complex)) for operand in operands):
         return _Complex.combine(name, operands)
-    return _OPERATIONS[name](*operands)
+    return pointwise.call(apply, name, operands, options)
 
 
 def _plain(value: Any) -> Any:
@@ -101,24 +86,29 @@ def _traced(value: Any) -> Any:
     return value
 
 
-def _elementwise(name: str, operands: Any) -> Any:
-    if name not in _OPERATIONS:
-        raise TypeError(f"{name} cannot be applied to a Parameter")
-    arrays = [
-        np.asarray(each.tolist() if hasattr(each, "tolist") else each, object) for each in operands
-    ]
-    return _traced(np.frompyfunc(partial(_operate, name), len(arrays), 1)(*arrays))
+def _objects(value: Any) -> np.ndarray:
+    """Return an operand as an array. The entries of a tensor that torch follows stay live."""
+    is_live = isinstance(value, Tensor) and not torch_private.is_constant(value)
+    if is_live or isinstance(value, Expression):
+        return as_entries(value, len(value.shape))
+    return np.asarray(value.tolist() if hasattr(value, "tolist") else value, object)
+
+
+def _elementwise(name: str, operands: Any, options: Mapping[str, Any]) -> Any:
+    operate = np.frompyfunc(partial(_operate, name, options), len(operands), 1)
+    return _traced(operate(*map(_objects, operands)))
 
 
 class Traced(np.ndarray):
-    """An array of Symbols. A single entry stays an array, which PennyLane takes for a number."""
+    """An array of expressions. One entry stays an array, which PennyLane takes for a number."""
 
     def __getitem__(self, index: Any) -> Any:
         part = _plain(self)[index]
         return part.view(Traced) if isinstance(part, np.ndarray) else _traced(part)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        _plain(self)[index] = value.item() if getattr(value, "shape", None) == () else _plain(value)
+        is_wrapped = getattr(value, "shape", None) == () and not isinstance(value, Expression)
+        _plain(self)[index] = value.item() if is_wrapped else _plain(value)
 
     def __iter__(self) -> Any:
         return (self[index] for index in range(len(self)))
@@ -128,7 +118,7 @@ class Traced(np.ndarray):
             out[0][...] = self.__array_ufunc__(ufunc, method, *inputs, **options)
             return out[0]
         if method == "__call__" and ufunc is not np.matmul and not options:
-            return _elementwise(ufunc.__name__, inputs)
+            return _elementwise(ufunc.__name__, inputs, {})
         if ufunc not in (np.add, np.multiply, np.matmul) or method == "at":
             raise TypeError(f"{ufunc.__name__} cannot be applied to a Parameter")
         return _traced(getattr(ufunc, method)(*_plain(inputs), **options))
@@ -150,14 +140,10 @@ class Traced(np.ndarray):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), options: Any = None
     ) -> Any:
-        if options:
-            raise TypeError(f"{function.__name__} with keywords cannot be applied to a Parameter")
-        return _elementwise(function.__name__, args)
+        return _elementwise(function.__name__, args, options or {})
 
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise TypeError("a Parameter has no value yet, so it cannot be compared or converted")
-
-    __bool__ = __float__ = __int__ = __index__ = __complex__ = __eq__ = __ne__ = _refuse
+    __bool__ = __float__ = __int__ = __index__ = __complex__ = pointwise.refuse_branch
+    __eq__ = __ne__ = pointwise.refuse_branch
 
 
 for _kind in (Traced, _UnitNorm):
@@ -170,8 +156,4 @@ def trace(value: Any) -> Any:
         return {key: trace(each) for key, each in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(trace, value))
-    if not isinstance(value, Expression):
-        return value
-    shape = getattr(value, "shape", ())
-    entries = [value[index] for index in np.ndindex(shape)] if shape else [value]  # type: ignore[index]
-    return np.array([Symbol.of(entry) for entry in entries], object).reshape(shape).view(Traced)
+    return _objects(value).copy().view(Traced) if isinstance(value, Expression) else value

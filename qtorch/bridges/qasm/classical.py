@@ -1,4 +1,4 @@
-"""OpenQASM 3's classical types. An integer is an int, and a float is a float or a Symbol."""
+"""OpenQASM 3's classical types. An integer is an int, and a float is a float or an Expression."""
 
 from __future__ import annotations
 
@@ -8,22 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qtorch.bridges.qasm.source import Fault, shown
-from qtorch.circuit import formula
-from qtorch.circuit.parameter import Expression
+from qtorch.circuit.parameter import Expression, apply
 
 _FINE_ANGLE = 32
 """From this size on, an angle that has no value yet is not rounded: its steps are below 2e-9."""
 _EXACT_ANGLE = 48
 """Past this size, an angle's steps are lost in a float's rounding."""
-_SLACK, _SLACK_OF_SYMBOL = 1e-12, 1e-6
-"""This close below a whole turn is taken as a whole turn. A Symbol may be computed in float32."""
+_SLACK, _SLACK_OF_INPUT = 1e-12, 1e-6
+"""This close below a whole turn is taken as a whole turn. An input may be in float32."""
 
 
 class FixedAngle(NamedTuple):
     """A value of type `angle`: a number modulo 2 pi, in 2**size steps if it has a size."""
 
     radians: Any
-    """A float in [0, 2 pi), or a Symbol that is yet to be wrapped."""
+    """A float in [0, 2 pi), or an Expression that is yet to be wrapped."""
     size: int | None
 
 
@@ -44,8 +43,8 @@ def as_real(value: Any) -> Any:
         return value
     if not isinstance(value.radians, Expression):
         return value.radians
-    middle = math.pi - _SLACK_OF_SYMBOL  # 2 atan(tan(x / 2)) is x, wrapped into (-pi, pi)
-    return middle + 2 * formula.apply("atan", formula.apply("tan", (value.radians - middle) / 2))
+    middle = math.pi - _SLACK_OF_INPUT  # 2 atan(tan(x / 2)) is x, wrapped into (-pi, pi)
+    return middle + 2 * apply("atan", apply("tan", (value.radians - middle) / 2))
 
 
 def _unwrapped(value: Any) -> Any:

@@ -11,28 +11,27 @@ from typing import Any
 
 from qtorch.bridges.qasm.classical import FixedAngle, angle_operation, as_real, fixed_angle
 from qtorch.bridges.qasm.source import Fault, shown
-from qtorch.circuit import formula
-from qtorch.circuit.parameter import Expression
+from qtorch.circuit.parameter import Expression, apply
 
 CONSTANTS: dict[str, float] = {"pi": math.pi, "π": math.pi, "true": 1, "false": 0}
 CONSTANTS |= {"tau": math.tau, "\N{GREEK SMALL LETTER TAU}": math.tau, "euler": math.e, "ℇ": math.e}
 
 _FUNCTIONS = {name: name for name in ("sin", "cos", "tan", "asin", "acos", "atan", "exp", "log")}
-_FUNCTIONS |= {"abs": "abs", "sqrt": "sqrt"}
+_FUNCTIONS |= {"abs": "abs", "sqrt": "sqrt", "floor": "floor", "ceiling": "ceil"}
 _FUNCTIONS |= {"ln": "log", "arcsin": "asin", "arccos": "acos", "arctan": "atan"}
 
 _UNARY: dict[str, Callable[[Any], Any]] = {
     "-": operator.neg,
-    **{name: partial(formula.apply, ours) for name, ours in _FUNCTIONS.items()},
+    **{name: partial(apply, ours) for name, ours in _FUNCTIONS.items()},
 }
 _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
     "/": operator.truediv,
-    **dict.fromkeys(("^", "**"), partial(formula.apply, "pow")),
+    **dict.fromkeys(("^", "**"), partial(apply, "pow")),
 }
-_LONGEST = 20_000
+_LONGEST, _LARGEST_FORMULA = 20_000, 2000
 _INTEGER_BITS = 4096
 _QISKIT_LOOP_VARIABLE = re.compile(r"_loop_i_\d+")
 
@@ -48,6 +47,12 @@ def _is_finite(value: Any) -> bool:
         offset, terms = value._affine()
         return math.isfinite(offset) and all(math.isfinite(weight) for _, _, weight in terms)
     return value.bit_length() <= _INTEGER_BITS if isinstance(value, int) else math.isfinite(value)
+
+
+def _check_size(token: Any, value: Any) -> None:
+    terms = value._affine()[1] if isinstance(value, Expression) else ()
+    if any(source._n_terms > _LARGEST_FORMULA for source, _, _ in terms):
+        raise Fault(token, f"an angle that is not affine may have {_LARGEST_FORMULA} terms")
 
 
 def _unary(token: Any, value: Any) -> Any:
@@ -110,7 +115,7 @@ class Postfix:
         return [token for token, arity in self.steps if not arity and token.type == "NAME"]
 
     def evaluate(self, scope: Mapping[str, Any], version: int, truncate: bool = False) -> Any:
-        """Return an integer, a float, a FixedAngle or, if it depends on an input, a Symbol.
+        """Return an integer, a float, a FixedAngle or, if it depends on an input, an Expression.
 
         With `truncate`, OpenQASM 3's division of integers rounds toward zero and is not refused.
         """
@@ -139,6 +144,7 @@ class Postfix:
             except ValueError as error:
                 unreal = f"{shown(token)} has no real value here"
                 raise Fault(token, str(error) if "affine" in str(error) else unreal) from None
+            _check_size(token, value)
             stack.append(value)
         return stack[0]
 

@@ -300,7 +300,7 @@ def expand(
 def evaluate_angles(
     call: Call, scope: Mapping[str, Any], version: int, is_outermost: bool = False
 ) -> list[Any]:
-    """Return floats and Symbols. An input stays affine where wrapping it would not show."""
+    """Return floats and Expressions. An input stays affine where wrapping it would not show."""
     values = [angle.evaluate(scope, version) for angle in call.angles]
     if is_outermost and call.gate.name in _PERIODIC and not (call.gate.is_own or call.modifiers):
         values = [value.radians if isinstance(value, FixedAngle) else value for value in values]

@@ -14,7 +14,6 @@ from qtorch.bridges.qasm.classical import Type
 from qtorch.bridges.qasm.expressions import CONSTANTS, Postfix
 from qtorch.bridges.qasm.source import MOST_BITS, MOST_GATES, MOST_NESTING, Fault, Node, shown
 from qtorch.circuit.blueprint import Clause
-from qtorch.circuit.formula import Symbol
 from qtorch.circuit.parameter import Parameter
 
 _STANDARD_FILES = ("qelib1.inc", "stdgates.inc")
@@ -258,7 +257,7 @@ class Program:
             raise Fault(kind.parts[0], f"an input of type {shown(kind.parts[0])} is not supported")
         own, declared = self._claim(name), self._type(kind)
         self.inputs[own] = None if own in self._given else Parameter(own)
-        value = self._given[own] if own in self._given else Symbol.of(self.inputs[own])
+        value = self._given.get(own, self.inputs[own])
         # A float keeps the caller's precision, as it does when it is a Parameter.
         self._numbers[own] = value if declared.name == "float" else declared.convert(name, value)
 

@@ -15,7 +15,6 @@ from qtorch.bridges.qasm.program import Action, Program
 from qtorch.bridges.qasm.source import Fault
 from qtorch.circuit.checks import as_number
 from qtorch.circuit.circuit import Circuit
-from qtorch.circuit.formula import Symbol
 from qtorch.circuit.parameter import Expression, Parameter
 
 
@@ -101,7 +100,7 @@ def _read(
 
     _build(program, actions, record)  # since the Parameter needs its size first
     weights = Parameter(unused_name("w", program.inputs), len(values))
-    entries = map(Symbol.of, weights)
+    entries = iter(weights)
     circuit = _build(program, actions, lambda a: a if isinstance(a, Expression) else next(entries))
     return circuit.declare(weights), {weights.name: torch.tensor(values, dtype=torch.float64)}
 

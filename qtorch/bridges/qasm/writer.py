@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from qtorch import torch_private
-from qtorch.bridges.qasm import gates, synthesis
+from qtorch.bridges.qasm import gates, identities, synthesis
 from qtorch.bridges.qasm.expressions import CONSTANTS
 from qtorch.circuit import formula, origins
 from qtorch.circuit.blueprint import Affine, Clause, Instruction, Key
@@ -39,9 +39,6 @@ _RESERVED = re.compile(
     "durationof|inv|pow|(neg)?ctrl|dim|pragma|im|dt|[nmu]?s|nop|(a|arc)?(sin|cos|tan)|exp|ln|log|"
     "sqrt|mod|ceiling|floor|popcount|rot[lr]|real|imag|sizeof|q"
 )
-_OPERATORS = {"mul": "*", "div": "/", "pow": "**"}
-_FUNCTIONS = {name: name for name in ("sin", "cos", "tan", "exp", "log", "sqrt")}
-_FUNCTIONS |= {f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan")}
 _MOST_CONTROLS_IN_2 = 10
 
 
@@ -119,13 +116,8 @@ class _Writer:
         if isinstance(key, tuple):
             function, operands = key[0], [*map(self._angle, key[1:])]
             if not any(operand.terms for operand in operands):
-                return Angle(formula.apply(function, *[operand.offset for operand in operands]))
-            texts = [f"({self._text(operand)})" for operand in operands]
-            if function in _OPERATORS:
-                return self._atom(f"({_OPERATORS[function].join(texts)})")
-            if function not in _FUNCTIONS:
-                raise ValueError(f"to_qasm: OpenQASM has no {function}; give its Parameters values")
-            return self._atom(_FUNCTIONS[function] + texts[0])
+                return Angle(formula.of_numbers(function, [each.offset for each in operands]))
+            return self._atom(identities.write(key, [*map(self._text, operands)]))
         if key not in self._values:
             return self._atom(self._inputs[str(key)][entry])
         value = self._values[key]

@@ -1,0 +1,64 @@
+"""What an expression's terms refer to: a Parameter, a live tensor, or a function of expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from qtorch.circuit import origins
+
+LARGEST_FORMULA, DEEPEST_FORMULA = 100_000, 50
+"""A Formula is a tree, which doubles with each `e = e * e`, and which pickle walks by recursion."""
+
+
+class Source:
+    _key: Any
+    """Its Key in an Affine, in which a live tensor is still a Held."""
+    _shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """The name and the shape of each Parameter in it."""
+    _n_entries = 1
+    _n_terms = 1
+    _depth = 0
+    _holds_tensor = False
+
+
+Terms = tuple[tuple[Source, int, float], ...]
+"""(source, entry, weight) each."""
+
+
+class Held(Source):
+    """A live tensor, whose shape is a batch shape."""
+
+    _holds_tensor = True
+
+    def __init__(self, tensor: Tensor) -> None:
+        if tensor.is_complex():
+            raise TypeError(f"a tensor in an expression must be real; got {tensor.dtype}")
+        self.tensor = origins.note(tensor)
+
+    @property
+    def _key(self) -> Held:
+        return self
+
+
+class Derived(Source):
+    """One of formula.FUNCTIONS, of arguments that are each an offset and terms."""
+
+    def __init__(self, function: str, arguments: Sequence[tuple[float, Terms]]) -> None:
+        inner = [source for _, terms in arguments for source, _, _ in terms]
+        self._n_terms = 1 + sum([source._n_terms for source in inner])
+        self._depth = 1 + max([source._depth for source in inner])
+        if self._n_terms > LARGEST_FORMULA or self._depth > DEEPEST_FORMULA:
+            raise ValueError(
+                f"an expression that is not affine may have {LARGEST_FORMULA} terms, nested "
+                f"{DEEPEST_FORMULA} deep; compute a larger one in torch, as a Parameter's value"
+            )
+        self._key = (function, *[(offset, keyed(terms)) for offset, terms in arguments])
+        self._shapes = tuple({shape: None for source in inner for shape in source._shapes})
+        self._holds_tensor = any([source._holds_tensor for source in inner])
+
+
+def keyed(terms: Terms) -> tuple[tuple[Any, int, float], ...]:
+    return tuple([(source._key, entry, weight) for source, entry, weight in terms])

@@ -1,0 +1,124 @@
+"""Replaces a circuit's Parameters by numbers, expressions or live tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from qtorch.circuit.blueprint import Blueprint, Instruction, keys_in
+from qtorch.circuit.channels import NOISE, check_probability
+from qtorch.circuit.checks import as_number, as_tensor
+from qtorch.circuit.parameter import (
+    Expression,
+    Parameter,
+    as_entries,
+    as_expression,
+    entry_of,
+    from_data,
+)
+
+
+def _shape_of(value: Any) -> tuple[int, ...]:
+    """Return the shape of an array or, going by their first items, of nested lists."""
+    if isinstance(value, (list, tuple)):
+        return (len(value), *_shape_of(value[0])) if value else (0,)
+    return tuple(getattr(value, "shape", ()))
+
+
+def _misfit(name: str, shape: tuple[int, ...], value: Any) -> ValueError:
+    rule = f"end in {shape}" if isinstance(value, Tensor) else "have that shape"
+    got = "rows of different lengths" if _shape_of(value) == shape else _shape_of(value)
+    return ValueError(
+        f"append: Parameter {name!r} has shape {shape}, so its value must {rule}; got {got}"
+    )
+
+
+def _entries(name: str, shape: tuple[int, ...], whole: Any) -> list[Expression]:
+    """Return the expression that replaces each of a Parameter's entries, in flat order."""
+
+    def flat(value: Any, own: tuple[int, ...]) -> list[Expression]:
+        if isinstance(value, (list, tuple)):
+            if own[:1] != (len(value),):
+                raise _misfit(name, shape, whole)
+            return [entry for item in value for entry in flat(item, own[1:])]
+        entries = as_entries(value, len(own))
+        if entries.shape != own:
+            raise _misfit(name, shape, whole)
+        return list(entries.flat)
+
+    try:
+        return flat(whole, shape)
+    except TypeError as error:
+        raise TypeError(f"append: the value of Parameter {name!r}: {error}") from None
+
+
+def _amplitudes(name: str, shape: tuple[int, ...], value: Any) -> Parameter | Tensor:
+    what = f"append: Parameter {name!r} is the amplitudes of prepare, so its value"
+    if isinstance(value, Expression) and not isinstance(value, Parameter):
+        raise TypeError(f"{what} must be a whole Parameter or a tensor; got an expression")
+    given = value if isinstance(value, Parameter) else as_tensor(value, what)
+    if (given.shape[-1:] if isinstance(value, Tensor) else given.shape) != shape:
+        raise _misfit(name, shape, value)
+    return given
+
+
+class Substitution:
+    """Checks the values, and then gives the parts of the circuit that they make."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        tensors: Sequence[Tensor],
+        values: Mapping[str, Any],
+        place: Callable[[Tensor], int],
+    ) -> None:
+        """`place` gives the key of a live tensor in the new circuit."""
+        shapes, start = dict(blueprint.parameters), blueprint.start
+        if unknown := [name for name in values if name not in shapes]:
+            known = f"only {', '.join(map(repr, shapes))}" if shapes else "nor any other"
+            raise ValueError(f"append: that circuit has no Parameter {unknown[0]!r}, {known}")
+        used = set(keys_in(angle for each in blueprint.instructions for angle in each.angles))
+        self.live_angles = sorted(key for key in used if isinstance(key, int))
+        self.start: tuple[Parameter | Tensor, bool, bool] | None = None
+        """If they are replaced: the amplitudes, whether to normalize, and if they are weak."""
+        self.declared: list[tuple[str, tuple[int, ...]]] = []
+        self._place, self._tensors = place, tensors
+        self._kept = {name: Parameter(name, shapes[name]) for name in shapes if name not in values}
+        self._entries: dict[str, list[Expression]] = {}
+        for name, shape in shapes.items():
+            value = values[name] if name in values else self._kept[name]
+            is_start = start is not None and start.key == name
+            if start is not None and is_start and name in values:
+                is_weak = isinstance(value, Sequence)
+                self.start = _amplitudes(name, shape, value), start.normalize, is_weak
+            if name in values and (name in used or not is_start):
+                self._entries[name] = _entries(name, shape, value)
+            parts = [value] if isinstance(value, Expression) else self._entries.get(name, [])
+            self.declared += [each for part in parts for each in part._declared()]
+
+    def _value_of(self, key: Any, entry: int) -> Expression:
+        if key in self._entries:
+            return self._entries[key][entry]
+        if key in self._kept:
+            return entry_of(self._kept[key], entry)
+        return as_expression(self._tensors[key])
+
+    def apply(self, instruction: Instruction) -> Instruction:
+        if self._entries.keys().isdisjoint(keys_in(instruction.angles)):
+            return instruction
+        name = instruction.name
+        try:
+            angles = [
+                from_data(a, self._value_of)._as_data(self._place) for a in instruction.angles
+            ]
+            for offset, _ in angles:
+                as_number(offset, "it")
+        except (ArithmeticError, ValueError) as error:
+            message = f"append: with these values, an angle of {name} cannot be computed: {error}"
+            raise ValueError(message) from None
+        for offset, terms in angles:
+            if name in NOISE and not terms:
+                check_probability(offset, name)
+        return instruction._replace(angles=tuple(angles))
