@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from qtorch.devices import program as ir
 from qtorch.devices import states
 from qtorch.devices.paulis import Matrix, Sum, Term
-from qtorch.devices.tensors import adjoint, constant, scale, stack_products, to_complex
+from qtorch.devices.tensors import adjoint, constant, scale, to_complex
 
 ApplySums = Callable[[Tensor, tuple[Sum, ...], Tensor], Tensor]
 """From vectors, Pauli sums and their weights, to the vectors' images under the weighted total."""
@@ -24,16 +26,47 @@ def apply_sums(vectors: Tensor, sums: tuple[Sum, ...], weights: Tensor) -> Tenso
     return sum(images, next(images))
 
 
+def product_table(products: Sequence[tuple[int, ...]]) -> np.ndarray:
+    """Return a column for each tuple of places, which count from 1 there. 0 stands for none."""
+    table = np.zeros((max([1, *map(len, products)]), len(products)), np.int64)
+    for column, places in enumerate(products):
+        table[: len(places), column] = [place + 1 for place in places]
+    return table
+
+
+def multiply_entries(factors: Tensor, table: np.ndarray) -> Tensor:
+    """Return the product of the entries at each tuple of places, along the last axis."""
+    padded = torch.cat([factors.new_ones(*factors.shape[:-1], 1), factors], -1)
+    first, *others = [
+        padded.index_select(-1, constant(row, torch.int64, factors.device)) for row in table
+    ]
+    return reduce(torch.mul, others, first)
+
+
 @lru_cache(maxsize=32)
-def grouped(terms: tuple[Term, ...]) -> dict[tuple[Matrix, ...], dict[tuple[int, ...], Sum]]:
-    """Return the Pauli sum beside each product of matrices and, within that, of coefficients."""
+def grouped(
+    terms: tuple[Term, ...],
+) -> list[tuple[tuple[Matrix, ...], tuple[Sum, ...], np.ndarray]]:
+    """Return each product of matrices, the Pauli sums beside it, and their coefficients' table."""
     groups: dict[tuple[Matrix, ...], dict[tuple[int, ...], list[Term]]] = defaultdict(dict)
     for term in terms:
         groups[term.matrices].setdefault(term.coefficients, []).append(term)
-    return {
-        matrices: {key: tuple(term[:2] for term in same) for key, same in group.items()}
+    return [
+        (
+            matrices,
+            tuple(tuple(term[:2] for term in same) for same in group.values()),
+            product_table([*group]),
+        )
         for matrices, group in groups.items()
-    }
+    ]
+
+
+def _project(vectors: Tensor, projector: Matrix) -> Tensor:
+    size = vectors.shape[-1]
+    masks = [size >> wire + 1 for wire in projector.wires]
+    wanted = sum(mask * bit for mask, bit in zip(masks, projector.bits, strict=True))
+    is_kept = torch.arange(size, device=vectors.device) & sum(masks) == wanted
+    return scale(is_kept.to(vectors.real.dtype), vectors)
 
 
 def apply_observable(
@@ -44,11 +77,16 @@ def apply_observable(
     apply: ApplySums = apply_sums,
 ) -> Tensor:
     """Return the images of vectors of shape (rows, any, size). Inputs are (rows or 1, 1, size)."""
-    factors = () if readout.coefficients is None else inputs[readout.coefficients].unbind(-1)
+    factors = constant([], vectors.real.dtype, vectors.device)
+    if readout.coefficients is not None:
+        factors = inputs[readout.coefficients]
     images = []
-    for matrices, sums in grouped(terms).items():
-        image = apply(vectors, (*sums.values(),), stack_products([*sums], factors, vectors.real))
+    for matrices, sums, table in grouped(terms):
+        image = apply(vectors, sums, multiply_entries(factors, table))
         for matrix in matrices:
+            if matrix.bits:
+                image = _project(image, matrix)
+                continue
             if matrix.live is None:
                 dense = constant(matrix.array, vectors.dtype, vectors.device)
             else:
@@ -60,4 +98,4 @@ def apply_observable(
 
 def count_images(readout: ir.Moments) -> int:
     """Return how many images autograd keeps, about."""
-    return sum(1 + len(matrices) for each in readout.observables for matrices in grouped(each))
+    return sum(1 + len(group[0]) for each in readout.observables for group in grouped(each))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +18,22 @@ Sum = tuple[tuple[float, Word], ...]
 PAULIS = np.array([[[1, 0], [0, 1]], [[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
 """I, X, Y and Z."""
 
+EXPANDED_WIRES = 3
+"""Up to this many wires, a matrix or a projector is cheapest as Pauli words."""
+
+_WIDEST_EXPANDED_PROJECTOR = 16
+
 
 class Matrix(NamedTuple):
-    """A Hermitian matrix: a constant, as little-endian complex128, unless it is `live`."""
+    """A Hermitian matrix: a `constant`, as little-endian complex128, or a `live` one.
+
+    With `bits`, it is the projector on the states in which `wires` hold those, and has no array.
+    """
 
     wires: tuple[int, ...]
     constant: bytes = b""
     live: Any = None
+    bits: tuple[int, ...] = ()
 
     @property
     def array(self) -> np.ndarray:
@@ -33,10 +43,12 @@ class Matrix(NamedTuple):
 class Term(NamedTuple):
     """weight * coefficients * word * matrices, whose factors act on distinct wires.
 
-    In an Observable, coefficients and live matrices are tensors. Below that, they are positions.
+    In an Observable, a coefficient is a tensor or an Expression, and a live matrix is a tensor.
+    Below that, they are positions. At most one of the matrices is a projector.
     """
 
-    weight: float
+    weight: Any
+    """A float. It is complex only while a product is worked out."""
     word: Word = ()
     coefficients: tuple[Any, ...] = ()
     matrices: tuple[Matrix, ...] = ()
@@ -66,36 +78,39 @@ def _decompose(matrix: np.ndarray, wires: Sequence[int]) -> list[tuple[float, Wo
     ]
 
 
-def expand(terms: Iterable[Term]) -> Iterator[Term]:
-    """Replace constant Hermitian matrices by Pauli words."""
+def _decompose_projector(matrix: Matrix) -> list[tuple[float, Word]]:
+    if (width := len(matrix.wires)) > _WIDEST_EXPANDED_PROJECTOR:
+        raise ValueError(f"a projector on {width} wires is too wide to write as Pauli words")
+    words: list[tuple[float, Word]] = [(0.5**width, ())]
+    for wire, bit in zip(matrix.wires, matrix.bits, strict=True):
+        words += [(-weight if bit else weight, (*word, (wire, "Z"))) for weight, word in words]
+    return words
+
+
+def expand(terms: Iterable[Term], widest: float = math.inf) -> Iterator[Term]:
+    """Replace constant matrices, and projectors on up to `widest` wires, by Pauli words."""
     for term in terms:
-        products = [(term.weight, term.word)]
+        if not term.matrices:
+            yield term
+            continue
+        products, kept = [(term.weight, term.word)], []
         for matrix in term.matrices:
-            parts = _decompose(matrix.array, matrix.wires)
+            if matrix.constant:
+                parts = _decompose(matrix.array, matrix.wires)
+            elif matrix.bits and len(matrix.wires) <= widest:
+                parts = _decompose_projector(matrix)
+            else:
+                kept.append(matrix)
+                continue
             products = [(a * b, tuple(sorted(p + q))) for a, p in products for b, q in parts]
-        yield from (Term(weight, word, term.coefficients) for weight, word in products)
+        yield from (Term(weight, word, term.coefficients, tuple(kept)) for weight, word in products)
 
 
-def _multiply(first: Word, second: Word) -> tuple[int, Word]:
-    """Return n and P such that first @ second = i**n P."""
-    letters, power = dict(first), 0
-    for wire, letter in second:
-        other = letters.pop(wire, None)
-        if other is None:
-            letters[wire] = letter
-        elif other != letter:
-            letters[wire] = "XYZ".replace(other, "").replace(letter, "")
-            power += 1 if other + letter in "XYZX" else 3
-    return power % 4, tuple(sorted(letters.items()))
-
-
-def square(terms: Sequence[Term]) -> list[Term]:
-    """Return the terms of a Pauli sum's square, in which words that anticommute cancel."""
-    weights: dict[tuple[Word, tuple[int, ...]], float] = defaultdict(float)
-    for index, first in enumerate(terms):
-        for offset, second in enumerate(terms[index:]):
-            power, word = _multiply(first.word, second.word)
-            if power % 2 == 0:
-                key = word, tuple(sorted(first.coefficients + second.coefficients))
-                weights[key] += (2 if offset else 1) * (1 - power) * first.weight * second.weight
-    return [Term(weight, *key) for key, weight in weights.items()]
+def words_of(xs: np.ndarray, zs: np.ndarray) -> list[Word]:
+    """Return a word for each row of two boolean arrays (words, wires). Y has both bits set."""
+    codes = xs + 2 * zs.astype(np.uint8)
+    rows, wires = np.nonzero(codes)
+    pairs = [(wire, letter) for wire in range(codes.shape[1]) for letter in "IXZY"]
+    letters = tuple([pairs[index] for index in (4 * wires + codes[rows, wires]).tolist()])
+    bounds = np.searchsorted(rows, np.arange(len(codes) + 1)).tolist()
+    return [letters[first:last] for first, last in pairwise(bounds)]

@@ -8,6 +8,7 @@ from qtorch.analysis.kernel import fidelity_kernel
 from qtorch.analysis.metric import metric_tensor
 from qtorch.autograd.function import TorchInterface
 from qtorch.autograd.placement import match_gpu_device
+from qtorch.bridges.observable import observable
 from qtorch.bridges.pennylane import from_pennylane
 from qtorch.bridges.qasm.reader import from_qasm, load_qasm
 from qtorch.bridges.qasm.writer import to_qasm
@@ -24,7 +25,7 @@ from qtorch.circuit.measurements import (
     var,
 )
 from qtorch.circuit.noise import NoiseModel
-from qtorch.circuit.observables import Hermitian, X, Y, Z
+from qtorch.circuit.observables import Hermitian, Projector, X, Y, Z, pauli_sum
 from qtorch.circuit.parameter import Parameter
 from qtorch.drawing.figure import plot
 from qtorch.drawing.text import draw
@@ -42,6 +43,7 @@ __all__ = [
     "NaturalGradient",
     "NoiseModel",
     "Parameter",
+    "Projector",
     "QNode",
     "QuantumLayer",
     "TorchInterface",
@@ -59,6 +61,8 @@ __all__ = [
     "load_qasm",
     "match_gpu_device",
     "metric_tensor",
+    "observable",
+    "pauli_sum",
     "plot",
     "probs",
     "purity",

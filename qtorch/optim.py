@@ -20,7 +20,8 @@ _OWN_ATTRIBUTES = ("_circuit", "_layer", "_names")
 class NaturalGradient(torch.optim.Optimizer):
     """Steps along (g + damping I)^-1 gradient, where g is the exact Fubini-Study metric.
 
-    The metric is that of all the weights together, with no block approximation.
+    The metric is that of all the weights together, with no block approximation. A weight that is
+    only in a layer's observables does not move the state, and takes a plain gradient step.
 
     Args:
         model: A QuantumLayer, or a Circuit.
@@ -60,20 +61,25 @@ class NaturalGradient(torch.optim.Optimizer):
                 'NaturalGradient takes a QuantumLayer, or a Circuit and weights such as {"w": w}; '
                 f"got {type(model).__name__} and {type(weights).__name__}"
             )
-        known = self._circuit.parameters
+        known = self._shapes()
         for name, weight in weights.items():
             if name not in known:
                 raise ValueError(
                     f"NaturalGradient trains Parameters; {name!r} is not in {[*known]}"
                 )
-            if tuple(weight.shape) != known[name].shape or weight.is_complex():
+            if tuple(weight.shape) != known[name] or weight.is_complex():
                 raise ValueError(
-                    f"Parameter {name!r} takes a real weight of shape {known[name].shape}; "
+                    f"Parameter {name!r} takes a real weight of shape {known[name]}; "
                     f"got {weight.dtype} of shape {tuple(weight.shape)}"
                 )
         state_node(self._circuit)  # which refuses a mixed state
         self._names = list(weights)
         super().__init__(list(weights.values()), {"lr": lr, "damping": damping})
+
+    def _shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return (
+            self._circuit._shapes if self._layer is None else self._layer._qnode._evaluator.shapes
+        )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -93,11 +99,21 @@ class NaturalGradient(torch.optim.Optimizer):
         if clash := weights.keys() & values.keys():
             raise ValueError(f"step: {min(clash)!r} is a weight, so it takes no value")
         trained = {name: weight for name, weight in weights.items() if weight.grad is not None}
-        if not trained:
-            return loss
+        apart = self._shapes().keys() - self._circuit.parameters.keys()
+        plain = [trained.pop(name) for name in apart & trained.keys()]
+        if trained:
+            given = {name: each for name, each in (weights | values).items() if name not in apart}
+            self._step_by_metric(trained, given)
+        with torch.no_grad():
+            for weight in plain:
+                weight -= group["lr"] * weight.grad
+        return loss
+
+    def _step_by_metric(self, trained: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+        (group,) = self.param_groups
         circuit = self._circuit if self._layer is None else self._layer._current_circuit()
         with torch.no_grad():
-            metric = joint_metric(circuit, list(trained), {**weights, **values})
+            metric = joint_metric(circuit, list(trained), values)
             size = metric.shape[-1]
             # Directions that the metric's own precision cannot tell from 0 are left alone.
             cutoff = size * torch.finfo(metric.dtype).eps
@@ -115,7 +131,6 @@ class NaturalGradient(torch.optim.Optimizer):
             for weight, part in zip(trained.values(), parts, strict=True):
                 change = part.reshape(weight.shape).to(weight.dtype)
                 weight -= group["lr"] * change.to(weight.device)
-        return loss
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name.lstrip("_"): getattr(self, name) for name in _OWN_ATTRIBUTES}

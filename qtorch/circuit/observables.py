@@ -1,59 +1,89 @@
-"""Observables: weighted sums of products of Pauli and Hermitian matrices on distinct wires."""
+"""Observables: weighted sums of products of Pauli matrices, Hermitian ones and projectors."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-from qtorch.circuit import origins, storage
+from qtorch.circuit import origins, products, storage
 from qtorch.circuit.checks import as_matrix, as_number, as_wires
-from qtorch.devices.paulis import Matrix, Term
+from qtorch.circuit.parameter import Expression
+from qtorch.devices.paulis import Matrix, Term, Word
+
+IMAGINARY_TOLERANCE = 1e-8
+"""Chemistry codes leave imaginary parts up to this size in a Hamiltonian's weights."""
 
 _SHOWN_TERMS = 6
 
-
-def _times(a: Term, b: Term) -> Term:
-    if shared := set(a.wires).intersection(b.wires):
-        raise ValueError(
-            f"@: wire {min(shared)} is repeated; the factors of an observable must act on "
-            "different wires"
-        )
-    word = tuple(sorted(a.word + b.word))
-    return Term(a.weight * b.weight, word, a.coefficients + b.coefficients, a.matrices + b.matrices)
+Coefficient = float | Tensor | Expression
 
 
 def _describe(term: Term) -> str:
     factors = [f"{letter}({wire})" for wire, letter in term.word]
-    factors += [f"Hermitian(..., {list(matrix.wires)})" for matrix in term.matrices]
+    for wires, _, _, bits in term.matrices:
+        given = f"Projector({''.join(map(str, bits))!r}" if bits else "Hermitian(..."
+        factors.append(f"{given}, {list(wires)})")
     parts = [] if term.weight == 1 and factors else [f"{term.weight:g}"]
-    parts += ["tensor"] * len(term.coefficients)
+    for each in term.coefficients:
+        text = "tensor" if isinstance(each, Tensor) else repr(each)
+        parts.append(f"({text})" if " + " in text or " - " in text else text)
     return " * ".join([*parts, " @ ".join(factors)] if factors else parts)
 
 
+def _scalar(value: Any, word: Word = ()) -> Term:
+    """Return a word, by default the identity, times a number, a tensor or an expression."""
+    if isinstance(value, Tensor):
+        if value.is_complex():
+            raise TypeError(f"an observable's coefficient must be real; got {value.dtype}")
+        return Term(1.0, word, (origins.note(value),))
+    if isinstance(value, Expression):
+        # Arithmetic refuses several entries, and gives an expression that torch.load can open.
+        return Term(1.0, word, (value * 1,))
+    if isinstance(value, Observable):
+        raise TypeError("multiply observables with @, as in Z(0) @ Z(1)")
+    if isinstance(value, (complex, np.complexfloating)):
+        given = complex(value)
+        if abs(given.imag) <= IMAGINARY_TOLERANCE * max(1, abs(given.real)):
+            value = given.real
+    number = as_number(value, "an observable's coefficient")
+    if number is None:
+        raise TypeError(
+            "an observable's coefficient must be a real number or a tensor; "
+            f"got {type(value).__name__}. An expression of Parameters also serves"
+        )
+    return Term(number, word)
+
+
+def _read_matrix(given: Any, wires: Any) -> Matrix:
+    if isinstance(given, tuple):
+        return Projector(given, wires)._terms[0].matrices[0]
+    matrix = Matrix(wires, live=given) if isinstance(given, Tensor) else Matrix(wires, given)
+    shape = (matrix.array if matrix.live is None else matrix.live).shape
+    storage.require(shape == (1 << len(wires),) * 2, f"a matrix of shape {shape}")
+    return matrix
+
+
 def _read_term(weight: Any, word: Any, coefficients: Any, matrices: Any) -> Term:
-    found = [
-        Matrix(wires, live=given) if isinstance(given, Tensor) else Matrix(wires, given)
-        for given, wires in matrices
-    ]
-    term = Term(float(weight), tuple(sorted(word)), tuple(coefficients), tuple(found))
+    found = tuple([_read_matrix(*each) for each in matrices])
+    term = Term(float(weight), tuple(sorted(word)), tuple(coefficients), found)
     if term.wires:
         as_wires(term.wires, "an observable")
     storage.require({letter for _, letter in word} <= set("XYZ"), word)
-    storage.require(all(isinstance(each, Tensor) for each in coefficients), coefficients)
-    for matrix in found:
-        shape = (matrix.array if matrix.live is None else matrix.live).shape
-        storage.require(shape == (1 << len(matrix.wires),) * 2, f"a matrix of shape {shape}")
+    storage.require(all(isinstance(c, (Tensor, Expression)) for c in coefficients), coefficients)
+    storage.require(sum(bool(matrix.bits) for matrix in found) <= 1, matrices)
     return term
 
 
 @storage.loadable
 class Observable:
-    """Built from X, Y, Z and Hermitian with `@`, `+`, `-`, and `*` by a number or a tensor.
+    """Built from X, Y, Z, Hermitian, Projector and pauli_sum with `@`, `+`, `-` and `*`.
 
-    A number or a tensor on its own stands for that multiple of the identity. A tensor's shape is a
-    batch shape.
+    A coefficient is a number, a tensor or an expression of Parameters. On its own it stands for
+    that multiple of the identity. A tensor's shape is a batch shape.
     """
 
     __array_ufunc__ = None  # so that NumPy's scalars leave the arithmetic to these methods
@@ -74,54 +104,46 @@ class Observable:
         return self._content[0]
 
     @staticmethod
-    def _scalar(value: Any) -> Observable:
-        if isinstance(value, Tensor):
-            if value.is_complex():
-                raise TypeError(f"an observable's coefficient must be real; got {value.dtype}")
-            return Observable((Term(1.0, coefficients=(origins.note(value),)),))
-        if isinstance(value, Observable):
-            raise TypeError("multiply observables with @, as in Z(0) @ Z(1)")
-        number = as_number(value, "an observable's coefficient")
-        if number is None:
-            raise TypeError(
-                "an observable's coefficient must be a real number or a tensor; "
-                f"got {type(value).__name__}"
-            )
-        return Observable((Term(number),))
+    def _of(value: Observable | Coefficient) -> Observable:
+        return value if isinstance(value, Observable) else Observable((_scalar(value),))
 
     def __matmul__(self, other: Observable) -> Observable:
         if not isinstance(other, Observable):
             raise TypeError(f"@ joins two observables; got {type(other).__name__}")
-        return Observable(tuple(_times(a, b) for a in self._terms for b in other._terms))
+        return Observable(products.hermitian_product(self._terms, other._terms))
 
-    def __mul__(self, other: float | Tensor) -> Observable:
-        return self @ self._scalar(other)
+    def __mul__(self, other: Coefficient) -> Observable:
+        scale, _, added, _ = _scalar(other)
+        terms = [Term(scale * w, word, own + added, rest) for w, word, own, rest in self._terms]
+        return Observable(tuple(terms))
 
-    def __truediv__(self, other: float) -> Observable:
+    def __truediv__(self, other: Any) -> Observable:
         if isinstance(other, Tensor):  # 1 / other would keep the value that it has now
-            raise TypeError("an observable is divided by numbers only; multiply it by a tensor")
+            raise TypeError(
+                "an observable is divided by numbers only, or by expressions of Parameters; "
+                "multiply it by a tensor"
+            )
         return self * (1 / other)
 
-    def __add__(self, other: Observable | float | Tensor) -> Observable:
+    def __add__(self, other: Observable | Coefficient) -> Observable:
         if type(other) is int and other == 0:  # what sum() starts with
             return self
-        other = other if isinstance(other, Observable) else self._scalar(other)
-        return Observable((), (self, other))
+        return Observable((), (self, self._of(other)))
 
     __rmul__, __radd__ = __mul__, __add__
 
     def __neg__(self) -> Observable:
         return self * -1
 
-    def __sub__(self, other: Observable | float | Tensor) -> Observable:
-        return self + -(other if isinstance(other, Observable) else self._scalar(other))
+    def __sub__(self, other: Observable | Coefficient) -> Observable:
+        return self + -self._of(other)
 
-    def __rsub__(self, other: float | Tensor) -> Observable:
+    def __rsub__(self, other: Coefficient) -> Observable:
         return -self + other
 
     def __getstate__(self) -> dict[str, Any]:
         def stored(matrix: Matrix) -> tuple[Any, ...]:
-            return matrix.constant or matrix.live, matrix.wires
+            return matrix.bits or matrix.constant or matrix.live, matrix.wires
 
         terms = [(*term[:3], [*map(stored, term.matrices)]) for term in self._terms]
         return storage.stamped(terms=terms)
@@ -171,3 +193,59 @@ def Hermitian(matrix: Any, wires: int | Sequence[int]) -> Observable:
     if isinstance(checked, Tensor):
         return Observable((Term(1.0, matrices=(Matrix(wires, live=checked),)),))
     return Observable((Term(1.0, matrices=(Matrix(wires, checked.astype("<c16").tobytes()),)),))
+
+
+def Projector(bits: str | Sequence[int], wires: int | Sequence[int]) -> Observable:
+    """Return the projector on the states in which each of `wires` holds its one of `bits`.
+
+    >>> Projector([0, 1], [2, 0])
+    Projector('10', [0, 2])
+    """
+    wires = as_wires(wires, "Projector")
+    given: Any = bits.tolist() if hasattr(bits, "tolist") else bits
+    listed = list(given) if isinstance(given, Sequence) else [given]
+    if len(listed) != len(wires) or any(bit not in (0, 1, "0", "1") for bit in listed):
+        raise ValueError(f"Projector: needs a 0 or a 1 for each of the wires {wires}; got {bits!r}")
+    wires, held = zip(*sorted(zip(wires, map(int, listed), strict=True)), strict=True)
+    return Observable((Term(1.0, matrices=(Matrix(wires, bits=held),)),))
+
+
+def _as_word(letters: Any, wires: Any) -> Word:
+    if isinstance(letters, (list, tuple)) and all(isinstance(each, str) for each in letters):
+        letters = "".join(letters)
+    if not isinstance(letters, str):
+        raise TypeError(f"the letters must be a string such as 'XYZ'; got {letters!r}")
+    if not letters and not np.size(wires):
+        return ()
+    is_plain = type(wires) in (list, tuple) and set(map(type, wires)) == {int}
+    if not (is_plain and min(wires) >= 0 and len(set(wires)) == len(wires)):
+        wires = as_wires(wires, "its wires")
+    if len(letters) != len(wires) or letters.strip("IXYZ"):
+        raise ValueError(
+            f"needs one of I, X, Y and Z for each of the wires {tuple(wires)}; got {letters!r}"
+        )
+    word = sorted(zip(wires, letters, strict=True))
+    return tuple([pair for pair in word if pair[1] != "I"] if "I" in letters else word)
+
+
+def pauli_sum(terms: Iterable[tuple[Coefficient, str, int | Sequence[int]]]) -> Observable:
+    """Return the sum of (weight, letters, wires) terms, with one of I, X, Y and Z for each wire.
+
+    A weight is a number, a tensor or an expression of Parameters.
+
+    >>> pauli_sum([(0.5, "XZ", [2, 0]), (-1, "", [])])
+    0.5 * Z(0) @ X(2) + -1
+    """
+    found, pairs = [], dict[tuple[int, str], tuple[int, str]]()
+    for index, term in enumerate(terms):
+        try:
+            if not isinstance(term, (tuple, list)) or len(term) != 3:
+                raise ValueError(f"expected (weight, letters, wires); got {term!r}")
+            weight, word = term[0], _as_word(term[1], term[2])
+            word = tuple(map(pairs.setdefault, word, word))  # shared pairs take far less memory
+            is_plain = type(weight) is float and math.isfinite(weight)
+            found.append(Term(weight, word) if is_plain else _scalar(weight, word))
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"pauli_sum: term {index}: {error}") from None
+    return Observable(tuple(found) or (Term(0.0),))

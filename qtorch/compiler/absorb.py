@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import islice
 
-from qtorch.devices.program import Expectations, Flip, Operation, Program, Word
+import numpy as np
+
+from qtorch.devices.paulis import words_of
+from qtorch.devices.program import Expectations, Flip, Operation, Program
 
 
 def absorb_final_flips(program: Program) -> Program:
@@ -24,13 +28,14 @@ def absorb_final_flips(program: Program) -> Program:
     if not flips:
         return program
 
-    # All words at once: bit j of xs[wire] says that word j has X or Y there, and of zs, Z or Y.
-    words = [word for readout in readouts for terms in readout.sums for _, word in terms]
-    xs, zs, negated = [0] * program.n_wires, [0] * program.n_wires, 0
-    for index, word in enumerate(words):
-        for wire, letter in word:
-            xs[wire] |= (letter != "Z") << index
-            zs[wire] |= (letter != "X") << index
+    # All words at once: xs[wire, j] says that word j has X or Y there, and zs, Z or Y.
+    terms = [term for readout in readouts for each in readout.sums for term in each]
+    wires = [wire for _, word in terms for wire, _ in word]
+    owners = np.repeat(np.arange(len(terms)), [len(word) for _, word in terms])
+    letters = np.frombuffer("".join([p for _, word in terms for _, p in word]).encode(), "S1")
+    xs, zs = np.zeros((2, program.n_wires, len(terms)), bool)
+    xs[wires, owners], zs[wires, owners] = letters != b"Z", letters != b"X"
+    negated = np.zeros(len(terms), bool)
     for target, control in flips:
         if control is None:
             negated ^= zs[target]
@@ -39,20 +44,10 @@ def absorb_final_flips(program: Program) -> Program:
             xs[target] ^= xs[control]
             zs[control] ^= zs[target]
 
-    def bits(mask: int) -> str:
-        return f"{mask:0{len(words)}b}"[::-1]
-
-    letters = {"10": "X", "11": "Y", "01": "Z"}
-    columns = [(wire, bits(xs[wire]), bits(zs[wire])) for wire in range(program.n_wires)]
-    signs = enumerate(bits(negated))
-
-    def conjugated(weight: float) -> tuple[float, Word]:
-        j, sign = next(signs)
-        word = tuple((w, letters[x[j] + z[j]]) for w, x, z in columns if x[j] + z[j] in letters)
-        return -weight if sign == "1" else weight, word
-
+    weights = np.where(negated, -1.0, 1.0) * [weight for weight, _ in terms]
+    conjugated = zip(weights.tolist(), words_of(xs.T, zs.T), strict=True)
     changed = [
-        Expectations(tuple(tuple(conjugated(weight) for weight, _ in terms) for terms in r.sums))
-        for r in readouts
+        Expectations(tuple([tuple(islice(conjugated, len(each))) for each in readout.sums]))
+        for readout in readouts
     ]
     return replace(program, operations=tuple(reversed(kept)), readouts=tuple(changed))

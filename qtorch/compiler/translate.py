@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cache
 from itertools import product
 from typing import Literal, NamedTuple
@@ -25,9 +25,11 @@ MOST_CASES = 1 << 16
 class Source(NamedTuple):
     """How to make one input array from a call's tensors."""
 
-    kind: Literal["parameter", "angles", "formulas", "start", "matrix", "observable"]
+    kind: Literal[
+        "parameter", "angles", "formulas", "start", "matrix", "observable", "coefficients"
+    ]
     keys: tuple[Key, ...]
-    """One key, but for "angles" and "formulas": those to stack."""
+    """One key, but for "angles" and "formulas": those to stack. "coefficients" have none."""
     size: int
 
 
@@ -45,21 +47,30 @@ class Translated(NamedTuple):
     """The probabilities that depend on the sources, and a channel that has each."""
 
 
-def _find_sources(blueprint: Blueprint) -> list[Source]:
-    used = dict.fromkeys(keys_in(angle for each in blueprint.instructions for angle in each.angles))
-    start = blueprint.start
-    sources = [
-        Source("parameter", (name,), math.prod(shape))
-        for name, shape in blueprint.parameters
-        if name in used or start is None or name != start.key
-    ]
+def angle_sources(
+    parameters: Iterable[tuple[str, tuple[int, ...]]], used: Iterable[Key], batched: Container[int]
+) -> list[Source]:
+    """Return a source per Parameter, and those of the live tensors and Formulas that are `used`."""
+    sources = [Source("parameter", (name,), math.prod(shape)) for name, shape in parameters]
     # Apart, because matrices that no batched angle enters are built once for the whole batch.
     live = [key for key in used if isinstance(key, int)]
-    for batched in (False, True):
-        if keys := tuple(key for key in live if (key in blueprint.batched_angles) == batched):
+    for is_batched in (False, True):
+        if keys := tuple(key for key in live if (key in batched) == is_batched):
             sources.append(Source("angles", keys, len(keys)))
     if formulas := tuple(key for key in used if isinstance(key, tuple)):
         sources.append(Source("formulas", formulas, len(formulas)))
+    return sources
+
+
+def _find_sources(blueprint: Blueprint) -> list[Source]:
+    used = dict.fromkeys(keys_in(angle for each in blueprint.instructions for angle in each.angles))
+    start = blueprint.start
+    parameters = [
+        (name, shape)
+        for name, shape in blueprint.parameters
+        if name in used or start is None or name != start.key
+    ]
+    sources = angle_sources(parameters, used, blueprint.batched_angles)
     if start is not None:
         sources.append(Source("start", (start.key,), 2 << blueprint.n_wires))
     matrices = {each.tensor: None for each in blueprint.instructions if each.tensor is not None}
@@ -67,11 +78,10 @@ def _find_sources(blueprint: Blueprint) -> list[Source]:
     return sources + [Source("matrix", (key,), 2 * math.prod(shapes[key])) for key in matrices]
 
 
-def _with_inputs(readout: ir.Readout, sources: list[Source]) -> ir.Readout:
-    """Return the readout with inputs, which are added to `sources`, for its live tensors."""
+def _with_inputs(readout: ir.Readout, sources: list[Source], n_coefficients: int) -> ir.Readout:
+    """Return the readout with inputs, added to `sources`, for coefficients and live matrices."""
     if not isinstance(readout, ir.Moments):
         return readout
-    entries: dict[Key, int] = {}
 
     def placed(matrix: Matrix) -> Matrix:
         if matrix.live is None:
@@ -80,14 +90,14 @@ def _with_inputs(readout: ir.Readout, sources: list[Source]) -> ir.Readout:
         return matrix._replace(live=len(sources) - 1)
 
     def renumbered(term: Term) -> Term:
-        coefficients = tuple(entries.setdefault(key, len(entries)) for key in term.coefficients)
-        return Term(term.weight, term.word, coefficients, tuple(map(place, term.matrices)))
+        return term._replace(matrices=tuple(map(place, term.matrices))) if term.matrices else term
 
     place = cache(placed)
     observables = tuple(tuple(map(renumbered, terms)) for terms in readout.observables)
-    if entries:
-        sources.append(Source("angles", tuple(entries), len(entries)))
-    return ir.Moments(observables, readout.count, len(sources) - 1 if entries else None)
+    if not any(term.coefficients for terms in observables for term in terms):
+        return ir.Moments(observables, readout.count)
+    sources.append(Source("coefficients", (), n_coefficients))
+    return ir.Moments(observables, readout.count, len(sources) - 1)
 
 
 def places_in(sources: Sequence[Source]) -> dict[Key, tuple[int, int]]:
@@ -98,6 +108,11 @@ def places_in(sources: Sequence[Source]) -> dict[Key, tuple[int, int]]:
         if source.kind != "start"
         for offset, key in enumerate(source.keys)
     }
+
+
+def to_angle(affine: Affine, places: Mapping[Key, tuple[int, int]]) -> Angle:
+    terms = [(places[key][0], places[key][1] + entry, weight) for key, entry, weight in affine[1]]
+    return Angle(affine[0], tuple(terms))
 
 
 def _cases(condition: Sequence[Clause], registers: Mapping[str, range]) -> tuple[ir.Controls, ...]:
@@ -151,9 +166,8 @@ class _Translation:
                 self.operations += operations
 
     def _resolve(self, affine: Affine, name: str, frequencies: int) -> Angle:
-        places = self._places
-        terms = tuple([(places[key][0], places[key][1] + entry, w) for key, entry, w in affine[1]])
-        angle = Angle(affine[0], terms)
+        angle = to_angle(affine, self._places)
+        terms = angle.terms
         if terms and not frequencies:
             self.strengths[angle] = name
         if not (self._shift and terms):
@@ -205,12 +219,16 @@ class _Translation:
 
 
 def translate(
-    blueprint: Blueprint, readouts: Sequence[ir.Readout], shift: bool, shots: int | None = None
+    blueprint: Blueprint,
+    readouts: Sequence[ir.Readout],
+    shift: bool,
+    shots: int | None = None,
+    n_coefficients: int = 0,
 ) -> Translated:
     """Return an unfused program. With `shift`, it is one that parameter shift can differentiate."""
     translation = _Translation(blueprint, shift)
     sources, gate_angles, shifts = translation.sources, None, None
-    readouts = tuple(_with_inputs(readout, sources) for readout in readouts)
+    readouts = tuple(_with_inputs(readout, sources, n_coefficients) for readout in readouts)
     sizes = [source.size for source in sources]
     start = next((index for index, source in enumerate(sources) if source.kind == "start"), None)
     if shift:

@@ -6,44 +6,97 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qtorch.circuit.checks import as_wires
+from qtorch.circuit.products import hermitian_part, multiply
 from qtorch.devices import program as ir
-from qtorch.devices.paulis import Term, expand, square
-from qtorch.devices.tensors import constant, stack_products
+from qtorch.devices.moments import multiply_entries, product_table
+from qtorch.devices.paulis import EXPANDED_WIRES, Term, expand
+from qtorch.devices.tensors import constant
 from qtorch.measure.setting import Output, Request, Setting
 
-EXPANDED_WIRES, SQUARED_TERMS = 3, 24
-"""Past these sizes, a Hermitian matrix or a variance is cheaper to compute whole."""
+SQUARED_TERMS = 24
+"""Past this many terms, a variance is cheaper to compute whole."""
 
 MOST_SHIFTED_TERMS = 1 << 22
 """Parameter shift needs Pauli words, so it expands observables up to this many products."""
 
 
+def _read_projector(term: Term) -> tuple[ir.Word, np.ndarray, np.ndarray]:
+    """Return a basis, and the entries and the weights that give a term from its distribution."""
+    (projector,) = term.matrices
+    weights = np.array([term.weight])
+    for _ in term.word:
+        weights = np.concatenate([weights, -weights])
+    first = int("".join(map(str, projector.bits)), 2) << len(term.word)
+    basis = (*[(wire, "Z") for wire in projector.wires], *term.word)
+    return basis, first + np.arange(len(weights)), weights
+
+
 def _from_words(sums: Sequence[Sequence[Term]], is_variance: bool, is_list: bool) -> Output:
-    """For variances, the first half of `sums` are the observables and the second their squares."""
+    """For variances, the first half of `sums` are the observables and the second their squares.
+
+    A term with a projector is read off the distribution of its wires.
+    """
     columns: dict[tuple[int, tuple[int, ...]], list[tuple[float, ir.Word]]] = defaultdict(list)
     for index, terms in enumerate(sums):
-        for term in terms or [Term(0.0)]:
-            columns[index, term.coefficients].append((term.weight, term.word))
+        for term in [term for term in terms if not term.matrices] or [Term(0.0)]:
+            columns[index, term.coefficients].append(term[:2])
     readout = ir.Expectations(tuple(map(tuple, columns.values())))
-    owners, products = zip(*columns, strict=True)
-    if not is_variance and not any(products):
+    keys, size, starts = list(columns), len(columns), dict[ir.Word, int]()
+    parts = [(np.arange(size), np.ones(size), np.arange(size))]
+    for index, term in ((i, t) for i, terms in enumerate(sums) for t in terms if t.matrices):
+        basis, places, signed = _read_projector(term)
+        if basis not in starts:
+            starts[basis], size = size, size + (1 << len(basis))
+        parts.append((starts[basis] + places, signed, np.full(len(places), len(keys))))
+        keys.append((index, term.coefficients))
+    entries, weights, targets = map(np.concatenate, zip(*parts, strict=True))
+    owners, table = np.array([key[0] for key in keys]), product_table([key[1] for key in keys])
+    has_coefficients = bool(table.any())
+    if not (is_variance or has_coefficients or starts):
         return Output(readout, is_scalar=not is_list)
 
-    def finish(values: Tensor, live: Sequence[Tensor], batch: Any) -> Tensor:
-        if any(products):
-            values = values * stack_products(products, live, values).to(values.dtype)
-            blank = values.new_zeros(*values.shape[:-1], len(sums))
-            values = blank.index_add(-1, constant(owners, torch.int64, values.device), values)
+    def finish(values: Tensor, coefficients: Tensor, batch: Any) -> Tensor:
+        if starts:
+            values = values.index_select(-1, constant(entries, torch.int64, values.device))
+            values = values * constant(weights, values.dtype, values.device)
+            values = _add_up(values, targets, len(owners))
+        if has_coefficients:
+            values = values * multiply_entries(coefficients, table)
+        if has_coefficients or starts:
+            values = _add_up(values, owners, len(sums))
         if is_variance:
             means, squares = values.chunk(2, -1)
             values = squares - means * means
         return values if is_list else values.squeeze(-1)
 
-    return Output(readout, finish)
+    return Output(readout, finish, bases=tuple(starts))
+
+
+def _add_up(values: Tensor, targets: np.ndarray, count: int) -> Tensor:
+    blank = values.new_zeros(*values.shape[:-1], count)
+    return blank.index_add(-1, constant(targets, torch.int64, values.device), values)
+
+
+def _count_words(term: Term) -> int:
+    """Return how many terms it becomes, at most. A wide projector stays one."""
+    count = 1
+    for wires, _, _, bits in term.matrices:
+        if not bits or len(wires) <= EXPANDED_WIRES:
+            count *= (2 if bits else 4) ** len(wires)
+    return count
+
+
+def _is_cheaper_whole(term: Term) -> bool:
+    """Return whether it has wide matrices, or a wide projector that needs a change of basis."""
+    if sum(len(matrix.wires) for matrix in term.matrices if not matrix.bits) > EXPANDED_WIRES:
+        return True
+    is_diagonal = len(term.matrices) == 1 and all(letter == "Z" for _, letter in term.word)
+    return not is_diagonal and any(len(matrix.bits) > EXPANDED_WIRES for matrix in term.matrices)
 
 
 def _whole(observables: Sequence[Sequence[Term]], is_variance: bool, is_list: bool) -> Output:
@@ -67,10 +120,11 @@ def plan_observables(request: Request, setting: Setting) -> Output:
 
     observables = [centred(terms) for terms in request.observables]
     every = [term for terms in observables for term in terms]
-    for wires in (term.wires for term in every):
-        if wires and max(wires) >= setting.n_wires:
-            as_wires(wires, kind, setting.n_wires)
-    if any(matrix.live is not None for term in every for matrix in term.matrices):
+    for term in every:
+        if term.matrices or (term.word and term.word[-1][0] >= setting.n_wires):
+            as_wires(term.wires, kind, setting.n_wires)
+    with_matrices = [term for term in every if term.matrices]
+    if any(matrix.live is not None for term in with_matrices for matrix in term.matrices):
         if setting.misreads:
             raise ValueError(
                 "with a readout error, a Hermitian's matrix must be constant; detach it"
@@ -81,9 +135,8 @@ def plan_observables(request: Request, setting: Setting) -> Output:
                 'diff_method="adjoint" or "backprop", without shots'
             )
         return _whole(observables, is_variance, is_list)
-    widths = [[sum(len(m.wires) for m in term.matrices) for term in each] for each in observables]
-    most_terms = max(sum(4**width for width in each) for each in widths)
-    is_wide = any(width > EXPANDED_WIRES for each in widths for width in each)
+    most_terms = max(sum(map(_count_words, terms)) for terms in observables)
+    is_wide = any(map(_is_cheaper_whole, with_matrices))
     if not needs_words and (is_wide or (is_variance and most_terms > SQUARED_TERMS)):
         return _whole(observables, is_variance, is_list)
     if needs_words and most_terms ** (1 + is_variance) > MOST_SHIFTED_TERMS:
@@ -92,6 +145,6 @@ def plan_observables(request: Request, setting: Setting) -> Output:
             "expand this observable into more than "
             f'{MOST_SHIFTED_TERMS} Pauli words; use diff_method="adjoint", without shots'
         )
-    sums = [centred(expand(terms)) for terms in observables]
-    squares = [square(terms) for terms in sums if is_variance]
+    sums = [centred(expand(terms, EXPANDED_WIRES)) for terms in observables]
+    squares = [hermitian_part(multiply(terms, terms)) for terms in sums if is_variance]
     return _from_words(sums + squares, is_variance, is_list)

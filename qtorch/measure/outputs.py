@@ -39,7 +39,7 @@ def _finish_sample(bits: Tensor, *_: Any) -> Tensor:
     return bits if torch_private.is_differentiated(bits) else bits.long()
 
 
-def _finish_counts(table: Tensor, live: Any, batch: tuple[int, ...]) -> Any:
+def _finish_counts(table: Tensor, coefficients: Any, batch: tuple[int, ...]) -> Any:
     results = np.array([Counter[str]() for _ in range(math.prod(batch))], object)
     if results.size:
         lines = torch_private.peek(table, torch.int64)

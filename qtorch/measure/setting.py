@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from qtorch.circuit.blueprint import Blueprint
+from qtorch.circuit.blueprint import Affine, Blueprint
 from qtorch.circuit.measurements import Measurement
 from qtorch.circuit.observables import Observable
+from qtorch.circuit.parameter import Expression
 from qtorch.devices import program as ir
 from qtorch.devices.paulis import Term
 
 
 class Request(NamedTuple):
-    """A measurement as hashable data, with each tensor's place among the live ones for it."""
+    """A measurement as hashable data, with places for its coefficients and its live matrices."""
 
     kind: str
     observables: tuple[tuple[Term, ...], ...]
@@ -25,20 +26,43 @@ class Request(NamedTuple):
     base: float | None
 
 
-def make_requests(measurements: Sequence[Measurement], live: list[Tensor]) -> tuple[Request, ...]:
+class Coefficients(NamedTuple):
+    """The coefficients of all of a QNode's observables, in the form of angles."""
+
+    affines: tuple[Affine, ...] = ()
+    parameters: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """The name and the shape of each Parameter in them that the circuit lacks."""
+
+
+def make_requests(
+    measurements: Sequence[Measurement], blueprint: Blueprint, live: list[Tensor]
+) -> tuple[tuple[Request, ...], Coefficients]:
     """Return the requests, and add their tensors to `live`, in the order that layers store."""
     places: dict[tuple[int, bool], int] = {}
+    affines: dict[Affine, int] = {}
+    shapes = dict(blueprint.parameters)
 
-    def place(tensor: Tensor, is_matrix: bool) -> int:
+    def place(tensor: Tensor, is_matrix: bool = False) -> int:
         if (key := (id(tensor), is_matrix)) not in places:
             places[key] = len(live)
             live.append(tensor)
         return places[key]
 
+    def number(coefficient: Tensor | Expression) -> int:
+        if not isinstance(coefficient, Expression):
+            return affines.setdefault((0.0, ((place(coefficient), 0, 1.0),)), len(affines))
+        for name, shape in coefficient._declared():
+            if shapes.setdefault(name, shape) != shape:
+                raise ValueError(
+                    f"Parameter {name!r} has shape {shapes[name]}, so another of that name, in an "
+                    f"observable, cannot have shape {shape}"
+                )
+        return affines.setdefault(coefficient._as_data(place), len(affines))
+
     def placed(term: Term) -> Term:
         if not (term.coefficients or term.matrices):
             return term
-        coefficients = tuple(place(tensor, False) for tensor in term.coefficients)
+        coefficients = tuple(map(number, term.coefficients))
         matrices = [
             m if m.live is None else m._replace(live=place(m.live, True)) for m in term.matrices
         ]
@@ -51,7 +75,8 @@ def make_requests(measurements: Sequence[Measurement], live: list[Tensor]) -> tu
         terms = tuple(tuple(map(placed, observable._terms)) for observable in listed)
         fields = each._wires, each._registers, each._base
         requests.append(Request(each._kind, terms, listed is given, *fields))
-    return tuple(requests)
+    added = tuple(shapes.items())[len(blueprint.parameters) :]
+    return tuple(requests), Coefficients(tuple(affines), added)
 
 
 class Setting(NamedTuple):
@@ -87,7 +112,9 @@ class Setting(NamedTuple):
 
 class Output(NamedTuple):
     readout: ir.Readout
-    finish: Callable[[Tensor, Sequence[Tensor], tuple[int, ...]], Any] | None = None
-    """From the readout's output, the live tensors and the batch shape, to the result."""
+    finish: Callable[[Tensor, Any, tuple[int, ...]], Any] | None = None
+    """From the readout's output, the coefficients' values and the batch shape, to the result."""
     is_scalar: bool = False
     """Whether the output is one number, and comes without an axis for it."""
+    bases: tuple[ir.Word, ...] = ()
+    """Wires, each with the axis to measure it along, whose distributions follow the output."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -63,7 +63,7 @@ class QuantumLayer(nn.Module):
         self._qnode = QNode(
             circuit, measurements, simulator, diff_method, shots, generator=generator
         )
-        parameters = circuit.parameters
+        parameters = self._qnode._evaluator.shapes
         self._input_names = _input_names(inputs, parameters)
         weights = [name for name in parameters if name not in self._input_names]
         inits = init if isinstance(init, Mapping) else dict.fromkeys(weights, init)
@@ -81,7 +81,7 @@ class QuantumLayer(nn.Module):
                 raise ValueError(
                     f"a weight cannot be named {name!r}, which nn.Module uses; rename the Parameter"
                 )
-            empty = torch.empty(parameters[name].shape, device=device, dtype=dtype)
+            empty = torch.empty(parameters[name], device=device, dtype=dtype)
             setattr(self, name, nn.Parameter(empty))
         self._adopt_live_tensors(device, dtype)
         self.reset_parameters()
@@ -191,7 +191,7 @@ class QuantumLayer(nn.Module):
         circuit = self._qnode._arguments["circuit"]
 
         def shapes(names: Any) -> str:
-            return ", ".join(f"{name}: {circuit.parameters[name].shape}" for name in names)
+            return ", ".join(f"{name}: {self._qnode._evaluator.shapes[name]}" for name in names)
 
         parts = [
             f"n_wires={circuit.n_wires}, gates={len(circuit._instructions)}",
@@ -209,12 +209,12 @@ class QuantumLayer(nn.Module):
         with storage.opened(data, "QuantumLayer") as data:
             own = {name: data[name.lstrip("_")] for name in _OWN_ATTRIBUTES}
             super().__setstate__({**data["module"], **own})
-            _input_names(self._input_names, self._qnode._arguments["circuit"].parameters)
+            _input_names(self._input_names, self._qnode._evaluator.names)
             storage.require(len(self._live_names) == len(self._qnode._tensors), self._live_names)
             self._live_tensors()
 
 
-def _input_names(inputs: Any, parameters: Mapping[str, Parameter]) -> tuple[str, ...]:
+def _input_names(inputs: Any, parameters: Collection[str]) -> tuple[str, ...]:
     listed = inputs if isinstance(inputs, (list, tuple)) else [] if inputs is None else [inputs]
     names = tuple(item.name if isinstance(item, Parameter) else item for item in listed)
     for name in names:

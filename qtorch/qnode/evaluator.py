@@ -17,12 +17,13 @@ from qtorch.autograd.budget import Budget
 from qtorch.autograd.call import Call
 from qtorch.autograd.function import run
 from qtorch.autograd.placement import match_gpu_device
-from qtorch.circuit.blueprint import Blueprint
+from qtorch.circuit.blueprint import Blueprint, Instruction
 from qtorch.compiler.translate import SEED_SIZE, translate
 from qtorch.devices import hardware, memory
+from qtorch.devices import program as ir
 from qtorch.devices.simulator import ADJOINT, BACKPROP, SHIFT, Task
 from qtorch.measure.outputs import plan_output
-from qtorch.measure.setting import Request, Setting
+from qtorch.measure.setting import Coefficients, Request, Setting
 from qtorch.qnode import binding, route
 from qtorch.qnode.binding import Extent
 from qtorch.qnode.explanation import Explanation, explain
@@ -30,6 +31,7 @@ from qtorch.qnode.inputs import Inputs
 
 _CPU = torch.device("cpu")
 _CACHED_SIGNATURES = 64
+_TO_Z_BASIS = {"X": ("ry", -math.pi / 2), "Y": ("rx", math.pi / 2)}
 _signature = attrgetter("shape", "dtype", "device", "layout")
 _names = map(str, itertools.count())  # torch.compile would make an integer symbolic
 
@@ -39,6 +41,7 @@ class Structure(NamedTuple):
 
     blueprint: Blueprint
     requests: tuple[Request, ...]
+    coefficients: Coefficients
     several: bool
     simulator: str
     diff_method: str
@@ -63,17 +66,43 @@ def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
+def _measuring_in(structure: Structure, basis: ir.Word) -> Structure:
+    """Return the structure that gives the distribution of some wires, each along its axis."""
+    turns = [(wire, *_TO_Z_BASIS[letter]) for wire, letter in basis if letter != "Z"]
+    added = tuple(Instruction(gate, ((angle, ()),), (wire,)) for wire, gate, angle in turns)
+    blueprint = structure.blueprint
+    return structure._replace(
+        blueprint=blueprint._replace(instructions=blueprint.instructions + added),
+        requests=(Request("probs", (), False, tuple(wire for wire, _ in basis), None, None),),
+        coefficients=Coefficients(),
+    )
+
+
 class Evaluator:
     """Takes a list of values: one per Parameter, in the order of `names`, then the live tensors."""
 
     def __init__(self, structure: Structure) -> None:
-        blueprint, requests, self.several, simulator, diff_method, shots, generator = structure
+        blueprint, requests, coefficients, self.several, *_ = structure
+        *_, simulator, diff_method, shots, generator = structure
         setting = Setting.of(blueprint, route.check_options(simulator, diff_method, shots), shots)
         self.outputs = [plan_output(request, setting) for request in requests]
-        translated = translate(blueprint, [o.readout for o in self.outputs], setting.shift, shots)
-        self.program, self._inputs = translated.program, Inputs(translated, blueprint, requests)
+        readouts = [output.readout for output in self.outputs]
+        self._plain: dict[ir.Word, int] = {}
+        """The readout for each of the outputs' bases that has only Zs."""
+        self._turned: dict[ir.Word, Evaluator] = {}
+        """A program has no readout for the other bases, so each is a circuit of its own."""
+        for basis in dict.fromkeys(basis for output in self.outputs for basis in output.bases):
+            if all(letter == "Z" for _, letter in basis):
+                self._plain[basis] = len(readouts)
+                readouts.append(ir.Probabilities(tuple(wire for wire, _ in basis)))
+            else:
+                self._turned[basis] = Evaluator(_measuring_in(structure, basis))
+        translated = translate(blueprint, readouts, setting.shift, shots, len(coefficients.affines))
+        self.program = translated.program
+        self._inputs = Inputs(translated, blueprint, requests, coefficients)
         self._route = route.Route(self.program, simulator, diff_method)
-        self.names = tuple(name for name, _ in blueprint.parameters)
+        self.shapes = dict(blueprint.parameters + coefficients.parameters)
+        self.names = tuple(self.shapes)
         self.slots, self._generator, self.key = self._inputs.slots, generator, next(_names)
         self._bound: dict[Any, Bound] = {}
 
@@ -90,8 +119,11 @@ class Evaluator:
         simulator, method, _, _, task, (_, step) = chosen = candidates[0]
         assert task is not None
         budget = Budget(simulator, task, chosen.gradient, *self._inputs.count_bytes(task, tensors))
-        pairs = zip(self.outputs, task.program.readouts, strict=True)
-        shapes = tuple(extent.batch + (() if o.is_scalar else r.shape) for o, r in pairs)
+        scalars = {index for index, output in enumerate(self.outputs) if output.is_scalar}
+        shapes = tuple(
+            extent.batch + (() if index in scalars else readout.shape)
+            for index, readout in enumerate(task.program.readouts)
+        )
         is_small = step.bytes + budget.input_bytes(task) <= memory.ALWAYS_FITS
         is_swept = method == ADJOINT and task.program.readout_kinds <= simulator.abilities.swept
         is_direct = (
@@ -147,7 +179,8 @@ class Evaluator:
             under = torch_private.transforms_of(tensors)
             if under.batches or under.tangents or not call.is_small:
                 budget.require(under)
-        sources = self._inputs.make_sources(tensors, task, extent, device)
+        coefficients = self._inputs.make_coefficients(tensors, task, extent, device)
+        sources = self._inputs.make_sources(tensors, task, extent, device, coefficients)
         if is_watched:
             sources = [tensor.view_as(tensor) for tensor in sources]  # nodes of our own to watch
             budget.watch(sources, under)
@@ -169,16 +202,30 @@ class Evaluator:
             arrays = [array if array.dtype == torch.int64 else array + nothing for array in arrays]
         if is_watched:
             budget.watch(arrays, under)
-        live = tensors[len(self.names) :]
-        if any(output.finish for output in self.outputs):
-            live = [tensor if tensor.is_complex() else tensor.to(extent.dtype) for tensor in live]
         results = []
-        for output, array in zip(self.outputs, arrays, strict=True):
-            result = array if output.finish is None else output.finish(array, live, extent.batch)
+        for output, result in zip(self.outputs, arrays, strict=False):
+            if output.bases:
+                parts = [self._distribution(b, arrays, tensors, extent) for b in output.bases]
+                result = torch.cat([result, *parts], -1)
+            if output.finish is not None:
+                result = output.finish(result, coefficients, extent.batch)
             if isinstance(result, Tensor) and result.is_floating_point():
                 result = result.to(extent.result_dtype)
             results.append(result)
         return results
+
+    def _distribution(
+        self, basis: ir.Word, arrays: Sequence[Tensor], tensors: Sequence[Tensor], extent: Extent
+    ) -> Tensor:
+        if basis in self._plain:
+            return arrays[self._plain[basis]]
+        turned, dtype = self._turned[basis], extent.dtype
+        # The circuit's Parameters and tensors come before those of the observables.
+        own = [*tensors[: len(turned.names)], *tensors[len(self.names) :]][: len(turned.slots)]
+        (values,) = turned.evaluate(
+            [t.to(dtype.to_complex() if t.is_complex() else dtype) for t in own]
+        )
+        return values.to(arrays[0]).expand(*extent.batch, -1)
 
     def _seed(self, task: Task) -> Tensor:
         """Return the last input of parameter shift, in parts that are exact in float32.
@@ -210,4 +257,5 @@ class Evaluator:
             return self
         other = copy.copy(self)
         other._generator = torch.Generator().manual_seed(int(self._draw(1 << 62, ())))
+        other._turned = {basis: each.for_replica() for basis, each in self._turned.items()}
         return other

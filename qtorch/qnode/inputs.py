@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from qtorch import torch_private
-from qtorch.circuit.blueprint import Blueprint, Key
+from qtorch.circuit.blueprint import Blueprint, Key, keys_in
 from qtorch.circuit.channels import check_probability
-from qtorch.compiler.translate import Translated, places_in
+from qtorch.compiler.translate import Source, Translated, angle_sources, places_in, to_angle
 from qtorch.devices import hardware
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.simulator import Task
 from qtorch.devices.tensors import adjoint, as_rows
-from qtorch.measure.setting import Request
+from qtorch.measure.setting import Coefficients, Request
 from qtorch.qnode.binding import Extent, Slot
 from qtorch.qnode.formulas import FormulaMap
 
@@ -90,42 +90,64 @@ def _with_batch(tensor: Tensor, own_dims: int, batch: tuple[int, ...]) -> Tensor
 
 
 def _find_slots(
-    translated: Translated, blueprint: Blueprint, requests: Sequence[Request]
+    translated: Translated,
+    blueprint: Blueprint,
+    requests: Sequence[Request],
+    coefficients: Coefficients,
 ) -> dict[Key, Slot]:
+    parameters = blueprint.parameters + coefficients.parameters
     slots: dict[Key, Slot] = {
-        name: Slot(f"Parameter {name!r}", shape) for name, shape in blueprint.parameters
+        name: Slot(f"Parameter {name!r}", shape) for name, shape in parameters
     }
+    used = set(keys_in(coefficients.affines))
     for key, shape in blueprint.tensor_shapes:
         slots[key] = Slot("a tensor angle", shape, is_weak=key in blueprint.weak)
     angles = {source.keys[0] for source in translated.sources if source.kind == "parameter"}
-    for kind, (held, *_), _ in translated.sources:
-        if kind in ("start", "matrix") and held not in angles:
+    real = angles | used
+    for kind, keys, _ in translated.sources:
+        if kind in ("start", "matrix") and (held := keys[0]) not in real:
             label = "prepare's tensor" if kind == "start" else "a gate's matrix"
             label = slots[held].label if isinstance(held, str) else label
             slots[held] = slots[held]._replace(label=label, may_be_complex=True)
+    own = {key: Slot("an observable's coefficient", ()) for key in used if isinstance(key, int)}
     for term in (term for each in requests for terms in each.observables for term in terms):
-        slots.update(dict.fromkeys(term.coefficients, Slot("an observable's coefficient", ())))
-        for wires, _, live in term.matrices:
-            if live is not None:
-                slots[live] = Slot("a Hermitian's matrix", (1 << len(wires),) * 2, True)
-    return slots
+        for matrix in term.matrices:
+            if matrix.live is not None:
+                shape = (1 << len(matrix.wires),) * 2
+                own[matrix.live] = Slot("a Hermitian's matrix", shape, True)
+    return slots | {key: own[key] for key in sorted(own)}
+
+
+def _map_formulas(sources: Sequence[Source]) -> list[FormulaMap]:
+    formulas: Any = [source.keys for source in sources if source.kind == "formulas"]
+    return [FormulaMap(keys, places_in(sources)) for keys in formulas]
 
 
 class Inputs:
     """Tensors become sources, which are the inputs too unless parameter shift is the method."""
 
     def __init__(
-        self, translated: Translated, blueprint: Blueprint, requests: Sequence[Request]
+        self,
+        translated: Translated,
+        blueprint: Blueprint,
+        requests: Sequence[Request],
+        coefficients: Coefficients,
     ) -> None:
         _, self._sources, gate_angles, self._strengths = translated
-        self._slots = _find_slots(translated, blueprint, requests)
+        self._slots = _find_slots(translated, blueprint, requests, coefficients)
         self.slots = list(self._slots.values())
         self._sizes = [source.size for source in self._sources]
         self._normalize = blueprint.start is not None and blueprint.start.normalize
         self._gate_angles = None if gate_angles is None else [*map(AngleMap, gate_angles)]
         self._strength_map = AngleMap([*self._strengths])
-        formulas: Any = [source.keys for source in self._sources if source.kind == "formulas"]
-        self._formulas = [FormulaMap(keys, places_in(self._sources)) for keys in formulas]
+        self._formulas = _map_formulas(self._sources)
+        used = dict.fromkeys(keys_in(coefficients.affines))
+        parameters = [(key, self._slots[key].shape) for key in used if isinstance(key, str)]
+        self._operands = angle_sources(parameters, used, ())
+        """The sources from which the observables' coefficients are computed."""
+        self._operand_formulas, places = _map_formulas(self._operands), places_in(self._operands)
+        angles = [to_angle(affine, places) for affine in coefficients.affines]
+        self._coefficient_map = AngleMap(angles) if angles else None
 
     def are_ready(self, tensors: Sequence[Tensor], extent: Extent) -> bool:
         """Return whether the tensors are the sources as they stand."""
@@ -145,7 +167,7 @@ class Inputs:
         return frozenset(
             index
             for index, (kind, keys, _) in enumerate(self._sources)
-            if batched.isdisjoint(keys) and not (batched and kind == "formulas")
+            if batched.isdisjoint(keys) and not (batched and kind in ("formulas", "coefficients"))
         )
 
     def find_shared(self, tensors: Sequence[Tensor]) -> frozenset[int]:
@@ -166,15 +188,48 @@ class Inputs:
             totals[index not in task.shared] += 4 * size
         return totals[0] * task.dtype.itemsize, totals[1] * task.dtype.itemsize
 
-    def make_sources(
+    def make_coefficients(
         self, tensors: Sequence[Tensor], task: Task, extent: Extent, device: torch.device
+    ) -> Tensor | None:
+        """Return the observables' coefficients, if there are any: (count,) or (*batch, count)."""
+        if self._coefficient_map is None:
+            return None
+        made = self._make(self._operands, self._operand_formulas, tensors, task, extent, device)
+        rows = as_rows(task, made, [source.size for source in self._operands])
+        values = self._coefficient_map.apply(rows, 1, extent.dtype, device)
+        return values.reshape(*(extent.batch if values.shape[0] != 1 else ()), values.shape[-1])
+
+    def make_sources(
+        self,
+        tensors: Sequence[Tensor],
+        task: Task,
+        extent: Extent,
+        device: torch.device,
+        coefficients: Tensor | None,
+    ) -> list[Tensor]:
+        return self._make(
+            self._sources, self._formulas, tensors, task, extent, device, coefficients
+        )
+
+    def _make(
+        self,
+        wanted: Sequence[Source],
+        formulas: Sequence[FormulaMap],
+        tensors: Sequence[Tensor],
+        task: Task,
+        extent: Extent,
+        device: torch.device,
+        coefficients: Any = None,
     ) -> list[Tensor]:
         by_key, dtype = dict(zip(self._slots, tensors, strict=True)), extent.dtype
         sources: list[Tensor] = []
-        for kind, keys, size in self._sources:
+        for kind, keys, size in wanted:
+            if kind == "coefficients":
+                sources.append(coefficients)
+                continue
             if kind == "formulas":
-                earlier = as_rows(task, sources, self._sizes)
-                sources.append(self._formulas[0].apply(earlier, dtype, device))
+                earlier = as_rows(task, sources, [source.size for source in wanted])
+                sources.append(formulas[0].apply(earlier, dtype, device))
                 continue
             tensor = by_key[keys[0]]
             if kind == "parameter":

@@ -61,9 +61,10 @@ def _option(name: str) -> Any:
 class QNode:
     """Calls a circuit with a value for each Parameter, by name, and returns its measurements.
 
-    Dimensions in front of a Parameter's shape are batch dimensions, and they broadcast. Results
-    have the precision and the device of the values, and are differentiable to every order. A tuple
-    of measurements gives a tuple. Gates added to the circuit later do not change the QNode.
+    The Parameters are the circuit's and the observables'. Dimensions in front of a Parameter's
+    shape are batch dimensions, and they broadcast. Results have the precision and the device of the
+    values, and are differentiable to every order. A tuple of measurements gives a tuple. Gates
+    added to the circuit later do not change the QNode.
 
     Args:
         simulator: "simd" (CPU), "triton" (CUDA), "torch" or "density" (any device), or "auto":
@@ -116,12 +117,12 @@ class QNode:
         }
         route.check_options(simulator, diff_method, shots)
         self._tensors = list(circuit._tensors)
-        requests = make_requests(listed, self._tensors)
+        blueprint = circuit._blueprint()
+        requests, coefficients = make_requests(listed, blueprint, self._tensors)
         self._origins = origins.find(self._tensors)
+        options = simulator, diff_method, shots, generator
         self._evaluator = get_evaluator(
-            Structure(
-                circuit._blueprint(), requests, several, simulator, diff_method, shots, generator
-            )
+            Structure(blueprint, requests, coefficients, several, *options)
         )
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qtorch import torch_private
 from qtorch.autograd.placement import match_gpu_device
-from qtorch.bridges.pennylane import operations
+from qtorch.bridges.pennylane import observables, operations
 from qtorch.bridges.pennylane.deferred import DeferredChannel, expand
 from qtorch.bridges.pennylane.measurements import Readings
 from qtorch.bridges.pennylane.operations import Step, to_array
@@ -117,17 +117,27 @@ class Executor:
         memory.require(needed, _CPU, f"shots on {len(order)} qubits", "use fewer qubits")
         with qml.QueuingManager.stop_recording():
             (state,) = self.exact(tape, [qml.state()], order)
+            groups = [observables.sampled_as(process) for process in tape.measurements]
         state = to_array(state, complex)
         if is_batched:  # a batch of idle gates leaves no trace
             state = np.broadcast_to(state, (tape.batch_size, *state.shape[-dims:]))
         if dims == 1:
             state = state / np.linalg.norm(state, axis=-1, keepdims=True)
         grid = state.reshape(*state.shape[:-dims], *[2] * dims * len(order))
-        processes = list(tape.measurements)
+        processes = [process for group in groups for process in group]
         results = module.measure_with_samples(processes, grid, tape.shots, is_batched, random)
-        if len(processes) > 1:
-            return results
-        return tuple(r[0] for r in results) if tape.shots.has_partitioned_shots else results[0]
+        if tape.shots.has_partitioned_shots:
+            return tuple(_combined(groups, each) for each in results)
+        return _combined(groups, results)
+
+
+def _combined(groups: Sequence[Sequence[Any]], drawn: Sequence[Any]) -> Any:
+    """Return a tape's results from what was drawn for each of its measurements."""
+    results, left = [], iter(drawn)
+    for group in groups:
+        first = next(left)
+        results.append(first if len(group) == 1 else next(left) - first**2)
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def is_noisy(tape: Any) -> bool:

@@ -1,43 +1,170 @@
-"""PennyLane's observables as qtorch's."""
+"""PennyLane's observables as qtorch's. Sums, products and powers never become matrices."""
 
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Hashable, Mapping
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pennylane as qml
+import torch
+from pennylane.pauli import PauliSentence, PauliWord
 
-from qtorch.bridges.pennylane.operations import is_live, to_array
-from qtorch.circuit.observables import Hermitian, Observable
-from qtorch.devices.paulis import Term
-
-_IMAGINARY_TOLERANCE = 1e-8
-
-
-def _term(coefficient: Any, word: Any = ()) -> Term:
-    if is_live(coefficient):
-        return Term(1.0, word, (coefficient.real,))
-    number = coefficient if type(coefficient) is float else complex(to_array(coefficient))
-    if abs(number.imag) > _IMAGINARY_TOLERANCE * max(1, abs(number)):
-        raise ValueError(f"an observable must be Hermitian, but it has the coefficient {number}")
-    return Term(number.real, word)
+from qtorch import torch_private
+from qtorch.bridges.pennylane.operations import is_live, to_array, to_tensor
+from qtorch.circuit import origins, products
+from qtorch.circuit.checks import MATRIX_TOLERANCE, as_integer
+from qtorch.circuit.observables import IMAGINARY_TOLERANCE, Hermitian, Observable, Projector
+from qtorch.devices.paulis import Term, Word
 
 
-def translate(observable: Any, places: Mapping[Hashable, int]) -> Observable:
-    if (sentence := observable.pauli_rep) is not None:
-        terms = [_term(c, word.items()).on(places.__getitem__) for word, c in sentence.items()]
-        return Observable(tuple(terms) or (Term(0.0),))
-    if isinstance(observable, qml.ops.SProd):
-        return translate(observable.base, places) @ Observable((_term(observable.scalar),))
-    is_sum = isinstance(observable, qml.ops.Sum)
-    if is_sum or (isinstance(observable, qml.ops.Prod) and not observable.has_overlapping_wires):
-        parts = [translate(operand, places) for operand in observable.operands]
-        return functools.reduce(operator.add if is_sum else operator.matmul, parts)
-    matrix = qml.matrix(observable)
-    matrix = matrix if is_live(matrix) else to_array(matrix)
-    return Hermitian(matrix, [places[wire] for wire in observable.wires])
+def _scaled(coefficient: Any, word: Word = ()) -> list[Term]:
+    if not is_live(coefficient):
+        number = coefficient if type(coefficient) is float else complex(to_array(coefficient))
+        return [Term(number, word)]
+    if not coefficient.is_complex():
+        return [Term(1.0, word, (origins.note(coefficient),))]
+    parts = (1.0, coefficient.real), (1j, coefficient.imag)
+    return [Term(weight, word, (origins.note(part),)) for weight, part in parts]
+
+
+def _multiply(left: list[Term], right: list[Term]) -> list[Term]:
+    wires = {wire for term in left for wire in term.wires}
+    if any(wire in wires for term in right for wire in term.wires):
+        return products.multiply(left, right)
+    return [products.join(a, b) for a in left for b in right]
+
+
+def _power(op: Any) -> int | None:
+    """Return the exponent of a power that is a repeated product."""
+    if isinstance(op, qml.ops.Pow) and not is_live(op.z):
+        exponent = complex(op.z)
+        if exponent == int(abs(exponent)):
+            return int(exponent.real)
+    return None
+
+
+def _terms(op: Any, places: Mapping[Hashable, int]) -> list[Term]:
+    """Return any operator's terms, with complex weights."""
+    sentence = op if isinstance(op, PauliSentence) else op.pauli_rep
+    # The tensors in a pauli_rep were computed once, so they would not follow the operator's own.
+    if sentence is not op and (sentence is None or any(map(is_live, op.data))):
+        if isinstance(op, qml.ops.Sum):
+            return [term for operand in op.operands for term in _terms(operand, places)]
+        if isinstance(op, (qml.ops.Prod, qml.ops.ChangeOpBasis)):
+            return functools.reduce(_multiply, [_terms(each, places) for each in op.operands])
+        if isinstance(op, qml.ops.SProd):
+            return _multiply(_terms(op.base, places), _scaled(op.scalar))
+        if isinstance(op, qml.ops.Adjoint):
+            return [t._replace(weight=t.weight.conjugate()) for t in _terms(op.base, places)]
+        if (power := _power(op)) is not None:
+            return functools.reduce(_multiply, [_terms(op.base, places)] * power, [Term(1.0)])
+        return _from_matrix(op, tuple(places[wire] for wire in op.wires))
+    terms = []
+    for word, coefficient in sentence.items():
+        letters = sorted([(places[wire], letter) for wire, letter in word.items()])
+        terms += _scaled(coefficient, tuple(letters))
+    return terms
+
+
+def _from_matrix(op: Any, wires: tuple[int, ...]) -> list[Term]:
+    if isinstance(op, qml.Projector) and len(op.data[0]) == len(wires):
+        return list(Projector(op.data[0], wires)._terms)
+    if isinstance(op, qml.Hermitian):
+        return list(Hermitian(to_tensor(op.data[0]), wires)._terms)
+    matrix = to_tensor(qml.matrix(op))
+    if matrix.ndim != 2:
+        raise ValueError(f"an observable cannot be a batch of matrices; got {tuple(matrix.shape)}")
+    return products.split_matrix(matrix.to(torch.promote_types(matrix.dtype, torch.cfloat)), wires)
+
+
+def _at_present(term: Term, is_kept: bool) -> Term:
+    """Return a term with the values of its coefficients, but for those that can still change."""
+    weight, changing = term.weight, []
+    for tensor in term.coefficients:
+        if is_kept and tensor.requires_grad and torch_private.base_of(tensor).is_leaf:
+            changing.append(tensor)
+        else:
+            values = torch_private.peek(tensor, torch.float64)
+            weight *= values.flat[0] if values is not None and values.size else np.nan
+    return Term(weight, term.word, tuple(changing), term.matrices)
+
+
+def translate(op: Any, places: Mapping[Hashable, int], is_kept: bool = False) -> Observable:
+    """With `is_kept`, it outlives this call, and must stay Hermitian as its tensors train."""
+    terms = _terms(op, places)
+    if rest := [_at_present(term, is_kept) for term in terms if term.weight.imag]:
+        has_matrix = any(not matrix.bits for term in terms for matrix in term.matrices)
+        tolerance = MATRIX_TOLERANCE if has_matrix else IMAGINARY_TOLERANCE
+        if not products.is_hermitian(rest, tolerance * max(1, products.largest(terms))):
+            worst = max((term.weight for term in rest), key=lambda weight: abs(weight.imag))
+            raise ValueError(f"an observable must be Hermitian, but it has the coefficient {worst}")
+    if not np.isfinite([term.weight for term in terms]).all():
+        raise ValueError("an observable's coefficient must be finite")
+    return Observable(products.hermitian_part(terms, terms))
+
+
+def convert(op: Any, wire_order: Sequence[Hashable] | None) -> Observable:
+    op = PauliSentence({op: 1.0}) if isinstance(op, PauliWord) else op
+    if not isinstance(op, (qml.operation.Operator, PauliSentence)):
+        raise TypeError(f"observable: expected an operator; got {type(op).__name__}")
+    if wire_order is not None:
+        places = {wire: place for place, wire in enumerate(qml.wires.Wires(wire_order))}
+        if missing := [wire for wire in op.wires if wire not in places]:
+            raise ValueError(f"observable: wire {missing[0]!r} is not in the order {[*places]}")
+    elif labels := [w for w in op.wires if not isinstance(w, (int, np.integer)) or w < 0]:
+        raise ValueError(
+            f"observable: wire {labels[0]!r} is not a wire's number; pass wire_order=[...] with "
+            "the label of each wire"
+        )
+    else:
+        places = {wire: as_integer(wire, "observable: a wire") for wire in op.wires}
+    with qml.QueuingManager.stop_recording():
+        return translate(op, places, is_kept=True)
+
+
+def _has_sum(op: Any) -> bool:
+    """Return whether PennyLane would diagonalise it as one matrix, and not factor by factor."""
+    if isinstance(op, qml.ops.Prod):
+        return op.has_overlapping_wires or any(map(_has_sum, op.operands))
+    if isinstance(op, (qml.ops.SProd, qml.ops.Pow, qml.ops.Adjoint)):
+        return _has_sum(op.base)
+    return isinstance(op, qml.ops.Sum)
+
+
+def _flattened(op: Any, power: int) -> Any:
+    """Return a power of an operator as a sum of products on distinct wires, with plain numbers."""
+    terms = translate(op, {wire: wire for wire in op.wires})._terms
+    terms = tuple(
+        Term(weight * math.prod(each.item() for each in coefficients), word, (), matrices)
+        for weight, word, coefficients, matrices in terms
+    )
+    if power == 2:
+        terms = products.hermitian_part(products.multiply(terms, terms))
+    parts = []
+    for _, word, _, matrices in terms:
+        factors = [getattr(qml, letter)(wire) for wire, letter in word]
+        for each in matrices:
+            if each.bits:
+                factors.append(qml.Projector(each.bits, each.wires))
+            else:
+                array = each.array if each.live is None else to_array(each.live)
+                factors.append(qml.Hermitian(array, each.wires))
+        parts.append(qml.prod(*factors) if factors else qml.Identity(0))
+    return qml.ops.LinearCombination([term.weight for term in terms], parts)
+
+
+def sampled_as(process: Any) -> list[Any]:
+    """Return what PennyLane is to draw: one measurement, or <O> and <O**2> for a variance."""
+    kind, op = type(process), process.obs
+    if kind is qml.measurements.VarianceMP and _has_sum(op):
+        return [qml.expval(_flattened(op, power)) for power in (1, 2)]
+    parts = op.operands if isinstance(op, qml.ops.Sum) else [op]
+    if kind is qml.measurements.ExpectationMP and any(map(_has_sum, parts)):
+        return [qml.expval(_flattened(op, 1))]
+    return [process]
 
 
 def fingerprint(observable: Observable) -> Hashable | None:

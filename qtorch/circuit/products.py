@@ -1,0 +1,297 @@
+"""Products of sums of terms, on shared wires too, and the test that a sum is Hermitian.
+
+Weights are complex here. Every factor of a term is Hermitian and every coefficient is real, so the
+real parts of the weights give a sum's Hermitian part, and the imaginary parts give the rest.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch import torch_private
+from qtorch.circuit import origins
+from qtorch.circuit.parameter import Expression
+from qtorch.devices.paulis import EXPANDED_WIRES, PAULIS, Matrix, Term, Word, expand
+
+WORD_TOLERANCE, MATRIX_TOLERANCE = 1e-12, 1e-6
+"""The share of a product that may fail to be Hermitian. Matrices may have come from float32."""
+
+MOST_WIRES = 12
+"""One product of two terms may become a matrix on so many wires, or 2 to this power words."""
+
+_FACTORS = dict(zip("IXYZ01", [*PAULIS, np.diag([1, 0]), np.diag([0, 1])], strict=True))
+"""What a term can have on one wire. "0" and "1" are the projectors on those bits."""
+
+_POWERS_OF_I = (1, 1j, -1, -1j)
+
+
+@functools.cache
+def _on_one_wire(first: str, second: str) -> list[tuple[complex, str]]:
+    """Return the product of two of the _FACTORS, as a weighted sum of them."""
+    matrix = _FACTORS[first] @ _FACTORS[second]
+    basis = "01" if first + second != "ZZ" and {first, second} <= set("Z01") else "IXYZ"
+    weights = (np.trace(_FACTORS[name] @ matrix) * 2 / len(basis) for name in basis)
+    return [(complex(weight), name) for weight, name in zip(weights, basis, strict=True) if weight]
+
+
+def _letters(term: Term) -> dict[int, str]:
+    """Return the name among the _FACTORS for each wire of a term's word and its projector."""
+    letters = dict(term.word)
+    for matrix in term.matrices:
+        letters.update(zip(matrix.wires, map(str, matrix.bits), strict=False))
+    return letters
+
+
+def _term(letters: Iterable[tuple[int, str]], matrices: Iterable[Matrix]) -> Term:
+    letters, matrices = sorted(letters), list(matrices)
+    if held := [(wire, int(name)) for wire, name in letters if name in "01"]:
+        wires, bits = zip(*held, strict=True)
+        matrices.append(Matrix(wires, bits=bits))
+    return Term(1.0, tuple([pair for pair in letters if pair[1] in "XYZ"]), (), tuple(matrices))
+
+
+def join(a: Term, b: Term) -> Term:
+    """Return the product of terms on different wires. Their projectors become one."""
+    word, matrices = tuple(sorted(a.word + b.word)), a.matrices + b.matrices
+    if sum(bool(matrix.bits) for matrix in matrices) > 1:
+        dense = [matrix for matrix in matrices if not matrix.bits]
+        matrices = _term((_letters(a) | _letters(b)).items(), dense).matrices
+    return Term(a.weight * b.weight, word, a.coefficients + b.coefficients, matrices)
+
+
+def _as_factor(matrix: Tensor, wires: tuple[int, ...]) -> Matrix:
+    if torch_private.is_constant(matrix):
+        return Matrix(wires, matrix.numpy(force=True).astype("<c16").tobytes())
+    return Matrix(wires, live=origins.note(matrix))
+
+
+def split_matrix(matrix: Tensor, wires: tuple[int, ...]) -> list[Term]:
+    """Return any complex matrix as A + i B, where both are Hermitian."""
+    real, imag = (matrix + matrix.mH) / 2, (matrix - matrix.mH) / 2j
+    terms = [Term(1.0, matrices=(_as_factor(real, wires),))]
+    if torch_private.is_constant(matrix) and imag.abs().max() <= WORD_TOLERANCE * real.abs().max():
+        return terms
+    return [*terms, Term(1j, matrices=(_as_factor(imag, wires),))]
+
+
+def _dense(term: Term, wires: tuple[int, ...], like: Tensor) -> Tensor:
+    """Return a term's factors on `wires` as one matrix. None of its matrices lies partly there."""
+    factors, order, letters = [], list[int](), _letters(term)
+    for matrix in term.matrices:
+        if not matrix.bits and matrix.wires[0] in wires:
+            given = (torch.tensor(matrix.array) if matrix.live is None else matrix.live).to(like)
+            factors.append(((given + given.mH) / 2).contiguous())
+            order += matrix.wires
+    for wire in wires:
+        if wire not in order:
+            factors.append(torch.tensor(_FACTORS[letters.get(wire, "I")]).to(like))
+            order.append(wire)
+    axes = [order.index(wire) + half for half in (0, len(wires)) for wire in wires]
+    whole = functools.reduce(torch.kron, factors)
+    return whole.reshape([2] * len(axes)).permute(axes).reshape(whole.shape)
+
+
+def _multiply_matrices(a: Term, b: Term, block: set[int]) -> list[Term]:
+    wires, matrices = tuple(sorted(block)), a.matrices + b.matrices
+    if len(wires) > max(MOST_WIRES, *[len(each.wires) for each in matrices if not each.bits]):
+        raise ValueError(f"this product of matrices would be a matrix on {len(wires)} wires")
+    like = torch.zeros((), dtype=torch.complex128, device="cpu")
+    if live := [each.live for each in matrices if each.live is not None]:
+        dtypes = [tensor.dtype for tensor in live]
+        like = like.to(live[0].device, functools.reduce(torch.promote_types, dtypes, torch.cfloat))
+    return split_matrix(_dense(a, wires, like) @ _dense(b, wires, like), wires)
+
+
+def _multiply_factors(a: Term, b: Term) -> Iterator[Term]:
+    """Yield the terms of a product, but for the weights and the coefficients of `a` and `b`."""
+    shared, kept, blocks = set(a.wires).intersection(b.wires), [], list[set[int]]()
+    for matrix in (each for each in a.matrices + b.matrices if not each.bits):
+        if shared.isdisjoint(matrix.wires):
+            kept.append(matrix)
+        else:
+            touched = [block for block in blocks if not block.isdisjoint(matrix.wires)]
+            blocks = [block for block in blocks if block not in touched]
+            blocks.append(set(matrix.wires).union(*touched))
+    first, second = _letters(a), _letters(b)
+    letters = {wire: [(1 + 0j, name)] for wire, name in (first | second).items()}
+    for wire in first.keys() & second.keys():
+        letters[wire] = _on_one_wire(first[wire], second[wire])
+    for wire in set[int]().union(*blocks):
+        letters.pop(wire, None)
+    if (count := math.prod(map(len, letters.values()))) > 1 << MOST_WIRES:
+        raise ValueError(
+            f"the product of a projector and a word that flips {count.bit_length() - 1} of its "
+            f"wires would be {count} Pauli words"
+        )
+    for parts in product(*[_multiply_matrices(a, b, block) for block in blocks]):
+        matrices = sorted([*kept, *[part.matrices[0] for part in parts]], key=lambda m: m.wires)
+        for chosen in product(*letters.values()):
+            term = _term(zip(letters, [name for _, name in chosen], strict=True), matrices)
+            yield term._replace(weight=math.prod(each[0] for each in (*parts, *chosen)))
+
+
+def identify(coefficient: Any) -> Hashable:
+    """Return what is equal for coefficients that are sure to be equal."""
+    if isinstance(coefficient, Expression):
+        return coefficient._as_data(id)
+    return id(coefficient) if isinstance(coefficient, Tensor) else coefficient
+
+
+def _masks(word: Word) -> tuple[int, int]:
+    """Return x and z, for which the word is i**(number of Ys) X**x Z**z."""
+    x = sum([1 << wire for wire, letter in word if letter != "Z"])
+    return x, sum([1 << wire for wire, letter in word if letter != "X"])
+
+
+def _word(x: int, z: int) -> Word:
+    letters, left = [], x | z
+    while left:
+        wire = (left & -left).bit_length() - 1
+        letters.append((wire, "IXZY"[(x >> wire & 1) + 2 * (z >> wire & 1)]))
+        left &= left - 1
+    return tuple(letters)
+
+
+def multiply(left: Sequence[Term], right: Sequence[Term]) -> list[Term]:
+    """Return the terms of a product, with like ones combined and without those that cancel."""
+    known: dict[Hashable, tuple[int, Any]] = {}
+
+    def prepared(terms: Sequence[Term]) -> Iterator[tuple[Any, ...]]:
+        for given in terms:
+            places = [known.setdefault(identify(c), (len(known), c))[0] for c in given.coefficients]
+            # Small matrices become words, since only words can be recognised as alike.
+            is_small = sum(len(m.wires) for m in given.matrices if not m.bits) <= EXPANDED_WIRES
+            for term in expand([given], 0) if is_small else [given]:
+                x, z = _masks(term.word)
+                yield term, term.weight, x, z, (x & z).bit_count(), tuple(sorted(places))
+
+    weights: dict[tuple[Any, ...], complex] = defaultdict(complex)
+    for (a, u, ax, az, ay, first), (b, v, bx, bz, by, second) in product(
+        prepared(left), prepared(right)
+    ):
+        places = tuple(sorted(first + second)) if first and second else first or second
+        if a.matrices or b.matrices:
+            for weight, word, _, matrices in _multiply_factors(a, b):
+                weights[*_masks(word), places, matrices] += u * v * weight
+        else:
+            x, z = ax ^ bx, az ^ bz
+            power = ay + by - (x & z).bit_count() + 2 * (az & bx).bit_count()
+            weights[x, z, places, ()] += u * v * _POWERS_OF_I[power & 3]
+    coefficients = [coefficient for _, coefficient in known.values()]
+    return [
+        Term(weight, _word(x, z), tuple([coefficients[place] for place in places]), matrices)
+        for (x, z, places, matrices), weight in weights.items()
+        if weight
+    ]
+
+
+def _values(matrix: Matrix) -> np.ndarray | None:
+    """Return a matrix's entries as they are now, unless a transform hides them."""
+    if matrix.live is None:
+        return matrix.array
+    array = torch_private.peek(matrix.live, torch.complex128)
+    return array if array is not None and array.ndim == 2 else None
+
+
+def largest(terms: Iterable[Term]) -> float:
+    """Return the size of the largest term but for the identity, which commutes with everything."""
+    sizes = [0.0]
+    for weight, word, _, matrices in terms:
+        arrays = [_values(matrix) for matrix in matrices if not matrix.bits]
+        if word or matrices:
+            sizes.append(abs(weight) * math.prod(abs(a).max() for a in arrays if a is not None))
+    return max(sizes)
+
+
+def _monomials(coefficients: Sequence[Any]) -> Iterator[tuple[float, Hashable]]:
+    """Yield a product of coefficients as a weighted sum of products of independent variables."""
+    sums = []
+    for each in coefficients:
+        offset, terms = (
+            each._as_data(id) if isinstance(each, Expression) else (0, [(id(each), 0, 1)])
+        )
+        sums.append([(offset, ""), *[(weight, repr((key, entry))) for key, entry, weight in terms]])
+    for parts in product(*[[part for part in each if part[0]] for each in sums]):
+        yield math.prod(weight for weight, _ in parts), "".join(sorted(name for _, name in parts))
+
+
+def _imaginary_part(terms: Iterable[Term]) -> Iterator[Term]:
+    """Yield its terms. A computed matrix counts by its values, since it cannot get new ones."""
+    for term in terms:
+        weight, matrices = term.weight.imag, []
+        for matrix in term.matrices if weight else ():
+            if matrix.live is None or (matrix.live.is_leaf and matrix.live.requires_grad):
+                matrices.append(matrix)
+            elif (array := _values(matrix)) is not None:
+                matrices.append(Matrix(matrix.wires, array.astype("<c16").tobytes()))
+            else:
+                weight = 0.0
+        if weight:
+            yield Term(weight, term.word, term.coefficients, tuple(matrices))
+
+
+def is_hermitian(terms: Iterable[Term], tolerance: float) -> bool:
+    """Return whether a sum is Hermitian, for all values of its coefficients."""
+    total: dict[tuple[Word, Hashable], float] = defaultdict(float)
+    for term in expand(_imaginary_part(terms), 0):
+        letters = tuple(sorted(_letters(term).items()))
+        live = frozenset((m.wires, id(m.live)) for m in term.matrices if not m.bits)
+        for weight, variables in _monomials(term.coefficients):
+            total[letters, (variables, live)] += weight * term.weight
+    # Words are independent of each other, but not of projectors. So while there is one, look at
+    # each bit of one of its wires in turn.
+    waiting = [total]
+    while waiting:
+        left = {key: weight for key, weight in waiting.pop().items() if abs(weight) > tolerance}
+        wire = next((w for letters, _ in left for w, name in letters if name in "01"), -1)
+        if left and wire < 0:
+            return False
+        for bit in (0, 1) if left else ():
+            total = defaultdict(float)
+            waiting.append(total)
+            for (letters, rest), weight in left.items():
+                if (name := dict(letters).get(wire, "I")) in "Z01":
+                    letters = tuple([pair for pair in letters if pair[0] != wire])
+                    weight *= _FACTORS[name][bit, bit].real
+                total[letters, rest] += weight
+    return True
+
+
+def hermitian_part(terms: Sequence[Term], sources: Iterable[Term] = ()) -> tuple[Term, ...]:
+    """Return one term or more, with real weights.
+
+    A coefficient of `sources` stays even if its terms have cancelled, so it still takes a value.
+    """
+    kept = [Term(term.weight.real, *term[1:]) for term in terms if term.weight.real]
+    lost = {identify(each): each for term in sources for each in term.coefficients}
+    for each in (each for term in kept for each in term.coefficients) if lost else ():
+        lost.pop(identify(each), None)
+    return (*kept, *[Term(0.0, (), (each,)) for each in lost.values()]) or (Term(0.0),)
+
+
+def hermitian_product(left: Sequence[Term], right: Sequence[Term]) -> tuple[Term, ...]:
+    """Return the terms of `left @ right`, and raise unless it is Hermitian."""
+    wires = [{wire for term in terms for wire in term.wires} for terms in (left, right)]
+    if not (shared := wires[0] & wires[1]):
+        return tuple([join(a, b) for a in left for b in right])
+    terms, both = multiply(left, right), (*left, *right)
+    has_matrix = any(not matrix.bits for term in both for matrix in term.matrices)
+    tolerance = MATRIX_TOLERANCE if has_matrix else WORD_TOLERANCE
+    if not is_hermitian(terms, tolerance * largest(left) * largest(right)):
+        has_coefficient = any(term.coefficients for term in both)
+        raise ValueError(
+            f"@: wire {min(shared)} is repeated, and the product is not Hermitian: the factors "
+            f"must commute{' for all values of their coefficients' if has_coefficient else ''}. "
+            "Each @ is checked on its own, so write A @ B + B @ A as "
+            "(A + B) @ (A + B) - A @ A - B @ B"
+        )
+    return hermitian_part(terms, both)
