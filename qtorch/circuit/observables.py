@@ -41,8 +41,8 @@ def _scalar(value: Any, word: Word = ()) -> Term:
             raise TypeError(f"an observable's coefficient must be real; got {value.dtype}")
         return Term(1.0, word, (origins.note(value),))
     if isinstance(value, Expression):
-        # Arithmetic refuses several entries, and gives an expression that torch.load can open.
-        return Term(1.0, word, (value * 1,))
+        value._as_data(id)  # which refuses an array of entries
+        return Term(1.0, word, (value * 1,))  # torch.load opens an Expression, but not Entries
     if isinstance(value, Observable):
         raise TypeError("multiply observables with @, as in Z(0) @ Z(1)")
     if isinstance(value, (complex, np.complexfloating)):
