@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qtorch import torch_private
+from qtorch.devices import torch_private
 
 
 def refuse_where(is_wrong: Tensor, values: Tensor, message: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -62,6 +63,11 @@ class Term(NamedTuple):
         word = tuple(sorted((move(wire), letter) for wire, letter in self.word))
         matrices = tuple(m._replace(wires=tuple(map(move, m.wires))) for m in self.matrices)
         return Term(self.weight, word, self.coefficients, matrices)
+
+
+@functools.lru_cache(maxsize=64)
+def matrix_of(letters: str) -> np.ndarray:
+    return functools.reduce(np.kron, [PAULIS["IXYZ".index(letter)] for letter in letters])
 
 
 def _decompose(matrix: np.ndarray, wires: Sequence[int]) -> list[tuple[float, Word]]:

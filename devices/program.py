@@ -396,8 +396,8 @@ class Program:
     shifts: tuple[tuple[int, ...], ...] | None = None
     """If set, parameter shift differentiates the program, whose last input is a seed.
 
-    For each input of single gates' angles, and each angle in it, this is the number of frequencies
-    with which the outputs vary: 1 or 2, or 0 if it has no shift rule. Nor have the other inputs.
+    For each input before the start state, and each gate's angle in it, this is the number of
+    frequencies with which the outputs vary: 1 or 2, or 0 if it has no shift rule. Matrices have ().
     """
     shots: int | None = None
     """If set, the outputs are estimates from so many shots."""

@@ -130,7 +130,8 @@ def _check(program: ir.Program) -> None:
         _check_operation(operation, program)
         angles += ir.angles_of(operation)
     if program.shifts is not None:
-        _require(tuple(map(len, program.shifts)) == sizes[: len(program.shifts)], "the", sizes)
+        fit = [len(counts) in (0, sizes[index]) for index, counts in enumerate(program.shifts)]
+        _require(all(fit), "the", sizes)
     numbers = [angle.offset for angle in angles]
     for source, entry, weight in (term for angle in angles for term in angle.terms):
         numbers.append(weight)

@@ -64,18 +64,6 @@ def real_product(bra: Tensor, ket: Tensor) -> Tensor:
     return bra.real * ket.real + bra.imag * ket.imag
 
 
-def stack_products(
-    products: Sequence[tuple[int, ...]], factors: Sequence[Tensor], like: Tensor
-) -> Tensor:
-    """Return the product of the factors at each tuple of places, along a last axis."""
-    one = torch.ones((), dtype=like.dtype, device=like.device)
-    result = one.expand(len(products))
-    for depth in range(max(map(len, products))):
-        column = [factors[places[depth]] if depth < len(places) else one for places in products]
-        result = result * torch.stack(torch.broadcast_tensors(*column), -1)
-    return result
-
-
 def jet_products(jets: int) -> Iterator[tuple[int, int, int]]:
     """Yield each (whole, left, right) for which (a * b)[whole] has the term a[left] * b[right].
 

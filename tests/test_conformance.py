@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import twin
+from free_twin import FreeCircuit
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from twin import ON_GPU_IF_ANY, RandomCircuit, close, derivatives, random
@@ -144,6 +145,29 @@ def test_start_amplitudes_are_differentiated(simulator, n_wires, dtype, batches,
     leaves = random(*batches[0], 2), random(3), random(*batches[1], 2**n_wires, dtype=dtype)
     expected = derivatives(judge(case, simulator), leaves, 2)
     close(derivatives(lambda x, w, a: f(x=x, w=w, a=a), leaves, 2), expected)
+
+
+@examples(
+    16,
+    n_wires=st.integers(1, 9),
+    batches=st.sampled_from([((), ()), ((3,), ()), ((), (9,)), ((2, 1), (2,))]),
+    seed=seeds,
+)
+def test_matrices_evolutions_and_postselection_to_second_order(simulator, n_wires, batches, seed):
+    torch.manual_seed(seed)
+    case = FreeCircuit(n_wires, 6, seed)
+    f, leaves = case.node(simulator, has_state(simulator)), case.leaves(*batches)
+    close(derivatives(f, leaves, 2), derivatives(judge(case, simulator), leaves, 2), 1e-8)
+
+
+def test_they_have_orders_three_and_four(simulator):
+    case = FreeCircuit(2, 3, 0, ("matrix", "evolve", "postselect"))
+    f, leaves = case.node(simulator, False), case.leaves()
+
+    def plain(*leaves):
+        return case.outputs(*leaves, with_state=False)[0]
+
+    close(derivatives(lambda *v: f(*v)[0], leaves, 4), derivatives(plain, leaves, 4), 1e-8)
 
 
 @examples(10, n_wires=st.integers(1, 5), seed=seeds)

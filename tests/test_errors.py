@@ -109,7 +109,6 @@ TYPE_ERRORS = {
     "divided by numbers only": lambda: qt.Z(0) / torch.ones(()),
     "multiply observables with @": lambda: qt.Z(0) * qt.Z(1),
     "coefficient must be a real number or a tensor; got complex": lambda: 1j * qt.Z(0),
-    "coefficient must be a real number or a tensor; got Entries": lambda: qt.Z(0) * X[0],
     "expected an observable such as Z(0)": lambda: qt.expval("Z"),
     "expected a measurement such as expval(Z(0))": lambda: qt.QNode(circuit(), qt.Z(0)),
     "expected a Circuit; got function": lambda: qt.QNode(circuit, Z0),

@@ -372,3 +372,30 @@ ERRORS = {
 def test_errors(message):
     with pytest.raises((TypeError, ValueError), match=re.escape(message)):
         ERRORS[message]()
+
+
+@pytest.mark.parametrize("options", [{}, {"diff_method": "parameter-shift"}], ids=str)
+def test_any_expression_is_a_coefficient(options):
+    def build(make, w, c, scale):
+        total = w[0] * make("ZIIII") + make("IXIII") / c[0] + (scale * c[1] ** 2) * make("0110Y")
+        return total - torch.tanh(w[1] * c[0]) * make("IIIIX")
+
+    def expected(t):
+        return moments(build(dense, t[:2], t[2:], scale), t[:2]) + torch.stack([t[3], 0 * t[3]])
+
+    scale, t = torch.tensor(0.4, dtype=F64), torch.tensor([1.1, 1.7, 0.3, -0.8], dtype=F64)
+    torch.save(node(C[1] + build(ours, W, C, scale), **options), file := io.BytesIO())
+    f = torch.load(io.BytesIO(file.getvalue()))
+    close(torch.stack(f(w=t[:2], c=torch.stack([2 * t[2:], t[2:]])))[:, 1], expected(t))
+    hessian = functional.hessian(lambda t: sum(f(w=t[:2], c=t[2:])), t)
+    close(hessian, functional.hessian(lambda t: expected(t).sum(), t))
+
+
+def test_a_long_sum_is_not_routed_to_torch_operations():
+    words = [
+        (1.0, f"{index:012b}".replace("0", "X").replace("1", "Z"), range(12))
+        for index in range(4096)
+    ]
+    assert (
+        qt.QNode(qt.Circuit(12).h(0), qt.expval(qt.pauli_sum(words))).explain().simulator == "simd"
+    )

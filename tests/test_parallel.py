@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from twin import RandomCircuit, close, derivatives, loss, random
 
 import qtorch as qt
-from qtorch import torch_private
+from qtorch.devices import torch_private
 
 TWO_GPUS = [pytest.mark.gpu, pytest.mark.multi_gpu]
 

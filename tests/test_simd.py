@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from free_twin import FreeCircuit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from twin import RandomCircuit, close, derivatives, random
@@ -83,6 +84,20 @@ def test_families_that_take_the_special_kernels(names, n_wires, n_gates, seed):
     torch.manual_seed(seed)
     with machine(host.vector_bits(), 2):
         check(RandomCircuit(n_wires, n_gates, seed, names), 1, torch.float64, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("bits", [128, 256, 512])
+@pytest.mark.parametrize(
+    ("n_wires", "rows", "matrix_rows"), [(5, 19, 19), (5, 35, 1), (12, 1, 1), (11, 2, 2)]
+)
+def test_matrices_of_every_size_in_every_layout(bits, dtype, n_wires, rows, matrix_rows):
+    case = FreeCircuit(n_wires, 10, bits + rows, ("matrix",), widest=5)
+    leaves, order = case.leaves((rows,), (matrix_rows,), dtype), 2 if dtype.itemsize == 8 else 1
+    expected = derivatives(lambda *v: case.outputs(*v, with_state=False), leaves, order)
+    with machine(bits, 3, small_cache=n_wires > 10):
+        actual = derivatives(case.node("simd", False), leaves, order)
+    close(actual, expected, 1e-9 if order == 2 else 2e-4, check_dtype=False)
 
 
 def test_third_order_across_tiles():

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import qtorch
-from qtorch import torch_private as private
+from qtorch.devices import torch_private as private
 
 ONES = torch.ones(3)
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import twin
+from free_twin import FreeCircuit
 from torch import func, nn
 from torch.autograd import forward_ad, functional
 from torch.utils.checkpoint import checkpoint
@@ -161,6 +162,41 @@ def test_transform(name, route, stacked):
     expected = judge(model_of(plain_layer, stacked), t)
     assert expected.abs().max() > 1e-3
     close(transform(model_of(quantum_layer(**ROUTES[route]), stacked), t), expected)
+
+
+def free_layers(**options):
+    """Return a layer of every instruction that takes more than angles, and its twin."""
+    is_swept = options.get("diff_method") != "backprop"
+    kinds = (
+        "matrix",
+        "special_unitary",
+        "evolve",
+        "series" if is_swept else "evolve",
+        "postselect",
+    )
+    case = FreeCircuit(6 if is_swept else 3, 5, 1, kinds, widest=2)
+    f = qt.QNode(case.circuit(), case.measurements(False)[0], **options)
+    constants = [leaf.detach() for leaf in case.leaves()[2:]]
+
+    def values(x, w):  # each row has matrices of its own
+        phase = torch.complex(x[..., 0].cos(), x[..., 0].sin())
+        return x, w, *[phase[..., None, None, None] * each for each in constants]
+
+    return (
+        lambda x, w: f(**dict(zip(case.names, values(x, w), strict=True))),
+        lambda x, w: case.outputs(*values(x, w), with_state=False)[0],
+    )
+
+
+@pytest.mark.parametrize("route", ["simd", "backprop"])
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transform_of_matrices_evolutions_and_postselection(name, route):
+    t, transform = random(7).detach(), TRANSFORMS[name]
+    judge = hessian if name == "hessian forward" else transform
+    ours, plain = free_layers(**ROUTES[route])
+    expected = judge(model_of(plain, False), t)
+    assert expected.abs().max() > 1e-3
+    close(transform(model_of(ours, False), t), expected, 1e-8)
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -81,7 +81,7 @@ def _on_wires(state, wires, act):
 
 def apply(state, matrix, wires):
     matrix = torch.as_tensor(matrix).to(torch.complex128)
-    return _on_wires(state, wires, lambda parts: parts @ matrix.T)
+    return _on_wires(state, wires, lambda parts: parts @ matrix.mT)
 
 
 def evolve(state, generator, angle, wires):

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qtorch.devices import program as ir
-from qtorch.devices.paulis import PAULIS
+from qtorch.devices.paulis import PAULIS, matrix_of
 
 OUTCOMES = {
     letter: (np.eye(4)[0] + np.outer([1, -1], axis)) / 2
@@ -60,7 +60,7 @@ def controlled(matrix: np.ndarray, bits: Sequence[int], idle: float = 1) -> np.n
 
 def rotation_parts(word: str, bits: Sequence[int]) -> np.ndarray:
     """Return the A, B and C of a controlled rotation, A + B cos(t / 2) + C sin(t / 2)."""
-    pauli = functools.reduce(np.kron, [PAULIS["IXYZ".index(letter)] for letter in word])
+    pauli = matrix_of(word)
     acting = controlled(np.eye(len(pauli)), bits, 0)
     return np.array([np.eye(len(acting)) - acting, acting, -1j * controlled(pauli, bits, 0)])
 

@@ -134,7 +134,9 @@ class TorchSimulator(DenseSimulator):
         if gradient == BACKPROP:
             copies += 2 * n_steps
         per_step = 1e-4 + state_bytes * (3e-9 if task.device.type == "cpu" else 3e-11)
-        seconds = (n_steps + 8) * per_step * (4 if gradient else 1)
+        sums = (each.sums for each in task.program.readouts if isinstance(each, ir.Expectations))
+        n_letters = sum(len(word) for each in sums for terms in each for _, word in terms)
+        seconds = (n_steps + n_letters + 8) * per_step * (4 if gradient else 1)
         entries = sum(task.program.input_sizes[source] for source in task.program.matrix_sizes)
         if gradient:  # which each row has of its own
             entries *= 6 * task.rows

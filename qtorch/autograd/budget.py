@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch import torch_private
-from qtorch.devices import memory
+from qtorch.devices import memory, torch_private
 from qtorch.devices.simulator import Simulator, Task
-from qtorch.torch_private import Transforms
+from qtorch.devices.torch_private import Transforms
 
 
 class Budget(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtorch import torch_private
 from qtorch.autograd import adjoint, shift
 from qtorch.autograd.batching import run_mapped
 from qtorch.autograd.call import Call, simulate
 from qtorch.autograd.operator import NAME, evaluate, read_call
+from qtorch.devices import torch_private
 
 
 class TorchInterface(torch.autograd.Function):

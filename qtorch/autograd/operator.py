@@ -7,10 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qtorch import torch_private
 from qtorch.autograd.call import Call, simulate
 from qtorch.autograd.placement import match_gpu_device
-from qtorch.devices import serial
+from qtorch.devices import serial, torch_private
 from qtorch.devices.program import Evolution
 from qtorch.devices.registry import SIMULATORS
 from qtorch.devices.simulator import ADJOINT, SHIFT, Task

@@ -18,7 +18,17 @@ from qtorch.autograd.batching import Run
 from qtorch.autograd.call import Call
 from qtorch.autograd.placement import match_gpu_device
 from qtorch.devices import memory
-from qtorch.devices.program import Amplitudes, Counts, Program, Readout, Samples
+from qtorch.devices.program import (
+    Amplitudes,
+    Counts,
+    InputKraus,
+    Kraus,
+    Noise,
+    Postselection,
+    Program,
+    Readout,
+    Samples,
+)
 from qtorch.devices.tensors import as_rows, constant
 
 # f'(t) is the sum of weight * (f(t + shift) - f(t - shift)) over these (shift, weight) pairs.
@@ -55,6 +65,26 @@ def _refuse(readout: Readout) -> None:
         )
 
 
+def _require_rule(program: Program, wanted: Sequence[int]) -> None:
+    shifts, methods = program.shifts or (), '"adjoint" or "backprop"'
+    if program.kinds & {Noise, Kraus, InputKraus}:
+        methods = '"backprop"'
+    if program.start in wanted:
+        what = "the amplitudes of prepare"
+    elif any(not shifts[source] for source in wanted):
+        what = "a gate's matrix"
+    elif any(0 in shifts[source] for source in wanted):
+        what = "the strength of noise, special_unitary, or an evolve whose terms do not commute"
+    elif Postselection in program.kinds:
+        what = "a circuit with postselect, whose results are ratios"
+    else:
+        return
+    raise ValueError(
+        f"parameter shift cannot differentiate {what}; detach the tensor, or use "
+        f"diff_method={methods}, without shots"
+    )
+
+
 def _within_one_period(angles: Tensor) -> Tensor:
     """Take whole periods of 4 pi off large angles, whose rounding would swallow a shift."""
     value = angles.detach()
@@ -71,17 +101,8 @@ def _jacobians(
     """
     task, smooth = call.task, _smooth_part(call.task.program)
     assert smooth.shifts is not None
-    if task.program.start in wanted:
-        raise ValueError(
-            "parameter shift cannot differentiate the amplitudes of prepare; use "
-            'diff_method="adjoint" or "backprop", without shots'
-        )
+    _require_rule(task.program, wanted)
     frequencies = [count for source in wanted for count in smooth.shifts[source]]
-    if 0 in frequencies:
-        raise ValueError(
-            "parameter shift cannot differentiate the strength of noise; detach it, or use "
-            'diff_method="backprop", without shots'
-        )
     pairs = [(angle, *pair) for angle, n in enumerate(frequencies) for pair in _RULES[n]]
     rows, sizes = task.rows, [call.sizes[source] for source in wanted]
     per_pair = 2 * rows * (sum(call.sizes) + sum(smooth.output_sizes))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qtorch.circuit.channels import COLLAPSES, NOISE
+from qtorch.devices.paulis import Word
 
 Formula = tuple[Any, ...]
 """A function's name, followed by its arguments, which are Affines."""
@@ -58,10 +59,16 @@ class Instruction(NamedTuple):
     """Of pauli_rot."""
     constant: bytes = b""
     """The matrices of unitary or kraus, as little-endian complex128, unless they are a `tensor`."""
-    tensor: int | None = None
+    tensor: str | int | None = None
+    """The Parameter or live tensor that holds its matrices, its amplitudes or all its angles."""
     register: str = ""
-    """With `bit`, where measure writes."""
+    """With `bit`, where measure writes. postselect has a bit alone."""
     bit: int = 0
+    entries: tuple[int, ...] = ()
+    """Which flat entries of that Parameter it takes, if not the whole."""
+    normalize: bool = False
+    words: tuple[Word, ...] = ()
+    """Of evolve, which is exp(-i sum(angle word)). They have positions in `wires` for wires."""
 
     @property
     def matrices(self) -> np.ndarray:
@@ -69,18 +76,12 @@ class Instruction(NamedTuple):
         return np.frombuffer(self.constant, "<c16").reshape(-1, size, size)
 
 
-class Start(NamedTuple):
-    key: Key
-    normalize: bool
-
-
 class Blueprint(NamedTuple):
     n_wires: int
     parameters: tuple[tuple[str, tuple[int, ...]], ...]
-    start: Start | None
     instructions: tuple[Instruction, ...]
-    batched_angles: frozenset[int]
-    """The live tensors that are angles and have dimensions."""
+    batched: frozenset[int]
+    """The live tensors that have batch dimensions."""
     registers: tuple[tuple[str, int], ...] = ()
     tensor_shapes: tuple[tuple[int, tuple[int, ...]], ...] = ()
     """For each live tensor, the shape that follows its batch dimensions."""

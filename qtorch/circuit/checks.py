@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch import torch_private
 from qtorch.circuit import origins
+from qtorch.devices import torch_private
 
 MATRIX_TOLERANCE = 1e-5
 """Wide enough for a matrix that was computed in float32."""
@@ -121,20 +121,24 @@ def as_kraus(value: Any, n_wires: int) -> np.ndarray | Tensor:
 def as_matrix(value: Any, n_wires: int, owner: str, rule: str) -> np.ndarray | Tensor:
     """Check that a matrix is "unitary" or "Hermitian".
 
-    Return a copy as an array, or the tensor itself if torch is following it or may come to.
+    Return a copy as an array, or a tensor if torch is following it or may come to, or if it is a
+    batch of unitaries.
     """
     matrix, size = as_tensor(value, f"{owner}: the matrix"), 1 << n_wires
-    if matrix.shape != (size, size):
+    if (matrix.shape[-2:] if rule == "unitary" else matrix.shape) != (size, size):
         raise ValueError(
             f"{owner}: a matrix on {n_wires} wire{'s' * (n_wires > 1)} must have shape "
             f"({size}, {size}); got {tuple(matrix.shape)}"
         )
     array = _numbers(value)
-    if array is not None and array.ndim == 2:
+    if array is not None and array.ndim == matrix.ndim and array.size:
         if not np.isfinite(array).all():
             raise ValueError(f"{owner}: the matrix is not {rule}: it holds NaN or infinity")
         if rule == "unitary":
-            symbol, error = "U^H U - I", np.abs(array.conj().T @ array - np.eye(size)).max()
+            symbol, error = (
+                "U^H U - I",
+                np.abs(array.conj().swapaxes(-1, -2) @ array - np.eye(size)).max(),
+            )
             allowed = MATRIX_TOLERANCE
         else:
             symbol, error = "M - M^H", np.abs(array - array.conj().T).max()
@@ -143,6 +147,6 @@ def as_matrix(value: Any, n_wires: int, owner: str, rule: str) -> np.ndarray | T
             raise ValueError(
                 f"{owner}: the matrix is not {rule}: {symbol} has an entry of size {error:.2g}"
             )
-    if isinstance(value, Tensor) and not torch_private.is_constant(matrix):
+    if matrix.ndim > 2 or (isinstance(value, Tensor) and not torch_private.is_constant(matrix)):
         return origins.note(matrix)
     return np.array(array)

@@ -5,28 +5,27 @@ from __future__ import annotations
 import copy
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
 
-from qtorch.circuit import origins, records, storage, stored, transforms
-from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Instruction, Key, Start, keys_in
-from qtorch.circuit.channels import CHANNELS, NOISE, Channel, check_probability
-from qtorch.circuit.checks import as_integer, as_kraus, as_matrix, as_number, as_tensor, as_wires
+from qtorch.circuit import arrays, records, storage, stored, transforms
+from qtorch.circuit.channels import CHANNELS, Channel
+from qtorch.circuit.checks import as_integer, as_kraus, as_wires
 from qtorch.circuit.gates import GATES, Gate
-from qtorch.circuit.parameter import Expression, Parameter
-from qtorch.circuit.substitution import Substitution
+from qtorch.circuit.generators import weighted_words
+from qtorch.circuit.observables import Observable
+from qtorch.circuit.parameter import Entries, Expression, Parameter
+from qtorch.circuit.recorder import CHANGED_CONDITION, Recorder
 
 AngleLike = float | Expression | Tensor | np.ndarray
 
-_CHANGED_CONDITION = "when: a measurement into a bit that the condition reads must end the block"
-
 
 @storage.loadable
-class Circuit:
+class Circuit(Recorder):
     """A list of gates on wires 0..n_wires - 1, of which wire 0 is the most significant bit.
 
     Each gate is a method that takes its angles and then its wires, and returns the circuit. An
@@ -37,23 +36,6 @@ class Circuit:
     >>> Circuit(2).h(0).cx(0, 1).rz(2 * t + 0.5, 1)
     Circuit(n_wires=2, gates=3, parameters={'t': ()})
     """
-
-    def __init__(self, n_wires: int) -> None:
-        self._n_wires = as_integer(n_wires, "Circuit: the number of wires")
-        if self._n_wires < 1:
-            raise ValueError(f"Circuit: needs at least one wire; got {n_wires}")
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        self._start: Start | None = None
-        self._instructions: list[Instruction] = []
-        self._tensors: list[Tensor] = []
-        self._weak: set[int] = set()
-        """The tensors that were given as lists of numbers, and so have no precision."""
-        self._places: dict[int, int] = {}
-        """By their ids, where the tensors that expressions hold were last put."""
-        self._registers: dict[str, int] = {}
-        self._condition: tuple[Clause, ...] = ()
-        self._stale_depth = 0
-        """The depth of the outermost open `when` whose bits have been measured again, or 0."""
 
     @property
     def n_wires(self) -> int:
@@ -87,34 +69,42 @@ class Circuit:
         self._declare([(each.name, each.shape) for each in parameters])
         return self
 
-    def prepare(self, amplitudes: Any, normalize: bool = False) -> Circuit:
-        """Start from 2**n_wires real or complex amplitudes, given as a Parameter or a tensor.
-
-        Their norm must be 1, unless `normalize` is set. This must come before any gate.
-        """
-        if self._instructions or self._start is not None or self._condition:
-            raise ValueError("prepare: must come once, before any gate")
-        is_weak = isinstance(amplitudes, Sequence)
-        if not isinstance(amplitudes, Parameter):
-            amplitudes = as_tensor(amplitudes, "prepare: the amplitudes")
-        shape = tuple(amplitudes.shape)
-        if (shape if isinstance(amplitudes, Parameter) else shape[-1:]) != (1 << self._n_wires,):
-            raise ValueError(
-                f"prepare: {self._n_wires} wires take amplitudes of shape "
-                f"({1 << self._n_wires},); got {shape}"
-            )
-        return self._start_from(amplitudes, normalize, is_weak)
-
-    def _start_from(
-        self, amplitudes: Parameter | Tensor, normalize: bool, is_weak: bool = False
+    def prepare(
+        self, amplitudes: Any, normalize: bool = False, wires: int | Sequence[int] | None = None
     ) -> Circuit:
-        """Fewer amplitudes than the state has are its first ones."""
-        if isinstance(amplitudes, Parameter):
-            self._declare([(amplitudes.name, amplitudes.shape)])
-            self._start = Start(amplitudes.name, bool(normalize))
-        else:
-            self._start = Start(self._add_tensor(amplitudes, is_weak), bool(normalize))
-        return self
+        """Start `wires`, or all, from 2**len(wires) real or complex amplitudes.
+
+        They are a Parameter, a part of one or a tensor, and their norm must be 1 unless
+        `normalize` is set. This must come before any gate on those wires.
+        """
+        wires = as_wires(range(self._n_wires) if wires is None else wires, "prepare", self._n_wires)
+        given = arrays.as_amplitudes(amplitudes, len(wires))
+        return self._prepare(given, normalize, wires, isinstance(amplitudes, Sequence))
+
+    def _prepare(
+        self, given: Entries | Tensor, normalize: bool, wires: Sequence[int], is_weak: bool = False
+    ) -> Circuit:
+        """Fewer amplitudes than the wires have are their first ones."""
+        self._refuse_condition("prepare")
+        transforms.require_unused(self._instructions, wires, "prepare")
+        fields: dict[str, Any] = {"is_weak": is_weak, "normalize": bool(normalize)}
+        return self._append("prepare", (), tuple(wires), given, **fields)
+
+    def postselect(self, wire: int, bit: int) -> Circuit:
+        """Keep the part of the state in which a wire holds `bit`, and scale it back to norm 1.
+
+        A call raises if that outcome has probability 0.
+
+        >>> import qtorch as qt
+        >>> qt.QNode(Circuit(2).h(0).cx(0, 1).postselect(0, 1), qt.probs([1]))()
+        tensor([0., 1.], dtype=torch.float64)
+        """
+        wires = as_wires((wire,), "postselect", self._n_wires)
+        bit = int(bit) if isinstance(bit, bool) else as_integer(bit, "postselect: the bit")
+        if bit not in (0, 1):
+            raise ValueError(f"postselect: the bit must be 0 or 1; got {bit}")
+        self._refuse_condition("postselect")
+        return self._append("postselect", (), wires, bit=bit)
 
     def pauli_rot(self, angle: AngleLike, word: str, wires: int | Sequence[int]) -> Circuit:
         """exp(-i angle P / 2), where P has one of the letters I, X, Y and Z on each of `wires`."""
@@ -131,12 +121,40 @@ class Circuit:
     def unitary(self, matrix: Any, wires: int | Sequence[int]) -> Circuit:
         """Apply a unitary matrix, for which the first of `wires` is the most significant bit.
 
-        A matrix that requires grad is differentiated by `diff_method="backprop"`.
+        It is numbers, a tensor, a Parameter or a part of one. Dimensions in front are a batch.
         """
         wires = as_wires(wires, "unitary", self._n_wires)
-        return self._append(
-            "unitary", (), wires, as_matrix(matrix, len(wires), "unitary", "unitary")
-        )
+        given = arrays.as_unitary(matrix, len(wires))
+        return self._append("unitary", (), wires, given, is_weak=isinstance(matrix, Sequence))
+
+    def special_unitary(self, theta: Any, wires: int | Sequence[int]) -> Circuit:
+        """exp(i sum(theta[j] P[j])), over the 4**len(wires) - 1 words IX, IY, IZ, XI, ... ZZ.
+
+        >>> Circuit(2).special_unitary(Parameter("theta", 15), [0, 1])
+        Circuit(n_wires=2, gates=1, parameters={'theta': (15,)})
+        """
+        wires = as_wires(wires, "special_unitary", self._n_wires)
+        angles, tensor = arrays.as_generator_weights(theta, len(wires))
+        is_weak = isinstance(theta, Sequence)
+        return self._append("special_unitary", angles, wires, tensor, is_weak=is_weak)
+
+    def evolve(self, observable: Observable, time: AngleLike) -> Circuit:
+        """exp(-i time observable), to rounding, on any number of wires.
+
+        >>> import qtorch as qt
+        >>> circuit = Circuit(2).evolve(qt.X(0) @ qt.X(1) + qt.Z(0), Parameter("t"))
+        >>> qt.QNode(circuit, qt.expval(qt.Z(1)))(t=0.5)
+        tensor(0.5780, dtype=torch.float64)
+        """
+        block = Circuit(self._n_wires)
+        terms = weighted_words(observable, "evolve", block._as_factor) or [(0.0, ())]
+        duration = block._as_factor(time, "evolve: the time")
+        used = sorted({wire for _, word in terms for wire, _ in word})
+        wires = as_wires(used or 0, "evolve", self._n_wires)
+        places = {wire: place for place, wire in enumerate(wires)}
+        words = tuple(tuple((places[wire], p) for wire, p in word) for _, word in terms)
+        angles = [duration * weight for weight, _ in terms]
+        return self.append(block._append("evolve", angles, wires, words=words))
 
     def kraus(self, matrices: Any, wires: int | Sequence[int]) -> Circuit:
         """Apply the channel rho -> sum(K rho K^H). The operators must preserve the trace."""
@@ -146,8 +164,7 @@ class Circuit:
     def readout_error(self, p: AngleLike, p_of_one: AngleLike | None = None) -> Circuit:
         """Misread every measured bit with probability `p` or, if it is 1, `p_of_one`."""
         self._refuse_second_readout_error()
-        if self._condition:
-            raise ValueError("readout_error: holds for the whole circuit, so it cannot be in when")
+        self._refuse_condition("readout_error")
         if isinstance(p_of_one, (int, np.integer)) and p_of_one == 1:
             warnings.warn(
                 "readout_error: its second argument is the probability of misreading a 1, and not "
@@ -225,29 +242,34 @@ class Circuit:
         wires = as_wires(range(other._n_wires) if wires is None else wires, "append", self._n_wires)
         if len(wires) != other._n_wires:
             raise ValueError(f"append: that circuit has {other._n_wires} wires; got {len(wires)}")
-        is_blank = not (self._instructions or self._start or self._condition)
-        whole = ["prepare"] * (other._start is not None)
-        whole += [i.name for i in other._instructions if i.name == "readout_error"]
-        if whole and not (is_blank and wires == tuple(range(self._n_wires))):
-            raise ValueError(f"append: a circuit with {whole[0]} must come first, on all wires")
+        is_blank = not (self._instructions or self._condition)
+        for each in other._instructions:
+            if each.name == "readout_error" and not (
+                is_blank and wires == (*range(self._n_wires),)
+            ):
+                raise ValueError(
+                    "append: a circuit with readout_error must come first, on all wires"
+                )
+            if each.name in ("prepare", "postselect"):
+                self._refuse_condition(each.name)
+            if each.name == "prepare":
+                prepared = [wires[wire] for wire in each.wires]
+                transforms.require_unused(self._instructions, prepared, "append")
         if values:
             other = other._substituted(values)
         added = list(other._instructions)
         if self._stale_depth or any(
             transforms.changes_condition(i, self._condition) for i in added[:-1]
         ):
-            raise ValueError(_CHANGED_CONDITION)
+            raise ValueError(CHANGED_CONDITION)
         first = self._take_over(other)
-        if other._start is not None:
-            key, normalize = other._start
-            self._start = Start(key + first if isinstance(key, int) else key, normalize)
         for instruction in added:
             self._push(transforms.moved(instruction, wires, first))
         return self
 
     def inverse(self) -> Circuit:
         """Return a new circuit that undoes this one."""
-        transforms.require_unitary(self._instructions, self._start is not None, "inverse")
+        transforms.require_unitary(self._instructions, "inverse")
         other = copy.copy(self)
         other._instructions = [*map(transforms.inverted, reversed(self._instructions))]
         return other
@@ -257,7 +279,7 @@ class Circuit:
 
         `bits` is their number, or the bit that each must hold: `control([1, 0])` adds two.
         """
-        transforms.require_unitary(self._instructions, self._start is not None, "control")
+        transforms.require_unitary(self._instructions, "control")
         if not isinstance(bits, Sequence):
             bits = [1] * as_integer(bits, "control: the number of controls")
         if not bits or any(bit not in (0, 1) for bit in bits):
@@ -282,146 +304,10 @@ class Circuit:
             )
         return int(index)
 
-    def _check_registers(self, sizes: Mapping[str, int]) -> None:
-        for name, size in sizes.items():
-            if (known := self._registers.get(name, size)) != size:
-                raise ValueError(f"register {name!r} has size {known} here, and not {size}")
-
-    def _refuse_second_readout_error(self) -> None:
-        if any(instruction.name == "readout_error" for instruction in self._instructions):
-            raise ValueError("readout_error: this circuit has one already")
-
-    def _require_open_condition(self) -> None:
-        if self._stale_depth:
-            raise ValueError(_CHANGED_CONDITION)
-
-    def _substituted(self, values: Mapping[str, Any]) -> Circuit:
-        """Return a copy in which these values stand for the Parameters of their names."""
-        other = copy.copy(self)
-        change = Substitution(self._blueprint(), self._tensors, values, other._place)
-        other._places = {id(self._tensors[key]): key for key in change.live_angles}
-        other._shapes = {}
-        other._declare(change.declared)
-        other._instructions = [*map(change.apply, self._instructions)]
-        if change.start is not None:
-            other._start_from(*change.start)
-        return other
-
-    def _take_over(self, other: Circuit) -> int:
-        """Adopt what another's instructions refer to. Return where its live tensors now begin."""
-        self._check_registers(other._registers)
-        self._declare(list(other._shapes.items()))
-        self._registers.update(other._registers)
-        first = len(self._tensors)
-        self._weak |= {first + key for key in other._weak}
-        self._tensors += list(other._tensors)
-        return first
-
-    def _push(self, instruction: Instruction) -> None:
-        if self._condition:
-            for depth in range(len(self._condition), 0, -1):
-                if transforms.changes_condition(instruction, self._condition[:depth]):
-                    self._stale_depth = depth
-            instruction = instruction._replace(condition=self._condition + instruction.condition)
-        self._instructions.append(instruction)
-
-    def _add_tensor(self, tensor: Tensor, is_weak: bool = False) -> int:
-        if is_weak:
-            self._weak.add(len(self._tensors))
-        self._tensors.append(origins.note(tensor))
-        return len(self._tensors) - 1
-
-    def _place(self, tensor: Tensor) -> int:
-        """Return the key of an expression's tensor, which is added unless it is here already."""
-        key = self._places.get(id(tensor), len(self._tensors))
-        if key >= len(self._tensors) or self._tensors[key] is not tensor:
-            key = self._places[id(tensor)] = self._add_tensor(tensor)
-        return key
-
-    def _declare(self, parameters: Sequence[tuple[str, tuple[int, ...]]]) -> None:
-        new: dict[str, tuple[int, ...]] = {}
-        for name, shape in parameters:
-            known = self._shapes[name] if name in self._shapes else new.setdefault(name, shape)
-            if known != shape:
-                raise ValueError(
-                    f"Parameter {name!r} has shape {known} in this circuit, so another of that "
-                    f"name cannot have shape {shape}"
-                )
-        self._shapes.update(new)
-
-    def _append(
-        self,
-        name: str,
-        angles: Sequence[Any],
-        wires: tuple[int, ...],
-        matrices: np.ndarray | Tensor | None = None,
-        controls: tuple[tuple[int, int], ...] = (),
-        inverse: bool = False,
-        word: str = "",
-        **fields: Any,
-    ) -> Circuit:
-        """Add an Instruction, with further `fields`. A refused one leaves the circuit as it was."""
-        self._require_open_condition()
-        parameters: list[tuple[str, tuple[int, ...]]] = []
-        affines: list[Affine] = []
-        n_tensors = len(self._tensors)
-        try:
-            for angle in angles:
-                if isinstance(angle, Expression):
-                    parameters += angle._declared()
-                    affines.append(angle._as_data(self._place))
-                elif type(angle) is not Tensor and (
-                    (number := as_number(angle, f"{name}: an angle")) is not None
-                ):
-                    if name in NOISE:
-                        check_probability(number, name)
-                    affines.append((number, ()))
-                else:
-                    tensor = as_tensor(angle, f"{name}: an angle")
-                    if tensor.is_complex():
-                        raise TypeError(f"{name}: an angle must be real; got {tensor.dtype}")
-                    key = self._add_tensor(tensor, isinstance(angle, Sequence))
-                    affines.append((0.0, ((key, 0, 1.0),)))
-            self._declare(parameters)
-        except Exception:
-            del self._tensors[n_tensors:]
-            self._weak = {key for key in self._weak if key < n_tensors}
-            raise
-        if isinstance(matrices, Tensor):
-            fields["tensor"] = self._add_tensor(matrices)
-        elif matrices is not None:
-            fields["constant"] = matrices.astype("<c16").tobytes()
-        instruction = Instruction(name, tuple(affines), wires, controls, word=word, **fields)
-        self._push(transforms.inverted(instruction) if inverse else instruction)
-        return self
-
-    def _blueprint(self) -> Blueprint:
-        keys: set[Key] = set()
-        if any(tensor.ndim for tensor in self._tensors):
-            angles = (angle for instruction in self._instructions for angle in instruction.angles)
-            keys = set(keys_in(angles))
-        batched = frozenset(k for k in keys if isinstance(k, int) and self._tensors[k].ndim)
-        shapes: dict[Any, tuple[int, ...]] = dict.fromkeys(range(len(self._tensors)), ())
-        for each in self._instructions if shapes else ():
-            if each.tensor is not None:
-                shapes[each.tensor] = tuple(self._tensors[each.tensor].shape)
-        if self._start is not None and isinstance(key := self._start.key, int):
-            shapes[key] = tuple(self._tensors[key].shape[-1:])
-        return Blueprint(
-            self._n_wires,
-            tuple(self._shapes.items()),
-            self._start,
-            tuple(self._instructions),
-            batched,
-            tuple(self._registers.items()),
-            tuple(shapes.items()),
-            frozenset(self._weak),
-        )
-
     def __copy__(self) -> Circuit:
         """Return a circuit that grows apart from this one, and shares its live tensors."""
         other = Circuit(self._n_wires)
-        other._shapes, other._start = dict(self._shapes), self._start
+        other._shapes = dict(self._shapes)
         other._instructions, other._tensors = list(self._instructions), list(self._tensors)
         other._weak, other._registers = set(self._weak), dict(self._registers)
         return other
@@ -430,7 +316,6 @@ class Circuit:
         return storage.stamped(
             n_wires=self._n_wires,
             parameters=dict(self._shapes),
-            start=self._start and tuple(self._start),
             gates=[*map(stored.write_instruction, self._instructions)],
             tensors=list(self._tensors),
             weak=sorted(self._weak),
@@ -443,14 +328,12 @@ class Circuit:
             self.declare(*[Parameter(*item) for item in data["parameters"].items()])
             for item in data["registers"].items():
                 self.register(*item)
-            self._start = data["start"] and Start(*data["start"])
             self._instructions = [stored.read_instruction(*gate) for gate in data["gates"]]
             self._tensors, self._weak = list(data["tensors"]), set(data["weak"])
             stored.check(self._blueprint())
 
     def __repr__(self) -> str:
-        gates = len(self._instructions)
-        return f"Circuit(n_wires={self._n_wires}, gates={gates}, parameters={self._shapes})"
+        return f"Circuit(n_wires={self._n_wires}, gates={self._n_gates}, parameters={self._shapes})"
 
     if TYPE_CHECKING:  # the methods of the gates and the channels are added below
 

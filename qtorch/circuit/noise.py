@@ -14,7 +14,7 @@ from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.gates import GATES
 from qtorch.circuit.transforms import changes_condition, moved
 
-_GATE_NAMES = (*GATES, "pauli_rot", "unitary")
+_GATE_NAMES = (*GATES, "pauli_rot", "unitary", "special_unitary", "evolve")
 
 
 def _effective_name(gate: Instruction) -> str:

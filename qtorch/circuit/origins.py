@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch import torch_private
+from qtorch.devices import torch_private
 
 _COMPARED_ENTRIES = 1 << 12
 _KEY = "qtorch.origins"

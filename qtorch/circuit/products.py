@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch import torch_private
 from qtorch.circuit import origins
 from qtorch.circuit.parameter import Expression
+from qtorch.devices import torch_private
 from qtorch.devices.paulis import EXPANDED_WIRES, PAULIS, Matrix, Term, Word, expand
 
 WORD_TOLERANCE, MATRIX_TOLERANCE = 1e-12, 1e-6

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from qtorch.circuit import formula
+from qtorch.circuit import arrays, formula
 from qtorch.circuit.blueprint import Affine, Blueprint, Clause, keys_in
 from qtorch.circuit.parameter import Expression, Parameter, as_expression, entry_of, from_data
 
@@ -21,9 +21,9 @@ class Record(NamedTuple):
     controls: tuple[tuple[int, int], ...] = ()
     inverse: bool = False
     condition: tuple[Clause, ...] = ()
-    word: str | None = None
+    word: str | tuple[str, ...] | None = None
     array: Any = None
-    bit: tuple[str, int] | None = None
+    bit: Any = None
     normalize: bool = False
 
 
@@ -51,17 +51,19 @@ def describe(blueprint: Blueprint, tensors: Sequence[Tensor]) -> Iterator[Record
         is_symbolic = any(isinstance(key, str) for key in keys_in([affine]))
         return from_data(affine, entry) if is_symbolic else computed(affine)
 
-    if (start := blueprint.start) is not None:
-        given: Any = (
-            tensors[start.key] if isinstance(start.key, int) else parameters[str(start.key)]
-        )
-        yield Record(
-            "prepare", (), tuple(range(blueprint.n_wires)), array=given, normalize=start.normalize
-        )
     for each in blueprint.instructions:
         angles = [*map(angle, each.angles)]
-        array: Any = None if each.tensor is None else tensors[each.tensor]
-        if each.constant:
+        array: Any = None
+        if isinstance(each.tensor, str):
+            array = arrays.part_of(parameters[each.tensor], each)
+        elif each.tensor is not None:
+            array = tensors[each.tensor]
+        elif each.constant:
             array = each.matrices if each.name == "kraus" else each.matrices[0]
-        bit = (each.register, each.bit) if each.name == "measure" else None
-        yield Record(each.name, tuple(angles), *each[2:6], each.word or None, array, bit)
+        if each.name == "special_unitary" and array is not None:
+            angles, array = list(array.unbind(-1)), None
+        bit = {"measure": (each.register, each.bit), "postselect": each.bit}.get(each.name)
+        places = range(len(each.wires))
+        words = tuple("".join(own.get(i, "I") for i in places) for own in map(dict, each.words))
+        word = each.word or words or None
+        yield Record(each.name, tuple(angles), *each[2:6], word, array, bit, each.normalize)

@@ -16,7 +16,17 @@ _ADDED_IN_2: dict[str, dict[str, Any]] = {
     "Circuit": {"registers": {}},
     "measurement": {"registers": None, "base": None},
 }
-"""Format 2 also gave gates three more fields, which have defaults. Format 3 only added kinds."""
+"""Format 2 also gave gates three more fields, which have defaults."""
+
+
+def _migrated(data: dict[str, Any], kind: str, version: int) -> dict[str, Any]:
+    if version < 2:
+        data = {**data, **_ADDED_IN_2.get(kind, {})}
+    if version < 3 and kind == "Circuit" and data["start"]:  # which format 3 has among the gates
+        key, normalize = data["start"]
+        prepare = "prepare", (), tuple(range(data["n_wires"])), (key, (), normalize)
+        data = {**data, "gates": [prepare, *data["gates"]]}
+    return data
 
 
 def stamped(**fields: Any) -> dict[str, Any]:
@@ -48,7 +58,7 @@ def opened(data: dict[str, Any], kind: str) -> Iterator[dict[str, Any]]:
         )
     try:
         require(version in range(1, FORMAT_VERSION + 1), f"the version {version}")
-        yield {**data, **_ADDED_IN_2.get(kind, {})} if version == 1 else data
+        yield _migrated(data, kind, data["version"])
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"this stored {kind} is damaged: {cause}") from error

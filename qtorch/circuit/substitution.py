@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qtorch.circuit.blueprint import Blueprint, Instruction, keys_in
 from qtorch.circuit.channels import NOISE, check_probability
-from qtorch.circuit.checks import as_number, as_tensor
+from qtorch.circuit.checks import as_number
 from qtorch.circuit.parameter import (
     Expression,
     Parameter,
@@ -54,14 +54,10 @@ def _entries(name: str, shape: tuple[int, ...], whole: Any) -> list[Expression]:
         raise TypeError(f"append: the value of Parameter {name!r}: {error}") from None
 
 
-def _amplitudes(name: str, shape: tuple[int, ...], value: Any) -> Parameter | Tensor:
-    what = f"append: Parameter {name!r} is the amplitudes of prepare, so its value"
-    if isinstance(value, Expression) and not isinstance(value, Parameter):
-        raise TypeError(f"{what} must be a whole Parameter or a tensor; got an expression")
-    given = value if isinstance(value, Parameter) else as_tensor(value, what)
-    if (given.shape[-1:] if isinstance(value, Tensor) else given.shape) != shape:
+def _require_shape(name: str, shape: tuple[int, ...], value: Any) -> None:
+    given = _shape_of(value)
+    if (given[-len(shape) :] if isinstance(value, Tensor) else given) != shape:
         raise _misfit(name, shape, value)
-    return given
 
 
 class Substitution:
@@ -75,25 +71,21 @@ class Substitution:
         place: Callable[[Tensor], int],
     ) -> None:
         """`place` gives the key of a live tensor in the new circuit."""
-        shapes, start = dict(blueprint.parameters), blueprint.start
+        shapes, held = dict(blueprint.parameters), {each.tensor for each in blueprint.instructions}
         if unknown := [name for name in values if name not in shapes]:
             known = f"only {', '.join(map(repr, shapes))}" if shapes else "nor any other"
             raise ValueError(f"append: that circuit has no Parameter {unknown[0]!r}, {known}")
         used = set(keys_in(angle for each in blueprint.instructions for angle in each.angles))
         self.live_angles = sorted(key for key in used if isinstance(key, int))
-        self.start: tuple[Parameter | Tensor, bool, bool] | None = None
-        """If they are replaced: the amplitudes, whether to normalize, and if they are weak."""
         self.declared: list[tuple[str, tuple[int, ...]]] = []
         self._place, self._tensors = place, tensors
         self._kept = {name: Parameter(name, shapes[name]) for name in shapes if name not in values}
         self._entries: dict[str, list[Expression]] = {}
         for name, shape in shapes.items():
             value = values[name] if name in values else self._kept[name]
-            is_start = start is not None and start.key == name
-            if start is not None and is_start and name in values:
-                is_weak = isinstance(value, Sequence)
-                self.start = _amplitudes(name, shape, value), start.normalize, is_weak
-            if name in values and (name in used or not is_start):
+            if name in held:
+                _require_shape(name, shape, value)
+            if name in values and (name in used or name not in held):
                 self._entries[name] = _entries(name, shape, value)
             parts = [value] if isinstance(value, Expression) else self._entries.get(name, [])
             self.declared += [each for part in parts for each in part._declared()]

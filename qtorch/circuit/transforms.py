@@ -8,6 +8,8 @@ from qtorch.circuit.blueprint import Clause, Instruction, Key, rekeyed
 from qtorch.circuit.channels import COLLAPSES, NOISE
 from qtorch.circuit.gates import SELF_INVERSE
 
+_IRREVERSIBLE = NOISE | COLLAPSES | {"prepare", "postselect"}
+
 
 def moved(instruction: Instruction, wires: Sequence[int], first_tensor: int) -> Instruction:
     """Send wire i to wires[i], and live tensor k to first_tensor + k."""
@@ -21,7 +23,7 @@ def moved(instruction: Instruction, wires: Sequence[int], first_tensor: int) -> 
     return instruction._replace(
         angles=angles,
         wires=tuple(wires[wire] for wire in instruction.wires),
-        tensor=None if tensor is None else tensor + first_tensor,
+        tensor=tensor + first_tensor if isinstance(tensor, int) else tensor,
         controls=tuple((wires[wire], bit) for wire, bit in instruction.controls),
     )
 
@@ -44,8 +46,18 @@ def changes_condition(instruction: Instruction, condition: Sequence[Clause]) -> 
     )
 
 
-def require_unitary(instructions: Sequence[Instruction], prepares: bool, owner: str) -> None:
-    found = [i.name for i in instructions if i.name in NOISE or i.name in COLLAPSES]
-    found += ["prepare"] * prepares + ["when"] * any(i.condition for i in instructions)
+def require_unitary(instructions: Sequence[Instruction], owner: str) -> None:
+    found = [i.name for i in instructions if i.name in _IRREVERSIBLE]
+    found += ["when"] * any(i.condition for i in instructions)
     if found:
         raise ValueError(f"{owner}: needs a circuit of gates alone; this one has {found[0]}")
+
+
+def require_unused(instructions: Sequence[Instruction], wires: Sequence[int], owner: str) -> None:
+    prepared = set(wires)
+    for each in instructions:
+        if used := prepared.intersection([*each.wires, *dict(each.controls)]):
+            raise ValueError(
+                f"{owner}: wire {min(used)} is in use, by {each.name}; prepare must come once, "
+                "before any gate on its wires"
+            )

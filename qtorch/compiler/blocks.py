@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 
 from qtorch.devices import program as ir
 from qtorch.devices.embedding import embedding
-from qtorch.devices.paulis import PAULIS
+from qtorch.devices.paulis import PAULIS, matrix_of
 
 MATRIX_COSTS = {1: 12, 2: 17, 3: 38, 4: 70}
 """By the number of wires, in vector instructions per amplitude, with a share for the memory."""
@@ -124,21 +123,19 @@ def _factors(operation: ir.Operation) -> list[ir.Factor]:
     return [operation]
 
 
-@functools.lru_cache(maxsize=1024)
-def _pauli_matrix(letters: str) -> np.ndarray:
-    return functools.reduce(np.kron, [PAULIS["IXYZ".index(letter)] for letter in letters])
-
-
-def _matrix(factor: ir.Factor) -> np.ndarray:
+def constant_matrix(factor: ir.Factor) -> np.ndarray:
     """Return a constant factor's matrix on its targets."""
     if isinstance(factor, ir.Dense):
         return factor.matrix
     assert isinstance(factor, ir.Evolution)
     spelled = ("".join(dict(word).get(w, "I") for w in factor.targets) for word in factor.words)
-    words, halves = [*map(_pauli_matrix, spelled)], [angle.offset / 2 for angle in factor.angles]
+    words, halves = list(spelled), [angle.offset / 2 for angle in factor.angles]
     if len(words) == 1:
-        return math.cos(halves[0]) * np.eye(len(words[0])) - 1j * math.sin(halves[0]) * words[0]
-    values, vectors = np.linalg.eigh(np.tensordot(halves, words, 1))
+        pauli = matrix_of(words[0])
+        return math.cos(halves[0]) * np.eye(len(pauli)) - 1j * math.sin(halves[0]) * pauli
+    values, vectors = np.linalg.eigh(
+        sum(t * matrix_of(w) for t, w in zip(halves, words, strict=True))
+    )
     return vectors * np.exp(-1j * values) @ vectors.conj().T
 
 
@@ -148,9 +145,9 @@ def _block(group: _Group) -> ir.Operation:
     wires, factors = tuple(sorted(group.wires)), list[ir.Factor]()
     for factor in (factor for each in group.operations for factor in _factors(each)):
         if _is_constant(factor):
-            matrix = np.append(_matrix(factor), [0, 1])[embedding(factor, wires)]
+            matrix = np.append(constant_matrix(factor), [0, 1])[embedding(factor, wires)]
             if factors and isinstance(factors[-1], ir.Dense):
-                matrix = matrix @ _matrix(factors.pop())
+                matrix = matrix @ constant_matrix(factors.pop())
             factor = ir.Dense(wires, matrix)
         factors.append(factor)
     return ir.Product(wires, tuple(factors)) if group.varies else factors[0]
@@ -176,7 +173,7 @@ def exponentiate(operations: Iterable[ir.Operation], has_series: bool) -> Iterat
         elif not isinstance(each, ir.Evolution):
             yield each
         elif len(each.targets) <= SMALL_EVOLUTION and _is_constant(each):
-            yield ir.Dense(each.targets, _matrix(each), each.controls)
+            yield ir.Dense(each.targets, constant_matrix(each), each.controls)
         elif has_series and 4 ** len(each.targets) > max(4**SMALL_EVOLUTION, 64 * len(each.words)):
             yield each
         else:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import product
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Instruction, Key, keys_in
 from qtorch.circuit.channels import CHANNELS, NOISE
 from qtorch.circuit.gates import GATES, pauli_rot_gate
+from qtorch.compiler.evolutions import split
 from qtorch.compiler.lower import lower
 from qtorch.compiler.modify import control, invert
 from qtorch.devices import program as ir
@@ -29,14 +31,16 @@ class Source(NamedTuple):
         "parameter", "angles", "formulas", "start", "matrix", "observable", "coefficients"
     ]
     keys: tuple[Key, ...]
-    """One key, but for "angles" and "formulas": those to stack. "coefficients" have none."""
+    """What it is made of. "parameter" and "observable" have one key, and "coefficients" none."""
     size: int
+    readers: tuple[Instruction, ...] = ()
+    """Of "start" and "matrix": for each key, an instruction that says how it is read."""
 
 
 class Translated(NamedTuple):
     """The program's inputs are the sources, unless there are `gate_angles`.
 
-    Then they are those, the start state if there is one, and a seed for drawing shots.
+    Then they are the matrices, those, the start state if there is one, and a seed for the shots.
     """
 
     program: ir.Program
@@ -48,34 +52,57 @@ class Translated(NamedTuple):
 
 
 def angle_sources(
-    parameters: Iterable[tuple[str, tuple[int, ...]]], used: Iterable[Key], batched: Container[int]
+    parameters: Iterable[tuple[str, tuple[int, ...]]],
+    used: Collection[Key],
+    batched: Container[int] = (),
+    shapes: Mapping[int, tuple[int, ...]] = {},
 ) -> list[Source]:
     """Return a source per Parameter, and those of the live tensors and Formulas that are `used`."""
     sources = [Source("parameter", (name,), math.prod(shape)) for name, shape in parameters]
     # Apart, because matrices that no batched angle enters are built once for the whole batch.
-    live = [key for key in used if isinstance(key, int)]
-    for is_batched in (False, True):
-        if keys := tuple(key for key in live if (key in batched) == is_batched):
-            sources.append(Source("angles", keys, len(keys)))
+    stacks: dict[tuple[bool, int], list[Key]] = defaultdict(list)
+    for key in used:
+        if isinstance(key, int):
+            stacks[key in batched, math.prod(shapes.get(key, ()))].append(key)
+    for (_, size), keys in sorted(stacks.items()):
+        sources.append(Source("angles", tuple(keys), size * len(keys)))
     if formulas := tuple(key for key in used if isinstance(key, tuple)):
         sources.append(Source("formulas", formulas, len(formulas)))
     return sources
 
 
+def _reading(instruction: Instruction) -> tuple[Any, ...]:
+    return instruction.tensor, instruction.entries, instruction.inverse
+
+
+def _read(kind: Literal["start", "matrix"], size: int, readers: Iterable[Instruction]) -> Source:
+    listed = tuple(readers)
+    return Source(kind, tuple([i.tensor for i in listed if i.tensor is not None]), size, listed)
+
+
+def _matrix_sources(blueprint: Blueprint) -> Iterator[Source]:
+    """Yield a stack for each Parameter's matrices of a size, and for like live tensors."""
+    stacks: dict[Any, dict[Any, Instruction]] = defaultdict(dict)
+    shapes: dict[Any, tuple[int, ...]] = dict(blueprint.tensor_shapes)
+    for each in blueprint.instructions:
+        if (key := each.tensor) is not None and each.name == "kraus":
+            yield _read("matrix", 2 * math.prod(shapes[key]), [each])
+        elif key is not None and each.name == "unitary":
+            origin = key if isinstance(key, str) else key in blueprint.batched
+            stacks[len(each.wires), each.inverse, origin].setdefault(_reading(each), each)
+    for (width, _, _), stack in stacks.items():
+        yield _read("matrix", 2 * 4**width * len(stack), stack.values())
+
+
 def _find_sources(blueprint: Blueprint) -> list[Source]:
-    used = dict.fromkeys(keys_in(angle for each in blueprint.instructions for angle in each.angles))
-    start = blueprint.start
-    parameters = [
-        (name, shape)
-        for name, shape in blueprint.parameters
-        if name in used or start is None or name != start.key
-    ]
-    sources = angle_sources(parameters, used, blueprint.batched_angles)
-    if start is not None:
-        sources.append(Source("start", (start.key,), 2 << blueprint.n_wires))
-    matrices = {each.tensor: None for each in blueprint.instructions if each.tensor is not None}
-    shapes = dict(blueprint.tensor_shapes)
-    return sources + [Source("matrix", (key,), 2 * math.prod(shapes[key])) for key in matrices]
+    instructions = blueprint.instructions
+    used = dict.fromkeys(keys_in(angle for each in instructions for angle in each.angles))
+    arrays = {each.tensor for each in instructions}
+    parameters = [pair for pair in blueprint.parameters if pair[0] in used or pair[0] not in arrays]
+    sources = angle_sources(parameters, used, blueprint.batched, dict(blueprint.tensor_shapes))
+    if preparations := [each for each in instructions if each.name == "prepare"]:
+        sources.append(_read("start", 2 << blueprint.n_wires, preparations))
+    return [*sources, *_matrix_sources(blueprint)]
 
 
 def _with_inputs(readout: ir.Readout, sources: list[Source], n_coefficients: int) -> ir.Readout:
@@ -103,9 +130,9 @@ def _with_inputs(readout: ir.Readout, sources: list[Source], n_coefficients: int
 def places_in(sources: Sequence[Source]) -> dict[Key, tuple[int, int]]:
     """Return the input that holds each key, and where in it the key's numbers begin."""
     return {
-        key: (index, offset)
+        key: (index, offset * source.size // len(source.keys))
         for index, source in enumerate(sources)
-        if source.kind != "start"
+        if not source.readers
         for offset, key in enumerate(source.keys)
     }
 
@@ -130,14 +157,13 @@ def _cases(condition: Sequence[Clause], registers: Mapping[str, range]) -> tuple
     return tuple(tuple(sorted(case)) for case in merged if len(dict(case)) == len(case))
 
 
-def lower_gate(
-    instruction: Instruction, angles: Sequence[Angle], source: int = -1
-) -> list[ir.Unitary]:
-    """Return a gate's operations. `source` is the input that holds its live matrix, if any."""
+def lower_gate(instruction: Instruction, angles: Sequence[Angle]) -> list[ir.Unitary]:
+    """Return the operations of a gate without a `tensor`. An evolve must be one from `split`."""
     name, wires = instruction.name, instruction.wires
     gates: list[ir.Unitary]
-    if instruction.tensor is not None:
-        gates = [ir.InputMatrix(wires, source)]
+    if name == "evolve":
+        words = (tuple(sorted((wires[i], p) for i, p in word)) for word in instruction.words)
+        gates = [ir.Evolution(wires, tuple(words), tuple(angles))]
     elif name == "unitary":
         gates = [ir.Dense(wires, instruction.matrices[0])]
     else:
@@ -153,6 +179,13 @@ class _Translation:
         self._shift, self._registers = shift, blueprint.register_wires()
         self.sources = _find_sources(blueprint)
         self._places = places_in(self.sources)
+        stacks = [pair for pair in enumerate(self.sources) if pair[1].kind == "matrix"]
+        self.stack_sizes = [source.size for _, source in stacks]
+        self._matrices = {
+            _reading(each): (rank if shift else index, place)
+            for rank, (index, source) in enumerate(stacks)
+            for place, each in enumerate(source.readers)
+        }
         self.exposed: dict[object, tuple[int, list[Angle], list[int]]] = {}
         """Grouped by what they depend on, so that no shift is spent where no gradient is needed."""
         self.strengths: dict[Angle, str] = {}
@@ -168,12 +201,13 @@ class _Translation:
     def _resolve(self, affine: Affine, name: str, frequencies: int) -> Angle:
         angle = to_angle(affine, self._places)
         terms = angle.terms
-        if terms and not frequencies:
+        if terms and name in NOISE:
             self.strengths[angle] = name
         if not (self._shift and terms):
             return angle
         group = frozenset(source for source, _, _ in terms), frequencies == 0
-        index, angles, counts = self.exposed.setdefault(group, (len(self.exposed), [], []))
+        new = len(self.stack_sizes) + len(self.exposed)
+        index, angles, counts = self.exposed.setdefault(group, (new, [], []))
         angles.append(angle)
         counts.append(frequencies)
         return Angle(0.0, ((index, len(angles) - 1, 1.0),))
@@ -181,15 +215,21 @@ class _Translation:
     def _lower(self, instruction: Instruction) -> Sequence[ir.Operation]:
         name, wires, tensor = instruction.name, instruction.wires, instruction.tensor
         halved = instruction.controls or (name in GATES and GATES[name].half_frequency)
-        frequencies = 0 if name in NOISE else 2 if halved else 1
+        frequencies = 0 if name in NOISE or name == "evolve" else 2 if halved else 1
         angles = [self._resolve(affine, name, frequencies) for affine in instruction.angles]
-        source = -1 if tensor is None else self._places[tensor][0]
+        if name == "prepare":
+            return []
+        if name == "postselect":
+            return [ir.Postselection(wires[0], instruction.bit)]
         if name in CHANNELS:
             return [ir.Noise((wires[0],), CHANNELS[name].transfer, angles[0])]
         if name == "kraus" and tensor is None:
             return [ir.Kraus(wires, instruction.matrices)]
         if name == "kraus":
-            return [ir.InputKraus(wires, source)]
+            return [ir.InputKraus(wires, self._matrices[_reading(instruction)][0])]
+        if tensor is not None:
+            source, place = self._matrices[_reading(instruction)]
+            return [ir.InputMatrix(wires, source, place, instruction.controls)]
         if name == "readout_error":
             self.misread = angles[0], angles[1]
             return []
@@ -197,7 +237,7 @@ class _Translation:
             return [ir.Collapse(wires[0], self._registers[instruction.register][instruction.bit])]
         if name == "reset":
             return [ir.Collapse(wires[0])]
-        return lower_gate(instruction, angles, source)
+        return lower_gate(instruction, angles)
 
     def _add_conditional(
         self, cases: tuple[ir.Controls, ...], added: Sequence[ir.Operation]
@@ -226,7 +266,8 @@ def translate(
     n_coefficients: int = 0,
 ) -> Translated:
     """Return an unfused program. With `shift`, it is one that parameter shift can differentiate."""
-    translation = _Translation(blueprint, shift)
+    parts = tuple(part for each in blueprint.instructions for part in split(each))
+    translation = _Translation(blueprint._replace(instructions=parts), shift)
     sources, gate_angles, shifts = translation.sources, None, None
     readouts = tuple(_with_inputs(readout, sources, n_coefficients) for readout in readouts)
     sizes = [source.size for source in sources]
@@ -234,8 +275,9 @@ def translate(
     if shift:
         groups = translation.exposed.values()
         gate_angles = tuple(tuple(angles) for _, angles, _ in groups)
-        shifts = tuple(tuple(frequencies) for _, _, frequencies in groups)
-        sizes = [*map(len, shifts), *([] if start is None else [sizes[start]]), SEED_SIZE]
+        shifts = (*[() for _ in translation.stack_sizes], *[tuple(counts) for *_, counts in groups])
+        last = [SEED_SIZE] if start is None else [sizes[start], SEED_SIZE]
+        sizes = [*translation.stack_sizes, *map(len, gate_angles), *last]
         start = None if start is None else len(shifts)
     program = ir.Program(
         blueprint.n_wires,

@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from qtorch import torch_private
 from qtorch.circuit.blueprint import Affine, Instruction
 from qtorch.circuit.channels import COLLAPSES, NOISE
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.gates import GATES
 from qtorch.circuit.notation import Notation
+from qtorch.devices import torch_private
 
 _LONGEST_ANGLE = 28
 _MOST_REGISTER_ROWS = 8
@@ -54,11 +54,22 @@ def _numbered(mark: Mark, count: int) -> list[Mark]:
 
 def _wire_marks(circuit: Circuit, instruction: Instruction) -> list[Mark]:
     name, wires, word = instruction.name, instruction.wires, instruction.word
-    angles = [_angle(circuit, affine) for affine in instruction.angles]
+    affines = instruction.angles
+    angles = [_angle(circuit, affine) for affine in affines[: 1 if len(affines) > 3 else 3]]
+    if len(affines) > 3:
+        angles.append("…")
+    elif isinstance(instruction.tensor, str):
+        angles = [instruction.tensor]
     angles = [a if len(a) <= _LONGEST_ANGLE else a[: _LONGEST_ANGLE - 1] + "…" for a in angles]
     suffix = (f"({', '.join(angles)})" if angles else "") + ("†" if instruction.inverse else "")
     if name in COLLAPSES:
         return [Mark("M" if name == "measure" else "|0>", "collapse")]
+    if name == "postselect":
+        return [Mark(f"<{instruction.bit}|", "collapse")]
+    if name == "prepare":
+        mark = Mark(name + suffix)
+        is_whole = wires == tuple(range(circuit.n_wires))
+        return [mark] * len(wires) if is_whole else _numbered(mark, len(wires))
     if name == "readout_error":
         return [Mark(name + suffix, "noise")] * circuit.n_wires
     if name == "pauli_rot":
@@ -107,10 +118,6 @@ def arrange(circuit: Circuit) -> tuple[list[str], list[list[Element]]]:
         names += circuit._registers
     ordered = sorted(circuit._instructions, key=lambda each: each.name == "readout_error")
     elements = [_element(circuit, instruction) for instruction in ordered]
-    if circuit._start is not None:
-        key = circuit._start.key
-        mark = Mark(f"prepare({key})" if isinstance(key, str) else "prepare")
-        elements.insert(0, dict.fromkeys(range(circuit.n_wires), mark))
     columns: list[list[Element]] = []
     free = [0] * len(names)
     for element in elements:

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtorch import torch_private
-from qtorch.devices import memory
+from qtorch.devices import memory, torch_private
 
 FLOORS = {torch.float64: 1e-13, torch.float32: 1e-7}
 """Derivatives are those at rho + floor, so that the gradient at a pure state is finite."""

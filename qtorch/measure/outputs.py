@@ -15,9 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch import torch_private
 from qtorch.circuit.checks import as_wires
-from qtorch.devices import memory
+from qtorch.devices import memory, torch_private
 from qtorch.devices import program as ir
 from qtorch.measure.entropy import von_neumann
 from qtorch.measure.moments import plan_observables

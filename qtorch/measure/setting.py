@@ -98,13 +98,14 @@ class Setting(NamedTuple):
     def of(blueprint: Blueprint, shift: bool, shots: int | None) -> Setting:
         registers, instructions = blueprint.register_wires(), blueprint.instructions
         written = {registers[i.register][i.bit] for i in instructions if i.name == "measure"}
+        read = [each for each in instructions if each.tensor is not None]
         return Setting(
             blueprint.n_wires,
             registers,
             frozenset(wire for wires in registers.values() for wire in wires) - written,
             shift,
             shots,
-            blueprint.start is None or blueprint.start.normalize,
+            all(each.normalize or each.name == "special_unitary" for each in read),
             blueprint.mixed_by,
             any(each.name == "readout_error" for each in instructions),
         )

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qtorch import torch_private
 from qtorch.circuit import storage
 from qtorch.circuit.checks import as_tensor
+from qtorch.devices import hardware, torch_private
 
 Init = str | float | Tensor | Callable[[Tensor], Any]
 
@@ -21,6 +21,17 @@ _NAMED: dict[str, Callable[[Tensor], Any]] = {
     "normal": partial(nn.init.normal_, std=0.01),
     "zeros": nn.init.zeros_,
 }
+
+
+def _unitaries(numbers: Tensor) -> Tensor:
+    """Return exp(A - A^H) for each square matrix A, so that zeros give the identity."""
+    if numbers.ndim < 2 or numbers.shape[-2] != numbers.shape[-1]:
+        raise ValueError(
+            "init: a weight that holds matrices must end in their shape, or be given its value; "
+            f"got {tuple(numbers.shape)}"
+        )
+    wide = numbers.to(hardware.widest_dtype(numbers.device).to_complex())
+    return torch.linalg.matrix_exp((wide - wide.mH).contiguous())
 
 
 @storage.loadable
@@ -48,8 +59,10 @@ class Initializer:
             )
         blank = torch.zeros_like(weight)
         value = init(blank) if callable(init) else init
+        if isinstance(self._init, str) and weight.is_complex():
+            value = _unitaries(value)
         value = as_tensor(blank if value is None else value, f"init: the value for {name!r}")
-        if value.is_complex():
+        if value.is_complex() and not weight.is_complex():
             raise TypeError(f"init: the value for {name!r} must be real; got {value.dtype}")
         if value.ndim and value.shape != weight.shape:
             raise ValueError(

@@ -8,12 +8,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from qtorch import torch_private
 from qtorch.circuit import storage
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import Measurement
 from qtorch.circuit.parameter import Parameter
-from qtorch.devices import hardware
+from qtorch.devices import hardware, torch_private
 from qtorch.nn.initializer import Init, Initializer
 from qtorch.qnode.explanation import Explanation
 from qtorch.qnode.qnode import Member, QNode, takes_effect
@@ -76,12 +75,16 @@ class QuantumLayer(nn.Module):
         if device is not None:
             device = hardware.as_device(device)
         hardware.require_dtype(device or torch.get_default_device(), dtype or torch.float32)
+        slots = dict(zip(parameters, self._qnode._evaluator.slots, strict=False))
+        matrices = {each.tensor for each in circuit._instructions if each.name == "unitary"}
         for name in weights:
             if hasattr(self, name) and name not in _MEMBERS:
                 raise ValueError(
                     f"a weight cannot be named {name!r}, which nn.Module uses; rename the Parameter"
                 )
             empty = torch.empty(parameters[name], device=device, dtype=dtype)
+            if name in matrices and slots[name].may_be_complex:
+                empty = empty.to(torch.promote_types(empty.dtype, torch.complex64))
             setattr(self, name, nn.Parameter(empty))
         self._adopt_live_tensors(device, dtype)
         self.reset_parameters()
@@ -194,7 +197,7 @@ class QuantumLayer(nn.Module):
             return ", ".join(f"{name}: {self._qnode._evaluator.shapes[name]}" for name in names)
 
         parts = [
-            f"n_wires={circuit.n_wires}, gates={len(circuit._instructions)}",
+            f"n_wires={circuit.n_wires}, gates={circuit._n_gates}",
             f"inputs=[{shapes(self._input_names)}], weights=[{shapes(self._initializers)}]",
             repr(self._qnode._arguments["measurements"]),
         ]

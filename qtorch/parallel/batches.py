@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.torch_private import tree_flatten
+from qtorch.devices.torch_private import tree_flatten
 
 
 def _map(function: Callable[..., Any], *trees: Any, is_leaf: Any = None) -> Any:

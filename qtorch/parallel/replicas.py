@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from qtorch import torch_private
+from qtorch.devices import torch_private
 
 _swapping = threading.RLock()
 """Two callers that swapped a module's tensors at once could each put back the other's copies."""

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch import torch_private
 from qtorch.autograd.budget import Budget
 from qtorch.autograd.call import Call
 from qtorch.autograd.function import run
 from qtorch.autograd.placement import match_gpu_device
 from qtorch.circuit.blueprint import Blueprint, Instruction
 from qtorch.compiler.translate import SEED_SIZE, translate
-from qtorch.devices import hardware, memory
+from qtorch.devices import hardware, memory, torch_private
 from qtorch.devices import program as ir
 from qtorch.devices.simulator import ADJOINT, BACKPROP, SHIFT, Task
 from qtorch.measure.outputs import plan_output

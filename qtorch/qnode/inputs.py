@@ -3,82 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch import torch_private
 from qtorch.circuit.blueprint import Blueprint, Key, keys_in
 from qtorch.circuit.channels import check_probability
 from qtorch.compiler.translate import Source, Translated, angle_sources, places_in, to_angle
-from qtorch.devices import hardware
+from qtorch.devices import torch_private
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.simulator import Task
-from qtorch.devices.tensors import adjoint, as_rows
+from qtorch.devices.tensors import as_rows
 from qtorch.measure.setting import Coefficients, Request
+from qtorch.qnode import arrays
 from qtorch.qnode.binding import Extent, Slot
 from qtorch.qnode.formulas import FormulaMap
-
-NORM_TOLERANCE = 1e-4
-
-
-def _to_pairs(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if tensor.is_complex():
-        return torch.view_as_real(tensor.to(dtype.to_complex()).resolve_conj())
-    tensor = tensor.to(dtype)
-    return torch.stack([tensor, torch.zeros_like(tensor)], -1)
-
-
-def _tolerance(given: torch.dtype) -> float:
-    return max(NORM_TOLERANCE, torch.finfo(given).eps if given.is_floating_point else 0)
-
-
-def _refuse_where(is_wrong: Tensor, values: Tensor, message: str) -> None:
-    """Raise `message`, with the first wrong value for its {}. A compiled graph checks it too."""
-    wrong = torch_private.peek(is_wrong, torch.bool)
-    if wrong is None:
-        torch_private.assert_in_graph(~is_wrong, message.format("another value"))
-    elif wrong.any():
-        value = torch_private.peek(values, torch.float64)[wrong][0]
-        raise ValueError(message.format(f"{value:.6g}"))
-
-
-def _start_state(amplitudes: Tensor, dtype: torch.dtype, normalize: bool) -> Tensor:
-    pairs = _to_pairs(amplitudes, dtype)
-    if normalize:  # scaled first, so that squares neither overflow nor vanish
-        largest = pairs.detach().abs().amax((-2, -1), keepdim=True)
-        message = "prepare: cannot normalize amplitudes that are all zero"
-        _refuse_where(largest == 0, largest, message)
-        pairs = pairs / largest
-        return pairs / (pairs * pairs).sum((-2, -1), keepdim=True).sqrt()
-    norms = pairs.detach().square().sum((-2, -1)).sqrt()
-    _refuse_where(
-        (norms - 1).abs() > _tolerance(amplitudes.dtype),
-        norms,
-        "prepare: the amplitudes must have norm 1; got {}. Pass normalize=True to have them scaled",
-    )
-    return pairs
-
-
-def _gate_matrices(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return a unitary or Kraus operators as pairs, unless training has spoiled them."""
-    pairs = _to_pairs(matrices, dtype)
-    stacked = torch.complex(*pairs.detach().unbind(-1)).flatten(0, -2)
-    identity = torch.eye(stacked.shape[-1], dtype=dtype, device=stacked.device)
-    error = (hardware.matmul(adjoint(stacked), stacked) - identity).abs().amax()
-    if matrices.ndim == 2:
-        rule = "unitary: the matrix is not unitary: U^H U - I must be 0"
-    else:
-        rule = "kraus: the operators do not preserve the trace: sum(K^H K) - I must be 0"
-    _refuse_where(
-        ~(error <= _tolerance(matrices.dtype)),
-        error,
-        rule + "; got {} in an entry. To train it, use a parametrization such as "
-        "torch.nn.utils.parametrizations.orthogonal",
-    )
-    return pairs
 
 
 def _with_batch(tensor: Tensor, own_dims: int, batch: tuple[int, ...]) -> Tensor:
@@ -87,6 +29,15 @@ def _with_batch(tensor: Tensor, own_dims: int, batch: tuple[int, ...]) -> Tensor
     if math.prod(own) == 1 or own == batch:
         return tensor
     return tensor.expand(*batch, *tensor.shape[len(own) :])
+
+
+def _stack(tensors: Sequence[Tensor], axis: int, dtype: torch.dtype) -> Tensor:
+    """Stack tensors. Those that differ in shape or type are broadcast and given this precision."""
+    shape, given = tensors[0].shape, tensors[0].dtype
+    if any(each.shape != shape or each.dtype != given for each in tensors):
+        dtype = dtype.to_complex() if any(each.is_complex() for each in tensors) else dtype
+        tensors = torch.broadcast_tensors(*[each.to(dtype) for each in tensors])
+    return torch.stack(list(tensors), axis)
 
 
 def _find_slots(
@@ -104,8 +55,8 @@ def _find_slots(
         slots[key] = Slot("a tensor angle", shape, is_weak=key in blueprint.weak)
     angles = {source.keys[0] for source in translated.sources if source.kind == "parameter"}
     real = angles | used
-    for kind, keys, _ in translated.sources:
-        if kind in ("start", "matrix") and (held := keys[0]) not in real:
+    for kind, keys, *_ in translated.sources:
+        for held in set(keys) - real if kind in ("start", "matrix") else ():
             label = "prepare's tensor" if kind == "start" else "a gate's matrix"
             label = slots[held].label if isinstance(held, str) else label
             slots[held] = slots[held]._replace(label=label, may_be_complex=True)
@@ -137,17 +88,28 @@ class Inputs:
         self._slots = _find_slots(translated, blueprint, requests, coefficients)
         self.slots = list(self._slots.values())
         self._sizes = [source.size for source in self._sources]
-        self._normalize = blueprint.start is not None and blueprint.start.normalize
+        self._n_wires = blueprint.n_wires
+        self._stacks = [i for i, source in enumerate(self._sources) if source.kind == "matrix"]
+        self._picks = {i: self._find_picks(s) for i, s in enumerate(self._sources) if s.readers}
         self._gate_angles = None if gate_angles is None else [*map(AngleMap, gate_angles)]
         self._strength_map = AngleMap([*self._strengths])
         self._formulas = _map_formulas(self._sources)
         used = dict.fromkeys(keys_in(coefficients.affines))
         parameters = [(key, self._slots[key].shape) for key in used if isinstance(key, str)]
-        self._operands = angle_sources(parameters, used, ())
+        self._operands = angle_sources(parameters, used)
         """The sources from which the observables' coefficients are computed."""
         self._operand_formulas, places = _map_formulas(self._operands), places_in(self._operands)
         angles = [to_angle(affine, places) for affine in coefficients.affines]
         self._coefficient_map = AngleMap(angles) if angles else None
+
+    def _find_picks(self, source: Source) -> list[tuple[Key, np.ndarray | None]]:
+        """Return the tensors that a source reads, each with its flat entries or None for all."""
+        sizes = {key: math.prod(self._slots[key].shape) for key in source.keys}
+        pairs = zip(source.keys, source.readers, strict=True)
+        picks = [(key, np.array(each.entries or np.arange(sizes[key]))) for key, each in pairs]
+        if source.kind == "matrix" and isinstance(source.keys[0], str):  # all in one go
+            picks = [(source.keys[0], np.concatenate([entries for _, entries in picks]))]
+        return [(k, None if np.array_equal(at, np.arange(sizes[k])) else at) for k, at in picks]
 
     def are_ready(self, tensors: Sequence[Tensor], extent: Extent) -> bool:
         """Return whether the tensors are the sources as they stand."""
@@ -166,7 +128,7 @@ class Inputs:
         batched = {key for (key, slot), tensor in pairs if tensor.ndim > len(slot.shape)}
         return frozenset(
             index
-            for index, (kind, keys, _) in enumerate(self._sources)
+            for index, (kind, keys, *_) in enumerate(self._sources)
             if batched.isdisjoint(keys) and not (batched and kind in ("formulas", "coefficients"))
         )
 
@@ -175,17 +137,18 @@ class Inputs:
         shared = self._shared_sources(tensors)
         if self._gate_angles is None:
             return shared
-        return frozenset(i for i, each in enumerate(self._gate_angles) if each.sources <= shared)
+        origins = [{index} for index in self._stacks] + [each.sources for each in self._gate_angles]
+        return frozenset(index for index, each in enumerate(origins) if each <= shared)
 
     def count_bytes(self, task: Task, tensors: Sequence[Tensor]) -> tuple[int, int]:
         """Return what the inputs and their gradients take: for all rows, and for each one."""
         shared, totals = self._shared_sources(tensors), [0, 0]
-        for index, (kind, _, size) in enumerate(self._sources):
+        for index, (kind, _, size, readers) in enumerate(self._sources):
             if kind == "start":  # with the copies that normalizing keeps
-                size = (size << task.program.outcome_wires) * (2 if self._normalize else 1)
-            totals[index not in shared] += 2 * size
-        for index, size in enumerate(task.program.input_sizes[: len(self._gate_angles or ())]):
-            totals[index not in task.shared] += 4 * size
+                size <<= task.program.outcome_wires + any(each.normalize for each in readers)
+            totals[index not in shared] += (6 if kind == "matrix" else 2) * size
+        for index, counts in enumerate(task.program.shifts or ()):
+            totals[index not in task.shared] += 4 * len(counts)
         return totals[0] * task.dtype.itemsize, totals[1] * task.dtype.itemsize
 
     def make_coefficients(
@@ -223,7 +186,7 @@ class Inputs:
     ) -> list[Tensor]:
         by_key, dtype = dict(zip(self._slots, tensors, strict=True)), extent.dtype
         sources: list[Tensor] = []
-        for kind, keys, size in wanted:
+        for index, (kind, keys, _, readers) in enumerate(wanted):
             if kind == "coefficients":
                 sources.append(coefficients)
                 continue
@@ -235,19 +198,26 @@ class Inputs:
             if kind == "parameter":
                 tensor, own_dims = tensor.to(dtype), len(self._slots[keys[0]].shape)
             elif kind == "angles":
-                angles = [by_key[key] for key in keys]
-                if any(each.shape != tensor.shape or each.dtype != tensor.dtype for each in angles):
-                    angles = list(torch.broadcast_tensors(*[each.to(dtype) for each in angles]))
-                tensor, own_dims = torch.stack(angles, -1).to(dtype), 1
+                own_dims = len(self._slots[keys[0]].shape) + 1
+                tensor = _stack([by_key[key] for key in keys], -own_dims, dtype).to(dtype)
+            elif kind == "observable":
+                tensor, own_dims = arrays.to_pairs(tensor, dtype), 3
             elif kind == "start":
-                tensor, own_dims = _start_state(tensor, dtype, self._normalize), 2
-                if missing := size // 2 - tensor.shape[-2]:
-                    tensor = torch.nn.functional.pad(tensor, (0, 0, 0, missing))
+                given = self._picked(index, by_key)
+                tensor, own_dims = arrays.start_state(readers, given, self._n_wires, dtype), 2
             else:
-                convert = _gate_matrices if kind == "matrix" else _to_pairs
-                tensor, own_dims = convert(tensor, dtype), tensor.ndim + 1
+                if len(keys) > 1 and isinstance(keys[0], int):
+                    stack = _stack([by_key[key] for key in keys], -3, dtype)
+                else:
+                    (flat,), size = self._picked(index, by_key), 1 << len(readers[0].wires)
+                    stack = flat.unflatten(-1, (flat.shape[-1] // size**2, size, size))
+                tensor, own_dims = arrays.gate_matrices(stack, readers[0], dtype), 4
             sources.append(_with_batch(tensor, own_dims, extent.batch))
         return sources
+
+    def _picked(self, source: int, by_key: Mapping[Key, Tensor]) -> list[Tensor]:
+        picks = self._picks[source]
+        return [arrays.pick(by_key[key], len(self._slots[key].shape), at) for key, at in picks]
 
     def _check_strengths(self, sources: Sequence[Tensor], task: Task, device: torch.device) -> None:
         rows = as_rows(task, [tensor.detach() for tensor in sources], self._sizes)
@@ -268,7 +238,8 @@ class Inputs:
         inputs, program = list(sources), task.program
         if self._gate_angles is not None:
             rows = as_rows(task, sources, self._sizes)
-            inputs = [each.apply(rows, 1, task.dtype, device) for each in self._gate_angles]
+            inputs = [sources[index] for index in self._stacks]
+            inputs += [each.apply(rows, 1, task.dtype, device) for each in self._gate_angles]
             inputs += [t for t, s in zip(sources, self._sources, strict=True) if s.kind == "start"]
         if program.outcome_wires and program.start is not None:  # they come last, at 0
             padding = 0, (2 << program.outcome_wires) - 2

@@ -15,8 +15,7 @@ from qtorch.devices.simulator import ADJOINT, BACKPROP, SHIFT, Cost, Simulator, 
 _WORDS = {
     ir.Noise: "noise",
     ir.Kraus: "noise",
-    ir.InputKraus: "Kraus operators that require grad",
-    ir.InputMatrix: "a matrix that requires grad",
+    ir.InputKraus: "noise",
     ir.Collapse: "mid-circuit measurements",
     ir.Amplitudes: "state()",
 }
@@ -69,7 +68,7 @@ def _lacking(simulator: Simulator, method: str, program: ir.Program) -> frozense
     abilities = simulator.abilities
     rewritten = REWRITTEN
     if ir.OwnState in program.readout_kinds:  # which would span the wires that hold outcomes
-        rewritten = frozenset({ir.Rotation})
+        rewritten = REWRITTEN - {ir.Collapse, ir.Conditional}
     operations = program.kinds - rewritten - abilities.accepted(method, program)
     return operations | (program.readout_kinds - abilities.readouts)
 
@@ -104,8 +103,6 @@ def _advice(program: ir.Program) -> str:
             parts.append(f'diff_method="{method}" needs simulator={" or ".join(names)}')
         elif method == ADJOINT and not program.is_pure:
             parts.append(f'a channel cannot be undone, so diff_method="{method}" does not apply')
-    if program.kinds & {ir.InputMatrix, ir.InputKraus}:
-        parts.append("use no shots, or detach the matrix to use it as a constant")
     return "; ".join(parts)
 
 

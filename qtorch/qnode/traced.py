@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch import torch_private
+from qtorch.devices import torch_private
 from qtorch.qnode.cache import BY_KEY
 
 

@@ -63,17 +63,6 @@ def entry(array: Any, *index: Any) -> Any:
     return array[(..., *index)] if isinstance(array, Tensor) else array[index]
 
 
-def as_factor(block: Circuit, value: Any, what: str) -> Expression:
-    """Return the value as an expression, which reads a tensor at each call and so follows it."""
-    if isinstance(value, Expression) or (not isinstance(value, Tensor) and np.ndim(value) == 0):
-        return as_expression(value)
-    if (tensor := as_tensor(value, what)).is_complex():
-        raise TypeError(f"{what} must be real; got {tensor.dtype}")
-    is_weak = isinstance(value, Sequence) or not tensor.is_floating_point()
-    block._places[id(tensor)] = block._add_tensor(tensor, is_weak)
-    return as_expression(tensor)
-
-
 def rotation_about(block: Circuit, axis: str, owner: str) -> Any:
     if axis not in ("X", "Y", "Z"):
         raise ValueError(f"{owner}: the axis must be 'X', 'Y' or 'Z'; got {axis!r}")

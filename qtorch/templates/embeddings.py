@@ -11,15 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch import torch_private
 from qtorch.circuit.checks import as_tensor, as_wires
 from qtorch.circuit.circuit import Circuit
-from qtorch.circuit.parameter import Expression, Parameter
+from qtorch.circuit.parameter import Entries, Expression
+from qtorch.devices import torch_private
 from qtorch.templates.arguments import (
     Wires,
     as_array,
     as_count,
-    as_factor,
     blank_block,
     entry,
     rotation_about,
@@ -29,7 +28,8 @@ from qtorch.templates.arguments import (
 def angle_embedding(circuit: Circuit, x: Any, wires: Wires = None, axis: str = "X") -> Circuit:
     """Rotate wire i about `axis` by x[i]. There may be fewer features than wires.
 
-    >>> angle_embedding(Circuit(3), Parameter("x", 3), axis="Y")
+    >>> import qtorch as qt
+    >>> angle_embedding(Circuit(3), qt.Parameter("x", 3), axis="Y")
     Circuit(n_wires=3, gates=3, parameters={'x': (3,)})
     """
     block, wires = blank_block(circuit, wires, "angle_embedding")
@@ -46,15 +46,15 @@ def angle_embedding(circuit: Circuit, x: Any, wires: Wires = None, axis: str = "
 
 def amplitude_embedding(circuit: Circuit, x: Any, normalize: bool = True) -> Circuit:
     """Start from x as the first amplitudes, and zeros for the rest. It must come first."""
-    block, _ = blank_block(circuit, None, "amplitude_embedding")
-    if isinstance(x, Parameter) and len(x.shape) == 1 and 0 < len(x) <= 1 << block.n_wires:
-        return circuit.append(block._start_from(x, normalize))
+    block, wires = blank_block(circuit, None, "amplitude_embedding")
+    if isinstance(x, Entries) and len(x.shape) == 1 and 0 < len(x) <= 1 << block.n_wires:
+        return circuit.append(block._prepare(x, normalize, wires))
     if not isinstance(x, Expression):
         tensor = as_tensor(x, "amplitude_embedding: x")
         if tensor.ndim and 0 < tensor.shape[-1] <= 1 << block.n_wires:
-            return circuit.append(block._start_from(tensor, normalize, isinstance(x, Sequence)))
+            return circuit.append(block._prepare(tensor, normalize, wires, isinstance(x, Sequence)))
     raise ValueError(
-        f"amplitude_embedding: {block.n_wires} wires take a whole Parameter or a tensor of 1 to "
+        f"amplitude_embedding: {block.n_wires} wires take a Parameter or a tensor of 1 to "
         f"{1 << block.n_wires} features; got shape {tuple(np.shape(x))}"
     )
 
@@ -72,7 +72,7 @@ def basis_embedding(circuit: Circuit, bits: Any, wires: Wires = None) -> Circuit
         raise ValueError("basis_embedding: each bit must be 0 or 1")
     for wire in range(len(wires)):
         if not isinstance(bit := entry(bits, wire), float):
-            angle = math.pi * as_factor(block, bit, "basis_embedding: the bits")
+            angle = math.pi * block._as_factor(bit, "basis_embedding: the bits")
             block.rx(angle, wire).pauli_rot(-angle, "I", wire)
         elif bit:
             block.x(wire)
@@ -97,7 +97,7 @@ def iqp_embedding(
         raise ValueError(f"iqp_embedding: each pair must be two of the wires {wires}; got {pairs}")
     listed = combinations(wires, 2) if pairs is None else chosen
     places = [(wires.index(first), wires.index(second)) for first, second in listed]
-    x = [as_factor(block, entry(x, wire), "iqp_embedding: x") for wire in range(len(wires))]
+    x = [block._as_factor(entry(x, wire), "iqp_embedding: x") for wire in range(len(wires))]
     for _ in range(as_count(repeats, "iqp_embedding: repeats")):
         for wire in range(len(wires)):
             block.h(wire).rz(x[wire], wire)

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.generators import weighted_words
 from qtorch.circuit.observables import Observable, X
-from qtorch.devices import paulis
 from qtorch.templates.arguments import (
     Wires,
     as_array,
     as_count,
-    as_factor,
     blank_block,
     entry,
     rotation_about,
@@ -89,21 +88,6 @@ def qft(circuit: Circuit, wires: Wires = None) -> Circuit:
     return circuit.append(block, wires)
 
 
-def _pauli_terms(block: Circuit, hamiltonian: Observable) -> list[tuple[Any, str, Sequence[int]]]:
-    if not isinstance(hamiltonian, Observable):
-        raise TypeError(f"trotter: expected a sum of Paulis; got {type(hamiltonian).__name__}")
-    terms: list[tuple[Any, str, Sequence[int]]] = []
-    for weight, word, coefficients, matrices in hamiltonian._terms:
-        if any(matrix.live is not None for matrix in matrices):
-            raise ValueError("trotter: a Hermitian's matrix must be constant; detach it")
-        factors = [as_factor(block, tensor, "trotter: a coefficient") for tensor in coefficients]
-        for term in paulis.expand([paulis.Term(weight, word, (), matrices)]):
-            wires, letters = zip(*term.word or ((0, "I"),), strict=True)
-            product = math.prod(factors, start=float(term.weight))
-            terms.append((product, "".join(letters), wires))
-    return terms
-
-
 def _suzuki(count: int, order: int, share: float) -> list[tuple[int, float]]:
     """Return each exponential's term, and its share of the time."""
     if order == 1:
@@ -124,13 +108,15 @@ def trotter(
     Terms act in the order in which they were added. `time` is anything that an angle can be.
     """
     block, _ = blank_block(circuit, None, "trotter")
-    terms, steps = _pauli_terms(block, hamiltonian), as_count(steps, "trotter: steps")
+    terms = weighted_words(hamiltonian, "trotter", block._as_factor)
+    steps = as_count(steps, "trotter: steps")
     if (order := as_count(order, "trotter: the order")) > 1 and (order % 2 or order > 10):
         raise ValueError(f"trotter: the order must be 1, 2, 4, 6, 8 or 10; got {order}")
-    time = as_factor(block, time, "trotter: the time")
+    time = block._as_factor(time, "trotter: the time")
     for index, share in _suzuki(len(terms), order, 1 / steps) * steps:
-        weight, word, wires = terms[index]
-        block.pauli_rot(2 * share * weight * time, word, wires)
+        weight, word = terms[index]
+        wires, letters = zip(*word or ((0, "I"),), strict=True)
+        block.pauli_rot(2 * share * weight * time, "".join(letters), wires)
     return circuit.append(block)
 
 

@@ -14,7 +14,7 @@ from qtorch.bridges.pennylane import operations
 from qtorch.bridges.pennylane.decomposition import decompose
 from qtorch.bridges.pennylane.deferred import expand
 from qtorch.bridges.pennylane.execution import real_angles
-from qtorch.bridges.pennylane.preparations import normalizes, split_preparations, start_state
+from qtorch.bridges.pennylane.preparations import normalizes, split_preparations
 from qtorch.bridges.pennylane.symbols import trace
 from qtorch.bridges.pennylane.tracing import is_symbolic
 from qtorch.circuit.circuit import Circuit
@@ -42,21 +42,16 @@ def _angle(value: Any) -> Any:
     return real_angles(torch.tensor(np.array(value))).numpy() if np.iscomplexobj(value) else value
 
 
-def _prepare(circuit: Circuit, preparations: Sequence[Any], order: Sequence[Hashable]) -> None:
-    if not any(is_symbolic(each.data[0]) for each in preparations):
-        start, normalize = start_state(preparations, order)
-        is_torch = any(isinstance(each.data[0], torch.Tensor) for each in preparations)
-        circuit.prepare(start if is_torch else start.numpy(), normalize=normalize)
+def _prepare(circuit: Circuit, operation: Any, wires: Sequence[int]) -> None:
+    (amplitudes,), normalize = operation.data, normalizes(operation)
+    if not is_symbolic(amplitudes):
+        tensor = operations.to_tensor(amplitudes)
+        circuit.prepare(tensor if tensor is amplitudes else tensor.numpy(), normalize, wires)
         return
-    operation = preparations[0]
-    entries = operation.state_vector(order).ravel().tolist() if len(preparations) == 1 else []
-    whole = next(_parameters(entries), None)
-    size = len(whole) if whole is not None and len(whole.shape) == 1 else 0
-    found = [each._as_data() if isinstance(each, Expression) else each for each in entries]
-    padding = [0] * (len(entries) - size)
-    if whole is None or found != [whole[i]._as_data() for i in range(size)] + padding:
-        raise ValueError("amplitudes must be one whole Parameter, on all wires in their order")
-    circuit._start_from(whole, normalizes(operation))
+    count = len(amplitudes)
+    while not isinstance(entry := amplitudes[count - 1 :].item(0), Expression) and entry == 0:
+        count -= 1  # PennyLane's padding
+    circuit._prepare(operations.to_entries(amplitudes[:count], "amplitudes"), normalize, wires)
 
 
 def _default_order(tape: Any) -> list[Hashable]:
@@ -103,16 +98,8 @@ def convert(
     circuit = Circuit(len(order)).declare(*_parameters([args, dict(kwargs)]))
     places = {wire: place for place, wire in enumerate(order)}
     preparations, listed = split_preparations(decomposed.operations)
-    if preparations:
-        _prepare(circuit, preparations, order)
-    for operation in listed:
-        if operations.takes_matrix(operation) and (
-            operation.batch_size or any(map(is_symbolic, operation.data))
-        ):
-            raise ValueError(
-                f"from_pennylane: {operation.name} needs a constant, single matrix; pass a "
-                "tensor, or use the device qtorch.qubit"
-            )
+    for operation in preparations:
+        _prepare(circuit, operation, [places[wire] for wire in operation.wires])
     for operation in expand(listed):
         step, angles = operations.translate(operation, places)
         if step is not None:

@@ -11,8 +11,8 @@ import pennylane as qml
 import torch
 from torch import Tensor
 
-from qtorch import torch_private
 from qtorch.bridges.pennylane.operations import to_tensor
+from qtorch.devices import torch_private
 
 SINGULAR = 1e-12
 """An eigenvalue of I - A^H A below this counts as zero."""

@@ -21,7 +21,7 @@ from qtorch.bridges.pennylane.decomposition import NAME, check_shifted, decompos
 from qtorch.bridges.pennylane.execution import Executor, wire_order
 from qtorch.bridges.pennylane.metric import register_metrics
 from qtorch.bridges.pennylane.preparations import split_preparations
-from qtorch.bridges.pennylane.tracing import refuse_derivative
+from qtorch.bridges.pennylane.tracing import is_live, refuse_derivative
 from qtorch.qnode.route import check_options
 
 _OUR_METHODS = ("best", "backprop", "adjoint", "device")
@@ -159,7 +159,7 @@ class QtorchQubit(Device):
             results = self._executor.exact(tape, tape.measurements, wire_order(tape))
             has_tensor = any(isinstance(value, Tensor) for value in parameters)
             is_torch = interface == Interface.TORCH or has_tensor
-            if not (is_torch or any(map(operations.is_live, results))):
+            if not (is_torch or any(map(is_live, results))):
                 results = [operations.to_array(result)[()] for result in results]
                 if interface in (Interface.JAX, Interface.JAX_JIT):
                     results = [qml.math.asarray(result, like="jax") for result in results]

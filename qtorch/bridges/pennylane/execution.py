@@ -11,7 +11,6 @@ import torch
 from pennylane.devices import qubit, qubit_mixed
 from torch import Tensor
 
-from qtorch import torch_private
 from qtorch.autograd.placement import match_gpu_device
 from qtorch.bridges.pennylane import observables, operations
 from qtorch.bridges.pennylane.deferred import DeferredChannel, expand
@@ -21,7 +20,7 @@ from qtorch.bridges.pennylane.preparations import split_preparations, start_stat
 from qtorch.circuit.channels import NOISE
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.parameter import Parameter
-from qtorch.devices import memory
+from qtorch.devices import memory, torch_private
 from qtorch.qnode.qnode import QNode
 
 CACHED_NODES = 32

@@ -12,11 +12,12 @@ import pennylane as qml
 import torch
 from pennylane.pauli import PauliSentence, PauliWord
 
-from qtorch import torch_private
-from qtorch.bridges.pennylane.operations import is_live, to_array, to_tensor
+from qtorch.bridges.pennylane.operations import to_array, to_tensor
+from qtorch.bridges.pennylane.tracing import is_live
 from qtorch.circuit import origins, products
 from qtorch.circuit.checks import MATRIX_TOLERANCE, as_integer
 from qtorch.circuit.observables import IMAGINARY_TOLERANCE, Hermitian, Observable, Projector
+from qtorch.devices import torch_private
 from qtorch.devices.paulis import Term, Word
 
 

@@ -10,21 +10,36 @@ import pennylane as qml
 import torch
 from torch import Tensor
 
-from qtorch import torch_private
+from qtorch.bridges.pennylane.tracing import is_live, is_symbolic
+from qtorch.circuit.arrays import as_unitary
 from qtorch.circuit.channels import CHANNELS, NOISE
-from qtorch.circuit.checks import as_kraus, as_matrix
+from qtorch.circuit.checks import as_kraus
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.gates import GATES
+from qtorch.circuit.parameter import Entries, Parameter, as_expression
+from qtorch.devices.paulis import Word
 
 _NAMES = {gate.pennylane: name for name, gate in GATES.items()} | {"U1": "p"}
 _NAMES |= {channel.pennylane: name for name, channel in CHANNELS.items()}
-_ROTATIONS = {"PauliRot", "MultiRZ", "GlobalPhase", "U2"}
+_ROTATIONS = {"PauliRot", "MultiRZ", "GlobalPhase", "U2", "SpecialUnitary", "PauliEvolution"}
 _IDLE = {"Identity", "Barrier", "WireCut", "Snapshot", "Allocate", "Deallocate"}
 """The last two are resolved after decomposition."""
 
 MODIFIERS = (qml.ops.Adjoint, qml.ops.Controlled)
-_BY_MATRIX = {"QubitUnitary", "SpecialUnitary", "DiagonalQubitUnitary", "BlockEncode"}
+_BY_MATRIX = {"QubitUnitary", "DiagonalQubitUnitary", "BlockEncode"}
 """Their decompositions cut the graph, or are right for first derivatives alone."""
+
+
+class PauliEvolution(qml.operation.Operation):
+    """exp(-i sum(angle word)), for words that have positions in `wires` for wires."""
+
+    def __init__(self, *angles: Any, wires: Any, words: tuple[Word, ...]) -> None:
+        super().__init__(*angles, wires=wires)
+        self.hyperparameters["words"] = words
+
+    @property
+    def ndim_params(self) -> tuple[int, ...]:
+        return (0,) * len(self.data)
 
 
 class Step(NamedTuple):
@@ -32,10 +47,11 @@ class Step(NamedTuple):
 
     name: str
     wires: tuple[int, ...]
-    matrices: bytes | Tensor | None = None
+    matrices: bytes | Tensor | Entries | None = None
     controls: tuple[tuple[int, int], ...] = ()
     inverse: bool = False
     word: str = ""
+    words: tuple[Word, ...] = ()
 
 
 def base_of(operation: Any) -> Any:
@@ -62,10 +78,6 @@ def is_supported(operation: Any) -> bool:
     return has_matrix and (base.name in _BY_MATRIX or not base.has_decomposition)
 
 
-def is_live(value: Any) -> bool:
-    return isinstance(value, Tensor) and not torch_private.is_constant(value)
-
-
 def to_array(value: Any, dtype: Any = None) -> np.ndarray:
     return np.array(value.numpy(force=True) if isinstance(value, Tensor) else value, dtype)
 
@@ -76,7 +88,25 @@ def to_tensor(value: Any) -> Tensor:
     return torch.from_numpy(to_array(value.toarray() if hasattr(value, "toarray") else value))
 
 
+def to_entries(array: Any, what: str) -> Entries:
+    """Return a symbolic array as the part of one Parameter that it must be."""
+    affines = [as_expression(entry)._affine() for entry in np.asarray(array).ravel().tolist()]
+    terms = [t[0] for offset, t in affines if not offset and len(t) == 1 and t[0][2] == 1]
+    source = terms[0][0] if len(terms) == len(affines) else None
+    if not isinstance(source, Parameter) or any(each._key != source.name for each, *_ in terms):
+        raise ValueError(f"from_pennylane: {what} must be one Parameter, or a part of one")
+    positions = np.array([entry for _, entry, _ in terms]).reshape(array.shape)
+    return source if np.array_equal(positions, source._positions) else Entries(source, positions)
+
+
 def _matrices(operation: Any) -> Any:
+    if any(map(is_symbolic, operation.data)):
+        if operation.name == "QubitUnitary":
+            return to_entries(operation.data[0], "a matrix")
+        raise ValueError(
+            f"from_pennylane: {operation.name} needs a constant matrix; pass a tensor, or use the "
+            "device qtorch.qubit"
+        )
     if isinstance(operation, qml.operation.Channel):
         matrices = qml.math.stack([qml.math.cast(m, complex) for m in operation.kraus_matrices()])
     elif operation.has_matrix:
@@ -85,6 +115,8 @@ def _matrices(operation: Any) -> Any:
         matrices = operation.sparse_matrix().toarray()
     if is_live(matrices):
         return matrices
+    if operation.batch_size is not None:
+        return to_tensor(matrices)
     if any(map(is_live, operation.data)):
         raise ValueError(
             f"{operation.name}: PennyLane's matrix for it has no derivative; build the matrix "
@@ -104,6 +136,12 @@ def translate(operation: Any, places: Mapping[Hashable, int]) -> tuple[Step | No
         return Step("u", wires), [np.pi / 2, *operation.data]
     if name == "GlobalPhase":
         return Step("pauli_rot", wires[:1] or (0,), word="I"), [2 * operation.data[0]]
+    if name == "PauliEvolution":
+        return Step("evolve", wires, words=operation.hyperparameters["words"]), operation.data
+    if name == "SpecialUnitary":
+        (theta,) = operation.data
+        theta = theta if hasattr(theta, "ndim") else qml.math.stack(theta)
+        return Step("special_unitary", wires), [theta[..., i] for i in range(theta.shape[-1])]
     if name in _ROTATIONS:
         word = operation.hyperparameters.get("pauli_word", "Z" * len(wires))
         return Step("pauli_rot", wires, word=word), operation.data
@@ -131,5 +169,6 @@ def add_step(circuit: Circuit, step: Step, angles: Sequence[Any]) -> None:
     if step.name == "kraus":
         matrices = as_kraus(matrices, len(step.wires))
     elif step.name == "unitary":
-        matrices = as_matrix(matrices, len(step.wires), "unitary", "unitary")
-    circuit._append(step.name, angles, step.wires, matrices, step.controls, step.inverse, step.word)
+        matrices = as_unitary(matrices, len(step.wires))
+    name, wires, _, controls, inverse, word, words = step
+    circuit._append(name, angles, wires, matrices, controls, inverse, word, words=words)

@@ -14,15 +14,15 @@ from torch import Tensor
 
 from qtorch.bridges.pennylane import deferred, preparations
 from qtorch.bridges.pennylane.deferred import Deferred, DeferredChannel
-from qtorch.bridges.pennylane.operations import base_of, to_array
+from qtorch.bridges.pennylane.operations import PauliEvolution, base_of, to_array
 from qtorch.bridges.pennylane.tracing import is_symbolic, is_variable, refuse_derivative
 
 
 def _scaled_exponential(scalar: Any, matrix: Any, wires: Any) -> Any:
     if is_symbolic(scalar) or is_symbolic(matrix):
         raise ValueError(
-            "from_pennylane: only an exponential of one Pauli word can depend on a Parameter; "
-            "use qml.TrotterProduct for a sum"
+            "from_pennylane: only an exponential of a Pauli sum can depend on a Parameter; "
+            "qml.pauli_decompose makes one"
         )
     scalar = math.reshape(scalar, (*math.shape(scalar), 1, 1))
     if math.get_interface(scalar, matrix) == "torch":
@@ -32,9 +32,14 @@ def _scaled_exponential(scalar: Any, matrix: Any, wires: Any) -> Any:
 
 def _exponential(operation: Any) -> list[Any]:
     """Return it as one gate. PennyLane drops terms with coefficient 0, and their gradient too."""
-    if len(sentence := operation.base.pauli_rep or {}) != 1:
+    if not (sentence := operation.base.pauli_rep):
         matrix = qml.matrix(operation.base, operation.wires)
         return [_scaled_exponential(operation.coeff, matrix, operation.wires)]
+    if len(sentence) > 1:
+        places = {wire: place for place, wire in enumerate(operation.wires)}
+        words = (tuple(sorted((places[w], p) for w, p in word.items())) for word in sentence)
+        angles = [operation.coeff * 1j * weight for weight in sentence.values()]
+        return [PauliEvolution(*angles, wires=operation.wires, words=tuple(words))]
     ((word, weight),) = sentence.items()
     angle = operation.coeff * 2j * weight
     if not word:

@@ -10,10 +10,10 @@ import autoray
 import numpy as np
 from torch import Tensor
 
-from qtorch import torch_private
 from qtorch.bridges.pennylane.tracing import is_symbolic
 from qtorch.circuit import pointwise
 from qtorch.circuit.parameter import Expression, apply, as_entries
+from qtorch.devices import torch_private
 
 
 class _UnitNorm:

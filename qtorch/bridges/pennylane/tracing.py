@@ -12,8 +12,11 @@ from autograd.extend import defjvp, defvjp, primitive
 from autograd.tracer import isbox
 from torch import Tensor
 
-from qtorch import torch_private
-from qtorch.bridges.pennylane.operations import is_live
+from qtorch.devices import torch_private
+
+
+def is_live(value: Any) -> bool:
+    return isinstance(value, Tensor) and not torch_private.is_constant(value)
 
 
 def is_symbolic(value: Any) -> bool:

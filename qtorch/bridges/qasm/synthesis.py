@@ -54,15 +54,14 @@ def unitary(matrix: np.ndarray, wires: Sequence[int]) -> Iterator[Gate]:
     yield from _either(after[0], after[1], wires)
 
 
-def state(amplitudes: np.ndarray) -> Iterator[Gate]:
+def state(amplitudes: np.ndarray, wires: Sequence[int]) -> Iterator[Gate]:
     """Prepare a state from 0: each wire's weights given those before it, and then all phases."""
-    wires = range(len(amplitudes).bit_length() - 1)
     weights, phases = abs(amplitudes) ** 2, np.angle(amplitudes)
-    for wire in wires:
-        low, high = np.sqrt(weights.reshape(1 << wire, 2, -1).sum(2)).T
-        yield from multiplex("Y", 2 * np.arctan2(high, low), wires[:wire], wire)
-    for wire in reversed(wires):
+    for place, wire in enumerate(wires):
+        low, high = np.sqrt(weights.reshape(1 << place, 2, -1).sum(2)).T
+        yield from multiplex("Y", 2 * np.arctan2(high, low), wires[:place], wire)
+    for place, wire in reversed([*enumerate(wires)]):
         low, high = phases.reshape(-1, 2).T
-        yield from multiplex("Z", high - low, wires[:wire], wire)
+        yield from multiplex("Z", high - low, wires[:place], wire)
         phases = (low + high) / 2
     yield Phase((), Angle(-2 * float(phases[0])))

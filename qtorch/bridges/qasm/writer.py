@@ -10,20 +10,34 @@ from typing import Any
 import numpy as np
 import torch
 
-from qtorch import torch_private
 from qtorch.bridges.qasm import gates, identities, synthesis
 from qtorch.bridges.qasm.expressions import CONSTANTS
 from qtorch.circuit import formula, origins
+from qtorch.circuit.arrays import own_dims
 from qtorch.circuit.blueprint import Affine, Clause, Instruction, Key
 from qtorch.circuit.channels import NOISE
-from qtorch.circuit.checks import as_tensor
+from qtorch.circuit.checks import as_matrix, as_tensor
 from qtorch.circuit.circuit import Circuit
+from qtorch.compiler.blocks import constant_matrix
+from qtorch.compiler.evolutions import split
 from qtorch.compiler.lower import combine
 from qtorch.compiler.modify import control
 from qtorch.compiler.rotations import lower_rotations
 from qtorch.compiler.translate import lower_gate
-from qtorch.devices.program import Angle, Block, Controls, Dense, Flip, Gate, Operation, Phase, Turn
-from qtorch.qnode.inputs import NORM_TOLERANCE
+from qtorch.devices import torch_private
+from qtorch.devices.program import (
+    Angle,
+    Block,
+    Controls,
+    Dense,
+    Evolution,
+    Flip,
+    Gate,
+    Operation,
+    Phase,
+    Turn,
+)
+from qtorch.qnode.arrays import NORM_TOLERANCE
 
 _BOTH = {name: name for name in ("h", "x", "y", "z", "s", "sdg", "t", "tdg", "rx", "ry", "rz")}
 _BOTH |= {name: name for name in ("cx", "cy", "cz", "ch", "crz", "ccx", "reset")}
@@ -40,6 +54,7 @@ _RESERVED = re.compile(
     "sqrt|mod|ceiling|floor|popcount|rot[lr]|real|imag|sizeof|q"
 )
 _MOST_CONTROLS_IN_2 = 10
+_WIDEST_EVOLUTION = 8
 
 
 def _number(value: float) -> str:
@@ -55,6 +70,23 @@ def _array(value: Any, what: str) -> np.ndarray:
     if array is None:
         raise ValueError(f"to_qasm: {what} has no numbers")
     return array
+
+
+def _without_evolution(gate: Operation) -> Operation:
+    """Return an Evolution as its matrix, since no formula turns it into gates."""
+    if not isinstance(gate, Evolution):
+        return gate
+    if any(angle.terms for angle in gate.angles):
+        raise ValueError(
+            "to_qasm: special_unitary, and an evolve whose terms do not commute, need values for "
+            "their Parameters; qt.templates.trotter keeps them symbolic"
+        )
+    if len(gate.targets) > _WIDEST_EVOLUTION:
+        raise ValueError(
+            f"to_qasm: terms that do not commute may evolve on {_WIDEST_EVOLUTION} wires; got "
+            f"{len(gate.targets)}. qt.templates.trotter approximates them by gates"
+        )
+    return Dense(gate.targets, constant_matrix(gate), gate.controls)
 
 
 class _Writer:
@@ -185,13 +217,31 @@ class _Writer:
             measure = f"measure q[{wires[0]}]"
             bit = f"{self._registers[instruction.register]}[{instruction.bit}]"
             return [f"{measure} -> {bit};" if self._version == 2 else f"{bit} = {measure};"]
-        if instruction.tensor is not None:
-            matrix = self._values[instruction.tensor].astype("<c16").tobytes()
-            instruction = instruction._replace(constant=matrix, tensor=None)
-        angles, standard = [*map(self._angle, affines)], _STANDARD[self._version]
-        if name in standard and not (controls or inverse):
-            return [self._line(standard[name], angles, wires)]
-        return self._lines(lower_rotations(lower_gate(instruction, angles)), not condition)
+        if name == "postselect":
+            raise ValueError("to_qasm: OpenQASM has no postselection, and this circuit has some")
+        if name == "prepare":
+            return self._lines(self._start(instruction), True)
+        if name == "unitary" and instruction.tensor is not None:
+            size = 1 << len(wires)
+            matrix = self._array(instruction, "the entries").reshape(size, size)
+            constant = as_matrix(matrix, len(wires), "to_qasm", "unitary")
+            instruction = instruction._replace(constant=np.array(constant, "<c16").tobytes())
+        if name in (standard := _STANDARD[self._version]) and not (controls or inverse):
+            return [self._line(standard[name], [*map(self._angle, affines)], wires)]
+        if name == "special_unitary" and instruction.tensor is not None:
+            angles = tuple((float(t), ()) for t in self._array(instruction, "the angles"))
+            instruction = instruction._replace(angles=angles, tensor=None)
+        parts = split(instruction)
+        gates = [gate for i in parts for gate in lower_gate(i, [*map(self._angle, i.angles)])]
+        return self._lines(lower_rotations(map(_without_evolution, gates)), not condition)
+
+    def _array(self, instruction: Instruction, what: str) -> np.ndarray:
+        """Return an instruction's numbers, flat."""
+        values = None if instruction.tensor is None else self._values.get(instruction.tensor)
+        is_live = isinstance(instruction.tensor, int)
+        if values is None or (is_live and values.ndim != own_dims(instruction)):
+            raise ValueError(f"to_qasm: {what} of {instruction.name} need a value, without a batch")
+        return values.ravel()[list(instruction.entries) or slice(None)]
 
     def _conditioned(self, text: str, condition: Sequence[Clause]) -> str:
         for name, index, value, equal in reversed(condition):
@@ -204,16 +254,12 @@ class _Writer:
                 text = f"if ({register} == {value}) {'' if equal else '{ } else '}{{ {text} }}"
         return text
 
-    def _start(self) -> Iterable[Gate]:
-        if self._circuit._start is None:
-            return []
-        (key, normalize), size = self._circuit._start, 1 << self._circuit.n_wires
-        if key not in self._values or self._values[key].ndim != 1:
-            raise ValueError("to_qasm: the amplitudes of prepare need a value, without a batch")
-        norm = np.linalg.norm(amplitudes := self._values[key])
+    def _start(self, instruction: Instruction) -> Iterable[Gate]:
+        wires, normalize = instruction.wires, instruction.normalize
+        norm = np.linalg.norm(amplitudes := self._array(instruction, "the amplitudes"))
         if not (0 < norm < math.inf if normalize else abs(norm - 1) <= NORM_TOLERANCE):
             raise ValueError(f"to_qasm: the amplitudes of prepare have norm {norm:.6g}")
-        return synthesis.state(np.pad(amplitudes, (0, size - len(amplitudes))))
+        return synthesis.state(np.pad(amplitudes, (0, (1 << len(wires)) - len(amplitudes))), wires)
 
     def text(self) -> str:
         circuit, is_2 = self._circuit, self._version == 2
@@ -224,7 +270,6 @@ class _Writer:
         for name, size in zip(self._registers.values(), circuit._registers.values(), strict=True):
             lines.append(f"creg {name}[{size}];" if is_2 else f"bit[{size}] {name};")
         first = len(lines)
-        lines += self._lines(self._start(), True)
         for each in circuit._instructions:
             lines += [self._conditioned(text, each.condition) for text in self._statements(each)]
         if (phase := self._phase).terms or phase.offset:

@@ -1,0 +1,104 @@
+"""The matrices, amplitudes and angles that an instruction takes as one array."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from qtorch.circuit.blueprint import Instruction
+from qtorch.circuit.checks import as_matrix, as_tensor
+from qtorch.circuit.parameter import Entries, Expression, Parameter, as_entries
+
+Array = Entries | Tensor | np.ndarray
+"""Entries of a Parameter, a live tensor, or constant matrices."""
+
+
+def _as_array(value: Any, what: str) -> Entries | Tensor:
+    if isinstance(value, Entries):
+        return value
+    if isinstance(value, Expression):
+        raise TypeError(
+            f"{what} must be a Parameter, a part of one or a tensor; compute any other expression "
+            "in torch, as a Parameter's value"
+        )
+    return as_tensor(value, what)
+
+
+def as_unitary(value: Any, n_wires: int) -> Array:
+    if not isinstance(value, Expression):
+        return as_matrix(value, n_wires, "unitary", "unitary")
+    entries, size = _as_array(value, "unitary: the matrix"), 1 << n_wires
+    if entries.shape != (size, size):
+        raise ValueError(
+            f"unitary: a matrix on {n_wires} wire{'s' * (n_wires > 1)} must have shape "
+            f"({size}, {size}); got {entries.shape}. A batch comes with the Parameter's value"
+        )
+    return entries
+
+
+def as_amplitudes(value: Any, n_wires: int) -> Entries | Tensor:
+    amplitudes = _as_array(value, "prepare: the amplitudes")
+    shape = tuple(amplitudes.shape)
+    if (shape if isinstance(amplitudes, Entries) else shape[-1:]) != (1 << n_wires,):
+        raise ValueError(
+            f"prepare: {n_wires} wires take amplitudes of shape ({1 << n_wires},); got {shape}"
+        )
+    return amplitudes
+
+
+def as_generator_weights(value: Any, n_wires: int) -> tuple[list[Any], Tensor | None]:
+    """Return special_unitary's angles one by one, or else the live tensor that holds them."""
+    angles: list[Any] = []
+    tensor = None
+    if isinstance(value, Expression):
+        angles, shape = list(as_entries(value, 1).flat), value.shape
+    elif isinstance(value, Sequence) and not any(isinstance(each, Sequence) for each in value):
+        angles, shape = list(value), (len(value),)
+    else:
+        tensor = as_tensor(value, "special_unitary: theta")
+        shape = tuple(tensor.shape[-1:])
+        if tensor.is_complex():
+            raise TypeError(f"special_unitary: theta must be real; got {tensor.dtype}")
+        if isinstance(value, np.ndarray) and value.ndim == 1:
+            angles, tensor = value.tolist(), None
+    if shape != (4**n_wires - 1,):
+        raise ValueError(
+            f"special_unitary: theta on {n_wires} wire{'s' * (n_wires > 1)} must have shape "
+            f"({4**n_wires - 1},); got {shape if tensor is None else tuple(tensor.shape)}"
+        )
+    return angles, tensor
+
+
+def own_dims(instruction: Instruction) -> int:
+    """Return how many dimensions of its array are not a batch."""
+    return {"unitary": 2, "kraus": 3}.get(instruction.name, 1)
+
+
+def _own_shape(instruction: Instruction) -> tuple[int, ...]:
+    return (1 << len(instruction.wires),) * 2 if instruction.name == "unitary" else (-1,)
+
+
+def part_of(whole: Entries, instruction: Instruction) -> Entries:
+    """Return the part that an instruction reads of its Parameter, or of what replaces that."""
+    if not instruction.entries:
+        return whole
+    positions = whole._positions.ravel()[list(instruction.entries)]
+    return Entries(whole._parameter, positions.reshape(_own_shape(instruction)))
+
+
+def replaced(instruction: Instruction, old: Parameter, value: Any) -> Array:
+    """Return an instruction's array once `value`, which has the right shape, replaces `old`."""
+    array = _as_array(
+        value, f"append: the value of Parameter {old.name!r}, for {instruction.name},"
+    )
+    if isinstance(array, Entries):
+        return part_of(array, instruction)
+    if entries := list(instruction.entries):
+        flat, first = array.flatten(array.ndim - len(old.shape)), entries[0]
+        is_run = entries == list(range(first, first + len(entries)))  # a view stays live
+        array = flat[..., slice(first, first + len(entries)) if is_run else entries]
+        array = array.unflatten(-1, _own_shape(instruction))
+    return as_unitary(array, len(instruction.wires)) if instruction.name == "unitary" else array

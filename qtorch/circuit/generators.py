@@ -1,0 +1,64 @@
+"""Observables as the weighted Pauli words that generate an evolution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+
+from qtorch.circuit.observables import Observable
+from qtorch.circuit.parameter import Expression, as_expression
+from qtorch.devices import paulis
+from qtorch.devices.paulis import Matrix, Term, Word
+
+_WIDEST_LIVE_MATRIX = 4
+
+
+def every_word(n_wires: int) -> tuple[Word, ...]:
+    """Return the words on wires 0..n_wires - 1 in lexicographic order, the identity first."""
+    spelled = product("IXYZ", repeat=n_wires)
+    return tuple(tuple((i, p) for i, p in enumerate(letters) if p != "I") for letters in spelled)
+
+
+def _live_words(matrix: Matrix, owner: str) -> Iterator[tuple[Expression, Word]]:
+    """Yield each word P with its weight, Re trace(P @ matrix) / size, in views of the entries."""
+    if (width := len(matrix.wires)) > _WIDEST_LIVE_MATRIX:
+        raise ValueError(
+            f"{owner}: a trainable Hermitian may have {_WIDEST_LIVE_MATRIX} wires; got {width}. "
+            "Write it as a pauli_sum with trainable weights"
+        )
+    live = matrix.live
+    with torch.enable_grad():  # so that the views lead back to the tensor
+        parts = [live.real, live.imag] if live.is_complex() else [live]
+        entries = [{at: as_expression(p[at]) for at in np.ndindex(live.shape)} for p in parts]
+    for word in every_word(width):
+        pauli = paulis.matrix_of("".join(dict(word).get(i, "I") for i in range(width)))
+        terms = [
+            own[tuple(at)] * (factors[tuple(at)] / len(pauli))
+            for own, factors in zip(entries, (pauli.real, pauli.imag), strict=False)
+            for at in np.argwhere(factors)
+        ]
+        if terms:
+            yield sum(terms[1:], terms[0]), tuple((matrix.wires[i], p) for i, p in word)
+
+
+def weighted_words(
+    observable: Observable, owner: str, as_factor: Callable[[Any, str], Expression]
+) -> list[tuple[Any, Word]]:
+    """Return (weight, word) pairs. A weight is a number or an expression."""
+    if not isinstance(observable, Observable):
+        raise TypeError(f"{owner}: expected a sum of Paulis; got {type(observable).__name__}")
+    result = []
+    for weight, word, coefficients, matrices in observable._terms:
+        factors = [as_factor(each, f"{owner}: a coefficient") for each in coefficients]
+        for term in paulis.expand([Term(weight, word, (), matrices)]):
+            pairs: list[Any] = [(math.prod(factors, start=float(term.weight)), term.word)]
+            for matrix in term.matrices:
+                parts = list(_live_words(matrix, owner))
+                pairs = [(a * b, tuple(sorted(p + q))) for a, p in pairs for b, q in parts]
+            result += pairs
+    return result

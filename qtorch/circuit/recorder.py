@@ -1,0 +1,197 @@
+"""Keeps a circuit's instructions, and the Parameters, tensors and registers that they refer to."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from torch import Tensor
+
+from qtorch.circuit import arrays, origins, transforms
+from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Instruction
+from qtorch.circuit.channels import NOISE, check_probability
+from qtorch.circuit.checks import as_integer, as_number, as_tensor
+from qtorch.circuit.parameter import Entries, Expression, Parameter, as_expression
+from qtorch.circuit.substitution import Substitution
+
+CHANGED_CONDITION = "when: a measurement into a bit that the condition reads must end the block"
+
+
+class Recorder:
+    """What a Circuit's methods add to."""
+
+    def __init__(self, n_wires: int) -> None:
+        self._n_wires = as_integer(n_wires, "Circuit: the number of wires")
+        if self._n_wires < 1:
+            raise ValueError(f"Circuit: needs at least one wire; got {n_wires}")
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._instructions: list[Instruction] = []
+        self._tensors: list[Tensor] = []
+        self._weak: set[int] = set()
+        """The tensors that were given as lists of numbers, and so have no precision."""
+        self._places: dict[int, int] = {}
+        """By their ids, where the tensors that expressions hold were last put."""
+        self._registers: dict[str, int] = {}
+        self._condition: tuple[Clause, ...] = ()
+        self._stale_depth = 0
+        """The depth of the outermost open `when` whose bits have been measured again, or 0."""
+
+    @property
+    def _n_gates(self) -> int:
+        return sum(each.name != "prepare" for each in self._instructions)
+
+    def _check_registers(self, sizes: Mapping[str, int]) -> None:
+        for name, size in sizes.items():
+            if (known := self._registers.get(name, size)) != size:
+                raise ValueError(f"register {name!r} has size {known} here, and not {size}")
+
+    def _refuse_second_readout_error(self) -> None:
+        if any(instruction.name == "readout_error" for instruction in self._instructions):
+            raise ValueError("readout_error: this circuit has one already")
+
+    def _refuse_condition(self, name: str) -> None:
+        if self._condition:
+            raise ValueError(f"{name}: holds for the whole circuit, so it cannot be in when")
+
+    def _require_open_condition(self) -> None:
+        if self._stale_depth:
+            raise ValueError(CHANGED_CONDITION)
+
+    def _substituted(self, values: Mapping[str, Any]) -> Self:
+        """Return a copy in which these values stand for the Parameters of their names."""
+        other = copy.copy(self)
+        change = Substitution(self._blueprint(), self._tensors, values, other._place)
+        other._places = {id(self._tensors[key]): key for key in change.live_angles}
+        other._shapes = {}
+        other._declare(change.declared)
+        other._instructions = []
+        for each in map(change.apply, self._instructions):
+            if isinstance(name := each.tensor, str) and name in values:
+                array = arrays.replaced(each, Parameter(name, self._shapes[name]), values[name])
+                fields = other._hold(array, isinstance(values[name], Sequence))
+                each = each._replace(**{"tensor": None, "entries": (), **fields})
+            other._instructions.append(each)
+        return other
+
+    def _take_over(self, other: Recorder) -> int:
+        """Adopt what another's instructions refer to. Return where its live tensors now begin."""
+        self._check_registers(other._registers)
+        self._declare(list(other._shapes.items()))
+        self._registers.update(other._registers)
+        first = len(self._tensors)
+        self._weak |= {first + key for key in other._weak}
+        self._tensors += list(other._tensors)
+        return first
+
+    def _push(self, instruction: Instruction) -> None:
+        if self._condition:
+            for depth in range(len(self._condition), 0, -1):
+                if transforms.changes_condition(instruction, self._condition[:depth]):
+                    self._stale_depth = depth
+            instruction = instruction._replace(condition=self._condition + instruction.condition)
+        self._instructions.append(instruction)
+
+    def _add_tensor(self, tensor: Tensor, is_weak: bool = False) -> int:
+        if is_weak:
+            self._weak.add(len(self._tensors))
+        self._tensors.append(origins.note(tensor))
+        return len(self._tensors) - 1
+
+    def _place(self, tensor: Tensor) -> int:
+        """Return the key of an expression's tensor, which is added unless it is here already."""
+        key = self._places.get(id(tensor), len(self._tensors))
+        if key >= len(self._tensors) or self._tensors[key] is not tensor:
+            key = self._places[id(tensor)] = self._add_tensor(tensor)
+        return key
+
+    def _as_factor(self, value: Any, what: str) -> Expression:
+        """Return the value as an expression, in which a tensor stays live."""
+        if isinstance(value, Expression) or (not isinstance(value, Tensor) and np.ndim(value) == 0):
+            return as_expression(value)
+        if (tensor := as_tensor(value, what)).is_complex():
+            raise TypeError(f"{what} must be real; got {tensor.dtype}")
+        is_weak = isinstance(value, Sequence) or not tensor.is_floating_point()
+        self._places[id(tensor)] = self._add_tensor(tensor, is_weak)
+        return as_expression(tensor)
+
+    def _hold(self, array: arrays.Array, is_weak: bool) -> dict[str, Any]:
+        """Return the fields by which an Instruction refers to its array."""
+        if isinstance(array, np.ndarray):
+            return {"constant": array.astype("<c16").tobytes()}
+        if not isinstance(array, Entries):
+            return {"tensor": self._add_tensor(array, is_weak)}
+        entries = () if isinstance(array, Parameter) else array._positions.ravel().tolist()
+        return {"tensor": array._parameter.name, "entries": tuple(entries)}
+
+    def _declare(self, parameters: Sequence[tuple[str, tuple[int, ...]]]) -> None:
+        new: dict[str, tuple[int, ...]] = {}
+        for name, shape in parameters:
+            known = self._shapes[name] if name in self._shapes else new.setdefault(name, shape)
+            if known != shape:
+                raise ValueError(
+                    f"Parameter {name!r} has shape {known} in this circuit, so another of that "
+                    f"name cannot have shape {shape}"
+                )
+        self._shapes.update(new)
+
+    def _append(
+        self,
+        name: str,
+        angles: Sequence[Any],
+        wires: tuple[int, ...],
+        array: arrays.Array | None = None,
+        controls: tuple[tuple[int, int], ...] = (),
+        inverse: bool = False,
+        word: str = "",
+        is_weak: bool = False,
+        **fields: Any,
+    ) -> Self:
+        """Add an Instruction, with further `fields`. A refused one leaves the circuit as it was."""
+        self._require_open_condition()
+        parameters = array._declared() if isinstance(array, Entries) else []
+        affines: list[Affine] = []
+        n_tensors = len(self._tensors)
+        try:
+            for angle in angles:
+                if isinstance(angle, Expression):
+                    parameters += angle._declared()
+                    affines.append(angle._as_data(self._place))
+                elif type(angle) is not Tensor and (
+                    (number := as_number(angle, f"{name}: an angle")) is not None
+                ):
+                    if name in NOISE:
+                        check_probability(number, name)
+                    affines.append((number, ()))
+                else:
+                    tensor = as_tensor(angle, f"{name}: an angle")
+                    if tensor.is_complex():
+                        raise TypeError(f"{name}: an angle must be real; got {tensor.dtype}")
+                    key = self._add_tensor(tensor, isinstance(angle, Sequence))
+                    affines.append((0.0, ((key, 0, 1.0),)))
+            self._declare(parameters)
+        except Exception:
+            del self._tensors[n_tensors:]
+            self._weak = {key for key in self._weak if key < n_tensors}
+            raise
+        if array is not None:
+            fields.update(self._hold(array, is_weak))
+        instruction = Instruction(name, tuple(affines), wires, controls, word=word, **fields)
+        self._push(transforms.inverted(instruction) if inverse else instruction)
+        return self
+
+    def _blueprint(self) -> Blueprint:
+        shapes: dict[int, tuple[int, ...]] = dict.fromkeys(range(len(self._tensors)), ())
+        for each in self._instructions if shapes else ():
+            if isinstance(key := each.tensor, int):
+                shapes[key] = tuple(self._tensors[key].shape[-arrays.own_dims(each) :])
+        return Blueprint(
+            self._n_wires,
+            tuple(self._shapes.items()),
+            tuple(self._instructions),
+            frozenset(key for key in shapes if self._tensors[key].ndim > len(shapes[key])),
+            tuple(self._registers.items()),
+            tuple(shapes.items()),
+            frozenset(self._weak),
+        )

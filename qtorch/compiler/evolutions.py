@@ -1,0 +1,67 @@
+"""Splits an exponential of a Pauli sum into parts that commute with each other."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from qtorch.circuit.blueprint import Affine, Instruction
+from qtorch.circuit.generators import every_word
+from qtorch.devices.paulis import Word
+
+
+def _linked(words: Sequence[Word]) -> Iterator[list[int]]:
+    """Yield the sets of words that chains of anticommuting pairs connect."""
+    # Bit j of clashes[wire, letter] says that word j has another letter on that wire.
+    clashes: dict[tuple[int, str], int] = defaultdict(int)
+    for index, word in enumerate(words):
+        for wire, letter in word:
+            for other in "XYZ".replace(letter, ""):
+                clashes[wire, other] |= 1 << index
+    left = (1 << len(words)) - 1
+    while left:
+        waiting, members = left & -left, []
+        left ^= waiting
+        while waiting:
+            members.append(index := waiting.bit_length() - 1)
+            found = 0
+            for pair in words[index] if left else ():
+                found ^= clashes[pair]
+            waiting, left = waiting ^ 1 << index | found & left, left & ~found
+        yield sorted(members)
+
+
+def _scaled(angle: Affine, factor: float) -> Affine:
+    return angle[0] * factor, tuple((key, entry, w * factor) for key, entry, w in angle[1])
+
+
+def split(instruction: Instruction) -> Iterator[Instruction]:
+    """Yield a pauli_rot for each word that commutes with the rest, and evolves for the others.
+
+    Their angles are those of exp(-i sum(angle P) / 2). Any other gate is yielded as it is.
+    """
+    if instruction.name not in ("evolve", "special_unitary"):
+        yield instruction
+        return
+    angles, words, wires = instruction.angles, instruction.words, instruction.wires
+    factor = -2.0 if instruction.inverse else 2.0
+    if instruction.name == "special_unitary":
+        words, factor = every_word(len(wires))[1:], -factor
+        if (key := instruction.tensor) is not None:
+            angles = tuple((0.0, ((key, entry, 1.0),)) for entry in range(len(words)))
+    for members in _linked(words):
+        places = sorted({place for index in members for place, _ in words[index]}) or [0]
+        part = Instruction(
+            "evolve",
+            tuple(_scaled(angles[index], factor) for index in members),
+            tuple(wires[place] for place in places),
+            instruction.controls,
+            condition=instruction.condition,
+        )
+        if len(members) == 1:
+            letters = "".join(letter for _, letter in words[members[0]])
+            yield part._replace(name="pauli_rot", word=letters or "I")
+        else:
+            new = {place: index for index, place in enumerate(places)}
+            moved = (tuple((new[place], p) for place, p in words[index]) for index in members)
+            yield part._replace(words=tuple(moved))

@@ -1,0 +1,102 @@
+"""Makes the start state and the stacks of matrices from a call's tensors, and checks them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.circuit.blueprint import Instruction
+from qtorch.devices import hardware
+from qtorch.devices.checks import refuse_where
+from qtorch.devices.tensors import adjoint, constant
+
+NORM_TOLERANCE = 1e-4
+
+_RULES = {
+    "unitary": "unitary: the matrix is not unitary: U^H U - I must be 0",
+    "kraus": "kraus: the operators do not preserve the trace: sum(K^H K) - I must be 0",
+}
+
+
+def to_pairs(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.to(dtype.to_complex()).resolve_conj())
+    tensor = tensor.to(dtype)
+    return torch.stack([tensor, torch.zeros_like(tensor)], -1)
+
+
+def _tolerance(given: torch.dtype) -> float:
+    return max(NORM_TOLERANCE, torch.finfo(given).eps if given.is_floating_point else 0)
+
+
+def pick(tensor: Tensor, own_dims: int, entries: np.ndarray | None) -> Tensor:
+    """Return a tensor's own entries along one axis: these, or else all in their order."""
+    flat = tensor.flatten(tensor.ndim - own_dims)
+    if entries is None:
+        return flat
+    return flat.index_select(-1, constant(entries, torch.int64, flat.device))
+
+
+def _amplitudes(amplitudes: Tensor, dtype: torch.dtype, normalize: bool) -> Tensor:
+    pairs = to_pairs(amplitudes, dtype)
+    if normalize:  # scaled first, so that squares neither overflow nor vanish
+        largest = pairs.detach().abs().amax((-2, -1), keepdim=True)
+        message = "prepare: cannot normalize amplitudes that are all zero"
+        refuse_where(largest == 0, largest, message)
+        pairs = pairs / largest
+        return pairs / (pairs * pairs).sum((-2, -1), keepdim=True).sqrt()
+    norms = pairs.detach().square().sum((-2, -1)).sqrt()
+    refuse_where(
+        (norms - 1).abs() > _tolerance(amplitudes.dtype),
+        norms,
+        "prepare: the amplitudes must have norm 1; got {}. Pass normalize=True to have them scaled",
+    )
+    return pairs
+
+
+def _outer(left: Tensor, right: Tensor) -> Tensor:
+    (a, b), (c, d) = left[..., :, None, :].unbind(-1), right[..., None, :, :].unbind(-1)
+    return torch.stack([a * c - b * d, a * d + b * c], -1).flatten(-3, -2)
+
+
+def start_state(
+    preparations: Sequence[Instruction], tensors: Sequence[Tensor], n_wires: int, dtype: torch.dtype
+) -> Tensor:
+    """Return the product of the prepared amplitudes, and 0 elsewhere: (..., 2**n_wires, 2)."""
+    factors = []
+    for each, tensor in zip(preparations, tensors, strict=True):
+        pairs = _amplitudes(tensor, dtype, each.normalize)
+        missing = (1 << len(each.wires)) - pairs.shape[-2]
+        factors.append(torch.nn.functional.pad(pairs, (0, 0, 0, missing)) if missing else pairs)
+    state = functools.reduce(_outer, factors)
+    wires = [wire for each in preparations for wire in each.wires]
+    if wires == list(range(n_wires)):
+        return state
+    places = np.zeros(1, np.int64)
+    for wire in reversed(wires):
+        places = np.concatenate([places, places + (1 << n_wires - 1 - wire)])
+    blank = state.new_zeros(*state.shape[:-2], 1 << n_wires, 2)
+    return blank.index_add(-2, constant(places, torch.int64, state.device), state)
+
+
+def gate_matrices(matrices: Tensor, first: Instruction, dtype: torch.dtype) -> Tensor:
+    """Return a stack of unitaries or Kraus operators as pairs, unless training has spoiled it."""
+    pairs = to_pairs(matrices, dtype)
+    values = torch.complex(*pairs.detach().unbind(-1))
+    values = values.flatten(-3, -2) if first.name == "kraus" else values
+    identity = torch.eye(values.shape[-1], dtype=dtype, device=values.device)
+    errors = (hardware.matmul(adjoint(values), values) - identity).abs()
+    refuse_where(
+        ~(errors <= _tolerance(matrices.dtype)),
+        errors,
+        _RULES[first.name] + "; got {} in an entry. To train it, use special_unitary or a "
+        "parametrization such as torch.nn.utils.parametrizations.orthogonal",
+    )
+    if first.inverse:
+        real, imag = pairs.transpose(-3, -2).unbind(-1)
+        return torch.stack([real, -imag], -1)
+    return pairs
