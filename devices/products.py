@@ -70,7 +70,7 @@ class _Exponentials:
         parts = diagonals.reshape(rows, count, 2, size * size)
         parts = parts.index_select(-1, constant(self._entries, torch.int64, device))
         generators = _as_real(parts.reshape(rows, count, 2, size, size).movedim(2, -1))
-        if count == 1:  # for a lone matrix, torch picks a polynomial that can be off by 1e-10
+        if count == 1 and rows == 1:  # for a lone matrix, torch can be off by 1e-10
             generators = torch.cat([generators, generators], 1)
         return _as_pairs(torch.linalg.matrix_exp(generators.contiguous())[:, :count])
 

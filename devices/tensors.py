@@ -59,6 +59,12 @@ def scale(real: Tensor, state: Tensor) -> Tensor:
     return torch.complex(real * state.real, real * state.imag)
 
 
+def complex_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Return a @ b, whose backward pass fails under vectorized forward mode if both vary."""
+    real = matmul(a.real, b.real) - matmul(a.imag, b.imag)
+    return torch.complex(real, matmul(a.real, b.imag) + matmul(a.imag, b.real))
+
+
 def real_product(bra: Tensor, ket: Tensor) -> Tensor:
     """Return Re(conj(bra) * ket), which unlike abs has a derivative at zero."""
     return bra.real * ket.real + bra.imag * ket.imag

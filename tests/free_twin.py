@@ -17,14 +17,28 @@ def random_unitaries(*shape):
     return torch.linalg.qr(torch.randn(shape, dtype=torch.complex128))[0]
 
 
-def exponential(words, weights):
-    """Return exp(-i sum(weight word)). Two at a time, torch's matrix_exp is right to rounding."""
+def generator(words, weights):
+    """Return -i sum(weight word), with A + i B as the real matrix [[A, -B], [B, A]]."""
     weights = torch.stack(torch.broadcast_tensors(*weights), -1)[..., None, None]
     generators = torch.tensor(-1j * np.array([twin.word_matrix(word) for word in words]))
     real, imag = ((weights * part).sum(-3) for part in (generators.real, generators.imag))
-    whole = torch.cat([torch.cat([real, -imag], -1), torch.cat([imag, real], -1)], -2)
-    whole = torch.linalg.matrix_exp(torch.stack([whole, whole]))[0]
-    return torch.complex(*whole[..., : real.shape[-1]].chunk(2, -2))
+    return torch.cat([torch.cat([real, -imag], -1), torch.cat([imag, real], -1)], -2)
+
+
+def exponential(words, weights):
+    whole = torch.linalg.matrix_exp(generator(words, weights).contiguous())
+    return torch.complex(*whole[..., : whole.shape[-1] // 2].chunk(2, -2))
+
+
+def taylor_exponential(words, weights):
+    """The same for small matrices, at a cost that grows less with the order of a derivative."""
+    whole = generator(words, weights) / 8
+    total = identity = torch.eye(whole.shape[-1], dtype=whole.dtype)
+    for power in range(14, 0, -1):
+        total = identity + whole @ total / power
+    for _ in range(3):
+        total = total @ total
+    return torch.complex(*total[..., : len(identity) // 2].chunk(2, -2))
 
 
 def controlled(matrix):
@@ -42,6 +56,7 @@ class FreeCircuit:
     seed: int
     kinds: tuple = KINDS
     widest: int = 4
+    exponential: object = exponential
 
     def __post_init__(self):
         rng, n = np.random.default_rng(self.seed), self.n_wires
@@ -50,7 +65,7 @@ class FreeCircuit:
         self.steps = []
         for kind in itertools.islice(itertools.cycle(rng.permutation(self.kinds)), self.n_steps):
             width = rng.integers(1, min(n, 2 if kind == "special_unitary" else self.widest) + 1)
-            width = {"series": min(n, 6), "postselect": 1}.get(kind, width)
+            width = {"series": min(n, 5), "postselect": 1}.get(kind, width)
             wires = rng.permutation(n).tolist()
             is_controlled = width < n and kind != "postselect" and rng.random() < 0.3
             if kind == "special_unitary":
@@ -118,7 +133,7 @@ class FreeCircuit:
                 matrix = stacks[self.widths.index(len(words[0]))][..., bit, :, :]
             else:
                 time = -1 if kind == "special_unitary" else x[..., bit].tanh()
-                matrix = exponential(words, [time * weight for weight in weights])
+                matrix = self.exponential(words, [time * weight for weight in weights])
             matrix = torch.complex(matrix.real, -matrix.imag).mT if is_inverted else matrix
             state = twin.apply(state, controlled(matrix) if is_controlled else matrix, wires)
         return state

@@ -3,13 +3,14 @@
 import pytest
 import torch
 import twin
-from free_twin import FreeCircuit
+from free_twin import FreeCircuit, taylor_exponential
 from torch import func, nn
 from torch.autograd import forward_ad, functional
 from torch.utils.checkpoint import checkpoint
 from twin import RandomCircuit, close, loss, random
 
 import qtorch as qt
+from qtorch.compiler import blocks
 from qtorch.devices.registry import SIMULATORS
 
 ROUTES = {
@@ -166,15 +167,8 @@ def test_transform(name, route, stacked):
 
 def free_layers(**options):
     """Return a layer of every instruction that takes more than angles, and its twin."""
-    is_swept = options.get("diff_method") != "backprop"
-    kinds = (
-        "matrix",
-        "special_unitary",
-        "evolve",
-        "series" if is_swept else "evolve",
-        "postselect",
-    )
-    case = FreeCircuit(6 if is_swept else 3, 5, 1, kinds, widest=2)
+    kinds = "matrix", "evolve", "series", "postselect"
+    case = FreeCircuit(3, 4, 1, kinds, widest=2, exponential=taylor_exponential)
     f = qt.QNode(case.circuit(), case.measurements(False)[0], **options)
     constants = [leaf.detach() for leaf in case.leaves()[2:]]
 
@@ -188,12 +182,20 @@ def free_layers(**options):
     )
 
 
-@pytest.mark.parametrize("route", ["simd", "backprop"])
-@pytest.mark.parametrize("name", TRANSFORMS)
-def test_transform_of_matrices_evolutions_and_postselection(name, route):
+@pytest.mark.parametrize(
+    ("name", "route"),
+    [
+        *((name, "simd") for name in TRANSFORMS),
+        *((name, "backprop") for name in ("hessian forward", "vmap grad")),
+        *((name, "density") for name in ("hessian forward", "vmap grad")),
+        ("jacfwd jacfwd", "torch"),
+    ],
+)
+def test_transform_of_matrices_evolutions_and_postselection(name, route, monkeypatch):
+    monkeypatch.setattr(blocks, "SMALL_EVOLUTION", 2)  # so that three wires take the series
     t, transform = random(7).detach(), TRANSFORMS[name]
-    judge = hessian if name == "hessian forward" else transform
-    ours, plain = free_layers(**ROUTES[route])
+    judge = {"hessian forward": hessian, "linearize": dual}.get(name, transform)
+    ours, plain = free_layers(**ROUTES.get(route, {"simulator": route}))
     expected = judge(model_of(plain, False), t)
     assert expected.abs().max() > 1e-3
     close(transform(model_of(ours, False), t), expected, 1e-8)

@@ -118,7 +118,7 @@ class Series:
         for k, term in enumerate(self._terms()):
             (odd if k % 2 else even).add_(term, alpha=self._coefficients[k])
         result = self._where_controlled(even.sub_(_times_i(odd)), self._start)
-        return [result.reshape(self._task.shapes[0])]
+        return [result.reshape(self._task.shapes[0]).detach()]
 
     def backward(self, cotangent: Tensor) -> list[Tensor]:
         """Clenshaw's recurrence gives the costate of each term, from the last one down."""

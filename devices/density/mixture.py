@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qtorch.devices.paulis import PAULIS
-from qtorch.devices.tensors import adjoint, constant
+from qtorch.devices.tensors import adjoint, complex_matmul, constant
 
 _TO_ENTRIES = PAULIS.reshape(4, 4).T / 2
 _TO_COEFFICIENTS = PAULIS.conj().reshape(4, 4)
@@ -97,7 +97,9 @@ class Mixture(NamedTuple):
         """Apply rho -> sum(K rho K^H), for complex operators (rows or 1, count, size, size)."""
         front, operators = self.fronted(wires), operators[:, :, None]
         matrices = _to_matrices(front._folded(len(wires)), len(wires))[:, None]
-        result = _to_coefficients((operators @ matrices @ adjoint(operators)).sum(1), len(wires))
+        multiply = complex_matmul if operators.requires_grad else torch.matmul
+        images = multiply(multiply(operators, matrices), adjoint(operators))
+        result = _to_coefficients(images.sum(1), len(wires))
         return Mixture(result.reshape(result.shape[0], *front.tensor.shape[1:]), front.wires)
 
     def density_matrix(self, wires: Sequence[int]) -> Tensor:

@@ -20,6 +20,7 @@ from qtorch.devices.tensors import (
     as_gradient,
     as_matrices,
     as_rows,
+    complex_matmul,
     constant,
     jet_inverse,
     jet_product,
@@ -95,7 +96,8 @@ def _apply_dense(
         matrix = constant(matrix, state.dtype, state.device)
         changed = states.apply_matrix(state, matrix, step.targets)
     else:
-        parts = jet_product(matmul, matrix, states.split(state, step.targets))
+        multiply = complex_matmul if matrix.requires_grad else matmul
+        parts = jet_product(multiply, matrix, states.split(state, step.targets))
         changed = states.join(parts, step.targets)
     return states.where_controlled(step.controls, changed, state)
 

@@ -25,7 +25,7 @@ FEWEST_WIRES = 10
 WORTH_BUILDING = 1 << 24
 """The cost, summed over a state's amplitudes, of building matrices in torch at each call."""
 
-SMALL_EVOLUTION = 5
+SMALL_EVOLUTION = 4
 """On more wires a series is cheaper than the matrix, unless it has a good part of all words."""
 
 
@@ -174,7 +174,7 @@ def exponentiate(operations: Iterable[ir.Operation], has_series: bool) -> Iterat
             yield each
         elif len(each.targets) <= SMALL_EVOLUTION and _is_constant(each):
             yield ir.Dense(each.targets, constant_matrix(each), each.controls)
-        elif has_series and 4 ** len(each.targets) > max(4**SMALL_EVOLUTION, 64 * len(each.words)):
+        elif has_series and 4 ** len(each.targets) > max(4**SMALL_EVOLUTION, 4 * len(each.words)):
             yield each
         else:
             yield ir.Product(each.targets, (each._replace(controls=()),), each.controls)
