@@ -1,9 +1,13 @@
-"""Uninitialised memory for the kernel, aligned to cache lines."""
+"""Memory for the kernel, aligned to cache lines."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 import torch
+from torch import Tensor
 
 _CPU = torch.device("cpu")
 ALIGNMENT = 64
@@ -24,6 +28,13 @@ def allocate(size: int) -> Buffer:
     # NumPy is slower to ask, but it gets huge pages for a large array, and torch does not.
     array = np.empty(size + ALIGNMENT, np.uint8)
     return aligned(array.ctypes.data), array
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return torch.zeros. Huge pages make a large one several times quicker to fill."""
+    if math.prod(shape) * dtype.itemsize <= POOLED_BYTES:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.zeros(shape, f"f{dtype.itemsize}"))
 
 
 _pool: list[Buffer] = []

@@ -6,7 +6,7 @@ the state from before the step and the costate from after it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 from qtorch.devices.simd.arrays import add_to_entry, gather
 from qtorch.devices.simd.formula import Ptr, Ref, formula, kernel, pointer_maker
@@ -23,33 +23,40 @@ def _has_32_registers(tile: Memory) -> bool:
     return tile.zero.width * tile.zero.itemsize == 64
 
 
-def _in_registers(matrix: Memory, size: int) -> Callable[[Sequence[Lanes]], list[Lanes]]:
-    """Load a small matrix, and return the function that multiplies a vector by it."""
-    rows = [[matrix[size * i + j] for j in range(size)] for i in range(size)]
+def _times(matrix: Memory, vector: Sequence[Lanes]) -> list[Lanes]:
+    """Return matrix @ vector. Column by column, the sums need not wait for each other."""
+    size = len(vector)
+    images = [(matrix[size * i] * vector[0]).materialize() for i in range(size)]
+    for j in range(1, size):
+        images = [
+            (y + matrix[size * i + j] * vector[j]).materialize() for i, y in enumerate(images)
+        ]
+    return images
 
-    def dot(row: Sequence[Lanes], vector: Sequence[Lanes]) -> Lanes:
-        first, *rest = (a * b for a, b in zip(row, vector, strict=True))
-        return sum(rest, first).materialize()
 
-    return lambda vector: [dot(row, vector) for row in rows]
+def _small_sets(walk: Memory, members: Memory) -> Iterator[list[Index]]:
+    """Emit a loop over the sets of rows that a matrix mixes, for each of the sizes 2 and 4."""
+    for size in (2, 4):
+        for _ in members[0].equals(size).times():
+            offsets = [members[1 + i] for i in range(size)]
+            for (row,) in rows_of(walk):
+                yield [row ^ offset for offset in offsets]
 
 
 @formula
-def _multiply_small(
-    target: Memory, source: Memory, walk: Memory, members: Memory, matrix: Memory, adds: Index
+def _multiply_small(tile: Memory, walk: Memory, members: Memory, matrix: Memory) -> None:
+    for rows in _small_sets(walk, members):
+        for row, image in zip(rows, _times(matrix, [tile[row] for row in rows]), strict=True):
+            tile[row] = image
+
+
+@formula
+def _add_small(
+    target: Memory, source: Memory, walk: Memory, members: Memory, matrix: Memory
 ) -> None:
-    for size in (2, 4):
-        for _ in members[0].equals(size).times():
-            offsets, times = [members[1 + i] for i in range(size)], _in_registers(matrix, size)
-            for (row,) in rows_of(walk):
-                rows = [row ^ offset for offset in offsets]
-                images = times([source[each] for each in rows])
-                for _ in adds.times():
-                    for each, image in zip(rows, images, strict=True):
-                        target[each] += image
-                for _ in adds.equals(0).times():
-                    for each, image in zip(rows, images, strict=True):
-                        target[each] = image
+    for rows in _small_sets(walk, members):
+        for row, image in zip(rows, _times(matrix, [source[row] for row in rows]), strict=True):
+            target[row] += image
 
 
 @formula
@@ -57,21 +64,15 @@ def _undo_small(
     tiles: tuple[Memory, Memory], walk: Memory, members: Memory, matrices: Memory, outer: Memory
 ) -> None:
     """`matrices` holds the inverse and then the adjoint."""
-    for size in (2, 4):
-        for _ in members[0].equals(size).times():
-            offsets = [members[1 + i] for i in range(size)]
-            undo, pull = (_in_registers(matrices + i * size * size, size) for i in range(2))
-            for (row,) in rows_of(walk):
-                rows = [row ^ offset for offset in offsets]
-                state = undo([tiles[0][each] for each in rows])
-                costate = [tiles[1][each] for each in rows]
-                for i, each in enumerate(rows):
-                    tiles[0][each] = state[i]
-                for i in range(size):
-                    for j in range(size):
-                        outer[size * i + j] += costate[i] * state[j].conj()
-                for each, image in zip(rows, pull(costate), strict=True):
-                    tiles[1][each] = image
+    for rows in _small_sets(walk, members):
+        size, state = len(rows), _times(matrices, [tiles[0][row] for row in rows])
+        costate = [tiles[1][row] for row in rows]
+        for i, row in enumerate(rows):
+            tiles[0][row] = state[i]
+            for j in range(size):
+                outer[size * i + j] += costate[i] * state[j].conj()
+        for row, image in zip(rows, _times(matrices + size * size, costate), strict=True):
+            tiles[1][row] = image
 
 
 class _Sum:
@@ -197,8 +198,10 @@ def multiply(work: Ref, tile: Ptr, step: Ref, which: int) -> None:
             continue  # each row of a whole Hessian or Jacobian moves few matrices
         elif size > 4:
             _multiply_large(target, source, walk, members, work.matrix, adds, work.spare)
+        elif adds:
+            _add_small(target, source, walk, members, work.matrix)
         else:
-            _multiply_small(target, source, walk, members, work.matrix, adds)
+            _multiply_small(target, walk, members, work.matrix)
 
 
 @kernel

@@ -56,7 +56,7 @@ class _Prepared:
         self.backwards = Launcher(program, run, self.counts, True, False)
         self.resuming = Launcher(program, run, self.counts, True, run.may_keep)
         self.allocators = [
-            (torch.empty if type(readout) is Expectations else torch.zeros, shape)
+            (torch.empty if type(readout) is Expectations else buffers.zeros, shape)
             for readout, shape in zip(program.readouts, task.shapes, strict=True)
         ]
         self.spare: list[buffers.Buffer] = []
@@ -135,7 +135,7 @@ class SimdSimulator(DenseSimulator):
         if start is not None:
             start_is_shared = given[start].nbytes != prepared.start_bytes
             shape = (task.rows, *given[start].shape) if start_is_shared else given[start].shape
-            gradients[start] = torch.zeros(shape, dtype=task.dtype, device=_CPU)
+            gradients[start] = buffers.zeros(shape, dtype=task.dtype, device=_CPU)
         addresses += map(Tensor.data_ptr, gradients)
         if task.program.matrix_sizes:
             _alive, undoing, _ = _read(_undoing(task, given), task.dtype)
