@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import couplings
 import hessian
 import kernel
 import numpy as np
@@ -234,3 +235,9 @@ def test_both_kernels_classify(capsys, tmp_path):
     accuracies = re.findall(r"test accuracy (\S+)", capsys.readouterr().out)
     assert len(accuracies) == 2 and min(map(float, accuracies)) > 0.92
     assert (tmp_path / "kernel.png").exists()
+
+
+def test_a_chains_couplings_are_learned(tmp_path, capsys):
+    couplings.main(["--spins", "3", "--output", str(tmp_path)])
+    assert float(re.findall(r"a coupling (\S+)", capsys.readouterr().out)[-1]) < 1e-3
+    assert (tmp_path / "couplings.png").stat().st_size > 10_000

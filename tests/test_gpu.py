@@ -3,6 +3,7 @@
 import mixed_twin
 import pytest
 import torch
+from free_twin import FreeCircuit
 from mixed_twin import RandomProcess
 from torch import func, nn
 from torch.autograd import functional
@@ -51,6 +52,16 @@ def test_derivatives_and_their_devices(route, devices):
     assert all(tuple(g.device.type for g in pair) == devices for pair in gradients)
     expected = derivatives(lambda x, w: case.outputs(x, w, None, with_state), leaves, 3)
     close([outputs, *gradients], expected, check_device=False)
+
+
+@pytest.mark.parametrize("name", ["auto", "simd", "torch", "density"])
+def test_matrices_evolutions_and_postselection(name):
+    case = FreeCircuit(6, 6, 0)
+    leaves = case.leaves((3,))
+    actual = derivatives(case.node(name, False), moved(leaves, ["cuda"] * len(leaves)), 2)
+    expected = derivatives(lambda *v: case.outputs(*v, with_state=False), leaves, 2)
+    assert actual[0][0].is_cuda
+    close(actual, expected, 1e-8, check_device=False)
 
 
 @pytest.mark.parametrize("seed", range(6))

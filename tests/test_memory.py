@@ -68,6 +68,21 @@ for depth in 10, 1000:
 
 
 @on_linux
+def test_so_does_a_gradient_by_matrices():
+    shallow, deep = measured("""
+u, value = qt.Parameter("u", (4, 4)), torch.eye(4, dtype=torch.complex128, requires_grad=True)
+for depth in 2, 100:
+    circuit = qt.Circuit(15)
+    for step in range(15 * depth):
+        circuit.unitary(u, [step % 15, (step + 1 + step // 15 % 7) % 15])
+    f = qt.QNode(circuit, qt.expval(qt.Z(0)))
+    f(u=value).backward()
+    print(growth(lambda: f(u=value).backward()))
+""")
+    assert deep < shallow + 1
+
+
+@on_linux
 def test_a_gradient_takes_few_statevectors_and_a_batch_streams():
     single, batch, many = measured("""
 print(growth(lambda: step(ring(22, 3))), growth(lambda: step(ring(21, 2), 5)))

@@ -97,6 +97,7 @@ def test_a_damaged_circuit_or_observable_is_refused_or_stays_whole(data):
     t = qt.Parameter("t", 2)
     circuit = qt.Circuit(2).prepare([0, 1, 0, 0]).ry(t[1], 0).rx(torch.tensor(0.3), 1)
     circuit.append(qt.Circuit(1).pauli_rot(t[0], "X", 0).unitary(torch.eye(2), 0).control())
+    circuit.evolve(qt.X(0) + qt.Z(0), t[0]).special_unitary(torch.ones(3), 1).postselect(1, 0)
     with circuit.measure(0, "m").when("m"):
         circuit.x(1)
     observable = qt.Z(0) @ qt.Hermitian(torch.eye(2), 1)
@@ -113,12 +114,18 @@ def test_a_damaged_circuit_or_observable_is_refused_or_stays_whole(data):
     try:
         assert qt.QNode(parts[0], qt.expval(parts[1]), "simd")(**values).isfinite().all()
     except (ValueError, MemoryError) as error:
-        assert any(cause in str(error) for cause in ("is outside", "is free", "norm 1"))
+        assert any(cause in str(error) for cause in ("is outside", "is free", "norm 1", "never"))
 
 
 def test_the_pennylane_device_opens_from_where_it_was():
     for module, name in (("device", "QtorchQubit"), ("execution", "Executor")):
         assert pickle.loads(f"cqtorch.plugin.{module}\n{name}\n.".encode()).__name__ == name
+
+
+def test_format_3_opens():
+    """It holds a layer of all that it added, with a plain twin's results. Never write it again."""
+    stored = torch.load(STORED / "format_3.pt", weights_only=True)
+    close(stored["layer"](stored["x"]), stored["expected"])
 
 
 def test_format_2_opens():

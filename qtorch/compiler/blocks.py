@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -101,10 +102,14 @@ def _merge(run: list[_Group]) -> list[_Group]:
 
 def _groups(operations: Sequence[ir.Operation], may_vary: bool) -> list[_Group]:
     """Narrow blocks come first, so that they remain where a wider one does not pay."""
-    groups = [_alone(operation, may_vary) for operation in operations]
-    for width in MATRIX_COSTS:
-        groups = [merged for run in _gather(groups, width) for merged in _merge(run)]
-    return groups
+    result = []
+    # Nothing crosses a Postselection, whose scaling undoes what earlier matrices do to the norm.
+    for _, stretch in groupby(operations, lambda each: isinstance(each, ir.Postselection)):
+        groups = [_alone(operation, may_vary) for operation in stretch]
+        for width in MATRIX_COSTS:
+            groups = [merged for run in _gather(groups, width) for merged in _merge(run)]
+        result += groups
+    return result
 
 
 def _factors(operation: ir.Operation) -> list[ir.Factor]:
