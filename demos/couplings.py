@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 import qtorch as qt
 
 PAULIS = {"I": np.eye(2), "X": [[0, 1], [1, 0]], "Y": [[0, -1j], [1j, 0]], "Z": [[1, 0], [0, -1]]}
-HORIZONS = 0.4, 1.0, 2.0
+N_STARTS = 4
+HORIZONS = 0.25, 1.0, 2.0
 """Short times come first: the loss has few local minima there, and long times then sharpen it."""
 
 
@@ -30,28 +31,32 @@ def word_matrix(letters: str, wires: Sequence[int], n_spins: int) -> np.ndarray:
 
 
 def run_experiment(
-    couplings: np.ndarray, tilts: np.ndarray, times: np.ndarray, shots: int, seed: int
+    couplings: np.ndarray, starts: np.ndarray, times: np.ndarray, shots: int, seed: int
 ) -> np.ndarray:
-    """Return each spin's measured X and Z at each time. It diagonalises, and so needs no qtorch."""
-    n_spins = len(tilts)
+    """Return each spin's measured X, Y and Z, by time and start. It diagonalises, without qtorch.
+
+    A start has a polar and an azimuthal angle for each spin.
+    """
+    n_spins, (polar, azimuth) = starts.shape[1], np.moveaxis(starts, -1, 0)
     words = [word_matrix(*term, n_spins) for term in chain_terms(n_spins)]
     energies, vectors = np.linalg.eigh(np.tensordot(couplings, words, 1))
-    start = functools.reduce(np.kron, np.stack([np.cos(tilts / 2), np.sin(tilts / 2)], 1))
-    states = (np.exp(-1j * np.outer(times, energies)) * (vectors.conj().T @ start)) @ vectors.T
-    measured = [word_matrix(axis, [i], n_spins) for axis in "XZ" for i in range(n_spins)]
-    means = np.stack([(states.conj() * (states @ each.T)).sum(1).real for each in measured], 1)
+    spins = np.stack([np.cos(polar / 2), np.exp(1j * azimuth) * np.sin(polar / 2)], -1)
+    states = np.array([functools.reduce(np.kron, each) for each in spins]) @ vectors.conj()
+    states = (np.exp(-1j * times[:, None, None] * energies) * states) @ vectors.T
+    measured = [word_matrix(axis, [i], n_spins) for axis in "XYZ" for i in range(n_spins)]
+    means = np.stack([(states.conj() * (states @ each.T)).sum(-1).real for each in measured], -1)
     return 2 * np.random.default_rng(seed).binomial(shots, (1 + means) / 2) / shots - 1
 
 
-def build_model(tilts: np.ndarray) -> qt.QuantumLayer:
-    """From a batch of times to each spin's X and Z."""
-    spins, terms = range(len(tilts)), chain_terms(len(tilts))
-    couplings, circuit = qt.Parameter("couplings", len(terms)), qt.Circuit(len(tilts))
+def build_model(starts: np.ndarray) -> qt.QuantumLayer:
+    """From a column of times to each spin's X, Y and Z, for each start."""
+    spins, terms = range(starts.shape[1]), chain_terms(starts.shape[1])
+    couplings, circuit = qt.Parameter("couplings", len(terms)), qt.Circuit(len(spins))
     for spin in spins:
-        circuit.ry(tilts[spin], spin)
+        circuit.ry(starts[:, spin, 0], spin).rz(starts[:, spin, 1], spin)
     hamiltonian = qt.pauli_sum((c, *term) for c, term in zip(couplings, terms, strict=True))
     circuit.evolve(hamiltonian, qt.Parameter("time"))
-    readout = qt.expval([axis(spin) for axis in (qt.X, qt.Z) for spin in spins])
+    readout = qt.expval([axis(spin) for axis in (qt.X, qt.Y, qt.Z) for spin in spins])
     return qt.QuantumLayer(circuit, readout, "time", init="zeros", dtype=torch.float64)
 
 
@@ -62,7 +67,7 @@ def fit(model: qt.QuantumLayer, times: torch.Tensor, data: torch.Tensor) -> None
 
     def loss() -> torch.Tensor:
         optimizer.zero_grad()
-        (value := (model(times) - data).square().sum()).backward()
+        (value := (model(times[:, None]) - data).square().sum()).backward()
         return value
 
     optimizer.step(loss)
@@ -79,10 +84,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--shots must be at least 1")
     n_spins, random = arguments.spins, np.random.default_rng(arguments.seed)
     true = random.uniform(-1, 1, len(chain_terms(n_spins)))
-    tilts, times = random.uniform(0.3, 2.8, n_spins), torch.arange(1, 33).double() / 16
-    data = torch.tensor(run_experiment(true, tilts, times.numpy(), arguments.shots, arguments.seed))
+    starts = random.uniform([0, 0], [np.pi, 2 * np.pi], (N_STARTS, n_spins, 2))
+    times = torch.arange(1, 17).double() / 8
+    data = torch.tensor(
+        run_experiment(true, starts, times.numpy(), arguments.shots, arguments.seed)
+    )
 
-    model = build_model(tilts)
+    model = build_model(starts)
     for horizon in HORIZONS:
         fit(model, times[times <= horizon], data[times <= horizon])
         errors = np.abs(model.couplings.detach().numpy() - true)
@@ -91,9 +99,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     figure = Figure((10, 4.2), layout="constrained")
     dynamics, found = figure.subplots(1, 2)
     dense = torch.linspace(0, HORIZONS[-1], 200, dtype=torch.float64)
-    dynamics.plot(dense, model(dense).detach()[:, n_spins:])
+    dynamics.plot(dense, model(dense[:, None]).detach()[:, 0, -n_spins:])
     dynamics.set_prop_cycle(None)
-    dynamics.plot(times, data[:, n_spins:], ".")
+    dynamics.plot(times, data[:, 0, -n_spins:], ".")
     dynamics.set(title="Measured (dots) and learned (lines)", xlabel="time", ylabel="each spin's Z")
     names = [f"{letters} {wires[0]}" for letters, wires in chain_terms(n_spins)]
     found.bar(names, errors, log=True)

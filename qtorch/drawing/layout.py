@@ -66,6 +66,8 @@ def _wire_marks(circuit: Circuit, instruction: Instruction) -> list[Mark]:
         return [Mark("M" if name == "measure" else "|0>", "collapse")]
     if name == "postselect":
         return [Mark(f"<{instruction.bit}|", "collapse")]
+    if name == "evolve":
+        return [Mark(name + suffix)] * len(wires)
     if name == "prepare":
         mark = Mark(name + suffix)
         is_whole = wires == tuple(range(circuit.n_wires))
