@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -48,3 +49,10 @@ class AngleMap:
         for source, angles, entries, weights in self._by_source(by_angle):
             gradients[source].index_add_(-1, entries, by_angle.index_select(-1, angles) * weights)
         return gradients
+
+
+def within_one_period(angles: Tensor) -> Tensor:
+    """Take whole periods of 4 pi off large angles, whose rounding would swallow what follows."""
+    value = angles.detach()
+    reduced = 2 * torch.atan2((value / 2).sin(), (value / 2).cos()) + (angles - value)
+    return torch.where(value.abs() > 4 * math.pi, reduced, angles)

@@ -1,15 +1,17 @@
-"""Where a factor's entries lie in a matrix on more wires."""
+"""Where the entries of a factor, or of a Pauli word, lie in a matrix."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, reduce
 
 import numpy as np
 
 from qtorch.devices import program as ir
 
 ZERO, ONE = -2, -1
+
+_HADAMARD = np.array([[1, 1], [1, -1]])
 
 
 @lru_cache(maxsize=256)
@@ -29,3 +31,21 @@ def embedding(factor: ir.Factor, wires: Sequence[int]) -> np.ndarray:
     """Return for each entry of the matrix on `wires` the factor's flat entry, or ZERO or ONE."""
     controls = tuple((wires.index(wire), bit) for wire, bit in factor.controls)
     return _embedding(tuple(map(wires.index, factor.targets)), controls, len(wires))
+
+
+def word_masks(evolution: ir.Evolution) -> Iterator[tuple[int, int]]:
+    """Yield each word's flips and signs, as bits of an index into the matrix on the targets."""
+    bits = {wire: 1 << bit for bit, wire in enumerate(reversed(evolution.targets))}
+    for word in evolution.words:
+        flips = sum(bits[wire] for wire, letter in word if letter != "Z")
+        yield flips, sum(bits[wire] for wire, letter in word if letter != "X")
+
+
+def diagonals(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return W and `entries`, such that (weights @ W).ravel()[entries] is a Pauli sum's matrix.
+
+    A word has (-i)**(number of Ys) (-1)**parity(r & signs) at (r, r ^ flips), and its first factor
+    goes into weights[flips, signs]. W is the Walsh-Hadamard transform.
+    """
+    basis, walsh = np.arange(size), reduce(np.kron, [_HADAMARD] * (size.bit_length() - 1))
+    return walsh, ((basis[:, None] ^ basis) * size + basis[:, None]).ravel()

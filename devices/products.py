@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -17,8 +17,9 @@ from torch import Tensor
 
 from qtorch.devices import hardware
 from qtorch.devices import program as ir
-from qtorch.devices.angles import AngleMap
-from qtorch.devices.embedding import ONE, ZERO, embedding
+from qtorch.devices.angles import AngleMap, within_one_period
+from qtorch.devices.checks import require_small_norm
+from qtorch.devices.embedding import ONE, ZERO, diagonals, embedding, word_masks
 from qtorch.devices.simulator import Cost, Task
 from qtorch.devices.tensors import as_rows, constant
 
@@ -35,44 +36,42 @@ def _as_pairs(matrices: Tensor) -> Tensor:
 
 
 class _Exponentials:
-    """Evolutions on equally many wires.
-
-    A word has the entry (-i)**(number of Ys) (-1)**parity(r & signs) at (r, r ^ flips). So a
-    Walsh-Hadamard transform takes the weights of all words with equal flips to one diagonal.
-    """
+    """Evolutions on equally many wires, which all have one word or all have several."""
 
     def __init__(self, evolutions: Sequence[ir.Evolution]) -> None:
         self._count, self._size = len(evolutions), 1 << len(evolutions[0].targets)
         size, places, factors = self._size, [], []
         for index, each in enumerate(evolutions):
-            bits = {wire: 1 << bit for bit, wire in enumerate(reversed(each.targets))}
-            for word in each.words:
-                flips = sum(bits[wire] for wire, letter in word if letter != "Z")
-                signs = sum(bits[wire] for wire, letter in word if letter != "X")
+            for flips, signs in word_masks(each):
                 power = (flips & signs).bit_count() + 1  # of -i, with that of the exponent
                 places.append(((2 * index + power % 2) * size + flips) * size + signs)
                 factors.append(-0.5 if power % 4 in (1, 2) else 0.5)
         self._places, self._factors = np.array(places), np.array(factors)
         self._angles = AngleMap([angle for each in evolutions for angle in each.angles])
-        basis = np.arange(size)
-        self._walsh = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * len(evolutions[0].targets))
-        self._entries = ((basis[:, None] ^ basis) * size + basis[:, None]).ravel()
+        self._is_sum = len(evolutions[0].words) > 1
+        self._walsh, self._entries = diagonals(size)
 
     def build(self, inputs: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
         count, size = self._count, self._size
         angles = self._angles.apply(inputs, 1, dtype, device)[:, 0]
+        if not self._is_sum:
+            angles = within_one_period(angles)
         rows, places = angles.shape[0], constant(self._places, torch.int64, device)
         weights = angles.new_zeros(rows, count * 2 * size * size)
         weights = weights.index_add(1, places, angles * constant(self._factors, dtype, device))
-        diagonals = weights.reshape(rows, count * 2 * size, size) @ constant(
-            self._walsh, dtype, device
-        )
-        parts = diagonals.reshape(rows, count, 2, size * size)
+        if self._is_sum:  # one word is a rotation, which takes any angle
+            require_small_norm(weights.detach().reshape(rows, count, 2 * size**2).abs().sum(-1))
+        parts = weights.reshape(rows, count * 2 * size, size) @ constant(self._walsh, dtype, device)
+        parts = parts.reshape(rows, count, 2, size * size)
         parts = parts.index_select(-1, constant(self._entries, torch.int64, device))
         generators = _as_real(parts.reshape(rows, count, 2, size, size).movedim(2, -1))
         if count == 1 and rows == 1:  # for a lone matrix, torch can be off by 1e-10
             generators = torch.cat([generators, generators], 1)
         return _as_pairs(torch.linalg.matrix_exp(generators.contiguous())[:, :count])
+
+
+def _kind(evolution: ir.Evolution) -> tuple[int, bool]:
+    return len(evolution.targets), len(evolution.words) > 1
 
 
 def _sources(product: ir.Product) -> frozenset[int]:
@@ -88,17 +87,17 @@ class _Group:
         constants = [np.array([0, 1])] + [f.matrix.ravel() for f in factors if type(f) is ir.Dense]
         self._constants = np.concatenate(constants).astype(complex).view(float).reshape(1, -1, 2)
         self._sources = sorted({f.source for f in factors if isinstance(f, ir.InputMatrix)})
-        evolutions: dict[int, list[ir.Evolution]] = defaultdict(list)
+        evolutions: dict[tuple[int, bool], list[ir.Evolution]] = defaultdict(list)
         for factor in factors:
             if isinstance(factor, ir.Evolution):
-                evolutions[len(factor.targets)].append(factor)
+                evolutions[_kind(factor)].append(factor)
         self._exponentials = [*map(_Exponentials, evolutions.values())]
         lengths = [self._constants.shape[1], *[input_sizes[s] // 2 for s in self._sources]]
-        lengths += [len(listed) * 4**width for width, listed in evolutions.items()]
+        lengths += [len(listed) * 4**width for (width, _), listed in evolutions.items()]
         ends = iter(np.cumsum(lengths).tolist())
         by_source = dict(zip(self._sources, ends, strict=False))
-        unread = {0: 2, **dict(zip(evolutions, ends, strict=False))}
-        """Where the next constant begins, and the next Evolution of each width."""
+        unread = {(0, False): 2, **dict(zip(evolutions, ends, strict=False))}
+        """Where the next constant begins, and the next Evolution of each kind."""
         size, length = 1 << len(products[0].targets), max(len(p.factors) for p in products)
         shape = len(products), 1 << (length - 1).bit_length(), size, size
         self._entries = np.broadcast_to(np.eye(size, dtype=int), shape).copy()
@@ -108,7 +107,7 @@ class _Group:
                 if isinstance(factor, ir.InputMatrix):
                     first = by_source[factor.source] + factor.place * 4**width
                 else:
-                    kind = width if isinstance(factor, ir.Evolution) else 0
+                    kind = _kind(factor) if isinstance(factor, ir.Evolution) else (0, False)
                     first, unread[kind] = unread[kind], unread[kind] + 4**width
                 places = embedding(factor, product.targets)
                 own[:] = np.where(places < 0, (places - ZERO) * (ONE - ZERO), first + places)
@@ -130,10 +129,10 @@ class _Group:
 
 
 class _Plan:
-    def __init__(self, program: ir.Program) -> None:
-        self._sizes = program.input_sizes
-        self.members: dict[tuple[int, int, frozenset[int]], tuple[int, list[ir.Product]]] = {}
-        """By their width, their padded length and the inputs that they depend on."""
+    def __init__(self, program: ir.Program, shared: frozenset[int]) -> None:
+        self._sizes, self._shared, self.used = program.input_sizes, shared, set[int]()
+        self.members: dict[tuple[int, int, bool], tuple[int, list[ir.Product]]] = {}
+        """By their width, their padded length, and whether all rows share them."""
         operations = tuple(self._replaced(program.operations))
         sizes = [len(each) * 2 * 4**width for (width, *_), (_, each) in self.members.items()]
         self.program = replace(program, operations=operations, input_sizes=(*self._sizes, *sizes))
@@ -141,7 +140,9 @@ class _Plan:
     def _replaced(self, operations: Sequence[ir.Operation]) -> Iterator[ir.Operation]:
         for each in operations:
             if isinstance(each, ir.Product):
-                key = len(each.targets), 1 << (len(each.factors) - 1).bit_length(), _sources(each)
+                self.used |= (sources := _sources(each))
+                length = 1 << (len(each.factors) - 1).bit_length()
+                key = len(each.targets), length, sources <= self._shared
                 new = len(self._sizes) + len(self.members), list[ir.Product]()
                 source, listed = self.members.setdefault(key, new)
                 yield ir.InputMatrix(each.targets, source, len(listed), each.controls)
@@ -157,16 +158,16 @@ class _Plan:
         return [_Group(listed, self._sizes) for _, listed in self.members.values()]
 
 
-def _plan(program: ir.Program) -> _Plan:
-    return program.derive(_Plan, lambda: _Plan(program))
+def _plan(task: Task) -> _Plan:
+    return task.program.derive((_Plan, task.shared), lambda: _Plan(task.program, task.shared))
 
 
 def with_inputs(task: Task) -> Task:
     """Return the task with an InputMatrix for each Product."""
     if ir.Product not in task.program.kinds:
         return task
-    plan = _plan(task.program)
-    shared = [source for (*_, used), (source, _) in plan.members.items() if used <= task.shared]
+    plan = _plan(task)
+    shared = [source for (*_, is_shared), (source, _) in plan.members.items() if is_shared]
     return task._replace(program=plan.program, shared=task.shared.union(shared))
 
 
@@ -176,10 +177,11 @@ def as_inputs(task: Task, inputs: Sequence[Tensor]) -> tuple[Task, Sequence[Tens
         return task, inputs
     # matrix_exp's backward pass loses digits as the upstream gradient grows.
     dtype, device = hardware.widest_dtype(task.device), task.device
-    used = {source for _, _, sources in _plan(task.program).members for source in sources}
     rows = as_rows(task, inputs, task.program.input_sizes)
+    task = task._replace(shared=frozenset(i for i, each in enumerate(rows) if each.shape[0] == 1))
+    used = _plan(task).used
     rows = [each.to(device).to(dtype) if i in used else each for i, each in enumerate(rows)]
-    built = [group.build(rows, dtype, device) for group in _plan(task.program).groups]
+    built = [group.build(rows, dtype, device) for group in _plan(task).groups]
     home = inputs[0].device if inputs else device
     return with_inputs(task), [
         *inputs,
@@ -190,9 +192,9 @@ def as_inputs(task: Task, inputs: Sequence[Tensor]) -> tuple[Task, Sequence[Tens
 def estimate(task: Task, gradient: str | None) -> Cost:
     """Return what building the matrices takes."""
     seconds, needed = 0.0, 0
-    members = _plan(task.program).members if ir.Product in task.program.kinds else {}
-    for (width, length, used), (_, listed) in members.items():
-        count = task.jets * len(listed) * length * (1 if used <= task.shared else task.rows)
+    members = _plan(task).members if ir.Product in task.program.kinds else {}
+    for (width, length, is_shared), (_, listed) in members.items():
+        count = task.jets * len(listed) * length * (1 if is_shared else task.rows)
         entries = count * 4 ** (width + 1)
         seconds += 3e-4 + 1e-9 * min(entries << width, 1 << 200)
         needed += 8 * entries * (64 if gradient else 16)

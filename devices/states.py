@@ -81,10 +81,18 @@ def apply_matrix(state: Tensor, matrix: Tensor, wires: Sequence[int]) -> Tensor:
     return join(matmul(matrix, split(state, wires)), wires)
 
 
-def require_possible(postselection: Postselection, probability: Tensor, noise: float) -> None:
+def require_possible(
+    postselection: Postselection, probability: Tensor, total: Tensor, noise: float
+) -> None:
+    """Raise for a probability of up to `noise`, or more if `total` shows coarser rounding.
+
+    A total that is off 1 tells of a matrix or of amplitudes that were computed in float32.
+    """
+    probability, coarse = probability.detach(), (ROUNDING_STEPS * torch.finfo(torch.float).eps) ** 2
+    is_coarse = (total.detach() - 1).abs() > 1e-11
     refuse_where(
-        probability.detach() <= noise,
-        probability.detach(),
-        f"postselect: wire {postselection.wire} is never {postselection.bit} here: its probability "
-        f"must exceed {noise:.1g}, which is 0 to rounding; got {{}}",
+        (probability <= noise) | is_coarse & (probability <= coarse),
+        probability,
+        f"postselect: wire {postselection.wire} is never {postselection.bit} here: the probability "
+        "of that is 0 to rounding; got {}",
     )

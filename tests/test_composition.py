@@ -79,7 +79,7 @@ def test_bad_input_leaves_the_circuit_as_it_was():
         "that circuit has 1 wires; got 2": lambda: circuit.append(qt.Circuit(1), [0, 1]),
         "wire 2 is outside": lambda: circuit.append(qt.Circuit(3)),
         "Parameter 'w' has shape": lambda: circuit.append(clashing),
-        "prepare must come first": lambda: circuit.append(qt.Circuit(1).prepare([0, 1])),
+        "prepare must come once": lambda: circuit.append(qt.Circuit(1).prepare([0, 1])),
         "each on 0 or 1": lambda: circuit.control([2]),
         "this one has prepare": qt.Circuit(1).prepare([0, 1]).inverse,
     }.items():

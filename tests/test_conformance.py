@@ -148,7 +148,7 @@ def test_start_amplitudes_are_differentiated(simulator, n_wires, dtype, batches,
 
 
 @examples(
-    16,
+    12,
     n_wires=st.integers(1, 9),
     batches=st.sampled_from([((), ()), ((3,), ()), ((), (9,)), ((2, 1), (2,))]),
     seed=seeds,

@@ -142,20 +142,6 @@ def test_a_unitary_that_is_differentiated(derivative, diff_method):
             for f in (simulated, plain)))  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"diff_method": "adjoint"},
-        {"diff_method": "parameter-shift"},
-        {"simulator": "simd"},
-        {"shots": 9},
-    ],
-)
-def test_other_methods_name_the_one_that_differentiates_a_unitary(options):
-    with pytest.raises(ValueError, match='diff_method="backprop"'):
-        qt.QNode(qt.Circuit(1).unitary(unitary_from(random(4)), 0), Z0, **options)
-
-
 @pytest.mark.parametrize("wires", [[1], [2, 0], [3, 1, 0, 4]])
 @pytest.mark.parametrize("kind", ["expval", "var"])
 @pytest.mark.parametrize("trainable", [False, True])

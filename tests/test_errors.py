@@ -69,7 +69,7 @@ VALUE_ERRORS = {
     "cannot have shape (5,)": lambda: circuit().rx(qt.Parameter("x", 5)[0], 0),
     "must be a Python identifier": lambda: qt.Parameter("a.b"),
     "sizes cannot be negative": lambda: qt.Parameter("a", -1),
-    "prepare: must come once, before any gate": lambda: circuit().prepare(torch.ones(16)),
+    "prepare must come once, before any gate": lambda: circuit().prepare(torch.ones(16)),
     "2 wires take amplitudes of shape (4,); got (2,)": lambda: qt.Circuit(2).prepare(A),
     "must have norm 1; got 1.41421. Pass normalize=True": lambda: prepared([[1, 0], [1, 1]]),
     "amplitudes that are all zero": lambda: prepared([[1, 0], [0, 0]], normalize=True),

@@ -412,8 +412,8 @@ def test_amplitudes_are_substituted():
     close(qt.QNode(qt.Circuit(1).append(inner, x=1j * amplitudes), qt.probs())(), expected)
     both = qt.Circuit(1).append(inner.ry(X[0], 0), x=amplitudes)
     close(qt.QNode(both, qt.probs())(), qt.QNode(inner, qt.probs())(x=amplitudes))
-    with pytest.raises(TypeError, match="must be a whole Parameter or a tensor"):
-        qt.Circuit(1).append(inner, x=W[:2])
+    with pytest.raises(TypeError, match="must be a Parameter, a part of one or a tensor"):
+        qt.Circuit(1).append(inner, x=2 * W[:2])
 
 
 @pytest.mark.parametrize(

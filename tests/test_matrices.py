@@ -289,6 +289,24 @@ def test_append_substitutes_matrices_and_amplitudes():
     close(qt.QNode(renamed, qt.state())(all=matrices), expected[2])
 
 
+def test_a_substituted_tensor_stays_live():
+    matrices, amplitudes = random_unitaries(2, 2, 2).requires_grad_(), torch.eye(2).double()
+    stack, a = qt.Parameter("stack", (2, 2, 2)), qt.Parameter("a", (2, 2))
+    block = qt.Circuit(1).prepare(a[:, 0]).unitary(stack[1], 0)
+    f = qt.QNode(qt.Circuit(1).append(block, stack=matrices, a=amplitudes), qt.state())
+    with torch.no_grad():
+        matrices.copy_(random_unitaries(2, 2, 2)), amplitudes.copy_(amplitudes.flip(0))
+    close(f(), matrices[1, :, 1])
+    with pytest.raises(ValueError, match="no view of a tensor can follow"):
+        qt.Circuit(1).append(qt.Circuit(1).prepare(a[0, ::-1]), a=amplitudes)
+
+
+def test_evolving_a_wide_projector_is_one_phase():
+    circuit = qt.Circuit(18).h(4)
+    f = qt.QNode(circuit.evolve(2 * qt.Projector("0" * 18, range(18)), T).h(4), qt.expval(qt.Z(4)))
+    close(f(t=0.3), torch.tensor(0.6, dtype=torch.float64).cos())
+
+
 def test_a_layers_matrix_starts_unitary_and_trains_under_a_parametrization():
     layer = qt.QuantumLayer(qt.Circuit(2).unitary(U, [0, 1]), qt.expval(qt.Y(0) + qt.Z(1)))
     close(layer.u.mH @ layer.u, torch.eye(4).cfloat(), 1e-6)
@@ -335,7 +353,15 @@ def run(circuit, **values):
     return qt.QNode(circuit, Z0)(**values)
 
 
+COARSE = random_unitaries(4, 4).cfloat()
 BAD = {
+    "may multiply to 1e.06; got 2e.10": lambda: run(
+        qt.Circuit(1).evolve(qt.X(0) + qt.Z(0), T), t=1e10
+    ),
+    "the time must be real": lambda: qt.Circuit(1).evolve(qt.X(0), 1j),
+    "wire 1 is never 1 here.*e-1": lambda: run(
+        qt.Circuit(2).unitary(COARSE, [0, 1]).unitary(COARSE.mH, [0, 1]).postselect(1, 1)
+    ),
     "the matrix is not unitary: U.H U - I has": lambda: qt.Circuit(1).unitary(
         torch.stack([torch.eye(2), torch.ones(2, 2)]), 0
     ),

@@ -279,12 +279,12 @@ def test_what_pennylane_cannot_differentiate_is_named():
 
 def test_from_pennylane_takes_a_parameter_where_no_value_is_needed():
     measurement = qt.expval(qt.Hermitian(OBSERVABLE, range(3)))
-    f = qt.QNode(qt.from_pennylane(circuit(CASES["multiplexer"]), qt.Parameter("t")), measurement)
-    expected = differences(node(CASES["multiplexer"]), 0)[1]
-    assert by_torch(lambda t: f(t=t), 0.0) == pytest.approx(expected, abs=1e-6)
-    for name in ("power of an evolution", "thermal"):
-        with pytest.raises(ValueError, match="from_pennylane"):
-            qt.from_pennylane(CASES[name], qt.Parameter("t"))
+    for name in ("multiplexer", "power of an evolution"):
+        f = qt.QNode(qt.from_pennylane(circuit(CASES[name]), qt.Parameter("t")), measurement)
+        expected = differences(node(CASES[name]), 0)[1]
+        assert by_torch(lambda t, f=f: f(t=t), 0.0) == pytest.approx(expected, abs=1e-6)
+    with pytest.raises(ValueError, match="from_pennylane"):
+        qt.from_pennylane(CASES["thermal"], qt.Parameter("t"))
 
 
 @pytest.mark.parametrize("array", [qml.numpy.array, lambda x: torch.tensor(x, requires_grad=True)])

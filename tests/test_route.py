@@ -38,7 +38,7 @@ def rounds(count):
         (ring(8), {"diff_method": "backprop"}, ("torch", "backprop")),
         (ring(4), {"simulator": "density"}, ("density", "backprop")),
         (ring(4).bit_flip(0.1, 0), {"simulator": "simd"}, ("density", "backprop")),
-        (ring(8).unitary(torch.eye(2).requires_grad_(), 0), {}, ("torch", "backprop")),
+        (ring(8).unitary(torch.eye(2).requires_grad_(), 0), {}, ("simd", "adjoint")),
         (rounds(2), {}, ("simd", "adjoint")),
         (rounds(22), {}, ("density", "backprop")),
         (rounds(22), {"simulator": "simd"}, ("simd", "adjoint")),

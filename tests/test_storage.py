@@ -148,7 +148,12 @@ def test_format_1_opens():
     """
     stored = torch.load(STORED / "format_1.pt", weights_only=True)
     layer, circuit, x = stored["layer"], stored["circuit"], stored["x"]
-    assert {gate[0] for gate in circuit.__getstate__()["gates"]} <= {*GATES, "pauli_rot", "unitary"}
+    assert {each.name for each in circuit.instructions} <= {
+        *GATES,
+        "pauli_rot",
+        "unitary",
+        "prepare",
+    }
     close(layer(x), stored["expected"])
     close(qt.QNode(circuit, qt.state())(x=x, w=layer.w), stored["expected"][3])
     assert stored["sampler"]() == {"10": 25}

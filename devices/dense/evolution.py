@@ -17,11 +17,10 @@ from torch import Tensor
 from qtorch.devices import program as ir
 from qtorch.devices import states
 from qtorch.devices.angles import AngleMap
+from qtorch.devices.checks import require_small_norm
 from qtorch.devices.paulis import Sum
 from qtorch.devices.simulator import ADJOINT, Cost, SweepingSimulator, Task
 from qtorch.devices.tensors import as_gradient, as_rows
-
-LARGEST_NORM = 1e6
 
 _USUAL_TERMS = 50
 
@@ -88,13 +87,8 @@ class Series:
         assert program.start is not None
         self._start, self._source = given[program.start].expand(rows, -1, -1), program.start
         halves = self._angle_map.apply(given, jets, task.dtype, task.device) / 2
-        norm = float(halves[:, 0].abs().sum(-1).nan_to_num(0, 0).max())
-        if norm > LARGEST_NORM:
-            raise ValueError(
-                f"evolve: on {len(self._evolution.targets)} wires, the time and the sum of the "
-                f"coefficients' sizes may multiply to {LARGEST_NORM:g}; got {norm:g}"
-            )
-        self._radius = norm + 1
+        require_small_norm(norms := halves[:, 0].abs().sum(-1))
+        self._radius = float(norms.nan_to_num(0, 0).max()) + 1
         self._weights = (halves / self._radius).expand(rows, -1, -1).contiguous()
         self._coefficients = _coefficients(self._radius, jets, task.dtype)
 

@@ -63,9 +63,9 @@ def split(program: ir.Program) -> list[Stage]:
 def _postselect(pairs: Tensor, operation: ir.Postselection) -> Tensor:
     wire, bit = operation
     halves = pairs.reshape(pairs.shape[0], 1 << wire, 2, pairs.shape[-1] >> wire + 1)
-    kept = halves.select(2, bit)
-    probability = (kept * kept).sum((1, 2), keepdim=True)
-    require_possible(operation, probability, (ROUNDING_STEPS * torch.finfo(pairs.dtype).eps) ** 2)
+    weights = (halves * halves).sum((1, 3), keepdim=True)
+    probability, noise = weights[:, :, bit], (ROUNDING_STEPS * torch.finfo(pairs.dtype).eps) ** 2
+    require_possible(operation, probability, weights.sum(2), noise)
     mask = constant([[1 - bit], [bit]], pairs.dtype, pairs.device)
     return (halves * (mask * probability.rsqrt()[..., None])).reshape(pairs.shape)
 

@@ -114,7 +114,8 @@ class Run:
         outcome = transfer.OUTCOMES["Z"][step.bit]
         kept = mixture.transformed(self._constant(2 * np.outer(outcome, outcome)), step.wires)
         probability = kept.only(()).tensor
-        require_possible(step, probability, ROUNDING_STEPS * torch.finfo(probability.dtype).eps)
+        noise = ROUNDING_STEPS * torch.finfo(probability.dtype).eps
+        require_possible(step, probability, mixture.only(()).tensor, noise)
         return Mixture(kept.tensor / probability[(..., *[None] * len(kept.wires))], kept.wires)
 
     def _step(self, mixture: Mixture, step: Step) -> Mixture:

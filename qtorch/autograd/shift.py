@@ -18,6 +18,7 @@ from qtorch.autograd.batching import Run
 from qtorch.autograd.call import Call
 from qtorch.autograd.placement import match_gpu_device
 from qtorch.devices import memory
+from qtorch.devices.angles import within_one_period
 from qtorch.devices.program import (
     Amplitudes,
     Counts,
@@ -85,13 +86,6 @@ def _require_rule(program: Program, wanted: Sequence[int]) -> None:
     )
 
 
-def _within_one_period(angles: Tensor) -> Tensor:
-    """Take whole periods of 4 pi off large angles, whose rounding would swallow a shift."""
-    value = angles.detach()
-    reduced = 2 * torch.atan2((value / 2).sin(), (value / 2).cos()) + (angles - value)
-    return torch.where(value.abs() > 4 * math.pi, reduced, angles)
-
-
 def _jacobians(
     run: Run, call: Call, inputs: Sequence[Tensor], wanted: Sequence[int]
 ) -> list[list[Tensor]]:
@@ -119,7 +113,7 @@ def _jacobians(
     values = as_rows(task, [tensor.to(task.device) for tensor in inputs], call.sizes)
     values[-1] = values[-1] + 1  # another seed, so that shots are independent of the forward call's
     for source in wanted:
-        values[source] = _within_one_period(values[source])
+        values[source] = within_one_period(values[source])
     angles = constant([pair[0] for pair in pairs], torch.int64, task.device)
     shifts, weights = constant([pair[1:] for pair in pairs], task.dtype, task.device).T
     slopes = []

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from qtorch.circuit.blueprint import Instruction
@@ -89,6 +90,15 @@ def part_of(whole: Entries, instruction: Instruction) -> Entries:
     return Entries(whole._parameter, positions.reshape(_own_shape(instruction)))
 
 
+def _as_slices(positions: np.ndarray, whole: Parameter) -> tuple[int | slice, ...] | None:
+    """Return the integers and forward slices that pick these positions, if any do."""
+    index: list[int | slice] = []
+    for places in np.unravel_index(positions, whole.shape):
+        first, *others = np.unique(places).tolist()
+        index.append(slice(first, others[-1] + 1, others[0] - first) if others else first)
+    return tuple(index) if np.array_equal(whole._positions[tuple(index)], positions) else None
+
+
 def replaced(instruction: Instruction, old: Parameter, value: Any) -> Array:
     """Return an instruction's array once `value`, which has the right shape, replaces `old`."""
     array = _as_array(
@@ -96,9 +106,13 @@ def replaced(instruction: Instruction, old: Parameter, value: Any) -> Array:
     )
     if isinstance(array, Entries):
         return part_of(array, instruction)
-    if entries := list(instruction.entries):
-        flat, first = array.flatten(array.ndim - len(old.shape)), entries[0]
-        is_run = entries == list(range(first, first + len(entries)))  # a view stays live
-        array = flat[..., slice(first, first + len(entries)) if is_run else entries]
-        array = array.unflatten(-1, _own_shape(instruction))
+    if instruction.entries:
+        positions = part_of(old, instruction)._positions
+        index = _as_slices(positions, old)
+        if index is None and isinstance(value, Tensor):
+            raise ValueError(
+                f"append: {instruction.name} reads entries of {old.name!r} that no view of a "
+                "tensor can follow; index the Parameter by plain slices, or pass another Parameter"
+            )
+        array = array[(..., *(index or map(torch.tensor, np.unravel_index(positions, old.shape))))]
     return as_unitary(array, len(instruction.wires)) if instruction.name == "unitary" else array

@@ -16,7 +16,7 @@ from qtorch.circuit import arrays, records, storage, stored, transforms
 from qtorch.circuit.channels import CHANNELS, Channel
 from qtorch.circuit.checks import as_integer, as_kraus, as_wires
 from qtorch.circuit.gates import GATES, Gate
-from qtorch.circuit.generators import weighted_words
+from qtorch.circuit.generators import weighted_words, with_controls
 from qtorch.circuit.observables import Observable
 from qtorch.circuit.parameter import Entries, Expression, Parameter
 from qtorch.circuit.recorder import CHANGED_CONDITION, Recorder
@@ -146,15 +146,16 @@ class Circuit(Recorder):
         >>> qt.QNode(circuit, qt.expval(qt.Z(1)))(t=0.5)
         tensor(0.5780, dtype=torch.float64)
         """
-        block = Circuit(self._n_wires)
+        block, (observable, controls) = Circuit(self._n_wires), with_controls(observable)
         terms = weighted_words(observable, "evolve", block._as_factor) or [(0.0, ())]
         duration = block._as_factor(time, "evolve: the time")
         used = sorted({wire for _, word in terms for wire, _ in word})
         wires = as_wires(used or 0, "evolve", self._n_wires)
+        as_wires([*wires, *dict(controls)], "evolve", self._n_wires)
         places = {wire: place for place, wire in enumerate(wires)}
         words = tuple(tuple((places[wire], p) for wire, p in word) for _, word in terms)
         angles = [duration * weight for weight, _ in terms]
-        return self.append(block._append("evolve", angles, wires, words=words))
+        return self.append(block._append("evolve", angles, wires, None, controls, words=words))
 
     def kraus(self, matrices: Any, wires: int | Sequence[int]) -> Circuit:
         """Apply the channel rho -> sum(K rho K^H). The operators must preserve the trace."""

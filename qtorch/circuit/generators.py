@@ -46,6 +46,17 @@ def _live_words(matrix: Matrix, owner: str) -> Iterator[tuple[Expression, Word]]
             yield sum(terms[1:], terms[0]), tuple((matrix.wires[i], p) for i, p in word)
 
 
+def with_controls(observable: Observable) -> tuple[Observable, tuple[tuple[int, int], ...]]:
+    """Return a lone term with all but one wire of its projector as (wire, bit) controls."""
+    if isinstance(observable, Observable) and len(observable._terms) == 1:
+        (term,) = observable._terms
+        for projector in (matrix for matrix in term.matrices if matrix.bits):
+            *controls, (wire, bit) = zip(projector.wires, projector.bits, strict=True)
+            kept = [Matrix((wire,), bits=(bit,)) if m.bits else m for m in term.matrices]
+            return Observable((term._replace(matrices=tuple(kept)),)), tuple(controls)
+    return observable, ()
+
+
 def weighted_words(
     observable: Observable, owner: str, as_factor: Callable[[Any, str], Expression]
 ) -> list[tuple[Any, Word]]:

@@ -108,8 +108,10 @@ class Recorder:
 
     def _as_factor(self, value: Any, what: str) -> Expression:
         """Return the value as an expression, in which a tensor stays live."""
-        if isinstance(value, Expression) or (not isinstance(value, Tensor) and np.ndim(value) == 0):
-            return as_expression(value)
+        if isinstance(value, Expression):
+            return value
+        if (number := as_number(value, what)) is not None:
+            return as_expression(number)
         if (tensor := as_tensor(value, what)).is_complex():
             raise TypeError(f"{what} must be real; got {tensor.dtype}")
         is_weak = isinstance(value, Sequence) or not tensor.is_floating_point()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qtorch.devices import program as ir
-from qtorch.devices.embedding import embedding
+from qtorch.devices.embedding import diagonals, embedding, word_masks
 from qtorch.devices.paulis import PAULIS, matrix_of
 
 MATRIX_COSTS = {1: 12, 2: 17, 3: 38, 4: 70}
@@ -27,7 +27,9 @@ WORTH_BUILDING = 1 << 24
 """The cost, summed over a state's amplitudes, of building matrices in torch at each call."""
 
 SMALL_EVOLUTION = 4
-"""On more wires a series is cheaper than the matrix, unless it has a good part of all words."""
+"""On more wires a series is cheaper than the matrix, unless it has half of all words."""
+
+WIDEST_CONSTANT_EVOLUTION = 8
 
 
 class _Group(NamedTuple):
@@ -133,14 +135,15 @@ def constant_matrix(factor: ir.Factor) -> np.ndarray:
     if isinstance(factor, ir.Dense):
         return factor.matrix
     assert isinstance(factor, ir.Evolution)
-    spelled = ("".join(dict(word).get(w, "I") for w in factor.targets) for word in factor.words)
-    words, halves = list(spelled), [angle.offset / 2 for angle in factor.angles]
-    if len(words) == 1:
-        pauli = matrix_of(words[0])
-        return math.cos(halves[0]) * np.eye(len(pauli)) - 1j * math.sin(halves[0]) * pauli
-    values, vectors = np.linalg.eigh(
-        sum(t * matrix_of(w) for t, w in zip(halves, words, strict=True))
-    )
+    if len(factor.words) == 1:
+        pauli = matrix_of("".join(dict(factor.words[0]).get(w, "I") for w in factor.targets))
+        half = factor.angles[0].offset / 2
+        return math.cos(half) * np.eye(len(pauli)) - 1j * math.sin(half) * pauli
+    size = 1 << len(factor.targets)
+    weights, (walsh, entries) = np.zeros((size, size), complex), diagonals(size)
+    for (flips, signs), angle in zip(word_masks(factor), factor.angles, strict=True):
+        weights[flips, signs] += (-1j) ** ((flips & signs).bit_count() % 4) * angle.offset / 2
+    values, vectors = np.linalg.eigh((weights @ walsh).ravel()[entries].reshape(size, size))
     return vectors * np.exp(-1j * values) @ vectors.conj().T
 
 
@@ -170,16 +173,18 @@ def fuse_matrices(program: ir.Program) -> tuple[ir.Operation, ...]:
     return tuple(map(_block, groups))
 
 
+def _is_wide(evolution: ir.Evolution) -> bool:
+    return bool(4 ** len(evolution.targets) > max(4**SMALL_EVOLUTION, 2 * len({*evolution.words})))
+
+
 def exponentiate(operations: Iterable[ir.Operation], has_series: bool) -> Iterator[ir.Operation]:
     """Turn Evolutions into matrices, but for the wide ones if the simulator `has_series`."""
     for each in operations:
         if isinstance(each, ir.Conditional):
             yield each._replace(operations=tuple(exponentiate(each.operations, has_series)))
-        elif not isinstance(each, ir.Evolution):
+        elif not isinstance(each, ir.Evolution) or (has_series and _is_wide(each)):
             yield each
-        elif len(each.targets) <= SMALL_EVOLUTION and _is_constant(each):
+        elif len(each.targets) <= WIDEST_CONSTANT_EVOLUTION and _is_constant(each):
             yield ir.Dense(each.targets, constant_matrix(each), each.controls)
-        elif has_series and 4 ** len(each.targets) > max(4**SMALL_EVOLUTION, 4 * len(each.words)):
-            yield each
         else:
             yield ir.Product(each.targets, (each._replace(controls=()),), each.controls)

@@ -36,7 +36,9 @@ def _angle(value: Any) -> Any:
                 f"a gate got {value.shape} entries of a Parameter as one angle; declare the "
                 "Parameter without its batch dimensions"
             )
-        return value.item()
+        if not isinstance(angle := value.item(), Expression):
+            raise ValueError("an angle must be real, but one has an imaginary part")
+        return angle
     if isinstance(value, torch.Tensor):
         return real_angles(value)
     return real_angles(torch.tensor(np.array(value))).numpy() if np.iscomplexobj(value) else value

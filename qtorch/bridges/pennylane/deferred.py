@@ -11,7 +11,7 @@ import pennylane as qml
 import torch
 from torch import Tensor
 
-from qtorch.bridges.pennylane.operations import to_tensor
+from qtorch.bridges.pennylane.operations import require_values, to_tensor
 from qtorch.devices import torch_private
 
 SINGULAR = 1e-12
@@ -31,6 +31,7 @@ class Deferred(qml.operation.Operation):
         return tuple(min(qml.math.ndim(value), 2) for value in self.data)
 
     def parts(self) -> list[Any]:
+        require_values(self)
         with qml.QueuingManager.stop_recording():
             return self.hyperparameters["rule"](*map(to_tensor, self.data), list(self.wires))
 

@@ -99,14 +99,18 @@ def to_entries(array: Any, what: str) -> Entries:
     return source if np.array_equal(positions, source._positions) else Entries(source, positions)
 
 
-def _matrices(operation: Any) -> Any:
+def require_values(operation: Any) -> None:
     if any(map(is_symbolic, operation.data)):
-        if operation.name == "QubitUnitary":
-            return to_entries(operation.data[0], "a matrix")
         raise ValueError(
             f"from_pennylane: {operation.name} needs a constant matrix; pass a tensor, or use the "
             "device qtorch.qubit"
         )
+
+
+def _matrices(operation: Any) -> Any:
+    if operation.name == "QubitUnitary" and is_symbolic(operation.data[0]):
+        return to_entries(operation.data[0], "a matrix")
+    require_values(operation)
     if isinstance(operation, qml.operation.Channel):
         matrices = qml.math.stack([qml.math.cast(m, complex) for m in operation.kraus_matrices()])
     elif operation.has_matrix:
