@@ -13,6 +13,7 @@ from qtorch.bridges.pennylane import from_pennylane
 from qtorch.bridges.qasm.reader import from_qasm, load_qasm
 from qtorch.bridges.qasm.writer import to_qasm
 from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.fermions import molecular_hamiltonian
 from qtorch.circuit.measurements import (
     counts,
     density_matrix,
@@ -61,6 +62,7 @@ __all__ = [
     "load_qasm",
     "match_gpu_device",
     "metric_tensor",
+    "molecular_hamiltonian",
     "observable",
     "pauli_sum",
     "plot",

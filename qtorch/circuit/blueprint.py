@@ -56,7 +56,7 @@ class Instruction(NamedTuple):
     inverse: bool = False
     condition: tuple[Clause, ...] = ()
     word: str = ""
-    """Of pauli_rot."""
+    """Of pauli_rot. With `bit`, fermionic_excitation has those of `excitation_layout`."""
     constant: bytes = b""
     """The matrices of unitary or kraus, as little-endian complex128, unless they are a `tensor`."""
     tensor: str | int | None = None

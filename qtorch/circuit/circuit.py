@@ -15,6 +15,7 @@ from torch import Tensor
 from qtorch.circuit import arrays, records, storage, stored, transforms
 from qtorch.circuit.channels import CHANNELS, Channel
 from qtorch.circuit.checks import as_integer, as_kraus, as_wires
+from qtorch.circuit.fermions import excitation_layout
 from qtorch.circuit.gates import GATES, Gate
 from qtorch.circuit.generators import weighted_words, with_controls
 from qtorch.circuit.observables import Observable
@@ -156,6 +157,17 @@ class Circuit(Recorder):
         words = tuple(tuple((places[wire], p) for wire, p in word) for _, word in terms)
         angles = [duration * weight for weight, _ in terms]
         return self.append(block._append("evolve", angles, wires, None, controls, words=words))
+
+    def fermionic_excitation(self, angle: AngleLike, wires: Sequence[int]) -> Circuit:
+        """exp(angle (T - T^H) / 2), under the Jordan-Wigner map along this circuit's wires.
+
+        T is a^H_q a_p for wires [p, q], and a^H_r a^H_s a_p a_q for [p, q, r, s].
+        """
+        modes = as_wires(wires, "fermionic_excitation", self._n_wires)
+        if len(modes) not in (2, 4):
+            raise ValueError(f"fermionic_excitation: takes 2 or 4 wires; got {len(modes)}")
+        wires, word, bit = excitation_layout(modes)
+        return self._append("fermionic_excitation", (angle,), wires, word=word, bit=bit)
 
     def kraus(self, matrices: Any, wires: int | Sequence[int]) -> Circuit:
         """Apply the channel rho -> sum(K rho K^H). The operators must preserve the trace."""

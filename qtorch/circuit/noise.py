@@ -14,7 +14,9 @@ from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.gates import GATES
 from qtorch.circuit.transforms import changes_condition, moved
 
-_GATE_NAMES = (*GATES, "pauli_rot", "unitary", "special_unitary", "evolve")
+_GATE_NAMES = (*GATES, "pauli_rot", "unitary", "special_unitary", "evolve", "fermionic_excitation")
+_MATRICES = "special_unitary", "evolve"
+"""A rule for "unitary" covers these too."""
 
 
 def _effective_name(gate: Instruction) -> str:
@@ -88,7 +90,9 @@ class NoiseModel:
             if gate.name == "pauli_rot" and not gate.word.strip("I"):
                 touched = touched[: len(gate.controls)]  # a global phase
             for (rule, names, wires), first in zip(self._rules, firsts, strict=True):
-                if _effective_name(gate) in names:
+                if _effective_name(gate) in names or (
+                    gate.name in _MATRICES and "unitary" in names
+                ):
                     added = [
                         moved(rule._instructions[0], (wire,), first)
                         for wire in touched

@@ -66,4 +66,8 @@ def describe(blueprint: Blueprint, tensors: Sequence[Tensor]) -> Iterator[Record
         places = range(len(each.wires))
         words = tuple("".join(own.get(i, "I") for i in places) for own in map(dict, each.words))
         word = each.word or words or None
+        if each.name == "fermionic_excitation":
+            count = len(each.word.rstrip("Z"))
+            word, array, bit = None, each.wires[count:], each.bit
+            each = each._replace(wires=each.wires[:count])
         yield Record(each.name, tuple(angles), *each[2:6], word, array, bit, each.normalize)

@@ -21,13 +21,14 @@ _COUNTS: dict[str, tuple[int | None, int | None]] = {
     **dict.fromkeys(("unitary", "kraus", "prepare"), (0, None)),
     **dict.fromkeys(("measure", "reset", "postselect"), (0, 1)),
     **dict.fromkeys(("evolve", "special_unitary"), (None, None)),
-    "pauli_rot": (1, None),
+    **dict.fromkeys(("pauli_rot", "fermionic_excitation"), (1, None)),
     "readout_error": (2, 0),
 }
 """Each instruction's numbers of angles and of wires, where those are fixed."""
 
 _DETAILS = {
     "pauli_rot": ("word",),
+    "fermionic_excitation": ("word", "bit"),
     "evolve": ("words",),
     "special_unitary": ("tensor",),
     "postselect": ("bit",),
@@ -120,6 +121,9 @@ def check(blueprint: Blueprint) -> None:
             require(each.bit in range(registers[each.register]), each)
         elif each.name == "pauli_rot":
             require(len(each.word) == len(each.wires) and set(each.word) <= set("IXYZ"), each)
+        elif each.name == "fermionic_excitation":
+            require(each.word.rstrip("Z") in ("-+", "--++") and each.bit in (0, 1), each)
+            require(len(each.word) == len(each.wires), each)
         elif each.tensor is not None:
             _check_array(each, shapes[each.tensor])
         elif each.name == "special_unitary":

@@ -35,11 +35,28 @@ def _scaled(angle: Affine, factor: float) -> Affine:
     return angle[0] * factor, tuple((key, entry, w * factor) for key, entry, w in angle[1])
 
 
+def _excitation(instruction: Instruction) -> list[Instruction]:
+    """CNOTs from the first wire leave the two states that T joins differing in that wire alone."""
+    count = len(instruction.word.rstrip("Z"))
+    (pivot, *others), signing = instruction.wires[:count], instruction.wires[count:]
+    ladder = [Instruction("cx", (), (pivot, wire)) for wire in others]
+    bits = (int(letter == "+") for letter in instruction.word[1:count])
+    controls = (*instruction.controls, *zip(others, bits, strict=True))
+    angle = _scaled(instruction.angles[0], 1 if instruction.bit != instruction.inverse else -1)
+    turn = Instruction("pauli_rot", (angle,), (pivot, *signing), controls)
+    parts = *ladder, turn._replace(word="Y" + "Z" * len(signing)), *ladder
+    return [part._replace(condition=instruction.condition) for part in parts]
+
+
 def split(instruction: Instruction) -> Iterator[Instruction]:
     """Yield a pauli_rot for each word that commutes with the rest, and evolves for the others.
 
-    Their angles are those of exp(-i sum(angle P) / 2). Any other gate is yielded as it is.
+    Their angles are those of exp(-i sum(angle P) / 2). An excitation becomes a controlled pauli_rot
+    between CNOTs, and any other gate is yielded as it is.
     """
+    if instruction.name == "fermionic_excitation":
+        yield from _excitation(instruction)
+        return
     if instruction.name not in ("evolve", "special_unitary"):
         yield instruction
         return

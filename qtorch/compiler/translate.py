@@ -14,6 +14,7 @@ from qtorch.circuit.channels import CHANNELS, NOISE
 from qtorch.circuit.gates import GATES, pauli_rot_gate
 from qtorch.compiler.evolutions import split
 from qtorch.compiler.lower import lower
+from qtorch.compiler.merge import merge_rotations
 from qtorch.compiler.modify import control, invert
 from qtorch.devices import program as ir
 from qtorch.devices.paulis import Matrix, Term
@@ -266,7 +267,9 @@ def translate(
     n_coefficients: int = 0,
 ) -> Translated:
     """Return an unfused program. With `shift`, it is one that parameter shift can differentiate."""
-    parts = tuple(part for each in blueprint.instructions for part in split(each))
+    parts = tuple(
+        merge_rotations([part for each in blueprint.instructions for part in split(each)])
+    )
     translation = _Translation(blueprint._replace(instructions=parts), shift)
     sources, gate_angles, shifts = translation.sources, None, None
     readouts = tuple(_with_inputs(readout, sources, n_coefficients) for readout in readouts)

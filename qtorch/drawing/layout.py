@@ -66,6 +66,8 @@ def _wire_marks(circuit: Circuit, instruction: Instruction) -> list[Mark]:
         return [Mark("M" if name == "measure" else "|0>", "collapse")]
     if name == "postselect":
         return [Mark(f"<{instruction.bit}|", "collapse")]
+    if name == "fermionic_excitation":
+        return [Mark("Z" if letter == "Z" else f"excitation{suffix}:{letter}") for letter in word]
     if name == "evolve":
         return [Mark(name + suffix)] * len(wires)
     if name == "prepare":

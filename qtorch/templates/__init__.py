@@ -4,6 +4,7 @@ Features and weights are Parameters, parts or expressions of them, tensors (with
 dimensions in front), arrays or lists. `wires` are all of the circuit's by default.
 """
 
+from qtorch.templates.chemistry import excitations, uccsd
 from qtorch.templates.embeddings import (
     amplitude_embedding,
     angle_embedding,
@@ -25,9 +26,11 @@ __all__ = [
     "basic_entangling_layers",
     "basis_embedding",
     "data_reuploading",
+    "excitations",
     "iqp_embedding",
     "qaoa",
     "qft",
     "strongly_entangling_layers",
     "trotter",
+    "uccsd",
 ]

@@ -90,7 +90,8 @@ def convert(
     if wire_order is None and isinstance(function, qml.QNode):
         wire_order = function.device.wires
     try:
-        decomposed = decompose(tape)
+        # A NoiseModel follows the gates of an excitation, and the compiler finds it again.
+        decomposed = decompose(tape, split=operations.EXCITATIONS)
     except DeviceError as error:
         raise ValueError(f"from_pennylane: {error}") from None
     both = qml.tape.QuantumScript([*tape.operations, *decomposed.operations], tape.measurements)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Container
+from functools import partial
 from typing import Any
 
 import pennylane as qml
@@ -18,7 +20,9 @@ from qtorch.bridges.pennylane.tracing import is_symbolic, is_variable
 NAME = "qtorch.qubit"
 
 
-def _is_final(operation: Any) -> bool:
+def _is_final(operation: Any, split: Container[str]) -> bool:
+    if split and operations.base_of(operation).name in split:
+        return False
     if not operations.takes_matrix(operation):
         return True
     base = operations.base_of(operation)
@@ -53,12 +57,15 @@ def _parts(operation: Any) -> list[Any]:
     return parts
 
 
-def decompose(tape: Any, wires: Any = None) -> Any:
-    """Return the tape with supported and Deferred operations, and StatePreps on unused wires."""
+def decompose(tape: Any, wires: Any = None, split: Container[str] = ()) -> Any:
+    """Return the tape with supported and Deferred operations, and StatePreps on unused wires.
+
+    Those with the names in `split` are decomposed although they are supported.
+    """
     with qml.decomposition.toggle_graph_ctx(False), qml.QueuingManager.stop_recording():
         (tape,), _ = preprocess.decompose(
             tape,
-            _is_final,
+            partial(_is_final, split=split),
             skip_initial_state_prep=bool(tape.operations) and isinstance(tape[0], qml.StatePrep),
             decomposer=_parts,
             device_wires=wires,

@@ -22,6 +22,8 @@ from qtorch.devices.paulis import Word
 _NAMES = {gate.pennylane: name for name, gate in GATES.items()} | {"U1": "p"}
 _NAMES |= {channel.pennylane: name for name, channel in CHANNELS.items()}
 _ROTATIONS = {"PauliRot", "MultiRZ", "GlobalPhase", "U2", "SpecialUnitary", "PauliEvolution"}
+EXCITATIONS = {"FermionicSingleExcitation", "FermionicDoubleExcitation"}
+_ROTATIONS |= EXCITATIONS
 _IDLE = {"Identity", "Barrier", "WireCut", "Snapshot", "Allocate", "Deallocate"}
 """The last two are resolved after decomposition."""
 
@@ -129,6 +131,16 @@ def _matrices(operation: Any) -> Any:
     return to_array(matrices, "<c16").tobytes()
 
 
+def _excitation(operation: Any, places: Mapping[Hashable, int]) -> Step:
+    """Its modes are the ends of one span of wires, or of two. With two, its angle is negated."""
+    options = operation.hyperparameters
+    spans = [options["wires1"], options["wires2"]] if "wires1" in options else [operation.wires]
+    ends = [places[wire] for span in spans for wire in (span[0], span[-1])]
+    between = [places[wire] for span in spans for wire in span[1:-1]]
+    word = "-" * len(spans) + "+" * len(spans) + "Z" * len(between)
+    return Step("fermionic_excitation", (*ends, *between), inverse=len(spans) == 2, word=word)
+
+
 def translate(operation: Any, places: Mapping[Hashable, int]) -> tuple[Step | None, Sequence[Any]]:
     """Return a supported operation's step, if it has any effect, and its angles."""
     name, wires = operation.name, tuple([places[wire] for wire in operation.wires])
@@ -140,6 +152,8 @@ def translate(operation: Any, places: Mapping[Hashable, int]) -> tuple[Step | No
         return Step("u", wires), [np.pi / 2, *operation.data]
     if name == "GlobalPhase":
         return Step("pauli_rot", wires[:1] or (0,), word="I"), [2 * operation.data[0]]
+    if name in EXCITATIONS:
+        return _excitation(operation, places), operation.data
     if name == "PauliEvolution":
         return Step("evolve", wires, words=operation.hyperparameters["words"]), operation.data
     if name == "SpecialUnitary":

@@ -1,0 +1,63 @@
+"""Templates for molecules. Of n orbitals, orbital i is the wires i and i + n, one for each spin."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+from qtorch.circuit.checks import as_wires
+from qtorch.circuit.circuit import Circuit
+from qtorch.templates.arguments import as_array, as_count, blank_block, entry
+
+
+def excitations(n_wires: int, occupied: Sequence[int]) -> list[list[int]]:
+    """Return the double and then the single excitations out of `occupied` that keep the spin.
+
+    They are in the order of PennyLane's `qchem.excitations`.
+
+    >>> excitations(4, [0, 2])
+    [[0, 2, 1, 3], [0, 1], [2, 3]]
+    """
+    n, is_odd = divmod(as_count(n_wires, "excitations: n_wires"), 2)
+    if is_odd:
+        raise ValueError(f"excitations: needs two wires for each orbital; got {n_wires}")
+    filled = as_wires(occupied, "excitations", n_wires)
+    by_orbital = sorted(range(n_wires), key=lambda wire: wire % n)
+    sources = [wire for wire in by_orbital if wire in filled]
+    targets = [wire for wire in by_orbital if wire not in filled]
+    return [
+        [*emptied, *taken]
+        for count in (2, 1)
+        for emptied in combinations(sources, count)
+        for taken in combinations(targets, count)
+        if sum(wire // n for wire in emptied) == sum(wire // n for wire in taken)
+    ]
+
+
+_all_excitations = excitations
+
+
+def uccsd(
+    circuit: Circuit,
+    w: Any,
+    occupied: Sequence[int],
+    excitations: Sequence[Sequence[int]] | None = None,
+) -> Circuit:
+    """Flip the `occupied` wires, and apply `fermionic_excitation(w[k], excitations[k])` in order.
+
+    The default is `excitations(circuit.n_wires, occupied)`.
+
+    >>> import qtorch as qt
+    >>> uccsd(Circuit(4), qt.Parameter("w", 3), [0, 2])
+    Circuit(n_wires=4, gates=5, parameters={'w': (3,)})
+    """
+    block, wires = blank_block(circuit, None, "uccsd")
+    occupied = as_wires(occupied, "uccsd", len(wires))
+    listed = _all_excitations(len(wires), occupied) if excitations is None else list(excitations)
+    w = as_array(w, [len(listed)], "uccsd: w")
+    for wire in occupied:
+        block.x(wire)
+    for index, modes in enumerate(listed):
+        block.fermionic_excitation(entry(w, index), modes)
+    return circuit.append(block)
