@@ -69,6 +69,20 @@ def _project(vectors: Tensor, projector: Matrix) -> Tensor:
     return scale(is_kept.to(vectors.real.dtype), vectors)
 
 
+def coefficients_of(readout: ir.Moments, inputs: Sequence[Tensor], like: Tensor) -> Tensor:
+    if readout.coefficients is None:
+        return constant([], like.real.dtype, like.device)
+    return inputs[readout.coefficients]
+
+
+def hermitian_part(matrix: Matrix, inputs: Sequence[Tensor], like: Tensor) -> Tensor:
+    if matrix.live is None:
+        dense = constant(matrix.array, like.dtype, like.device)
+    else:
+        dense = to_complex(inputs[matrix.live]).reshape(-1, 1 << len(matrix.wires))
+    return (dense + adjoint(dense)) / 2
+
+
 def apply_observable(
     vectors: Tensor,
     terms: tuple[Term, ...],
@@ -77,21 +91,15 @@ def apply_observable(
     apply: ApplySums = apply_sums,
 ) -> Tensor:
     """Return the images of vectors of shape (rows, any, size). Inputs are (rows or 1, 1, size)."""
-    factors = constant([], vectors.real.dtype, vectors.device)
-    if readout.coefficients is not None:
-        factors = inputs[readout.coefficients]
-    images = []
+    factors, images = coefficients_of(readout, inputs, vectors), []
     for matrices, sums, table in grouped(terms):
         image = apply(vectors, sums, multiply_entries(factors, table))
         for matrix in matrices:
             if matrix.bits:
                 image = _project(image, matrix)
-                continue
-            if matrix.live is None:
-                dense = constant(matrix.array, vectors.dtype, vectors.device)
             else:
-                dense = to_complex(inputs[matrix.live]).reshape(-1, 1 << len(matrix.wires))
-            image = states.apply_matrix(image, (dense + adjoint(dense)) / 2, matrix.wires)
+                dense = hermitian_part(matrix, inputs, vectors)
+                image = states.apply_matrix(image, dense, matrix.wires)
         images.append(image)
     return sum(images[1:], images[0])
 

@@ -21,12 +21,7 @@ from qtorch.devices.angles import AngleMap, within_one_period
 from qtorch.devices.checks import require_small_norm
 from qtorch.devices.embedding import ONE, ZERO, diagonals, embedding, word_masks
 from qtorch.devices.simulator import Cost, Task
-from qtorch.devices.tensors import as_rows, constant
-
-
-def _as_real(pairs: Tensor) -> Tensor:
-    real, imag = pairs.unbind(-1)
-    return torch.cat([torch.cat([real, -imag], -1), torch.cat([imag, real], -1)], -2)
+from qtorch.devices.tensors import as_real, as_rows, constant
 
 
 def _as_pairs(matrices: Tensor) -> Tensor:
@@ -64,7 +59,7 @@ class _Exponentials:
         parts = weights.reshape(rows, count * 2 * size, size) @ constant(self._walsh, dtype, device)
         parts = parts.reshape(rows, count, 2, size * size)
         parts = parts.index_select(-1, constant(self._entries, torch.int64, device))
-        generators = _as_real(parts.reshape(rows, count, 2, size, size).movedim(2, -1))
+        generators = as_real(parts.reshape(rows, count, 2, size, size).movedim(2, -1))
         if count == 1 and rows == 1:  # for a lone matrix, torch can be off by 1e-10
             generators = torch.cat([generators, generators], 1)
         return _as_pairs(torch.linalg.matrix_exp(generators.contiguous())[:, :count])
@@ -121,7 +116,7 @@ class _Group:
         pairs = pool.index_select(1, constant(self._entries.ravel(), torch.int64, device))
         if self._entries.shape[1] == 1:
             return pairs
-        factors = _as_real(pairs.reshape(rows, *self._entries.shape, 2))
+        factors = as_real(pairs.reshape(rows, *self._entries.shape, 2))
         while factors.shape[2] > 1:
             earlier, later = factors.unflatten(2, (-1, 2)).unbind(3)
             factors = later @ earlier

@@ -330,6 +330,17 @@ class OwnState(_Shaped):
 
 
 @dataclass(frozen=True)
+class Slots(_Shaped):
+    """The real numbers that a simulator holds of the final state, for its own use."""
+
+    count: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.count,)
+
+
+@dataclass(frozen=True)
 class Density(_Shaped):
     """The reduced density matrix of `wires`."""
 
@@ -362,7 +373,15 @@ class Counts(_Shaped):
 
 
 Readout = (
-    Expectations | Moments | Probabilities | Amplitudes | OwnState | Density | Samples | Counts
+    Expectations
+    | Moments
+    | Probabilities
+    | Amplitudes
+    | OwnState
+    | Slots
+    | Density
+    | Samples
+    | Counts
 )
 
 
@@ -374,7 +393,7 @@ def read_wires(readout: Readout) -> tuple[int, ...]:
         return tuple({w for terms in readout.observables for term in terms for w in term.wires})
     if isinstance(readout, Amplitudes | OwnState):
         return tuple(range(readout.n_wires))
-    return readout.wires
+    return () if isinstance(readout, Slots) else readout.wires
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ from importlib import import_module
 from qtorch.devices.simulator import Simulator
 
 _FOLDERS = [
+    "sparse",
     "simd",
     "triton_kernels",
     "torch_ops",
@@ -15,4 +16,4 @@ SIMULATORS: dict[str, Simulator] = {
     simulator.name: simulator
     for simulator in (import_module(f"qtorch.devices.{f}.simulator").SIMULATOR for f in _FOLDERS)
 }
-"""By name. Those that usually win come first, so that the route need not estimate the others."""
+"""By name. Those that win where they apply come first, to spare the route the others' estimates."""

@@ -22,7 +22,7 @@ _RECORDS: dict[str, Any] = {
         *(ir.Program, ir.Angle, ir.Turn, ir.Block, ir.Flip, ir.Phase, ir.Dense, ir.Rotation),
         *(ir.InputMatrix, ir.Evolution, ir.Product, ir.Postselection),
         *(ir.Noise, ir.Kraus, ir.InputKraus, ir.Collapse, ir.Conditional),
-        *(ir.Expectations, ir.Probabilities, ir.Amplitudes, ir.Density, ir.Samples),
+        *(ir.Expectations, ir.Probabilities, ir.Amplitudes, ir.Slots, ir.Density, ir.Samples),
     )
 }
 

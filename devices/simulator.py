@@ -110,9 +110,16 @@ class Simulator(ABC):
         """Return the device on which to simulate when the caller's tensors are on `device`."""
         return device
 
-    def objection(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        """Return why "auto" must pass it over on one of its devices, if it must."""
+    def objection(self, job: Task, compiled: Callable[[], Program]) -> str | None:
+        """Return why "auto" must pass it over on one of its devices, if it must.
+
+        The job's program is not yet compiled for it, which costs more than most objections.
+        """
         return None
+
+    def least_seconds(self, job: Task) -> float:
+        """Return a quick lower bound on the estimate for such a job, with a gradient."""
+        return self.abilities.operation_seconds * len(job.program.operations)
 
     def subject(self, program: Program) -> str:
         """Return what takes the memory, in the plural, for an error's message."""

@@ -65,6 +65,25 @@ def complex_matmul(a: Tensor, b: Tensor) -> Tensor:
     return torch.complex(real, matmul(a.real, b.imag) + matmul(a.imag, b.real))
 
 
+def as_real(pairs: Tensor) -> Tensor:
+    """Return complex matrices A + i B, given as pairs, as the real ones [[A, -B], [B, A]]."""
+    real, imag = pairs.unbind(-1)
+    return torch.cat([torch.cat([real, -imag], -1), torch.cat([imag, real], -1)], -2)
+
+
+def reduced_density(parts: Tensor) -> Tensor:
+    """Return parts @ parts^H, as pairs."""
+    # In real numbers, since a complex product's backward fails under vectorized forward mode.
+    a, b = parts.real, parts.imag
+    mixed = matmul(b, a.mT)
+    return torch.stack([matmul(a, a.mT) + matmul(b, b.mT), mixed - mixed.mT], -1)
+
+
+def squared_overlaps(left: Tensor, right: Tensor) -> Tensor:
+    overlaps = matmul(left, adjoint(right))
+    return real_product(overlaps, overlaps)
+
+
 def real_product(bra: Tensor, ket: Tensor) -> Tensor:
     """Return Re(conj(bra) * ket), which unlike abs has a derivative at zero."""
     return bra.real * ket.real + bra.imag * ket.imag

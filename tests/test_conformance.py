@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import twin
-from free_twin import FreeCircuit
+from free_twin import KINDS, FreeCircuit
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from twin import ON_GPU_IF_ANY, RandomCircuit, close, derivatives, random
@@ -15,7 +15,7 @@ from twin import ON_GPU_IF_ANY, RandomCircuit, close, derivatives, random
 import qtorch as qt
 from qtorch.circuit.gates import GATES
 from qtorch.circuit.measurements import Measurement
-from qtorch.devices.program import Amplitudes
+from qtorch.devices.program import Amplitudes, Postselection
 from qtorch.devices.registry import SIMULATORS
 
 seeds = st.integers(0, 2**31)
@@ -42,6 +42,12 @@ def final_state(simulator):
     if has_state(simulator):
         return qt.state(), lambda state: state
     return qt.density_matrix(), lambda state: state[..., :, None] * state[..., None, :].conj()
+
+
+def declared(kinds, simulator):
+    operations = SIMULATORS[simulator].abilities.operations.values()
+    postselects = any(Postselection in each for each in operations)
+    return [kind for kind in kinds if kind != "postselect" or postselects]
 
 
 def judge(case, simulator):
@@ -155,13 +161,13 @@ def test_start_amplitudes_are_differentiated(simulator, n_wires, dtype, batches,
 )
 def test_matrices_evolutions_and_postselection_to_second_order(simulator, n_wires, batches, seed):
     torch.manual_seed(seed)
-    case = FreeCircuit(n_wires, 6, seed)
+    case = FreeCircuit(n_wires, 6, seed, declared(KINDS, simulator))
     f, leaves = case.node(simulator, has_state(simulator)), case.leaves(*batches)
     close(derivatives(f, leaves, 2), derivatives(judge(case, simulator), leaves, 2), 1e-8)
 
 
 def test_they_have_orders_three_and_four(simulator):
-    case = FreeCircuit(2, 3, 0, ("matrix", "evolve", "postselect"))
+    case = FreeCircuit(2, 3, 0, declared(("matrix", "evolve", "postselect"), simulator))
     f, leaves = case.node(simulator, False), case.leaves()
 
     def plain(*leaves):

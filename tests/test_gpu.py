@@ -16,6 +16,7 @@ pytestmark = pytest.mark.gpu
 ROUTES = [
     ("auto", "adjoint"),
     ("simd", "adjoint"),
+    ("sparse", "adjoint"),
     ("torch", "adjoint"),
     ("triton", "parameter-shift"),
     ("torch", "backprop"),

@@ -158,8 +158,8 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transform(name, route, stacked):
     t, transform = random(7).detach(), TRANSFORMS[name]
-    # This one trips an assertion inside torch when it meets the twin's complex tensors.
-    judge = hessian if name == "hessian forward" else transform
+    # The first trips an assertion in torch on the twin's complex tensors, and the second is slow.
+    judge = {"hessian forward": hessian, "linearize": dual}.get(name, transform)
     expected = judge(model_of(plain_layer, stacked), t)
     assert expected.abs().max() > 1e-3
     close(transform(model_of(quantum_layer(**ROUTES[route]), stacked), t), expected)
@@ -199,6 +199,14 @@ def test_transform_of_matrices_evolutions_and_postselection(name, route, monkeyp
     expected = judge(model_of(plain, False), t)
     assert expected.abs().max() > 1e-3
     close(transform(model_of(ours, False), t), expected, 1e-8)
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transform_on_a_support(name):
+    t, transform = random(7).detach(), TRANSFORMS[name]
+    judge = {"hessian forward": hessian, "linearize": dual}.get(name, transform)
+    ours = quantum_layer(simulator="sparse")
+    close(transform(model_of(ours, False), t), judge(model_of(plain_layer, False), t))
 
 
 @pytest.mark.parametrize("route", ROUTES)

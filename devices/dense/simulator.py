@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import hardware, moments, products, shots, states
+from qtorch.devices import moments, products, shots, states
 from qtorch.devices import program as ir
 from qtorch.devices.dense import evolution, stages
 from qtorch.devices.dense.branches import Tree
@@ -28,7 +28,14 @@ from qtorch.devices.simulator import (
     Tally,
     Task,
 )
-from qtorch.devices.tensors import adjoint, as_rows, real_product, to_complex, to_pairs
+from qtorch.devices.tensors import (
+    as_rows,
+    real_product,
+    reduced_density,
+    squared_overlaps,
+    to_complex,
+    to_pairs,
+)
 
 GATES = frozenset(get_args(ir.Gate))
 OPERATIONS = GATES | {ir.Product, ir.Evolution, ir.Postselection}
@@ -74,15 +81,6 @@ def _plan_draws(program: ir.Program) -> tuple[ir.Program | None, list[Tree]]:
     return shared, trees
 
 
-def _reduce(state: Tensor, wires: Sequence[int]) -> Tensor:
-    """Return the reduced density matrix, as pairs."""
-    # In real numbers, since a complex product's backward fails under vectorized forward mode.
-    dtype = hardware.dtype_for_products(state.device, state.real.dtype)
-    a, b = (states.split(part.to(dtype), wires) for part in (state.real, state.imag))
-    mixed = b @ a.mT
-    return torch.stack([a @ a.mT + b @ b.mT, mixed - mixed.mT], -1).to(state.real.dtype)
-
-
 def answer_from_state(
     task: Task, inputs: Sequence[Tensor], evolve: stages.Evolve, apply_sums: moments.ApplySums
 ) -> Sequence[Tensor]:
@@ -97,7 +95,7 @@ def answer_from_state(
         if isinstance(readout, ir.OwnState):
             outputs.append(state[:, 0])
         elif isinstance(readout, ir.Density):
-            outputs.append(_reduce(state, readout.wires).reshape(shape))
+            outputs.append(reduced_density(states.split(state, readout.wires)).reshape(shape))
         elif isinstance(readout, ir.Moments):
             values = []
             for terms in readout.observables:
@@ -215,5 +213,4 @@ class DenseSimulator(SweepingSimulator):
         return (tree.draw(self, task, inputs, random) for tree in trees)
 
     def fidelities(self, left: Tensor, right: Tensor) -> Tensor:
-        overlaps = hardware.matmul(left, adjoint(right))
-        return real_product(overlaps, overlaps)
+        return squared_overlaps(left, right)

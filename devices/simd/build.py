@@ -1,4 +1,4 @@
-"""Compiles the kernel, once per precision, and keeps the machine code on disk."""
+"""Compiles a kernel, once per precision, and keeps the machine code on disk."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from qtorch.devices.simd.formula import Precision, RecordType
 
 _logger = logging.getLogger("qtorch")
 _lock = threading.Lock()
-_kernels: dict[Precision, Any] = {}
+_kernels: dict[tuple[Any, Precision], Any] = {}
 
 
 def _renew_lock() -> None:
@@ -48,24 +48,22 @@ class _Announcer(event.Listener):
         pass
 
 
-def _compile(precision: Precision) -> Any:
+def _compile(entry: Any, job: Any, precision: Precision, what: str) -> Any:
     # Numba notices a change only in the file that holds the function, and processes that add to one
     # cache index at the same time can mix up its entries. A name of its own for each build, made
     # from all that it depends on, avoids both.
     digest = hashlib.sha256(
         f"{sys.version_info[:2]} {numba.__version__} {host.cpu_features()}".encode()
     )
-    for path in sorted(Path(__file__).parent.glob("*.py")):
+    folders = {Path(__file__).parent, Path(entry.__globals__["__file__"]).parent}
+    for path in sorted(path for folder in folders for path in folder.glob("*.py")):
         digest.update(path.read_bytes())
-    function = FunctionType(run_job.__code__, run_job.__globals__)
+    function = FunctionType(entry.__code__, entry.__globals__)
     function.__qualname__ = f"float{precision.bits}x{precision.lanes}_{digest.hexdigest()[:16]}"
-    signature = numba.types.void(RecordType(tables.Job, precision))
+    signature = numba.types.void(RecordType(job, precision))
 
     def build(cache: bool, outlook: str) -> Any:
-        message = (
-            f"qtorch is compiling its float{precision.bits} kernels for this processor, which "
-            f"takes 10 to 20 seconds. {outlook}"
-        )
+        message = f"qtorch is compiling its {what}. {outlook}"
         with event.install_listener("numba:run_pass", _Announcer(message)):
             return numba.cfunc(signature, cache=cache, error_model="numpy", _nrt=False)(function)
 
@@ -80,10 +78,14 @@ def _compile(precision: Precision) -> Any:
     return compiled
 
 
-def get_kernel(bits: int, lanes: int) -> Any:
-    """Return a C function that takes the address of a Job."""
-    precision = Precision(bits, lanes)
+def get_function(entry: Any, job: Any, precision: Precision, what: str) -> Any:
+    """Return `entry` as a C function that takes the address of a record of the type `job`."""
     with _lock:
-        if precision not in _kernels:
-            _kernels[precision] = _compile(precision)
-        return _kernels[precision]
+        if (entry, precision) not in _kernels:
+            _kernels[entry, precision] = _compile(entry, job, precision, what)
+        return _kernels[entry, precision]
+
+
+def get_kernel(bits: int, lanes: int) -> Any:
+    what = f"float{bits} kernels for this processor, which takes 10 to 20 seconds"
+    return get_function(run_job, tables.Job, Precision(bits, lanes), what)

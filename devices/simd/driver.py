@@ -4,23 +4,15 @@ from __future__ import annotations
 
 from qtorch.devices.simd import readouts, tables
 from qtorch.devices.simd.arrays import clear_totals, deliver_totals
-from qtorch.devices.simd.formula import Ptr, Ref, formula, inlined, kernel, pointer_maker, words_of
+from qtorch.devices.simd.formula import Ptr, Ref, inlined, kernel, pointer_maker, words_of
 from qtorch.devices.simd.passes import run_pass
 from qtorch.devices.simd.sweeps import clear
-from qtorch.devices.simd.values import INDEX, Index, Memory
-from qtorch.devices.simd.walks import is_set, row_at, share_of, step_after
+from qtorch.devices.simd.walks import count_up, is_set, row_at, share_of, step_after
 
 _TASKS_BEGUN, _TASKS_ENDED = map(tables.Job._fields.index, ("tasks_begun", "tasks_ended"))
 _worker_at = pointer_maker(tables.Worker)
 _doubles_at = pointer_maker(tables.Doubles)
 _rows_at = pointer_maker(tables.ComplexLanes)
-
-
-@formula
-def _count(counter: Memory) -> Index:
-    """Add one atomically, and return the value before."""
-    address = counter.builder.bitcast(counter.address, INDEX.as_pointer())
-    return Index(counter.builder, counter.builder.atomic_rmw("add", address, INDEX(1), "acq_rel"))
 
 
 @kernel
@@ -102,7 +94,7 @@ def run_job(job: Ref) -> None:
     """Any number of threads may call this on one job. Results do not depend on how many do."""
     launch, setup = job.launch, job.launch.setup
     while True:
-        task = _count(words_of(job) + _TASKS_BEGUN)
+        task = count_up(words_of(job) + _TASKS_BEGUN)
         if task >= launch.tasks:
             return
         work = _start_worker(job, task)
@@ -118,5 +110,5 @@ def run_job(job: Ref) -> None:
                 if is_set(work.stop):
                     return
                 _run_stage(work, setup.stages[position])
-        if job.is_last and _count(words_of(job) + _TASKS_ENDED) == launch.tasks - 1:
+        if job.is_last and count_up(words_of(job) + _TASKS_ENDED) == launch.tasks - 1:
             deliver_totals(work, launch)

@@ -71,7 +71,7 @@ class RecordType(types.Type):
 
     def __init__(self, record: Any, precision: Precision) -> None:
         self.record, self.precision = record, precision
-        super().__init__(f"qtorch.{record.__name__}{tuple(precision)}")
+        super().__init__(f"{record.__module__}.{record.__name__}{tuple(precision)}")
 
     def field(self, name: str) -> types.Type:
         hint = self.record.__annotations__[name]

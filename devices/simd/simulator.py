@@ -99,6 +99,15 @@ class SimdSimulator(DenseSimulator):
         visits = run.groups * (run.plan.cost + run.plan.overhead / 16) * task.jets**2 / run.tasks
         return Cost((2e-5 + 3e-9 * visits) * (4 if gradient else 1), needed)
 
+    def least_seconds(self, job: Task) -> float:
+        """A Pauli word costs a visit for each chunk of each lane's rows."""
+        sums = (each.sums for each in job.program.readouts if isinstance(each, Expectations))
+        words = (
+            sum(len(terms) for each in sums for terms in each) if job.program.shots is None else 0
+        )
+        chunks = job.rows * 2.0 ** min(job.program.n_wires - 8, 100)
+        return 4 * 3e-9 * chunks * (16 + words) / torch.get_num_threads()
+
     def place(self, device: torch.device) -> torch.device:
         return _CPU
 

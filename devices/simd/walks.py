@@ -13,6 +13,13 @@ def is_set(flag: Memory) -> Index:
     return Index(flag.builder, flag.builder.load_atomic(address, "monotonic", 8, typ=INDEX))
 
 
+@formula
+def count_up(counter: Memory) -> Index:
+    """Add one atomically, and return the value before."""
+    address = counter.builder.bitcast(counter.address, INDEX.as_pointer())
+    return Index(counter.builder, counter.builder.atomic_rmw("add", address, INDEX(1), "acq_rel"))
+
+
 @kernel
 def share_of(work: Ref, count: int) -> tuple[int, int]:
     """Return the range of positions that is this task's."""

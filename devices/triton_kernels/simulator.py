@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qtorch.devices import hardware
 from qtorch.devices.dense.simulator import ABILITIES, DenseSimulator
+from qtorch.devices.program import Program
 from qtorch.devices.simulator import Cost, Task
 from qtorch.devices.tensors import as_gradient, as_rows, take_rows
 from qtorch.devices.torch_ops.simulator import SIMULATOR as GENERAL
@@ -109,10 +110,10 @@ class TritonSimulator(DenseSimulator):
     def __init__(self, tile_bits: int = TILE_BITS) -> None:
         self._tile_bits = tile_bits
 
-    def objection(self, device: torch.device, dtype: torch.dtype) -> str | None:
+    def objection(self, job: Task, compiled: Callable[[], Program]) -> str | None:
         if find_spec("triton") is None:
             return "the package triton is not installed"
-        return None if passes_trial(self, device, dtype) else "it failed its check"
+        return None if passes_trial(self, job.device, job.dtype) else "it failed its check"
 
     def place(self, device: torch.device) -> torch.device:
         if find_spec("triton") is None:

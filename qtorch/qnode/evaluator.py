@@ -115,7 +115,7 @@ class Evaluator:
             self.program, torch_private.size_hint(rows) or 1, 1, extent.dtype, device, (), shared
         )
         candidates = self._route.weigh(job, thorough)
-        simulator, method, _, _, task, (_, step) = chosen = candidates[0]
+        simulator, method, _, _, task, (_, step), _ = chosen = candidates[0]
         assert task is not None
         budget = Budget(simulator, task, chosen.gradient, *self._inputs.count_bytes(task, tensors))
         scalars = {index for index, output in enumerate(self.outputs) if output.is_scalar}

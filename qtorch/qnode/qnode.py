@@ -67,8 +67,8 @@ class QNode:
     added to the circuit later do not change the QNode.
 
     Args:
-        simulator: "simd" (CPU), "triton" (CUDA), "torch" or "density" (any device), or "auto":
-            the fastest of these that fits on the values' device.
+        simulator: "simd" or "sparse" (CPU), "triton" (CUDA), "torch" or "density" (any device),
+            or "auto": the fastest of these that fits on the values' device.
         diff_method: "adjoint", "parameter-shift", "backprop", or "auto": adjoint where it applies.
         shots: Estimate results from this many shots. None gives exact results.
         generator: Where shots get their randomness, if not from torch's default generator.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from qtorch.compiler.compile import REWRITTEN, compile_for
@@ -16,6 +17,7 @@ _WORDS = {
     ir.Noise: "noise",
     ir.Kraus: "noise",
     ir.InputKraus: "noise",
+    ir.Postselection: "postselect",
     ir.Collapse: "mid-circuit measurements",
     ir.Amplitudes: "state()",
 }
@@ -50,6 +52,8 @@ class Candidate(NamedTuple):
     task: Task | None = None
     costs: tuple[Cost, ...] = ()
     """Without a gradient and with one, once it has been estimated."""
+    has_objected: bool = False
+    """Whether the obstacle is its own, which naming it may overrule."""
 
     @property
     def gradient(self) -> str | None:
@@ -119,18 +123,18 @@ class Route:
 
     def _estimate(self, candidate: Candidate, job: Task, fastest: float) -> Candidate:
         simulator, abilities = candidate.simulator, candidate.simulator.abilities
+        accepted = abilities.accepted(candidate.method, job.program)
+        compiled = partial(compile_for, job.program, accepted, abilities.fuses_matrices)
         if simulator.name != self._name:
             if abilities.devices is not None and job.device.type not in abilities.devices:
                 return candidate._replace(obstacle=f"it does not compute on {job.device.type}")
             if candidate.is_reserve and fastest < math.inf:
                 return candidate._replace(obstacle=f'simulator="{self._name}" was asked for')
-            if abilities.operation_seconds * len(job.program.operations) > fastest:
+            if fastest < math.inf and simulator.least_seconds(job) > fastest:
                 return candidate._replace(obstacle="it is slower")
-            if objection := simulator.objection(job.device, job.dtype):
-                return candidate._replace(obstacle=objection)
-        accepted = abilities.accepted(candidate.method, job.program)
-        program = compile_for(job.program, accepted, abilities.fuses_matrices)
-        task = job._replace(program=program, device=simulator.place(job.device))
+            if objection := simulator.objection(job, compiled):
+                return candidate._replace(obstacle=objection, has_objected=True)
+        task = job._replace(program=compiled(), device=simulator.place(job.device))
         costs = simulator.estimate(task, None), simulator.estimate(task, candidate.gradient)
         return candidate._replace(task=task, costs=costs)
 
@@ -160,10 +164,16 @@ class Route:
 
 def alternatives(candidates: Sequence[Candidate], gradient: bool) -> str:
     """Return what the candidates but the first would need, to follow the first one's refusal."""
-    return "".join(
+    passed_over = "".join(
+        f'; simulator="{each.simulator.name}" was passed over: {each.obstacle}'
+        for each in candidates
+        if each.has_objected
+    )
+    sizes = "".join(
         f'; simulator="{each.simulator.name}"'
         + ("" if each.simulator.abilities.is_exact else ", which approximates,")
         + f" would need {memory.format_bytes(each.costs[gradient].bytes)}"
         for each in candidates[1:]
         if each.costs
     )
+    return sizes + passed_over

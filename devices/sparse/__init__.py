@@ -1,0 +1,1 @@
+"""Simulates only the amplitudes that a circuit can reach."""

@@ -1,0 +1,222 @@
+"""The compiled loops: rotations of pairs of slots, and Pauli sums as symmetric sparse matrices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from numba import njit, types
+from numba.extending import intrinsic
+
+from qtorch.devices.simd.formula import Ptr, Ref, words_of
+from qtorch.devices.simd.walks import count_up
+from qtorch.devices.sparse.job import APPLY, COUNT, FILL, READ, SEED
+
+_CANCELLED = 1e-14
+"""Words whose sum is so much smaller than their weights have cancelled."""
+
+loop = njit(
+    no_cpython_wrapper=True,
+    no_cfunc_wrapper=True,
+    error_model="numpy",
+    _nrt=False,
+    fastmath={"contract", "reassoc"},
+)
+
+
+def _pointer_maker(item: Callable[[int], types.Type]) -> Any:
+    """Return a function of a job, an address and an offset. `item` takes the job's precision."""
+
+    @intrinsic
+    def convert(typing_context: Any, job: Any, address: Any, offset: Any) -> Any:
+        pointer = types.CPointer(item(job.precision.bits))
+
+        def emit(context: Any, builder: Any, called: Any, args: Any) -> Any:
+            return builder.gep(builder.inttoptr(args[1], context.get_value_type(pointer)), args[2:])
+
+        return pointer(job, types.int64, types.int64), emit
+
+    return convert
+
+
+_reals = _pointer_maker(lambda bits: types.float64 if bits == 64 else types.float32)
+_doubles = _pointer_maker(lambda _: types.float64)
+_integers = _pointer_maker(lambda _: types.int64)
+_labels = _pointer_maker(lambda _: types.uint64)
+_slots = _pointer_maker(lambda _: types.uint32)
+
+
+@intrinsic
+def _count_bits(typing_context: Any, value: Any) -> Any:
+    return types.int64(value), lambda context, builder, called, args: builder.ctpop(args[0])
+
+
+@loop
+def _plane(job: Ref, address: int, row: int, plane: int) -> Ptr:
+    return _reals(job, address, (row * job.jets + plane) * job.size)
+
+
+@loop
+def _half_angle(job: Ref, row: int, step: int, plane: int) -> float:
+    numbers = _doubles(job, job.numbers, (row * job.jets + plane) * job.width)
+    ends, terms = _integers(job, job.term_ends, step), _integers(job, job.terms, 0)
+    weights, total = _doubles(job, job.values, 0), 0.0
+    for term in range(ends[0], ends[1]):
+        total += weights[term] * numbers[terms[term]]
+    return total / 2
+
+
+@loop
+def _turn(job: Ref, address: int, row: int, step: int, sign: float) -> None:
+    """Multiply by exp(t K), which is that of t's value times 1 + t[S] e_S K for each subset S."""
+    ends, pairs = _integers(job, job.ends, step), _slots(job, job.slots, 0)
+    half = sign * _half_angle(job, row, step, 0)
+    cos, sin = math.cos(half), math.sin(half)
+    for plane in range(job.jets):
+        state = _plane(job, address, row, plane)
+        for pair in range(ends[0], ends[1]):
+            i, j = pairs[2 * pair], pairs[2 * pair + 1]
+            u, v = state[i], state[j]
+            state[i], state[j] = cos * u + sin * v, cos * v - sin * u
+    for subset in range(1, job.jets):
+        tangent, plane = sign * _half_angle(job, row, step, subset), subset
+        while tangent != 0 and plane < job.jets:  # the supersets of `subset`
+            state, lower = (
+                _plane(job, address, row, plane),
+                _plane(job, address, row, plane ^ subset),
+            )
+            for pair in range(ends[0], ends[1]):
+                i, j = pairs[2 * pair], pairs[2 * pair + 1]
+                state[i] += tangent * lower[j]
+                state[j] -= tangent * lower[i]
+            plane = (plane + 1) | subset
+
+
+@loop
+def _add_gradient(job: Ref, row: int, step: int, plane: int, overlap: float) -> None:
+    totals = _doubles(job, job.totals, (row * job.jets + plane) * job.width)
+    ends, terms = _integers(job, job.term_ends, step), _integers(job, job.terms, 0)
+    for term in range(ends[0], ends[1]):
+        totals[terms[term]] += _doubles(job, job.values, 0)[term] * overlap / 2
+
+
+@loop
+def _undo_plain(job: Ref, row: int, step: int) -> None:
+    ends, pairs = _integers(job, job.ends, step), _slots(job, job.slots, 0)
+    state, costate = _plane(job, job.state, row, 0), _plane(job, job.costate, row, 0)
+    half, overlap = _half_angle(job, row, step, 0), 0.0
+    cos, sin = math.cos(half), math.sin(half)
+    for pair in range(ends[0], ends[1]):
+        i, j = pairs[2 * pair], pairs[2 * pair + 1]
+        u, v, a, b = state[i], state[j], costate[i], costate[j]
+        overlap += a * v - b * u
+        state[i], state[j] = cos * u - sin * v, cos * v + sin * u
+        costate[i], costate[j] = cos * a - sin * b, cos * b + sin * a
+    _add_gradient(job, row, step, 0, overlap)
+
+
+@loop
+def _undo_jets(job: Ref, row: int, step: int) -> None:
+    ends, pairs = _integers(job, job.ends, step), _slots(job, job.slots, 0)
+    for left in range(job.jets):
+        for right in range(job.jets):
+            if not left & right:
+                costate = _plane(job, job.costate, row, left)
+                state, overlap = _plane(job, job.state, row, right), 0.0
+                for pair in range(ends[0], ends[1]):
+                    i, j = pairs[2 * pair], pairs[2 * pair + 1]
+                    overlap += costate[i] * state[j] - costate[j] * state[i]
+                _add_gradient(job, row, step, left | right, overlap)
+    _turn(job, job.state, row, step, -1.0)
+    _turn(job, job.costate, row, step, -1.0)
+
+
+@loop
+def _sum_lines(job: Ref, item: int, left: int, right: int) -> None:
+    """One term of a product of jets. The lines hold the upper triangle, and half the diagonal."""
+    row, bounds = item // job.parts, _integers(job, job.term_ends, item % job.parts)
+    ends, lines = _integers(job, job.ends, 0), _slots(job, job.terms, 0)
+    columns, values = _slots(job, job.slots, 0), _reals(job, job.values, 0)
+    bra, ket = _plane(job, job.state, row, left), _plane(job, job.state, row, right)
+    costate = _plane(job, job.costate, item, left | right)
+    cotangents = _doubles(job, job.numbers, (row * job.jets + left) * job.length)
+    totals = _doubles(job, job.totals, (item * job.jets + (left | right)) * job.length)
+    for line in range(bounds[0], bounds[1]):
+        slot, owner, total = lines[2 * line], lines[2 * line + 1], 0.0
+        if job.kind == READ:
+            for entry in range(ends[line], ends[line + 1]):
+                total += values[entry] * ket[columns[entry]]
+            totals[owner] += 2 * bra[slot] * total
+            continue
+        scaled = 2 * cotangents[owner] * ket[slot]
+        for entry in range(ends[line], ends[line + 1]):
+            column, value = columns[entry], values[entry]
+            total += value * ket[column]
+            costate[column] += value * scaled
+        costate[slot] += 2 * cotangents[owner] * total
+
+
+@loop
+def _find(labels: Ptr, first: int, size: int, label: int) -> int:
+    """Return the slot with a label, from `first` on, or -1."""
+    count = size - first
+    while count > 1:
+        half = count // 2
+        first += half if labels[first + half] <= label else 0
+        count -= half
+    return first if labels[first] == label else -1
+
+
+@loop
+def _build_line(job: Ref, slot: int) -> None:
+    """COUNT writes the line's length to ends[slot + 1]. FILL writes it from ends[slot] on."""
+    labels, masks = _labels(job, job.labels, 0), _labels(job, job.masks, 0)
+    columns, values = _slots(job, job.slots, 0), _reals(job, job.values, 0)
+    signs = _labels(job, job.terms, 0)
+    bounds, weights = _integers(job, job.term_ends, 0), _doubles(job, job.numbers, 0)
+    ends, label = _integers(job, job.ends, slot), labels[slot]
+    entry = ends[0] if job.kind == FILL else 0
+    for group in range(job.length):
+        if label ^ masks[group] < label:
+            continue
+        value = scale = 0.0
+        for word in range(bounds[group], bounds[group + 1]):
+            value += weights[word] * (1 - 2 * (_count_bits(label & signs[word]) & 1))
+            scale += abs(weights[word])
+        if abs(value) <= _CANCELLED * scale:
+            continue
+        column = _find(labels, slot, job.size, label ^ masks[group])
+        if column == slot:
+            value /= 2
+        if column >= 0:
+            if job.kind == FILL:
+                columns[entry], values[entry] = column, value
+            entry += 1
+    if job.kind == COUNT:
+        ends[1] = entry
+
+
+def run_job(job: Ref) -> None:
+    """Any number of threads may call this on one job. Results do not depend on how many do."""
+    while True:
+        item = count_up(words_of(job))
+        if item >= job.items:
+            return
+        if job.kind == COUNT or job.kind == FILL:
+            for slot in range(job.size * item // job.items, job.size * (item + 1) // job.items):
+                _build_line(job, slot)
+        elif job.kind == READ or job.kind == SEED:
+            for left in range(job.jets):
+                for right in range(job.jets):
+                    if not left & right:
+                        _sum_lines(job, item, left, right)
+        elif job.kind == APPLY:
+            for step in range(job.length):
+                _turn(job, job.state, item, step, 1.0)
+        else:
+            for step in range(job.length - 1, -1, -1):
+                if job.jets == 1:
+                    _undo_plain(job, item, step)
+                else:
+                    _undo_jets(job, item, step)

@@ -1,0 +1,201 @@
+"""The readouts that torch computes from the slots, and so differentiates.
+
+A vector here is complex, with one entry for each of a sorted array of basis states.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import moments
+from qtorch.devices import program as ir
+from qtorch.devices.paulis import Matrix, Sum, Term
+from qtorch.devices.sparse.support import IMAGINARY, parity
+from qtorch.devices.tensors import (
+    complex_matmul,
+    constant,
+    real_product,
+    reduced_density,
+    scale,
+    to_complex,
+    to_pairs,
+)
+
+
+def _take(vectors: Tensor, places: np.ndarray) -> Tensor:
+    return vectors.index_select(-1, constant(places, torch.int64, vectors.device))
+
+
+def _put(values: Tensor, places: np.ndarray, size: int) -> Tensor:
+    """Return `size` zeros, with the values added at their places."""
+    blank = values.new_zeros(*values.shape[:-1], size)
+    return blank.index_add(-1, constant(places, torch.int64, values.device), values)
+
+
+def _mask(wires: Sequence[int], n_wires: int) -> int:
+    return sum(1 << n_wires - 1 - wire for wire in wires)
+
+
+def _codes(basis: np.ndarray, wires: Sequence[int], n_wires: int) -> np.ndarray:
+    """Return what `wires` spell in each basis state."""
+    codes = np.zeros(len(basis), np.int64)
+    for wire in wires:
+        codes = 2 * codes + parity(basis, _mask([wire], n_wires))
+    return codes
+
+
+class _Split(NamedTuple):
+    """Basis states as entries of a matrix, with a row for each value of some wires."""
+
+    rests: np.ndarray
+    """What the other wires hold in each column."""
+    places: np.ndarray
+    rows: int
+
+    @staticmethod
+    def of(basis: np.ndarray, wires: Sequence[int], n_wires: int) -> _Split:
+        rests, columns = np.unique(basis & ~np.uint64(_mask(wires, n_wires)), return_inverse=True)
+        return _Split(rests, _codes(basis, wires, n_wires) * len(rests) + columns, 1 << len(wires))
+
+    def apply(self, vectors: Tensor) -> Tensor:
+        flat = _put(vectors, self.places, self.rows * len(self.rests))
+        return flat.reshape(*flat.shape[:-1], self.rows, len(self.rests))
+
+
+class _SumsTable:
+    """Pauli sums as a list of entries. Their images may leave the support."""
+
+    def __init__(self, sums: Sequence[Sum], basis: np.ndarray, n_wires: int) -> None:
+        groups: dict[tuple[int, int], list[tuple[int, complex]]] = defaultdict(list)
+        for owner, terms in enumerate(sums):
+            for weight, word in terms:
+                flips = _mask([wire for wire, letter in word if letter != "Z"], n_wires)
+                signs = _mask([wire for wire, letter in word if letter != "X"], n_wires)
+                groups[owner, flips].append(
+                    (signs, weight * 1j ** ((flips & signs).bit_count() % 4))
+                )
+        parts = []
+        for (owner, flips), words in groups.items():
+            values: Any = sum(np.where(parity(basis, signs), -c, c) for signs, c in words)
+            (kept,) = np.nonzero(abs(values) > 1e-14 * sum(abs(c) for _, c in words))
+            parts.append(
+                (kept, basis[kept] ^ np.uint64(flips), values[kept], np.full(len(kept), owner))
+            )
+        self._columns, images, self._values, self._owners = map(
+            np.concatenate, zip(*parts, strict=True)
+        )
+        self.basis, self._rows = np.unique(images, return_inverse=True)
+
+    def apply(self, vectors: Tensor, weights: Tensor) -> Tensor:
+        values = constant(self._values, vectors.dtype, vectors.device)
+        terms = scale(_take(weights, self._owners), _take(vectors, self._columns) * values)
+        return _put(terms, self._rows, len(self.basis))
+
+
+class _Product:
+    """Pauli sums followed by matrices, and the basis states that they lead to."""
+
+    def __init__(
+        self, matrices: Sequence[Matrix], sums: Sequence[Sum], basis: np.ndarray, n_wires: int
+    ) -> None:
+        self._table = _SumsTable(sums, basis, n_wires)
+        self.basis, self._steps = self._table.basis, list[tuple[Matrix, _Split | np.ndarray]]()
+        for matrix in matrices:
+            if matrix.bits:
+                ones = [wire for wire, bit in zip(matrix.wires, matrix.bits, strict=True) if bit]
+                held = self.basis & np.uint64(_mask(matrix.wires, n_wires))
+                (kept,) = np.nonzero(held == _mask(ones, n_wires))
+                self.basis = self.basis[kept]
+                self._steps.append((matrix, kept))
+                continue
+            split, offsets = _Split.of(self.basis, matrix.wires, n_wires), np.zeros(1, np.uint64)
+            for wire in reversed(matrix.wires):
+                offsets = np.concatenate([offsets, offsets | np.uint64(_mask([wire], n_wires))])
+            self.basis = (offsets[:, None] | split.rests).ravel()
+            self._steps.append((matrix, split))
+
+    def apply(self, vectors: Tensor, weights: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        image = self._table.apply(vectors, weights)
+        for matrix, step in self._steps:
+            if isinstance(step, _Split):
+                dense = moments.hermitian_part(matrix, inputs, image)
+                image = complex_matmul(dense, step.apply(image)).flatten(-2)
+            else:
+                image = _take(image, step)
+        return image
+
+
+class _Observable:
+    def __init__(self, terms: tuple[Term, ...], basis: np.ndarray, n_wires: int) -> None:
+        self._products = [
+            (_Product(matrices, sums, basis, n_wires), table)
+            for matrices, sums, table in moments.grouped(terms)
+        ]
+        bases = [basis, *[product.basis for product, _ in self._products]]
+        whole, places = np.unique(np.concatenate(bases), return_inverse=True)
+        self._size, (self._own, self._images) = len(whole), np.split(places, [len(basis)])
+
+    def moments(self, vectors: Tensor, factors: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+        parts = [
+            product.apply(vectors, moments.multiply_entries(factors, table), inputs)
+            for product, table in self._products
+        ]
+        image = _put(torch.cat(parts, -1), self._images, self._size)
+        pairs = (vectors, _take(image, self._own)), (image, image)
+        return [real_product(*pair).sum(-1) for pair in pairs]
+
+
+class Readouts:
+    def __init__(self, labels: np.ndarray, n_wires: int) -> None:
+        self._n_wires, self._tables = n_wires, dict[ir.Readout, Any]()
+        self.basis, places = np.unique(labels & np.uint64(IMAGINARY - 1), return_inverse=True)
+        self._places = 2 * places + (labels >= IMAGINARY)
+
+    def vectors(self, slots: Tensor) -> Tensor:
+        return to_complex(_put(slots, self._places, 2 * len(self.basis)))
+
+    def _table(self, readout: ir.Readout) -> Any:
+        basis, n_wires = self.basis, self._n_wires
+        if isinstance(readout, ir.Moments):
+            return [_Observable(terms, basis, n_wires) for terms in readout.observables]
+        if isinstance(readout, ir.Density):
+            return _Split.of(basis, readout.wires, n_wires)
+        return _codes(basis, ir.read_wires(readout), n_wires)
+
+    def read(self, vectors: Tensor, readout: ir.Readout, inputs: Sequence[Tensor]) -> Tensor:
+        """Return a readout's output, from vectors of shape (rows, 1, basis states)."""
+        if readout not in self._tables:
+            self._tables[readout] = self._table(readout)
+        table = self._tables[readout]
+        if isinstance(readout, ir.Moments):
+            factors = moments.coefficients_of(readout, inputs, vectors)
+            pairs = (each.moments(vectors, factors, inputs)[: readout.count] for each in table)
+            return torch.stack([value for pair in pairs for value in pair], -1)
+        if isinstance(readout, ir.Density):
+            return reduced_density(table.apply(vectors))
+        if isinstance(readout, ir.Probabilities):
+            return _put(real_product(vectors, vectors), table, readout.size)
+        return to_pairs(_put(vectors, table, 1 << self._n_wires))
+
+    def count_numbers(self, readout: ir.Readout) -> int:
+        """Return a bound on the real numbers that a row holds on the way to a readout."""
+        size = len(self.basis)
+        if isinstance(readout, ir.Density):
+            return 6 * size << len(readout.wires)
+        if not isinstance(readout, ir.Moments):
+            return 4 * size
+        entries = 0
+        for terms in readout.observables:
+            for matrices, sums, _ in moments.grouped(terms):
+                flips = [
+                    {tuple(w for w, p in word if p != "Z") for _, word in each} for each in sums
+                ]
+                width = sum(len(matrix.wires) for matrix in matrices if not matrix.bits)
+                entries += sum(map(len, flips)) << width
+        return 16 * size * entries

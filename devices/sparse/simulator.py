@@ -1,0 +1,276 @@
+"""The Simulator contract on a support: kernels answer Pauli sums, and torch the other readouts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import memory, products, shots
+from qtorch.devices import program as ir
+from qtorch.devices.simulator import (
+    ADJOINT,
+    SHIFT,
+    Abilities,
+    Cost,
+    Sweep,
+    SweepingSimulator,
+    Tally,
+    Task,
+)
+from qtorch.devices.sparse import draws
+from qtorch.devices.sparse.readouts import Readouts
+from qtorch.devices.sparse.support import (
+    MOST_WIRES,
+    SEARCH_BYTES,
+    TooLarge,
+    fewest_bits,
+    find_support,
+)
+from qtorch.devices.sparse.sweep import Evolution, Plan
+from qtorch.devices.tensors import as_rows, squared_overlaps
+
+FEWEST_WIRES, SPARSITY_BITS, MOST_TRIED_BITS = 10, 3, 21
+"""With "auto", it is tried on so many wires, for 1 / 2**3 of the basis and up to 2**21 slots."""
+
+WORKING_BYTES = 32 << 20
+"""A batch runs in portions of about this size. One that fits is kept for the backward pass."""
+
+_CPU = torch.device("cpu")
+_GATES = frozenset(get_args(ir.Gate)) | {ir.Rotation}
+_OPERATIONS = _GATES | {ir.Product}
+
+
+def _find(program: ir.Program, most_slots: float = math.inf) -> Plan:
+    """Return the plan, or raise TooLarge."""
+    if program.n_wires > MOST_WIRES:
+        raise TooLarge(1 << program.n_wires, 16 << program.n_wires)
+
+    def plan() -> Plan:
+        is_small = SEARCH_BYTES * len(program.operations) << program.n_wires < memory.ALWAYS_FITS
+        free = math.inf if is_small else max(memory.free_bytes(_CPU), memory.ALWAYS_FITS)
+        return Plan(program, find_support(program, most_slots, free))
+
+    return program.derive(Plan, plan)
+
+
+def _plan(program: ir.Program) -> Plan:
+    try:
+        return _find(program)
+    except TooLarge as error:  # which an estimate has found before, unless memory has filled since
+        needed = memory.format_bytes(error.needed)
+        raise memory.InsufficientMemoryError(
+            f"the reachable amplitudes need over {needed}"
+        ) from None
+
+
+def _readouts(program: ir.Program) -> Readouts:
+    labels = _plan(program).support.labels
+    return program.derive(Readouts, lambda: Readouts(labels, program.n_wires))
+
+
+def _swept_part(program: ir.Program) -> ir.Program:
+    """Return the program with its slots, last, for all readouts but Pauli sums."""
+
+    def make() -> ir.Program:
+        own = [each for each in program.readouts if isinstance(each, ir.Expectations)]
+        part = replace(program, readouts=(*own, ir.Slots(_plan(program).size)))
+        part.derive(Plan, lambda: _plan(program))
+        return part
+
+    return program.derive(_swept_part, make)
+
+
+def _portions(task: Task, plan: Plan) -> list[slice]:
+    count = max(1, WORKING_BYTES // (task.jets * 8 * (plan.size + plan.offsets[-1])))
+    return [slice(first, min(first + count, task.rows)) for first in range(0, task.rows, count)]
+
+
+def _arrays(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[np.ndarray]:
+    """Return arrays of shape (rows or 1, jets, size). Forward mode's lazy zeros have no memory."""
+    return [
+        (each.numpy(force=True) if each.data_ptr() else np.zeros(each.shape)).reshape(
+            1 if each.numel() == task.jets * size else task.rows, task.jets, size
+        )
+        for each, size in zip(tensors, sizes, strict=True)
+    ]
+
+
+def _take(arrays: Sequence[np.ndarray], rows: slice) -> list[np.ndarray]:
+    return [each if len(each) == 1 else each[rows] for each in arrays]
+
+
+def _evolve(task: Task, inputs: Sequence[np.ndarray], rows: slice) -> Evolution:
+    part = task._replace(rows=rows.stop - rows.start)
+    return Evolution(_plan(task.program), part, _take(inputs, rows))
+
+
+def _to_tensor(parts: Sequence[np.ndarray], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(np.concatenate(parts, dtype=f"f{dtype.itemsize}").reshape(shape))
+
+
+class SparseSimulator(SweepingSimulator):
+    name = "sparse"
+    abilities = Abilities(
+        {ADJOINT: _OPERATIONS, SHIFT: _OPERATIONS},
+        frozenset(get_args(ir.Readout)),
+        devices=("cpu",),
+        operation_seconds=0,
+        swept=_GATES | {ir.Expectations, ir.Slots},
+    )
+
+    def place(self, device: torch.device) -> torch.device:
+        return _CPU
+
+    def subject(self, program: ir.Program) -> str:
+        if program.n_wires > MOST_WIRES:
+            return f'{program.n_wires} qubits, of which "sparse" takes up to {MOST_WIRES},'
+        return f"the reachable amplitudes of {program.n_wires} qubits"
+
+    def objection(self, job: Task, compiled: Callable[[], ir.Program]) -> str | None:
+        n_wires = job.program.n_wires
+        if not FEWEST_WIRES <= n_wires <= MOST_WIRES:
+            return f"it is tried on {FEWEST_WIRES} to {MOST_WIRES} wires"
+        most_bits = min(n_wires - SPARSITY_BITS, MOST_TRIED_BITS)
+        objection = f"it stops at 2^{most_bits} reachable numbers, unless it is named"
+        # Finding a pair takes longer than a dense step takes for an amplitude.
+        visits, most_visits = 0, (1 << n_wires - 5) + 16 * len(job.program.operations)
+        for bits in fewest_bits(job.program):
+            if bits > most_bits:
+                return objection
+            if (visits := visits + (1 << bits) // 2) > most_visits:
+                return "its tables would take longer to make than they save, unless it is named"
+        try:
+            _find(products.with_inputs(job._replace(program=compiled())).program, 1 << most_bits)
+        except TooLarge:
+            return objection
+        return None
+
+    def estimate(self, task: Task, gradient: str | None) -> Cost:
+        building, task = products.estimate(task, gradient), products.with_inputs(task)
+        program, rows, jets, itemsize = task.program, task.rows, task.jets, task.dtype.itemsize
+        try:
+            plan = _find(program)
+        except TooLarge as error:
+            return Cost(math.inf, error.needed)
+        if program.shots is not None:
+            rows = min(rows, shots.rows_at_once(program))
+        others = [each for each in program.readouts if type(each) not in self.abilities.swept]
+        numbers = sum(_readouts(program).count_numbers(each) for each in others)
+        visits = 1.5 * plan.n_pairs + 4 * plan.size + 4 * numbers
+        visits += sum(4 * mix.slots.size * mix.slots.shape[1] for mix in plan.mixes)
+        seconds = 4e-5 * (1 + len(plan.mixes)) + 1e-4 * len(others)
+        needed = building.bytes + 2 * rows * jets * (numbers + plan.offsets[-1]) * itemsize
+        if program.shots is None:
+            visits += sum(each.n_entries for each in plan.sums)
+            needed += (
+                sum(each.count_bytes(task.dtype) for each in plan.sums) + 3 * task.output_bytes
+            )
+        else:
+            for basis in shots.bases_of(program):
+                turned = sum(letter != "Z" for letter in basis.letters.values())
+                entries = min(plan.size * min(1 << turned, program.shots), 1 << program.n_wires)
+                seconds += 1e-4 * len(basis.letters)
+                visits += 30 * len(basis.letters) * plan.size + 100 * turned * entries
+            needed += shots.result_bytes(task) + 300 * rows * plan.size
+        working = _portions(task._replace(rows=rows), plan)[0].stop * jets * plan.size * itemsize
+        needed += working * (
+            (3 + torch.get_num_threads() if gradient else 1) + 4 * bool(plan.mixes)
+        )
+        seconds += 1e-9 * min(task.rows * jets**2 * visits, 1e300)
+        return Cost(seconds * (3 if gradient else 1) + building.seconds, needed)
+
+    def forward(
+        self, task: Task, inputs: Sequence[Tensor], keep: bool = False
+    ) -> tuple[list[Tensor], object]:
+        program, plan = task.program, _plan(task.program)
+        if any(isinstance(each, ir.Slots) and each.count != plan.size for each in program.readouts):
+            raise ValueError(f"this exported circuit is damaged: it has {plan.size} slots")
+        given, portions = _arrays(task, inputs, program.input_sizes), _portions(task, plan)
+        if keep and len(portions) == task.jets == 1 and program.output_sizes == (1,) and plan.sums:
+            # One product with the matrix serves the value and the gradient.
+            evolution = _evolve(task, given, portions[0])
+            image = plan.sums[0].seed(evolution.state, np.ones(task.rows))
+            values = np.einsum("rjs,rjs->r", evolution.state.numpy(), image.numpy(), dtype=float)
+            return [_to_tensor([values / 2], task.shapes[0], task.dtype)], (evolution, image)
+        outputs: list[list[np.ndarray]] = [[] for _ in program.readouts]
+        for rows in portions:
+            evolution, sums = _evolve(task, given, rows), iter(plan.sums)
+            for readout, parts in zip(program.readouts, outputs, strict=True):
+                is_sums = isinstance(readout, ir.Expectations)
+                parts.append(
+                    next(sums).read(evolution.state) if is_sums else evolution.state.numpy()
+                )
+        results = [_to_tensor(*pair, task.dtype) for pair in zip(outputs, task.shapes, strict=True)]
+        return results, (evolution, None) if keep and len(portions) == 1 else None
+
+    def backward(
+        self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
+    ) -> list[Tensor]:
+        program, plan = task.program, _plan(task.program)
+        given = [] if memo else _arrays(task, inputs, program.input_sizes)
+        weights = _arrays(task, cotangents, program.output_sizes)
+        gradients: list[list[np.ndarray]] = [[] for _ in inputs]
+        for rows in _portions(task, plan):
+            evolution, costate = memo or (_evolve(task, given, rows), None)
+            if costate is None:
+                costate = self._seed(program, evolution.state, _take(weights, rows))
+            else:
+                np.multiply(costate.numpy(), weights[0], costate.numpy(), casting="unsafe")
+            for parts, part in zip(gradients, evolution.undo(costate), strict=True):
+                parts.append(part)
+        results = []
+        for parts, tensor in zip(gradients, inputs, strict=True):
+            if tensor.numel() == parts[0][0].size:  # which all rows share
+                parts = [np.sum([part.sum(0) for part in parts], 0)]
+            results.append(_to_tensor(parts, tensor.shape, task.dtype))
+        return results
+
+    def _seed(self, program: ir.Program, state: Tensor, weights: Sequence[np.ndarray]) -> Tensor:
+        costate, sums = torch.zeros_like(state), iter(_plan(program).sums)
+        for readout, weight in zip(program.readouts, weights, strict=True):
+            weight = np.array(
+                np.broadcast_to(weight, (len(state), *weight.shape[1:])), float, order="C"
+            )
+            is_sums = isinstance(readout, ir.Expectations)
+            costate += next(sums).seed(state, weight) if is_sums else torch.from_numpy(weight)
+        return costate
+
+    def answer(self, task: Task, inputs: Sequence[Tensor], sweep: Sweep | None) -> Sequence[Tensor]:
+        assert sweep is not None
+        task, inputs = products.as_inputs(task, inputs)
+        if self.abilities.sweeps(program := task.program):
+            return sweep(task, inputs, False)
+        *own, slots = sweep(task.resized(task.rows, 1, _swept_part(program)), inputs, False)
+        readouts, rows = _readouts(program), as_rows(task, inputs, program.input_sizes)
+        vectors, outputs = readouts.vectors(slots), []
+        for readout, shape in zip(program.readouts, task.shapes, strict=True):
+            if isinstance(readout, ir.OwnState):
+                outputs.append(vectors[:, 0])
+            elif isinstance(readout, ir.Expectations):
+                outputs.append(own.pop(0).reshape(shape))
+            else:
+                outputs.append(readouts.read(vectors, readout, rows).reshape(shape))
+        return outputs
+
+    def draw(
+        self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
+    ) -> Iterator[Tally]:
+        task, inputs = products.as_inputs(task, [tensor.detach() for tensor in inputs])
+        program, readouts = task.program, _readouts(task.program)
+        given = _arrays(task, inputs, program.input_sizes)
+        vectors = readouts.vectors(_evolve(task, given, slice(0, task.rows)).state[:, 0]).numpy()
+        for basis in shots.bases_of(program):
+            options = program.n_wires, program.shots or 1, random
+            yield draws.draw(vectors, readouts.basis, basis.letters, *options)
+
+    def fidelities(self, left: Tensor, right: Tensor) -> Tensor:
+        return squared_overlaps(left, right)
+
+
+SIMULATOR = SparseSimulator()

@@ -1,0 +1,139 @@
+"""Pauli sums as symmetric sparse matrices on a support."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices.paulis import Sum
+from qtorch.devices.sparse import job
+from qtorch.devices.sparse.support import IMAGINARY, masks_of, real_form
+
+_SAMPLED_SLOTS = 24
+
+
+class _Groups(NamedTuple):
+    """A sum's words, in groups that flip the same bits of a label."""
+
+    masks: np.ndarray
+    ends: np.ndarray
+    signs: np.ndarray
+    weights: np.ndarray
+
+
+def _group(terms: Sum, masks: dict[int, int], is_real: bool) -> _Groups:
+    groups: dict[int, list[tuple[int, float]]] = defaultdict(list)
+    for weight, word in terms:
+        flipped, signed, sign = real_form(word, 0)
+        if (flips := sum(map(masks.__getitem__, flipped))) < IMAGINARY or not is_real:
+            groups[flips].append((sum(map(masks.__getitem__, signed)), sign * weight))
+    words = [word for members in groups.values() for word in members]
+    return _Groups(
+        np.array([*groups], np.uint64),
+        np.cumsum([0, *map(len, groups.values())]),
+        np.array([signs for signs, _ in words], np.uint64),
+        np.array([weight for _, weight in words], float),
+    )
+
+
+def _share_of_entries(groups: _Groups, labels: np.ndarray) -> float:
+    """Return about how many entries a line has, going by a few slots."""
+    if not len(groups.masks):
+        return 0
+    sample = labels[np.linspace(0, len(labels) - 1, min(_SAMPLED_SLOTS, len(labels)), dtype=int)]
+    signs = 1 - 2.0 * (np.bitwise_count(sample[:, None] & groups.signs) & 1)
+    values = np.add.reduceat(signs * groups.weights, groups.ends[:-1], 1)
+    partners = (sample[:, None] ^ groups.masks)[abs(values) > 1e-14 * abs(groups.weights).max()]
+    is_there = labels[np.searchsorted(labels, partners) % len(labels)] == partners
+    return is_there.sum() / len(sample) / 2 + 0.5
+
+
+class _Lines(NamedTuple):
+    owners: np.ndarray
+    """Each line's slot and sum."""
+    ends: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+
+
+class Sums:
+    """The tables are built at their first use, so that an estimate need not make them."""
+
+    def __init__(self, sums: Sequence[Sum], labels: np.ndarray, n_wires: int) -> None:
+        masks, is_real = masks_of(n_wires), int(labels[-1]) < IMAGINARY
+        self._labels, self._groups = labels, [_group(terms, masks, is_real) for terms in sums]
+        shares = [_share_of_entries(groups, labels) for groups in self._groups]
+        self.n_entries = int(sum(shares) * len(labels))
+        self.n_lines = int(sum(min(share, 1) for share in shares) * len(labels))
+        self._lines: dict[torch.dtype, _Lines] = {}
+
+    def count_bytes(self, dtype: torch.dtype) -> int:
+        """Return about what its tables have yet to take."""
+        if dtype in self._lines:
+            return 0
+        copies = 1.25 if len(self._groups) == 1 else 2.5
+        return int(copies * ((4 + dtype.itemsize) * self.n_entries + 40 * self.n_lines))
+
+    def _build_one(self, owner: int, groups: _Groups, dtype: torch.dtype) -> _Lines:
+        size, threads = len(self._labels), job.count_threads(len(self._labels) * len(groups.signs))
+        ends = np.zeros(size + 1, np.int64)
+        counting = job.Job(0, job.COUNT, 16 * threads, size, len(groups.masks))._replace(
+            numbers=groups.weights.ctypes.data,
+            ends=ends.ctypes.data,
+            term_ends=groups.ends.ctypes.data,
+            terms=groups.signs.ctypes.data,
+            masks=groups.masks.ctypes.data,
+            labels=self._labels.ctypes.data,
+        )
+        job.run(counting, dtype, threads)
+        (slots,) = np.nonzero(ends[1:])
+        np.cumsum(ends, out=ends)
+        columns, values = np.empty(ends[-1], np.uint32), np.empty(ends[-1], f"f{dtype.itemsize}")
+        addresses = {"slots": columns.ctypes.data, "values": values.ctypes.data}
+        job.run(counting._replace(kind=job.FILL, **addresses), dtype, threads)
+        owners = np.stack([slots, np.full(len(slots), owner)], 1).astype(np.uint32)
+        return _Lines(owners, np.diff(ends)[slots], columns, values)
+
+    def _build(self, dtype: torch.dtype) -> _Lines:
+        each = [self._build_one(*pair, dtype) for pair in enumerate(self._groups)]
+        lines = each[0] if len(each) == 1 else _Lines(*map(np.concatenate, zip(*each, strict=True)))
+        return lines._replace(ends=np.concatenate([[0], np.cumsum(lines.ends)]))
+
+    def _job(self, kind: int, state: Tensor) -> tuple[job.Job, int, np.ndarray]:
+        """Return a job, its number of threads, and the parts' bounds, which must outlive it."""
+        rows, jets, size = state.shape
+        if (lines := self._lines.get(state.dtype)) is None:
+            lines = self._lines.setdefault(state.dtype, self._build(state.dtype))
+        threads = job.count_threads(rows * jets * len(lines.values))
+        parts = -(-threads // rows)
+        bounds = lines.ends.searchsorted([len(lines.values) * i // parts for i in range(parts + 1)])
+        fields = job.Job(
+            *(0, kind, rows * parts, size, len(self._groups), jets, parts),
+            state=state.data_ptr(),
+            ends=lines.ends.ctypes.data,
+            slots=lines.columns.ctypes.data,
+            values=lines.values.ctypes.data,
+            term_ends=bounds.ctypes.data,
+            terms=lines.owners.ctypes.data,
+        )
+        return fields, threads, bounds
+
+    def read(self, state: Tensor) -> np.ndarray:
+        """Return the expectations, (rows, jets, sums), of a state of shape (rows, jets, slots)."""
+        fields, threads, _bounds = self._job(job.READ, state)
+        totals = np.zeros((len(state), fields.parts, fields.jets, fields.length))
+        job.run(fields._replace(totals=totals.ctypes.data), state.dtype, threads)
+        return totals.sum(1)
+
+    def seed(self, state: Tensor, cotangents: np.ndarray) -> Tensor:
+        """Return the gradient of sum(cotangents * expectations) by the state."""
+        fields, threads, _bounds = self._job(job.SEED, state)
+        costates = state.new_zeros(len(state), fields.parts, *state.shape[1:])
+        addresses = {"costate": costates.data_ptr(), "numbers": cotangents.ctypes.data}
+        job.run(fields._replace(**addresses), state.dtype, threads)
+        return costates[:, 0] if fields.parts == 1 else costates.sum(1)

@@ -1,0 +1,131 @@
+"""Runs a support's steps forwards and backwards, on states of shape (rows, jets, slots)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import program as ir
+from qtorch.devices.hardware import matmul
+from qtorch.devices.simulator import Task
+from qtorch.devices.sparse import job
+from qtorch.devices.sparse.sums import Sums
+from qtorch.devices.sparse.support import Mix, Support, Turns
+from qtorch.devices.tensors import as_real, jet_inverse, jet_product
+
+
+class Plan:
+    """A program's support, with the tables of its angles and of its Pauli sums."""
+
+    def __init__(self, program: ir.Program, support: Support) -> None:
+        self.support, self.size = support, len(support.labels)
+        sizes = [0 if i == program.start else size for i, size in enumerate(program.input_sizes)]
+        self.offsets = [*accumulate(sizes, initial=1)]
+        """Where each input begins in a row of numbers, which starts with a 1."""
+        self._tables: list[np.ndarray] = []
+        self.steps = [s if isinstance(s, Mix) else self._as_job(s) for s in support.steps]
+        self.n_pairs = sum(len(step.pairs) for step in support.steps if isinstance(step, Turns))
+        self.mixes = [step for step in support.steps if isinstance(step, Mix)]
+        self.sums = [
+            Sums(each.sums, support.labels, program.n_wires)
+            for each in program.readouts
+            if isinstance(each, ir.Expectations)
+        ]
+
+    def _as_job(self, turns: Turns) -> job.Job:
+        terms = [
+            [(0, offset), *[(self.offsets[source] + entry, w) for source, entry, w in own]]
+            for offset, own in turns.angles
+        ]
+        places, weights = zip(*[term for each in terms for term in each], strict=True)
+        tables = {
+            "ends": turns.ends,
+            "slots": turns.pairs,
+            "values": np.array(weights, float),
+            "term_ends": np.cumsum([0, *map(len, terms)]),
+            "terms": np.array(places, np.int64),
+        }
+        self._tables += tables.values()
+        addresses = {name: table.ctypes.data for name, table in tables.items()}
+        return job.Job(0, job.APPLY, 0, self.size, len(terms), width=self.offsets[-1], **addresses)
+
+
+def _times(matrix: Tensor, vectors: Tensor) -> Tensor:
+    """Apply a constant, or jets of shape (rows, jets, size, size), along the last axis."""
+    if matrix.ndim == 2:
+        return matmul(vectors, matrix.mT.to(vectors.dtype))
+    return jet_product(matmul, vectors, matrix.mT.to(vectors.dtype))
+
+
+class Evolution:
+    """The final states of some rows. Inputs have the shape (rows or 1, jets, size)."""
+
+    def __init__(self, plan: Plan, task: Task, inputs: Sequence[np.ndarray]) -> None:
+        self._plan, self._task, start = plan, task, task.program.start
+        self._numbers = numbers = np.zeros((task.rows, task.jets, plan.offsets[-1]))
+        numbers[:, 0, 0] = 1
+        state = np.zeros((task.rows, task.jets, plan.size), f"f{task.dtype.itemsize}")
+        if start is None:
+            state[:, 0, plan.support.first[0]] = 1
+        for index, given in enumerate(inputs):
+            if index == start:
+                state[..., plan.support.first] = given
+            else:
+                numbers[..., plan.offsets[index] : plan.offsets[index + 1]] = given
+        self.state = torch.from_numpy(state)
+        self._threads = job.count_threads(task.rows * task.jets * plan.n_pairs)
+        for step in plan.steps:
+            if isinstance(step, Mix):
+                slots = torch.from_numpy(step.slots)
+                self.state[..., slots] = _times(self._matrix(step), self.state[..., slots])
+            else:
+                self._turn(step)
+
+    def _turn(self, step: job.Job, **fields: int) -> None:
+        task, state, numbers = self._task, self.state.data_ptr(), self._numbers.ctypes.data
+        step = step._replace(
+            items=task.rows, jets=task.jets, state=state, numbers=numbers, **fields
+        )
+        job.run(step, task.dtype, self._threads)
+
+    def _entries(self, numbers: np.ndarray, gate: ir.InputMatrix) -> Tensor:
+        """Return a view of a matrix's pairs, of shape (rows, jets, size, size, 2)."""
+        size = 1 << len(gate.targets)
+        first = self._plan.offsets[gate.source] + 2 * size**2 * gate.place
+        return torch.from_numpy(numbers[..., first : first + 2 * size**2]).unflatten(
+            2, (size, size, 2)
+        )
+
+    def _matrix(self, step: Mix) -> Tensor:
+        if isinstance(step.matrix, np.ndarray):
+            return torch.from_numpy(step.matrix)
+        return as_real(self._entries(self._numbers, step.matrix))
+
+    def _undo_mix(self, step: Mix, costate: Tensor, gradients: np.ndarray) -> None:
+        slots, matrix = torch.from_numpy(step.slots), self._matrix(step)
+        inverse = torch.linalg.inv_ex(matrix).inverse if matrix.ndim == 2 else jet_inverse(matrix)
+        before, after = _times(inverse, self.state[..., slots]), costate[..., slots]
+        self.state[..., slots], costate[..., slots] = before, _times(matrix.mT, after)
+        if isinstance(step.matrix, ir.InputMatrix):
+            top, bottom = jet_product(matmul, after.mT, before).chunk(2, -2)
+            (a, b), (c, d) = top.chunk(2, -1), bottom.chunk(2, -1)
+            self._entries(gradients, step.matrix).add_(torch.stack([a + d, c - b], -1))
+
+    def undo(self, costate: Tensor) -> list[np.ndarray]:
+        """Return each input's gradient, row by row. This uses up the state and the costate."""
+        plan, gradients = self._plan, np.zeros_like(self._numbers)
+        for step in reversed(plan.steps):
+            if isinstance(step, Mix):
+                self._undo_mix(step, costate, gradients)
+            else:
+                self._turn(
+                    step, kind=job.UNDO, costate=costate.data_ptr(), totals=gradients.ctypes.data
+                )
+        by_input = [gradients[..., first:last] for first, last in pairwise(plan.offsets)]
+        if (start := self._task.program.start) is not None:
+            by_input[start] = costate.numpy()[..., plan.support.first]
+        return by_input
