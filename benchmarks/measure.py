@@ -6,13 +6,16 @@ import multiprocessing
 import resource
 import sys
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from typing import Any
 
 import matrices
+import molecules
 import numpy as np
-from contestants import CONTESTANTS, Unsupported
-from workloads import Matrices, Workload
+from contestants import CONTESTANTS, Step, Unsupported
+from workloads import Job, Matrices, Molecule
 
 SECONDS_OF_RUNS, FEWEST_RUNS = 2.0, 3
 SLOW_SECONDS = 10.0
@@ -29,18 +32,21 @@ class Timing:
     derivatives: list[np.ndarray]
 
 
+def contestants_for(workload: Job) -> Mapping[str, Callable[[Any, str], Step]]:
+    if isinstance(workload, Matrices):
+        return matrices.CONTESTANTS
+    return molecules.CONTESTANTS if isinstance(workload, Molecule) else CONTESTANTS
+
+
 def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
 
 
-def _child(name: str, workload: Workload | Matrices, dtype: str, pipe: Connection) -> None:
+def _child(name: str, workload: Job, dtype: str, pipe: Connection) -> None:
     try:
-        if isinstance(workload, Matrices):
-            step = matrices.CONTESTANTS[name](workload, dtype)
-        else:
-            step = CONTESTANTS[name](workload, dtype)
+        step = contestants_for(workload)[name](workload, dtype)
     except (Unsupported, ModuleNotFoundError) as reason:
         pipe.send(str(reason))
         return
@@ -60,7 +66,7 @@ def _child(name: str, workload: Workload | Matrices, dtype: str, pipe: Connectio
     )
 
 
-def measure(name: str, workload: Workload | Matrices, dtype: str, timeout: float) -> Timing | str:
+def measure(name: str, workload: Job, dtype: str, timeout: float) -> Timing | str:
     """Return the timing, or the reason why there is none."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)

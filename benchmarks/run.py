@@ -15,7 +15,7 @@ import limits
 import matrices
 import numpy as np
 from contestants import CONTESTANTS, NETWORK, OWN_RIVALS
-from measure import Timing, measure
+from measure import Timing, contestants_for, measure
 from workloads import MAIN, MATRICES, OTHER_CIRCUITS, SCALING, WORKLOADS
 
 SUITES = {"main": MAIN, "circuits": OTHER_CIRCUITS, "scaling": SCALING, "matrices": MATRICES}
@@ -55,8 +55,7 @@ def race(
     name: str, dtype: str, peers: Sequence[str], timeout: float, device: str = "cpu"
 ) -> dict[str, Timing]:
     timings: dict[str, Timing] = {}
-    known = matrices.CONTESTANTS if name in MATRICES else CONTESTANTS
-    peers = [peer for peer in peers if peer in known]
+    peers = [peer for peer in peers if peer in contestants_for(WORKLOADS[name])]
     for contestant in ("qtorch", *(() if device == "cpu" else OWN_RIVALS), *peers):
         allowed = timeout + NETWORK_COMPILE_SECONDS if contestant == NETWORK else timeout
         timing = measure(contestant, replace(WORKLOADS[name], device=device), dtype, allowed)

@@ -91,6 +91,35 @@ class Matrices:
         return np.linalg.qr(real + 1j * imag)[0].astype(np.result_type(dtype, np.complex64))
 
 
+@dataclass(frozen=True)
+class Molecule:
+    """A chain of hydrogen atoms, 1 angstrom apart, in STO-3G.
+
+    A step is the UCCSD energy and its gradient.
+    """
+
+    atoms: int
+    device: str = "cpu"
+
+    @property
+    def qubits(self) -> int:
+        return 2 * self.atoms
+
+    @property
+    def occupied(self) -> list[int]:
+        return [first + orbital for orbital in range(self.atoms // 2) for first in (0, self.atoms)]
+
+    def integrals(self) -> tuple[float, np.ndarray, np.ndarray]:
+        from pyscf import ao2mo, gto, scf
+
+        atoms = [("H", (0, 0, z)) for z in range(self.atoms)]
+        molecule = gto.M(atom=atoms, basis="sto-3g", verbose=0)
+        field = scf.RHF(molecule).run()
+        orbitals = field.mo_coeff * np.sign(field.mo_coeff[0])  # the same signs in every process
+        one = orbitals.T @ field.get_hcore() @ orbitals
+        return molecule.energy_nuc(), one, ao2mo.kernel(molecule, orbitals)
+
+
 MAIN = {
     "tiny": Workload(4, 6, 4),
     "small": Workload(4, 6, 256),
@@ -118,10 +147,6 @@ MATRICES = {
     "su4": Matrices(16, 8, is_trained=True, is_brick=True),
     "volume": Matrices(22, 22, is_trained=False, is_brick=False),
 }
-WORKLOADS: dict[str, Workload | Matrices] = {
-    **MAIN,
-    **OTHER_CIRCUITS,
-    **SCALING,
-    **NOISY,
-    **MATRICES,
-}
+MOLECULES = {f"h{atoms}": Molecule(atoms) for atoms in (8, 10, 12)}
+Job = Workload | Matrices | Molecule
+WORKLOADS: dict[str, Job] = {**MAIN, **OTHER_CIRCUITS, **SCALING, **NOISY, **MATRICES, **MOLECULES}

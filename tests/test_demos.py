@@ -241,3 +241,12 @@ def test_a_chains_couplings_are_learned(tmp_path, capsys):
     couplings.main(["--spins", "3", "--output", str(tmp_path)])
     assert float(re.findall(r"a coupling (\S+)", capsys.readouterr().out)[-1]) < 1e-3
     assert (tmp_path / "couplings.png").stat().st_size > 10_000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs PySCF")
+def test_lithium_hydride_dissociates_as_exact_diagonalisation_says(tmp_path, capsys):
+    import dissociation  # here, since the extras bring PySCF on Linux only
+
+    dissociation.main(["--points", "3", "--output", str(tmp_path)])
+    assert 0 < float(re.findall(r"on the curve: (\S+)", capsys.readouterr().out)[0]) < 1.6e-3
+    assert (tmp_path / "dissociation.png").stat().st_size > 10_000
