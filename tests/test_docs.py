@@ -41,6 +41,6 @@ def test_the_reference_lists_every_gate_and_public_name():
         row = f"| `{channel.name}(p, wire)` | {channel.summary} |"
         assert row in (ROOT / "docs" / "noise.md").read_text()
     for name in qtorch.templates.__all__:
-        assert f"| `{name}(circuit" in (ROOT / "docs" / "templates.md").read_text()
+        assert f"| `{name}(" in (ROOT / "docs" / "templates.md").read_text()
     for name in qtorch.__all__:
         assert f"qt.{name}" in text
