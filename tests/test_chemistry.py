@@ -20,7 +20,7 @@ import qtorch as qt
 from qtorch.compiler.merge import merge_rotations
 from qtorch.compiler.sandwiches import unwrap
 from qtorch.devices import memory
-from qtorch.devices.sparse import job, simulator
+from qtorch.devices.sparse import launcher, simulator
 
 T = qt.Parameter("t")
 seeds = st.integers(0, 2**31)
@@ -165,7 +165,7 @@ def test_excitations_are_pennylanes():
 @pytest.mark.parametrize("scale", [0.0, 0.3])
 @pytest.mark.parametrize("written", ["template", "rotations"])
 def test_uccsd_matches_the_dense_state_also_at_zero(scale, written, monkeypatch):
-    monkeypatch.setattr(job, "VISITS_PER_THREAD", 1)
+    monkeypatch.setattr(launcher, "VISITS_PER_THREAD", 1)
     torch.set_num_threads(3)
     occupied, hamiltonian = [0, 5, 1], qt.molecular_hamiltonian(*integrals(5))
     listed = qt.templates.excitations(10, occupied)
@@ -261,7 +261,7 @@ def test_pennylanes_templates_are_sparse(name, monkeypatch):
         qt.from_pennylane(function, qt.Parameter("w", size)), qt.expval(qt.observable(observable))
     )
     assert plan_of(f.with_options(simulator="sparse"), w=w).size == 25
-    monkeypatch.setattr(job, "launch", lambda *a, real=job.launch: runs.append(real(*a)))
+    monkeypatch.setattr(launcher, "launch", lambda *a, real=launcher.launch: runs.append(real(*a)))
     on_device = qml.QNode(function, qml.device("qtorch.qubit", n, simulator="sparse"))(w)
     assert runs and on_device.item() == pytest.approx(expected) == f(w=w).item()
 

@@ -1,17 +1,8 @@
-"""What Python hands to the kernel, and the call itself."""
+"""What Python hands to the kernel."""
 
-from array import array
-from functools import cache
 from typing import NamedTuple
 
-import torch
-
-from qtorch.devices.simd.threads import Routine, launch
-
 APPLY, UNDO, READ, SEED, COUNT, FILL = range(6)
-
-VISITS_PER_THREAD = 40_000
-"""A thread is worth waking for this many pairs or entries."""
 
 
 class Job(NamedTuple):
@@ -51,22 +42,3 @@ class Job(NamedTuple):
     masks: int = 0
     """Each group's flips."""
     labels: int = 0
-
-
-def count_threads(visits: int) -> int:
-    return max(1, min(torch.get_num_threads(), visits // VISITS_PER_THREAD))
-
-
-@cache
-def _routine(bits: int) -> Routine:
-    from qtorch.devices.simd.build import get_function  # Numba is slow to load
-    from qtorch.devices.simd.formula import Precision
-    from qtorch.devices.sparse.kernels import run_job
-
-    what = f"sparse float{bits} kernels for this processor, which takes a few seconds"
-    return Routine(get_function(run_job, Job, Precision(bits, 1), what).address)
-
-
-def run(job: Job, dtype: torch.dtype, threads: int) -> None:
-    fields = array("q", job)
-    launch(_routine(8 * dtype.itemsize), fields.buffer_info()[0], min(threads, job.items))

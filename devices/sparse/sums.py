@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qtorch.devices.paulis import Sum
-from qtorch.devices.sparse import job
+from qtorch.devices.sparse import job, launcher
 from qtorch.devices.sparse.support import IMAGINARY, masks_of, real_form
 
 _SAMPLED_SLOTS = 24
@@ -80,7 +80,10 @@ class Sums:
         return int(copies * ((4 + dtype.itemsize) * self.n_entries + 40 * self.n_lines))
 
     def _build_one(self, owner: int, groups: _Groups, dtype: torch.dtype) -> _Lines:
-        size, threads = len(self._labels), job.count_threads(len(self._labels) * len(groups.signs))
+        size, threads = (
+            len(self._labels),
+            launcher.count_threads(len(self._labels) * len(groups.signs)),
+        )
         ends = np.zeros(size + 1, np.int64)
         counting = job.Job(0, job.COUNT, 16 * threads, size, len(groups.masks))._replace(
             numbers=groups.weights.ctypes.data,
@@ -90,12 +93,12 @@ class Sums:
             masks=groups.masks.ctypes.data,
             labels=self._labels.ctypes.data,
         )
-        job.run(counting, dtype, threads)
+        launcher.run(counting, dtype, threads)
         (slots,) = np.nonzero(ends[1:])
         np.cumsum(ends, out=ends)
         columns, values = np.empty(ends[-1], np.uint32), np.empty(ends[-1], f"f{dtype.itemsize}")
         addresses = {"slots": columns.ctypes.data, "values": values.ctypes.data}
-        job.run(counting._replace(kind=job.FILL, **addresses), dtype, threads)
+        launcher.run(counting._replace(kind=job.FILL, **addresses), dtype, threads)
         owners = np.stack([slots, np.full(len(slots), owner)], 1).astype(np.uint32)
         return _Lines(owners, np.diff(ends)[slots], columns, values)
 
@@ -109,7 +112,7 @@ class Sums:
         rows, jets, size = state.shape
         if (lines := self._lines.get(state.dtype)) is None:
             lines = self._lines.setdefault(state.dtype, self._build(state.dtype))
-        threads = job.count_threads(rows * jets * len(lines.values))
+        threads = launcher.count_threads(rows * jets * len(lines.values))
         parts = -(-threads // rows)
         bounds = lines.ends.searchsorted([len(lines.values) * i // parts for i in range(parts + 1)])
         fields = job.Job(
@@ -127,7 +130,7 @@ class Sums:
         """Return the expectations, (rows, jets, sums), of a state of shape (rows, jets, slots)."""
         fields, threads, _bounds = self._job(job.READ, state)
         totals = np.zeros((len(state), fields.parts, fields.jets, fields.length))
-        job.run(fields._replace(totals=totals.ctypes.data), state.dtype, threads)
+        launcher.run(fields._replace(totals=totals.ctypes.data), state.dtype, threads)
         return totals.sum(1)
 
     def seed(self, state: Tensor, cotangents: np.ndarray) -> Tensor:
@@ -135,5 +138,5 @@ class Sums:
         fields, threads, _bounds = self._job(job.SEED, state)
         costates = state.new_zeros(len(state), fields.parts, *state.shape[1:])
         addresses = {"costate": costates.data_ptr(), "numbers": cotangents.ctypes.data}
-        job.run(fields._replace(**addresses), state.dtype, threads)
+        launcher.run(fields._replace(**addresses), state.dtype, threads)
         return costates[:, 0] if fields.parts == 1 else costates.sum(1)

@@ -12,7 +12,7 @@ from torch import Tensor
 from qtorch.devices import program as ir
 from qtorch.devices.hardware import matmul
 from qtorch.devices.simulator import Task
-from qtorch.devices.sparse import job
+from qtorch.devices.sparse import job, launcher
 from qtorch.devices.sparse.sums import Sums
 from qtorch.devices.sparse.support import Mix, Support, Turns
 from qtorch.devices.tensors import as_real, jet_inverse, jet_product
@@ -77,7 +77,7 @@ class Evolution:
             else:
                 numbers[..., plan.offsets[index] : plan.offsets[index + 1]] = given
         self.state = torch.from_numpy(state)
-        self._threads = job.count_threads(task.rows * task.jets * plan.n_pairs)
+        self._threads = launcher.count_threads(task.rows * task.jets * plan.n_pairs)
         for step in plan.steps:
             if isinstance(step, Mix):
                 slots = torch.from_numpy(step.slots)
@@ -90,7 +90,7 @@ class Evolution:
         step = step._replace(
             items=task.rows, jets=task.jets, state=state, numbers=numbers, **fields
         )
-        job.run(step, task.dtype, self._threads)
+        launcher.run(step, task.dtype, self._threads)
 
     def _entries(self, numbers: np.ndarray, gate: ir.InputMatrix) -> Tensor:
         """Return a view of a matrix's pairs, of shape (rows, jets, size, size, 2)."""

@@ -1,0 +1,33 @@
+"""Runs a Job on the kernel."""
+
+from __future__ import annotations
+
+from array import array
+from functools import cache
+
+import torch
+
+from qtorch.devices.simd.threads import Routine, launch
+from qtorch.devices.sparse.job import Job
+
+VISITS_PER_THREAD = 40_000
+"""A thread is worth waking for this many pairs or entries."""
+
+
+def count_threads(visits: int) -> int:
+    return max(1, min(torch.get_num_threads(), visits // VISITS_PER_THREAD))
+
+
+@cache
+def _routine(bits: int) -> Routine:
+    from qtorch.devices.simd.build import get_function  # Numba is slow to load
+    from qtorch.devices.simd.formula import Precision
+    from qtorch.devices.sparse.kernels import run_job
+
+    what = f"sparse float{bits} kernels for this processor, which takes a few seconds"
+    return Routine(get_function(run_job, Job, Precision(bits, 1), what).address)
+
+
+def run(job: Job, dtype: torch.dtype, threads: int) -> None:
+    fields = array("q", job)
+    launch(_routine(8 * dtype.itemsize), fields.buffer_info()[0], min(threads, job.items))
