@@ -396,6 +396,5 @@ def test_a_long_sum_is_not_routed_to_torch_operations():
         (1.0, f"{index:012b}".replace("0", "X").replace("1", "Z"), range(12))
         for index in range(4096)
     ]
-    assert (
-        qt.QNode(qt.Circuit(12).h(0), qt.expval(qt.pauli_sum(words))).explain().simulator == "simd"
-    )
+    circuit = qt.templates.angle_embedding(qt.Circuit(12), [0.5] * 12)
+    assert qt.QNode(circuit, qt.expval(qt.pauli_sum(words))).explain().simulator == "simd"

@@ -10,7 +10,7 @@ import numba
 import pytest
 from processes import ROOT, finish, start
 
-from qtorch.devices.simd import build
+from qtorch.devices.simd import build, tables
 from qtorch.devices.simd.formula import Precision
 
 TRAIN = """
@@ -70,8 +70,7 @@ def _do_nothing(job):
 def compile_stub(monkeypatch, tmp_path):
     """Builds an empty function as the kernel is built, with its cache in `tmp_path`."""
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(build, "run_job", _do_nothing)
-    return lambda bits=32: build._compile(Precision(bits, 4))
+    return lambda bits=32: build._compile(_do_nothing, tables.Job, Precision(bits, 4), "stub")
 
 
 DAMAGES = {
