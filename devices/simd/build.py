@@ -87,5 +87,5 @@ def get_function(entry: Any, job: Any, precision: Precision, what: str) -> Any:
 
 
 def get_kernel(bits: int, lanes: int) -> Any:
-    what = f"float{bits} kernels for this processor, which takes 10 to 20 seconds"
+    what = f"float{bits} kernels for this processor, which takes 10 to 25 seconds"
     return get_function(run_job, tables.Job, Precision(bits, lanes), what)
