@@ -8,6 +8,7 @@ from functools import lru_cache, reduce
 import numpy as np
 
 from qtorch.devices import program as ir
+from qtorch.devices.paulis import masks_of
 
 ZERO, ONE = -2, -1
 
@@ -34,11 +35,9 @@ def embedding(factor: ir.Factor, wires: Sequence[int]) -> np.ndarray:
 
 
 def word_masks(evolution: ir.Evolution) -> Iterator[tuple[int, int]]:
-    """Yield each word's flips and signs, as bits of an index into the matrix on the targets."""
-    bits = {wire: 1 << bit for bit, wire in enumerate(reversed(evolution.targets))}
-    for word in evolution.words:
-        flips = sum(bits[wire] for wire, letter in word if letter != "Z")
-        yield flips, sum(bits[wire] for wire, letter in word if letter != "X")
+    """Return each word's flips and signs, as bits of an index into the matrix on the targets."""
+    bits = {wire: bit for bit, wire in enumerate(reversed(evolution.targets))}
+    return (masks_of((bits[wire], letter) for wire, letter in word) for word in evolution.words)
 
 
 def diagonals(size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from qtorch.devices import program as ir
 from qtorch.devices import states
 from qtorch.devices.paulis import Matrix, Sum, Term
-from qtorch.devices.tensors import adjoint, constant, scale, to_complex
+from qtorch.devices.tensors import adjoint, constant, scale, take, to_complex
 
 ApplySums = Callable[[Tensor, tuple[Sum, ...], Tensor], Tensor]
 """From vectors, Pauli sums and their weights, to the vectors' images under the weighted total."""
@@ -37,10 +37,7 @@ def product_table(products: Sequence[tuple[int, ...]]) -> np.ndarray:
 def multiply_entries(factors: Tensor, table: np.ndarray) -> Tensor:
     """Return the product of the entries at each tuple of places, along the last axis."""
     padded = torch.cat([factors.new_ones(*factors.shape[:-1], 1), factors], -1)
-    first, *others = [
-        padded.index_select(-1, constant(row, torch.int64, factors.device)) for row in table
-    ]
-    return reduce(torch.mul, others, first)
+    return reduce(torch.mul, [take(padded, row) for row in table])
 
 
 @lru_cache(maxsize=32)

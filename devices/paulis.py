@@ -70,6 +70,15 @@ def matrix_of(letters: str) -> np.ndarray:
     return functools.reduce(np.kron, [PAULIS["IXYZ".index(letter)] for letter in letters])
 
 
+def masks_of(word: Iterable[tuple[int, str]]) -> tuple[int, int]:
+    """Return x and z, for which the word is i**(number of Ys) X**x Z**z. Wire w is bit w."""
+    x = z = 0
+    for wire, letter in word:
+        x |= (letter in "XY") << wire
+        z |= (letter in "YZ") << wire
+    return x, z
+
+
 def _decompose(matrix: np.ndarray, wires: Sequence[int]) -> list[tuple[float, Word]]:
     """Return the weight, trace(P @ matrix) / size, of each word P that has one."""
     weights = matrix.reshape([2] * 2 * len(wires))

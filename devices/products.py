@@ -19,9 +19,9 @@ from qtorch.devices import hardware
 from qtorch.devices import program as ir
 from qtorch.devices.angles import AngleMap, within_one_period
 from qtorch.devices.checks import require_small_norm
-from qtorch.devices.embedding import ONE, ZERO, diagonals, embedding, word_masks
+from qtorch.devices.embedding import ONE, diagonals, embedding, word_masks
 from qtorch.devices.simulator import Cost, Task
-from qtorch.devices.tensors import as_real, as_rows, constant
+from qtorch.devices.tensors import add_up, as_real, as_rows, constant, take
 
 
 def _as_pairs(matrices: Tensor) -> Tensor:
@@ -51,14 +51,13 @@ class _Exponentials:
         angles = self._angles.apply(inputs, 1, dtype, device)[:, 0]
         if not self._is_sum:
             angles = within_one_period(angles)
-        rows, places = angles.shape[0], constant(self._places, torch.int64, device)
-        weights = angles.new_zeros(rows, count * 2 * size * size)
-        weights = weights.index_add(1, places, angles * constant(self._factors, dtype, device))
+        rows, signed = angles.shape[0], angles * constant(self._factors, dtype, device)
+        weights = add_up(signed, self._places, count * 2 * size**2)
         if self._is_sum:  # one word is a rotation, which takes any angle
             require_small_norm(weights.detach().reshape(rows, count, 2 * size**2).abs().sum(-1))
         parts = weights.reshape(rows, count * 2 * size, size) @ constant(self._walsh, dtype, device)
         parts = parts.reshape(rows, count, 2, size * size)
-        parts = parts.index_select(-1, constant(self._entries, torch.int64, device))
+        parts = take(parts, self._entries)
         generators = as_real(parts.reshape(rows, count, 2, size, size).movedim(2, -1))
         if count == 1 and rows == 1:  # for a lone matrix, torch can be off by 1e-10
             generators = torch.cat([generators, generators], 1)
@@ -105,7 +104,7 @@ class _Group:
                     kind = _kind(factor) if isinstance(factor, ir.Evolution) else (0, False)
                     first, unread[kind] = unread[kind], unread[kind] + 4**width
                 places = embedding(factor, product.targets)
-                own[:] = np.where(places < 0, (places - ZERO) * (ONE - ZERO), first + places)
+                own[:] = np.where(places < 0, places == ONE, first + places)
 
     def build(self, inputs: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
         parts = [constant(self._constants, dtype, device)]

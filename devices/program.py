@@ -248,6 +248,16 @@ Operation = Unitary | Postselection | Noise | Kraus | InputKraus | Collapse | Co
 """An operation involves its `wires`, and commutes with Z on all of them but its `targets`."""
 
 
+def rotations_of(operation: Operation) -> list[Rotation]:
+    """Return a Block, a Phase or a Rotation as Rotations, and anything else as none."""
+    if isinstance(operation, Block):
+        target, turns, controls = operation
+        return [Rotation(((target, axis),), angle, controls) for axis, angle in turns]
+    if isinstance(operation, Phase):
+        return [Rotation(tuple((wire, "Z") for wire in operation.wires), operation.angle)]
+    return [operation] if isinstance(operation, Rotation) else []
+
+
 def angles_of(operation: Operation) -> list[Angle]:
     if isinstance(operation, Block):
         return [turn.angle for turn in operation.turns]

@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qtorch.devices.hardware import matmul
 from qtorch.devices.simulator import Task
 
+Rows = TypeVar("Rows", Tensor, np.ndarray)
+
 
 def constant(data: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return data as a tensor. It is moved from the host, which also works on fake devices."""
     return torch.tensor(data, dtype=dtype, device="cpu").to(device)
+
+
+def take(values: Tensor, places: Any) -> Tensor:
+    """Return the entries at constant places along the last axis."""
+    return values.index_select(-1, constant(places, torch.int64, values.device))
+
+
+def add_up(values: Tensor, places: Any, size: int) -> Tensor:
+    """Return `size` zeros along the last axis, with the values added at constant places."""
+    blank = values.new_zeros(*values.shape[:-1], size)
+    return blank.index_add(-1, constant(places, torch.int64, values.device), values)
 
 
 def as_rows(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
@@ -25,7 +39,7 @@ def as_rows(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list
     ]
 
 
-def take_rows(tensors: Sequence[Tensor], rows: slice | Tensor) -> list[Tensor]:
+def take_rows(tensors: Sequence[Rows], rows: Any) -> list[Rows]:
     """Select along the first axis. A tensor with one row is shared, and stays whole."""
     return [tensor if len(tensor) == 1 else tensor[rows] for tensor in tensors]
 

@@ -15,27 +15,19 @@ from torch import Tensor
 
 from qtorch.devices import moments
 from qtorch.devices import program as ir
-from qtorch.devices.paulis import Matrix, Sum, Term
+from qtorch.devices.paulis import Matrix, Sum, Term, masks_of
 from qtorch.devices.sparse.support import IMAGINARY, parity
 from qtorch.devices.tensors import (
+    add_up,
     complex_matmul,
     constant,
     real_product,
     reduced_density,
     scale,
+    take,
     to_complex,
     to_pairs,
 )
-
-
-def _take(vectors: Tensor, places: np.ndarray) -> Tensor:
-    return vectors.index_select(-1, constant(places, torch.int64, vectors.device))
-
-
-def _put(values: Tensor, places: np.ndarray, size: int) -> Tensor:
-    """Return `size` zeros, with the values added at their places."""
-    blank = values.new_zeros(*values.shape[:-1], size)
-    return blank.index_add(-1, constant(places, torch.int64, values.device), values)
 
 
 def _mask(wires: Sequence[int], n_wires: int) -> int:
@@ -64,7 +56,7 @@ class _Split(NamedTuple):
         return _Split(rests, _codes(basis, wires, n_wires) * len(rests) + columns, 1 << len(wires))
 
     def apply(self, vectors: Tensor) -> Tensor:
-        flat = _put(vectors, self.places, self.rows * len(self.rests))
+        flat = add_up(vectors, self.places, self.rows * len(self.rests))
         return flat.reshape(*flat.shape[:-1], self.rows, len(self.rests))
 
 
@@ -75,8 +67,7 @@ class _SumsTable:
         groups: dict[tuple[int, int], list[tuple[int, complex]]] = defaultdict(list)
         for owner, terms in enumerate(sums):
             for weight, word in terms:
-                flips = _mask([wire for wire, letter in word if letter != "Z"], n_wires)
-                signs = _mask([wire for wire, letter in word if letter != "X"], n_wires)
+                flips, signs = masks_of((n_wires - 1 - wire, letter) for wire, letter in word)
                 groups[owner, flips].append(
                     (signs, weight * 1j ** ((flips & signs).bit_count() % 4))
                 )
@@ -94,8 +85,8 @@ class _SumsTable:
 
     def apply(self, vectors: Tensor, weights: Tensor) -> Tensor:
         values = constant(self._values, vectors.dtype, vectors.device)
-        terms = scale(_take(weights, self._owners), _take(vectors, self._columns) * values)
-        return _put(terms, self._rows, len(self.basis))
+        terms = scale(take(weights, self._owners), take(vectors, self._columns) * values)
+        return add_up(terms, self._rows, len(self.basis))
 
 
 class _Product:
@@ -127,7 +118,7 @@ class _Product:
                 dense = moments.hermitian_part(matrix, inputs, image)
                 image = complex_matmul(dense, step.apply(image)).flatten(-2)
             else:
-                image = _take(image, step)
+                image = take(image, step)
         return image
 
 
@@ -146,8 +137,8 @@ class _Observable:
             product.apply(vectors, moments.multiply_entries(factors, table), inputs)
             for product, table in self._products
         ]
-        image = _put(torch.cat(parts, -1), self._images, self._size)
-        pairs = (vectors, _take(image, self._own)), (image, image)
+        image = add_up(torch.cat(parts, -1), self._images, self._size)
+        pairs = (vectors, take(image, self._own)), (image, image)
         return [real_product(*pair).sum(-1) for pair in pairs]
 
 
@@ -158,7 +149,7 @@ class Readouts:
         self._places = 2 * places + (labels >= IMAGINARY)
 
     def vectors(self, slots: Tensor) -> Tensor:
-        return to_complex(_put(slots, self._places, 2 * len(self.basis)))
+        return to_complex(add_up(slots, self._places, 2 * len(self.basis)))
 
     def _table(self, readout: ir.Readout) -> Any:
         basis, n_wires = self.basis, self._n_wires
@@ -180,8 +171,8 @@ class Readouts:
         if isinstance(readout, ir.Density):
             return reduced_density(table.apply(vectors))
         if isinstance(readout, ir.Probabilities):
-            return _put(real_product(vectors, vectors), table, readout.size)
-        return to_pairs(_put(vectors, table, 1 << self._n_wires))
+            return add_up(real_product(vectors, vectors), table, readout.size)
+        return to_pairs(add_up(vectors, table, 1 << self._n_wires))
 
     def count_numbers(self, readout: ir.Readout) -> int:
         """Return a bound on the real numbers that a row holds on the way to a readout."""

@@ -33,7 +33,7 @@ from qtorch.devices.sparse.support import (
     find_support,
 )
 from qtorch.devices.sparse.sweep import Evolution, Plan
-from qtorch.devices.tensors import as_rows, squared_overlaps
+from qtorch.devices.tensors import as_rows, squared_overlaps, take_rows
 
 FEWEST_WIRES, SPARSITY_BITS, MOST_TRIED_BITS = 10, 3, 21
 """With "auto", it is tried on so many wires, for 1 / 2**3 of the basis and up to 2**21 slots."""
@@ -101,13 +101,9 @@ def _arrays(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list
     ]
 
 
-def _take(arrays: Sequence[np.ndarray], rows: slice) -> list[np.ndarray]:
-    return [each if len(each) == 1 else each[rows] for each in arrays]
-
-
 def _evolve(task: Task, inputs: Sequence[np.ndarray], rows: slice) -> Evolution:
     part = task._replace(rows=rows.stop - rows.start)
-    return Evolution(_plan(task.program), part, _take(inputs, rows))
+    return Evolution(_plan(task.program), part, take_rows(inputs, rows))
 
 
 def _to_tensor(parts: Sequence[np.ndarray], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -219,7 +215,7 @@ class SparseSimulator(SweepingSimulator):
         for rows in _portions(task, plan):
             evolution, costate = memo or (_evolve(task, given, rows), None)
             if costate is None:
-                costate = self._seed(program, evolution.state, _take(weights, rows))
+                costate = self._seed(program, evolution.state, take_rows(weights, rows))
             else:
                 np.multiply(costate.numpy(), weights[0], costate.numpy(), casting="unsafe")
             for parts, part in zip(gradients, evolution.undo(costate), strict=True):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qtorch.devices.paulis import Sum
 from qtorch.devices.sparse import job, launcher
-from qtorch.devices.sparse.support import IMAGINARY, masks_of, real_form
+from qtorch.devices.sparse.support import IMAGINARY, label_bits, real_form
 
 _SAMPLED_SLOTS = 24
 
@@ -65,7 +65,7 @@ class Sums:
     """The tables are built at their first use, so that an estimate need not make them."""
 
     def __init__(self, sums: Sequence[Sum], labels: np.ndarray, n_wires: int) -> None:
-        masks, is_real = masks_of(n_wires), int(labels[-1]) < IMAGINARY
+        masks, is_real = label_bits(n_wires), int(labels[-1]) < IMAGINARY
         self._labels, self._groups = labels, [_group(terms, masks, is_real) for terms in sums]
         shares = [_share_of_entries(groups, labels) for groups in self._groups]
         self.n_entries = int(sum(shares) * len(labels))

@@ -65,15 +65,6 @@ def parity(labels: np.ndarray, mask: int) -> np.ndarray:
     return (np.bitwise_count(labels & np.uint64(mask)) & 1).view(bool)
 
 
-def rotations(operation: ir.Operation) -> list[ir.Rotation]:
-    if isinstance(operation, ir.Block):
-        target, turns, controls = operation
-        return [ir.Rotation(((target, axis),), angle, controls) for axis, angle in turns]
-    if isinstance(operation, ir.Phase):
-        return [ir.Rotation(tuple((wire, "Z") for wire in operation.wires), operation.angle)]
-    return [operation] if isinstance(operation, ir.Rotation) else []
-
-
 def real_form(word: ir.Word, power: int) -> tuple[list[int], list[int], int]:
     """Return how (-i)**power * word acts on slots: the wires it flips, those that sign, and a sign.
 
@@ -86,7 +77,7 @@ def real_form(word: ir.Word, power: int) -> tuple[list[int], list[int], int]:
     return flipped + part, signed + part, -1 if power & 2 else 1
 
 
-def masks_of(n_wires: int) -> dict[int, int]:
+def label_bits(n_wires: int) -> dict[int, int]:
     return {_PART: IMAGINARY, **{wire: 1 << n_wires - 1 - wire for wire in range(n_wires)}}
 
 
@@ -119,7 +110,7 @@ def fewest_bits(program: ir.Program) -> Iterator[int]:
         if controls:
             basis = [mask for mask in basis if not mask & controls]
             continue
-        if turns := rotations(operation):
+        if turns := ir.rotations_of(operation):
             moving = [each for each in turns if _whole_turns(each.angle) is None]
             masks = [sum(1 << wire for wire in each.targets) for each in moving]
         else:
@@ -142,7 +133,7 @@ class _Search:
     """Labels stay as they were first written. A CNOT changes only how a wire is read off them."""
 
     def __init__(self, program: ir.Program, most_slots: float, most_bytes: float) -> None:
-        self._limits, self._masks = (most_slots, most_bytes), masks_of(program.n_wires)
+        self._limits, self._masks = (most_slots, most_bytes), label_bits(program.n_wires)
         self._flips, self._signs = dict(self._masks), dict(self._masks)
         self._negated = dict.fromkeys(self._masks, False)
         self._labels, self._bytes = np.zeros(1, np.uint64), 0
@@ -156,7 +147,7 @@ class _Search:
                 self._flip(operation)
             elif isinstance(operation, ir.Dense | ir.InputMatrix):
                 self._multiply(operation)
-            for rotation in rotations(operation):
+            for rotation in ir.rotations_of(operation):
                 self._rotate(rotation)
 
     def _flip(self, flip: ir.Flip) -> None:

@@ -48,21 +48,13 @@ def _unfuse(program: ir.Program) -> tuple[list[_Step], AngleMap]:
     steps: list[_Step] = []
     angles: list[ir.Angle] = []
     for operation in program.operations:
-        if isinstance(operation, ir.Block):
-            for axis, angle in operation.turns:
-                steps.append(
-                    _Rotation(((operation.target, axis),), operation.controls, len(angles))
-                )
-                angles.append(angle)
-        elif isinstance(operation, ir.Phase):
-            steps.append(_Rotation(tuple((wire, "Z") for wire in operation.wires), (), len(angles)))
-            angles.append(operation.angle)
-        elif isinstance(operation, ir.Rotation):
-            steps.append(_Rotation(operation.word, operation.controls, len(angles)))
-            angles.append(operation.angle)
-        else:
-            assert isinstance(operation, ir.Flip | ir.Dense | ir.InputMatrix)
+        if isinstance(operation, ir.Flip | ir.Dense | ir.InputMatrix):
             steps.append(operation)
+            continue
+        assert isinstance(operation, ir.Block | ir.Phase | ir.Rotation)
+        for word, angle, controls in ir.rotations_of(operation):
+            steps.append(_Rotation(word, controls, len(angles)))
+            angles.append(angle)
     return steps, AngleMap(angles)
 
 

@@ -32,6 +32,10 @@ def keys_in(angles: Iterable[Affine]) -> Iterator[Key]:
                 yield from (inner for inner in keys_in(key[1:]) if not isinstance(inner, tuple))
 
 
+def scaled(angle: Affine, factor: float) -> Affine:
+    return angle[0] * factor, tuple([(key, entry, w * factor) for key, entry, w in angle[1]])
+
+
 def rekeyed(angle: Affine, new_key: Callable[[Any], Key]) -> Affine:
     """Return the angle with another key for each Parameter and tensor, also inside Formulas."""
     terms = []

@@ -20,7 +20,7 @@ from torch import Tensor
 from qtorch.circuit import origins
 from qtorch.circuit.parameter import Expression
 from qtorch.devices import torch_private
-from qtorch.devices.paulis import EXPANDED_WIRES, PAULIS, Matrix, Term, Word, expand
+from qtorch.devices.paulis import EXPANDED_WIRES, PAULIS, Matrix, Term, Word, expand, masks_of
 
 WORD_TOLERANCE, MATRIX_TOLERANCE = 1e-12, 1e-6
 """The share of a product that may fail to be Hermitian. Matrices may have come from float32."""
@@ -146,12 +146,6 @@ def identify(coefficient: Any) -> Hashable:
     return id(coefficient) if isinstance(coefficient, Tensor) else coefficient
 
 
-def _masks(word: Word) -> tuple[int, int]:
-    """Return x and z, for which the word is i**(number of Ys) X**x Z**z."""
-    x = sum([1 << wire for wire, letter in word if letter != "Z"])
-    return x, sum([1 << wire for wire, letter in word if letter != "X"])
-
-
 def _word(x: int, z: int) -> Word:
     letters, left = [], x | z
     while left:
@@ -171,7 +165,7 @@ def multiply(left: Sequence[Term], right: Sequence[Term]) -> list[Term]:
             # Small matrices become words, since only words can be recognised as alike.
             is_small = sum(len(m.wires) for m in given.matrices if not m.bits) <= EXPANDED_WIRES
             for term in expand([given], 0) if is_small else [given]:
-                x, z = _masks(term.word)
+                x, z = masks_of(term.word)
                 yield term, term.weight, x, z, (x & z).bit_count(), tuple(sorted(places))
 
     weights: dict[tuple[Any, ...], complex] = defaultdict(complex)
@@ -181,7 +175,7 @@ def multiply(left: Sequence[Term], right: Sequence[Term]) -> list[Term]:
         places = tuple(sorted(first + second)) if first and second else first or second
         if a.matrices or b.matrices:
             for weight, word, _, matrices in _multiply_factors(a, b):
-                weights[*_masks(word), places, matrices] += u * v * weight
+                weights[*masks_of(word), places, matrices] += u * v * weight
         else:
             x, z = ax ^ bx, az ^ bz
             power = ay + by - (x & z).bit_count() + 2 * (az & bx).bit_count()

@@ -115,12 +115,8 @@ def _groups(operations: Sequence[ir.Operation], may_vary: bool) -> list[_Group]:
 
 
 def _factors(operation: ir.Operation) -> list[ir.Factor]:
-    if isinstance(operation, ir.Block):
-        target, turns, controls = operation
-        return [ir.Evolution((target,), (((target, p),),), (t,), controls) for p, t in turns]
-    if isinstance(operation, ir.Phase):
-        word = tuple((wire, "Z") for wire in operation.wires)
-        return [ir.Evolution(operation.wires, (word,), (operation.angle,))]
+    if rotations := ir.rotations_of(operation):
+        return [ir.Evolution((*dict(word),), (word,), (t,), on) for word, t, on in rotations]
     if isinstance(operation, ir.Flip):
         controls = () if operation.control is None else ((operation.control, 1),)
         return [ir.Dense(operation.targets, PAULIS[1], controls)]
@@ -166,7 +162,8 @@ def fuse_matrices(program: ir.Program) -> tuple[ir.Operation, ...]:
     if n_wires < FEWEST_WIRES and ir.Dense not in program.kinds:
         return operations
     groups = _groups(operations, may_vary=True)
-    if sum(g.saving for g in groups if g.varies) * 2 ** min(n_wires, 64) < WORTH_BUILDING:
+    savings = [group.saving for group in groups if group.varies]
+    if savings and sum(savings) * 2 ** min(n_wires, 64) < WORTH_BUILDING:
         groups = _groups(operations, may_vary=False)
     if len(groups) == len(operations):
         return operations  # in their own order

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from qtorch.circuit.blueprint import Affine, Instruction
+from qtorch.circuit.blueprint import Instruction, scaled
 from qtorch.circuit.generators import every_word
 from qtorch.devices.paulis import Word
 
@@ -31,10 +31,6 @@ def _linked(words: Sequence[Word]) -> Iterator[list[int]]:
         yield sorted(members)
 
 
-def _scaled(angle: Affine, factor: float) -> Affine:
-    return angle[0] * factor, tuple((key, entry, w * factor) for key, entry, w in angle[1])
-
-
 def _excitation(instruction: Instruction) -> list[Instruction]:
     """CNOTs from the first wire leave the two states that T joins differing in that wire alone."""
     count = len(instruction.word.rstrip("Z"))
@@ -42,7 +38,7 @@ def _excitation(instruction: Instruction) -> list[Instruction]:
     ladder = [Instruction("cx", (), (pivot, wire)) for wire in others]
     bits = (int(letter == "+") for letter in instruction.word[1:count])
     controls = (*instruction.controls, *zip(others, bits, strict=True))
-    angle = _scaled(instruction.angles[0], 1 if instruction.bit != instruction.inverse else -1)
+    angle = scaled(instruction.angles[0], 1 if instruction.bit != instruction.inverse else -1)
     turn = Instruction("pauli_rot", (angle,), (pivot, *signing), controls)
     parts = *ladder, turn._replace(word="Y" + "Z" * len(signing)), *ladder
     return [part._replace(condition=instruction.condition) for part in parts]
@@ -70,7 +66,7 @@ def split(instruction: Instruction) -> Iterator[Instruction]:
         places = sorted({place for index in members for place, _ in words[index]}) or [0]
         part = Instruction(
             "evolve",
-            tuple(_scaled(angles[index], factor) for index in members),
+            tuple(scaled(angles[index], factor) for index in members),
             tuple(wires[place] for place in places),
             instruction.controls,
             condition=instruction.condition,

@@ -11,8 +11,9 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from qtorch.circuit.blueprint import Affine, Instruction
+from qtorch.circuit.blueprint import Affine, Instruction, scaled
 from qtorch.compiler.sandwiches import unwrap, word_of
+from qtorch.devices.paulis import masks_of
 
 _FARTHEST, _MOST_PARITIES = 256, 6
 
@@ -39,10 +40,7 @@ def _wires_of(mask: int) -> list[int]:
 def _as_group(instruction: Instruction) -> _Group:
     if (word := word_of(instruction)) is None:
         return _Group([instruction], [])
-    flips = signs = 0
-    for wire, letter in zip(instruction.wires, word, strict=True):
-        flips |= (letter in "XY") << wire
-        signs |= (letter in "YZ") << wire
+    flips, signs = masks_of(zip(instruction.wires, word, strict=True))
     ((offset, terms),) = instruction.angles
     scale = (terms[0][2] if terms else offset) or 1.0
     angle = offset / scale, tuple([(key, entry, weight / scale) for key, entry, weight in terms])
@@ -98,7 +96,7 @@ def _merged(group: _Group) -> list[Instruction]:
     weights = [
         (each.weight * (-1j if letters[pivot] == "Y" else 1)).real for each in group.rotations
     ]
-    first, (offset, terms), middle = group.instructions[0], group.angle, []
+    first, middle = group.instructions[0], []
     for pattern in range(1 << len(leads)):
         controls = tuple((wire, pattern >> bit & 1) for bit, wire in enumerate(leads))
         ones = sum(bit << wire for wire, bit in controls)
@@ -106,7 +104,7 @@ def _merged(group: _Group) -> list[Instruction]:
             -w if (z & ones).bit_count() % 2 else w for z, w in zip(signs, weights, strict=True)
         )
         if abs(rate) > 1e-14 * sum(map(abs, weights)):
-            angle = offset * rate, tuple((key, entry, w * rate) for key, entry, w in terms)
+            angle = scaled(group.angle, rate)
             own = Instruction("pauli_rot", (angle,), (*letters,), first.controls + controls)
             middle.append(own._replace(word="".join(letters.values())))
     if not 0 < len(middle) < min(1 << len(leads), len(weights) + 1):

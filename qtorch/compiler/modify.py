@@ -10,7 +10,6 @@ from qtorch.devices.program import (
     Block,
     Controls,
     Dense,
-    Evolution,
     Flip,
     Gate,
     Phase,
@@ -33,8 +32,6 @@ def invert(gates: Sequence[Unitary]) -> Iterator[Unitary]:
             yield gate._replace(angle=_scaled(gate.angle, -1))
         elif isinstance(gate, Flip):
             yield gate
-        elif isinstance(gate, Evolution):
-            yield gate._replace(angles=tuple(_scaled(angle, -1) for angle in gate.angles))
         else:
             assert isinstance(gate, Dense)
             yield gate._replace(matrix=gate.matrix.conj().T.copy())

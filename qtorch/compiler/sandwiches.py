@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from qtorch.circuit.blueprint import Instruction
+from qtorch.circuit.blueprint import Instruction, scaled
 
 _WORDS = {f"r{word.lower()}": word for word in ("X", "Y", "Z", "XX", "YY", "ZZ")}
 
@@ -54,8 +54,7 @@ def _conjugated(rotation: Instruction, turns: _Turns, wires: Sequence[int]) -> I
             sign *= direction if clashes[0] else -direction
             for wire, q, p in pairs:
                 letters[wire] = "IXYZ"["IXYZ".index(q) ^ "IXYZ".index(p)]
-    ((offset, terms),) = rotation.angles
-    angle = offset * sign, tuple([(key, entry, weight * sign) for key, entry, weight in terms])
+    angle = scaled(rotation.angles[0], sign)
     return Instruction("pauli_rot", (angle,), (*letters,), word="".join(letters.values()))
 
 

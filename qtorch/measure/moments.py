@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from qtorch.circuit.checks import as_wires
@@ -15,7 +14,7 @@ from qtorch.circuit.products import hermitian_part, multiply
 from qtorch.devices import program as ir
 from qtorch.devices.moments import multiply_entries, product_table
 from qtorch.devices.paulis import EXPANDED_WIRES, Term, expand
-from qtorch.devices.tensors import constant
+from qtorch.devices.tensors import add_up, constant, take
 from qtorch.measure.setting import Output, Request, Setting
 
 SQUARED_TERMS = 24
@@ -62,24 +61,19 @@ def _from_words(sums: Sequence[Sequence[Term]], is_variance: bool, is_list: bool
 
     def finish(values: Tensor, coefficients: Tensor, batch: Any) -> Tensor:
         if starts:
-            values = values.index_select(-1, constant(entries, torch.int64, values.device))
+            values = take(values, entries)
             values = values * constant(weights, values.dtype, values.device)
-            values = _add_up(values, targets, len(owners))
+            values = add_up(values, targets, len(owners))
         if has_coefficients:
             values = values * multiply_entries(coefficients, table)
         if has_coefficients or starts:
-            values = _add_up(values, owners, len(sums))
+            values = add_up(values, owners, len(sums))
         if is_variance:
             means, squares = values.chunk(2, -1)
             values = squares - means * means
         return values if is_list else values.squeeze(-1)
 
     return Output(readout, finish, bases=tuple(starts))
-
-
-def _add_up(values: Tensor, targets: np.ndarray, count: int) -> Tensor:
-    blank = values.new_zeros(*values.shape[:-1], count)
-    return blank.index_add(-1, constant(targets, torch.int64, values.device), values)
 
 
 def _count_words(term: Term) -> int:

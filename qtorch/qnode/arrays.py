@@ -12,7 +12,7 @@ from torch import Tensor
 from qtorch.circuit.blueprint import Instruction
 from qtorch.devices import hardware
 from qtorch.devices.checks import refuse_where
-from qtorch.devices.tensors import adjoint, constant
+from qtorch.devices.tensors import adjoint, constant, take
 
 NORM_TOLERANCE = 1e-4
 
@@ -36,9 +36,7 @@ def _tolerance(given: torch.dtype) -> float:
 def pick(tensor: Tensor, own_dims: int, entries: np.ndarray | None) -> Tensor:
     """Return a tensor's own entries along one axis: these, or else all in their order."""
     flat = tensor.flatten(tensor.ndim - own_dims)
-    if entries is None:
-        return flat
-    return flat.index_select(-1, constant(entries, torch.int64, flat.device))
+    return flat if entries is None else take(flat, entries)
 
 
 def _amplitudes(amplitudes: Tensor, dtype: torch.dtype, normalize: bool) -> Tensor:

@@ -13,7 +13,7 @@ from qtorch.circuit.blueprint import Affine, Formula, Key
 from qtorch.circuit.formula import FUNCTIONS
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.program import Angle
-from qtorch.devices.tensors import constant
+from qtorch.devices.tensors import take
 
 _SMOOTH = frozenset({"mul", "sin", "cos", "atan", "tanh", "sigmoid"})
 """These have finite derivatives everywhere."""
@@ -103,6 +103,4 @@ class FormulaMap:
         if others:
             rows = torch.broadcast_tensors(*[part[..., :1] for part in parts])[0].shape[0]
             joined = torch.cat([part.expand(rows, 1, -1) for part in parts], -1)
-        if self._places is None:
-            return joined
-        return joined.index_select(-1, constant(self._places, torch.int64, device))
+        return joined if self._places is None else take(joined, self._places)
