@@ -151,11 +151,26 @@ class Product(NamedTuple):
         return (*self.targets, *[wire for wire, _ in self.controls])
 
 
+class Preparation(NamedTuple):
+    """Takes `targets`, which nothing has touched, to the amplitudes in the input `source`."""
+
+    targets: tuple[int, ...]
+    source: int
+    is_normalized: bool = False
+    """Whether their norm is 1 whatever the values, and so has no derivative."""
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return self.targets
+
+
 class Postselection(NamedTuple):
     """Keeps the part of the state in which a wire holds `bit`, and scales it back to norm 1."""
 
     wire: int
     bit: int
+    written: int | None = None
+    """The wire's number in the circuit, if the program numbers it differently."""
 
     @property
     def targets(self) -> tuple[int, ...]:
@@ -244,7 +259,9 @@ Gate = Block | Flip | Phase | Dense | InputMatrix
 
 Unitary = Gate | Rotation | Evolution | Product
 
-Operation = Unitary | Postselection | Noise | Kraus | InputKraus | Collapse | Conditional
+Pure = Unitary | Preparation | Postselection
+
+Operation = Pure | Noise | Kraus | InputKraus | Collapse | Conditional
 """An operation involves its `wires`, and commutes with Z on all of them but its `targets`."""
 
 
@@ -415,7 +432,7 @@ class Program:
     operations: tuple[Operation, ...]
     readouts: tuple[Readout, ...]
     start: int | None = None
-    """The input that holds the start state's amplitudes. Without one, the state starts as |0>."""
+    """The input that holds all wires' amplitudes, in place of Preparations. Otherwise it is |0>."""
     n_bits: int = 0
     """Classical wires, which are numbered from `n_wires` and start at 0."""
     misread: tuple[Angle, Angle] | None = None
@@ -425,7 +442,7 @@ class Program:
     shifts: tuple[tuple[int, ...], ...] | None = None
     """If set, parameter shift differentiates the program, whose last input is a seed.
 
-    For each input before the start state, and each gate's angle in it, this is the number of
+    For each input before prepared amplitudes, and each gate's angle in it, this is the number of
     frequencies with which the outputs vary: 1 or 2, or 0 if it has no shift rule. Matrices have ().
     """
     shots: int | None = None
@@ -468,7 +485,7 @@ class Program:
     @property
     def is_pure(self) -> bool:
         """Whether it ends in one statevector."""
-        return all(issubclass(kind, Unitary | Postselection) for kind in self.kinds)
+        return all(issubclass(kind, Pure) for kind in self.kinds)
 
     @cached_property
     def gates(self) -> tuple[Gate, ...]:
@@ -476,6 +493,10 @@ class Program:
         gates = tuple(operation for operation in self.operations if isinstance(operation, Gate))
         assert self.is_pure and len(gates) == len(self.operations)
         return gates
+
+    @cached_property
+    def preparations(self) -> tuple[Preparation, ...]:
+        return tuple(each for each in self.operations if isinstance(each, Preparation))
 
     @cached_property
     def matrix_sizes(self) -> dict[int, int]:

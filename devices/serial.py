@@ -20,7 +20,7 @@ _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (
         *(ir.Program, ir.Angle, ir.Turn, ir.Block, ir.Flip, ir.Phase, ir.Dense, ir.Rotation),
-        *(ir.InputMatrix, ir.Evolution, ir.Product, ir.Postselection),
+        *(ir.InputMatrix, ir.Evolution, ir.Product, ir.Preparation, ir.Postselection),
         *(ir.Noise, ir.Kraus, ir.InputKraus, ir.Collapse, ir.Conditional),
         *(ir.Expectations, ir.Probabilities, ir.Amplitudes, ir.Slots, ir.Density, ir.Samples),
     )
@@ -109,6 +109,9 @@ def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
             fits = isinstance(factor, ir.Factor) and set(factor.wires) <= set(operation.targets)
             _require(fits, "the factor", factor)
             _check_operation(factor, program)
+    elif isinstance(operation, ir.Preparation):
+        fits = operation.source >= 0 and program.input_sizes[operation.source] == 2 * size
+        _require(fits and size > 1, "the", operation)
     elif isinstance(operation, ir.Postselection):
         _require(operation.bit in (0, 1), "the", operation)
     elif isinstance(operation, ir.Kraus):

@@ -21,7 +21,6 @@ from qtorch.devices.tensors import as_rows, take_rows
 DRAW_BYTES = 40
 """What `draw` takes for each possible outcome."""
 
-_OUTCOMES_AT_ONCE = 1 << 22
 _CPU = torch.device("cpu")
 
 
@@ -62,11 +61,6 @@ def _group(program: ir.Program) -> list[Basis]:
 def bases_of(program: ir.Program) -> list[Basis]:
     """Return the sets of shots. Words that agree on every wire share one."""
     return program.derive(Basis, lambda: _group(program))
-
-
-def rows_at_once(program: ir.Program) -> int:
-    outcomes = min(program.shots or 1, 1 << program.n_wires + program.n_bits)
-    return max(1, _OUTCOMES_AT_ONCE // max(outcomes, 1 << program.n_wires))
 
 
 def result_bytes(task: Task) -> int:
@@ -123,7 +117,7 @@ class _Estimates:
 
 def estimate(simulator: Simulator, task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Return each readout's estimate. The last input is the seed, so this is a pure function."""
-    program, chunk = task.program, rows_at_once(task.program)
+    program, chunk = task.program, simulator.rows_at_once(task.program)
     seed = hashlib.sha256(inputs[-1].numpy(force=True).tobytes()).digest()
     random = np.random.default_rng([int.from_bytes(seed, "little"), task.rows])
     estimates, given = _Estimates(task, random), as_rows(task, inputs, program.input_sizes)

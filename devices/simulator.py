@@ -22,6 +22,8 @@ from qtorch.devices.program import Postselection, Program
 
 ADJOINT, SHIFT, BACKPROP = "adjoint", "parameter-shift", "backprop"
 
+OUTCOMES_AT_ONCE = 1 << 22
+
 
 class Task(NamedTuple):
     """A program and the extent of one run of it."""
@@ -66,7 +68,7 @@ class Abilities(NamedTuple):
     drawn: frozenset[type] = frozenset()
     """Further kinds of operation, which it runs only with shots."""
     swept: frozenset[type] = frozenset()
-    """The operations and readouts of its `forward`. With no others, that is all of `answer`."""
+    """The operations and readouts of its `forward`."""
     is_exact: bool = True
     fuses_matrices: bool = False
     """Whether it gains when neighbouring gates become one matrix on a few wires."""
@@ -76,9 +78,6 @@ class Abilities(NamedTuple):
         if program.shots is None or Postselection in program.kinds:
             return self.operations[method]
         return self.operations[method] | self.drawn
-
-    def sweeps(self, program: Program) -> bool:
-        return program.kinds | program.readout_kinds <= self.swept
 
 
 class Cost(NamedTuple):
@@ -120,6 +119,15 @@ class Simulator(ABC):
     def least_seconds(self, job: Task) -> float:
         """Return a quick lower bound on the estimate for such a job, with a gradient."""
         return self.abilities.operation_seconds * len(job.program.operations)
+
+    def sweeps(self, task: Task) -> bool:
+        """Return whether, by ADJOINT, one call of `sweep` is all that `answer` would do."""
+        return task.program.kinds | task.program.readout_kinds <= self.abilities.swept
+
+    def rows_at_once(self, program: Program) -> int:
+        """Return how many rows `draw` should be given."""
+        outcomes = min(program.shots or 1, 1 << program.n_wires + program.n_bits)
+        return max(1, OUTCOMES_AT_ONCE // max(outcomes, 1 << program.n_wires))
 
     def subject(self, program: Program) -> str:
         """Return what takes the memory, in the plural, for an error's message."""

@@ -90,9 +90,10 @@ def require_possible(
     """
     probability, coarse = probability.detach(), (ROUNDING_STEPS * torch.finfo(torch.float).eps) ** 2
     is_coarse = (total.detach() - 1).abs() > 1e-11
+    wire, bit, written = postselection
     refuse_where(
         (probability <= noise) | is_coarse & (probability <= coarse),
         probability,
-        f"postselect: wire {postselection.wire} is never {postselection.bit} here: the probability "
-        "of that is 0 to rounding; got {}",
+        f"postselect: wire {wire if written is None else written} is never {bit} here: the "
+        "probability of that is 0 to rounding; got {}",
     )

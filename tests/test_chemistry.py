@@ -54,7 +54,7 @@ def as_rotations(circuit, angle, modes):
 
 
 def plan_of(f, **values):
-    call = f._evaluator.bind([torch.as_tensor(v) for v in values.values()], ()).call
+    call = f._evaluator.bind([torch.as_tensor(v) for v in values.values()], ()).runner.call
     assert call.simulator.name == "sparse"
     return simulator._plan(call.task.program)
 

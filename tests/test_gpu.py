@@ -155,7 +155,7 @@ def test_auto_is_triton_on_the_callers_stream_and_never_waits_for_it():
             torch.cuda.set_sync_debug_mode("default")
     stream.synchronize()
     close(actual, expected, check_device=False)
-    simulators = [type(bound.call.simulator).__name__ for bound in f._evaluator._bound.values()]
+    simulators = [type(b.runner.call.simulator).__name__ for b in f._evaluator._bound.values()]
     assert simulators == ["SimdSimulator", "TritonSimulator"]
 
 

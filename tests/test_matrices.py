@@ -27,7 +27,7 @@ Z0 = qt.expval(qt.Z(0))
 
 
 def compiled(f, **values):
-    return f._evaluator.bind([*values.values(), *f._tensors], ()).call.task.program
+    return f._evaluator.bind([*values.values(), *f._tensors], ()).runner.task.program
 
 
 def chain(n_spins, weights):

@@ -52,7 +52,7 @@ def test_the_choice(circuit, options, expected):
     chosen = f._evaluator.bind(
         *qt.qnode.binding.to_tensors(f._evaluator.slots, f._values({"t": 0}))
     )
-    assert chosen.call.simulator.name == expected[0]
+    assert chosen.candidates[0].simulator.name == expected[0]
 
 
 def test_a_bit_that_nothing_reads_costs_nothing():

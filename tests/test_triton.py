@@ -109,7 +109,7 @@ def test_a_small_step_takes_few_launches_and_reads_nothing_back(monkeypatch):
     values = [random(64, 2).detach().to(DEVICE), random(3).detach().to(DEVICE)]
     f(x=values[0], w=values[1])
     (bound,) = f._evaluator._bound.values()
-    simulator, task = bound.call[:2]
+    simulator, task = bound.runner.call[:2]
     inputs = [dict(zip("xw", values, strict=True))[name] for name in f._evaluator.names]
     launches.clear()
     with Recorder():

@@ -178,7 +178,7 @@ class DenseSimulator(SweepingSimulator):
         return Cost(seconds, building.bytes + most + between * states)
 
     def _estimate_draws(self, task: Task) -> Cost:
-        program, rows = task.program, min(task.rows, shots.rows_at_once(task.program))
+        program, rows = task.program, min(task.rows, self.rows_at_once(task.program))
         shared, trees = program.derive(_plan_draws, lambda: _plan_draws(program))
         tree = max(trees, key=lambda each: len(each.read))
         seconds, needed = self._estimate_stages(task.resized(rows, 1, shared or tree.first), None)

@@ -61,7 +61,7 @@ def split(program: ir.Program) -> list[Stage]:
 
 
 def _postselect(pairs: Tensor, operation: ir.Postselection) -> Tensor:
-    wire, bit = operation
+    wire, bit, _ = operation
     halves = pairs.reshape(pairs.shape[0], 1 << wire, 2, pairs.shape[-1] >> wire + 1)
     weights = (halves * halves).sum((1, 3), keepdim=True)
     probability, noise = weights[:, :, bit], (ROUNDING_STEPS * torch.finfo(pairs.dtype).eps) ** 2

@@ -16,7 +16,7 @@ from qtorch.devices.simulator import BACKPROP, SHIFT, Abilities, Cost, Simulator
 from qtorch.devices.tensors import as_rows
 
 _WORKING_COPIES = 4
-_OPERATIONS = frozenset(get_args(ir.Operation)) - {ir.Rotation, ir.Evolution}
+_OPERATIONS = frozenset(get_args(ir.Operation)) - {ir.Rotation, ir.Evolution, ir.Preparation}
 
 
 def _plan(program: ir.Program) -> Plan:
@@ -53,7 +53,7 @@ class DensitySimulator(Simulator):
                 numbers += 8 * readout.count * images << 2 * len(ir.read_wires(readout))
         further = 4 * task.output_bytes
         if program.shots is not None:
-            rows = min(rows, shots.rows_at_once(program))
+            rows = min(rows, self.rows_at_once(program))
             further = shots.result_bytes(task) + (rows * shots.DRAW_BYTES << len(plan.read))
         itemsize = task.jets * hardware.dtype_for_products(task.device, task.dtype).itemsize
         visited = min(task.rows * itemsize * plan.total_numbers, 1 << 200)

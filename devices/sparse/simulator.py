@@ -155,7 +155,7 @@ class SparseSimulator(SweepingSimulator):
         except TooLarge as error:
             return Cost(math.inf, error.needed)
         if program.shots is not None:
-            rows = min(rows, shots.rows_at_once(program))
+            rows = min(rows, self.rows_at_once(program))
         others = [each for each in program.readouts if type(each) not in self.abilities.swept]
         numbers = sum(_readouts(program).count_numbers(each) for each in others)
         visits = 1.5 * plan.n_pairs + 4 * plan.size + 4 * numbers
@@ -240,8 +240,9 @@ class SparseSimulator(SweepingSimulator):
     def answer(self, task: Task, inputs: Sequence[Tensor], sweep: Sweep | None) -> Sequence[Tensor]:
         assert sweep is not None
         task, inputs = products.as_inputs(task, inputs)
-        if self.abilities.sweeps(program := task.program):
+        if self.sweeps(task):
             return sweep(task, inputs, False)
+        program = task.program
         *own, slots = sweep(task.resized(task.rows, 1, _swept_part(program)), inputs, False)
         readouts, rows = _readouts(program), as_rows(task, inputs, program.input_sizes)
         vectors, outputs = readouts.vectors(slots), []

@@ -93,7 +93,7 @@ def fewest_bits(program: ir.Program) -> Iterator[int]:
 
     After rotations without controls, the support is closed under XOR with each one's flips.
     """
-    if program.start is not None:
+    if program.preparations:
         yield program.n_wires
         return
     basis: list[int] = []

@@ -64,7 +64,7 @@ def fidelity_kernel(circuit: Circuit, wrt: str, a: Any, b: Any = None, /, **valu
         return evaluator.bind([*others[:place], samples, *others[place + 1 :]], ())
 
     # One simulator for all blocks, since each has its own form of a state.
-    simulator = bind(max(len(a), len(b))).call.simulator
+    simulator = bind(max(len(a), len(b))).candidates[0].simulator
     evaluator = node.with_options(simulator=simulator.name)._evaluator
 
     def simulate(samples: Tensor, *fixed: Tensor) -> Tensor:

@@ -9,9 +9,14 @@ import torch
 from torch import Tensor
 
 from qtorch.devices import memory, shots
-from qtorch.devices.program import Counts
+from qtorch.devices.program import Counts, Program
 from qtorch.devices.simulator import ADJOINT, Task
 from qtorch.devices.tensors import as_rows
+
+
+def refuse_counts(program: Program) -> None:
+    if Counts in program.readout_kinds:
+        raise ValueError("counts gives dictionaries, which vmap and compile cannot; use sample")
 
 
 class Call(NamedTuple):
@@ -30,13 +35,9 @@ class Call(NamedTuple):
         program = self.task.program
         return program.input_sizes + program.output_sizes if self.gradient else program.input_sizes
 
-    def refuse_counts(self) -> None:
-        if Counts in self.task.program.readout_kinds:
-            raise ValueError("counts gives dictionaries, which vmap and compile cannot; use sample")
-
     def resized(self, rows: int, jets: int) -> Call:
         """Return the call for another extent, with outputs of shape (rows, jets, size)."""
-        self.refuse_counts()
+        refuse_counts(self.task.program)
         return Call(self.simulator, self.task.resized(rows, jets), self.gradient)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qtorch.autograd.call import Call, simulate
+from qtorch.autograd.call import Call, refuse_counts, simulate
 from qtorch.autograd.placement import match_gpu_device
 from qtorch.devices import serial, torch_private
 from qtorch.devices.program import Evolution
@@ -91,7 +91,7 @@ def evaluate(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
         results, _ = simulate(call, moved)
     else:
         like = torch.empty(0, dtype=task.dtype, device=task.device)
-        call.refuse_counts()
+        refuse_counts(task.program)
         text = serial.dumps(call.simulator.name, task.program)
         with torch_private.below_autograd():
             results = torch.ops.qtorch.simulate(

@@ -70,7 +70,7 @@ def _require_rule(program: Program, wanted: Sequence[int]) -> None:
     shifts, methods = program.shifts or (), '"adjoint" or "backprop"'
     if program.kinds & {Noise, Kraus, InputKraus}:
         methods = '"backprop"'
-    if program.start in wanted:
+    if any(source >= len(shifts) for source in wanted):
         what = "the amplitudes of prepare"
     elif any(not shifts[source] for source in wanted):
         what = "a gate's matrix"

@@ -11,8 +11,16 @@ from qtorch.compiler.fuse import fuse
 from qtorch.compiler.rotations import lower_rotations
 from qtorch.devices import program as ir
 
-REWRITTEN = frozenset({ir.Rotation, ir.Evolution, ir.Collapse, ir.Conditional})
+REWRITTEN = frozenset({ir.Rotation, ir.Evolution, ir.Preparation, ir.Collapse, ir.Conditional})
 """The kinds of operation that can be turned into others."""
+
+
+def _with_start(program: ir.Program) -> ir.Program:
+    """Return the program whose first Preparation's input holds the state after all of them."""
+    start, sizes = program.preparations[0].source, list(program.input_sizes)
+    sizes[start] = 2 << program.n_wires
+    others = tuple(each for each in program.operations if not isinstance(each, ir.Preparation))
+    return replace(program, input_sizes=tuple(sizes), operations=others, start=start)
 
 
 def _smaller_side(readout: ir.Readout, n_wires: int) -> ir.Readout:
@@ -23,7 +31,9 @@ def _smaller_side(readout: ir.Readout, n_wires: int) -> ir.Readout:
     return readout
 
 
-def _compile(program: ir.Program, removed: frozenset[type], fuses_matrices: bool) -> ir.Program:
+def _compile(program: ir.Program, removed: frozenset[type]) -> ir.Program:
+    if ir.Preparation in removed:
+        program = _with_start(program)
     if ir.Rotation in removed:
         program = replace(program, operations=tuple(lower_rotations(program.operations)))
     if ir.Collapse in removed:
@@ -40,12 +50,15 @@ def _compile(program: ir.Program, removed: frozenset[type], fuses_matrices: bool
     # With shots, the words as written decide which of them share their shots.
     if program.is_pure and program.shifts is None:
         fused = absorb_final_flips(fused)
-    return replace(fused, operations=fuse_matrices(fused)) if fuses_matrices else fused
+    return fused
 
 
 def compile_for(
     program: ir.Program, accepted: frozenset[type], fuses_matrices: bool = False
 ) -> ir.Program:
     """Return a fused program without the REWRITTEN kinds that are not `accepted`. It is cached."""
-    choices = program.kinds & (REWRITTEN - accepted), fuses_matrices
-    return program.derive((_compile, choices), lambda: _compile(program, *choices))
+    removed = program.kinds & (REWRITTEN - accepted)
+    fused = program.derive((_compile, removed), lambda: _compile(program, removed))
+    if not fuses_matrices:
+        return fused
+    return fused.derive(fuse_matrices, lambda: replace(fused, operations=fuse_matrices(fused)))

@@ -17,7 +17,7 @@ _IN_Z_BASIS = ir.Probabilities, ir.Samples, ir.Counts
 
 class _Deferral:
     def __init__(self, program: ir.Program) -> None:
-        self.gates: list[ir.Unitary | ir.Postselection] = []
+        self.gates: list[ir.Pure] = []
         self.n_wires = self._n_qubits = program.n_wires
         self._holders: dict[int, int] = {}
         """The wire that holds each bit which has been written."""
@@ -98,7 +98,7 @@ class _Deferral:
             for case in cases:
                 self.gates += control(gates, case)
         else:
-            assert isinstance(operation, ir.Unitary | ir.Postselection)
+            assert isinstance(operation, ir.Pure)
             self.gates.append(operation)
         for wire in operation.targets:
             self._copies.pop(wire, None)

@@ -41,7 +41,7 @@ class Source(NamedTuple):
 class Translated(NamedTuple):
     """The program's inputs are the sources, unless there are `gate_angles`.
 
-    Then they are the matrices, those, the start state if there is one, and a seed for the shots.
+    Then they are the matrices, those, any prepared amplitudes, and a seed for the shots.
     """
 
     program: ir.Program
@@ -101,8 +101,7 @@ def _find_sources(blueprint: Blueprint) -> list[Source]:
     arrays = {each.tensor for each in instructions}
     parameters = [pair for pair in blueprint.parameters if pair[0] in used or pair[0] not in arrays]
     sources = angle_sources(parameters, used, blueprint.batched, dict(blueprint.tensor_shapes))
-    if preparations := [each for each in instructions if each.name == "prepare"]:
-        sources.append(_read("start", 2 << blueprint.n_wires, preparations))
+    sources += [_read("start", 2 << len(i.wires), [i]) for i in instructions if i.name == "prepare"]
     return [*sources, *_matrix_sources(blueprint)]
 
 
@@ -274,20 +273,24 @@ def translate(
     sources, gate_angles, shifts = translation.sources, None, None
     readouts = tuple(_with_inputs(readout, sources, n_coefficients) for readout in readouts)
     sizes = [source.size for source in sources]
-    start = next((index for index, source in enumerate(sources) if source.kind == "start"), None)
+    starts = [index for index, source in enumerate(sources) if source.kind == "start"]
+    prepared = [sources[index].readers[0] for index in starts]
     if shift:
         groups = translation.exposed.values()
         gate_angles = tuple(tuple(angles) for _, angles, _ in groups)
         shifts = (*[() for _ in translation.stack_sizes], *[tuple(counts) for *_, counts in groups])
-        last = [SEED_SIZE] if start is None else [sizes[start], SEED_SIZE]
+        last = [*[sizes[index] for index in starts], SEED_SIZE]
         sizes = [*translation.stack_sizes, *map(len, gate_angles), *last]
-        start = None if start is None else len(shifts)
+        starts = [len(shifts) + rank for rank in range(len(starts))]
+    preparations = [
+        ir.Preparation(each.wires, index, each.normalize)
+        for index, each in zip(starts, prepared, strict=True)
+    ]
     program = ir.Program(
         blueprint.n_wires,
         tuple(sizes),
-        tuple(translation.operations),
+        (*preparations, *translation.operations),
         readouts,
-        start,
         n_bits=sum(size for _, size in blueprint.registers),
         misread=translation.misread,
         shifts=shifts,

@@ -39,7 +39,14 @@ def pick(tensor: Tensor, own_dims: int, entries: np.ndarray | None) -> Tensor:
     return flat if entries is None else take(flat, entries)
 
 
-def _amplitudes(amplitudes: Tensor, dtype: torch.dtype, normalize: bool) -> Tensor:
+def amplitudes(given: Tensor, prepare: Instruction, dtype: torch.dtype) -> Tensor:
+    """Return what a `prepare` puts on its wires: (..., 2**wires, 2)."""
+    pairs = _normed(given, dtype, prepare.normalize)
+    missing = (1 << len(prepare.wires)) - pairs.shape[-2]
+    return torch.nn.functional.pad(pairs, (0, 0, 0, missing)) if missing else pairs
+
+
+def _normed(amplitudes: Tensor, dtype: torch.dtype, normalize: bool) -> Tensor:
     pairs = to_pairs(amplitudes, dtype)
     if normalize:  # scaled first, so that squares neither overflow nor vanish
         largest = pairs.detach().abs().amax((-2, -1), keepdim=True)
@@ -56,23 +63,16 @@ def _amplitudes(amplitudes: Tensor, dtype: torch.dtype, normalize: bool) -> Tens
     return pairs
 
 
-def _outer(left: Tensor, right: Tensor) -> Tensor:
+def outer(left: Tensor, right: Tensor) -> Tensor:
+    """Return the Kronecker product of two vectors of pairs."""
     (a, b), (c, d) = left[..., :, None, :].unbind(-1), right[..., None, :, :].unbind(-1)
     return torch.stack([a * c - b * d, a * d + b * c], -1).flatten(-3, -2)
 
 
-def start_state(
-    preparations: Sequence[Instruction], tensors: Sequence[Tensor], n_wires: int, dtype: torch.dtype
-) -> Tensor:
-    """Return the product of the prepared amplitudes, and 0 elsewhere: (..., 2**n_wires, 2)."""
-    factors = []
-    for each, tensor in zip(preparations, tensors, strict=True):
-        pairs = _amplitudes(tensor, dtype, each.normalize)
-        missing = (1 << len(each.wires)) - pairs.shape[-2]
-        factors.append(torch.nn.functional.pad(pairs, (0, 0, 0, missing)) if missing else pairs)
-    state = functools.reduce(_outer, factors)
-    wires = [wire for each in preparations for wire in each.wires]
-    if wires == list(range(n_wires)):
+def start_state(factors: Sequence[Tensor], wires: Sequence[int], n_wires: int) -> Tensor:
+    """Return the product of amplitudes on `wires`, and 0 elsewhere: (..., 2**n_wires, 2)."""
+    state = functools.reduce(outer, factors)
+    if list(wires) == list(range(n_wires)):
         return state
     places = np.zeros(1, np.int64)
     for wire in reversed(wires):

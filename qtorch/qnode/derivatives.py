@@ -60,7 +60,7 @@ class Restriction:
         self.point, self._sizes = torch.cat(parts, -1), [part.shape[-1] for part in parts]
         self.size = sum(self._sizes)
         self.shape = self._shapes[place] if len(wrt) == 1 else (self.size,)
-        program = evaluator.bind(self._tensors, ()).call.task.program
+        program = evaluator.bind(self._tensors, ()).runner.task.program
         self._numbers = math.prod(self.batch) * (
             sum(program.input_sizes + program.output_sizes) + self.size
         )

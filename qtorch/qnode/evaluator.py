@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.autograd.budget import Budget
 from qtorch.autograd.call import Call
 from qtorch.autograd.function import run
 from qtorch.autograd.placement import match_gpu_device
@@ -20,13 +19,15 @@ from qtorch.circuit.blueprint import Blueprint, Instruction
 from qtorch.compiler.translate import SEED_SIZE, translate
 from qtorch.devices import hardware, memory, torch_private
 from qtorch.devices import program as ir
-from qtorch.devices.simulator import ADJOINT, BACKPROP, SHIFT, Task
+from qtorch.devices.simulator import Task
 from qtorch.measure.outputs import plan_output
 from qtorch.measure.setting import Coefficients, Request, Setting
 from qtorch.qnode import binding, route
 from qtorch.qnode.binding import Extent
+from qtorch.qnode.cones import Cones
 from qtorch.qnode.explanation import Explanation, explain
 from qtorch.qnode.inputs import Inputs
+from qtorch.qnode.stage import Stage
 
 _CPU = torch.device("cpu")
 _CACHED_SIGNATURES = 64
@@ -51,13 +52,10 @@ class Structure(NamedTuple):
 class Bound(NamedTuple):
     """What follows from the shapes, dtypes and devices of a call's tensors."""
 
-    call: Call
-    is_swept: bool
-    """Whether one sweep answers every readout."""
-    is_direct: bool
-    """Whether the tensors are a sweep's inputs as they stand, and its outputs the results."""
+    runner: Stage | Cones
+    direct: Call | None
+    """Set if the tensors are a sweep's inputs as they stand, and its outputs the results."""
     extent: Extent
-    budget: Budget
     candidates: list[route.Candidate]
 
 
@@ -115,25 +113,24 @@ class Evaluator:
             self.program, torch_private.size_hint(rows) or 1, 1, extent.dtype, device, (), shared
         )
         candidates = self._route.weigh(job, thorough)
-        simulator, method, _, _, task, (_, step), _ = chosen = candidates[0]
-        assert task is not None
-        budget = Budget(simulator, task, chosen.gradient, *self._inputs.count_bytes(task, tensors))
-        scalars = {index for index, output in enumerate(self.outputs) if output.is_scalar}
+        chosen, scalars = candidates[0], [output.is_scalar for output in self.outputs]
+        assert chosen.task is not None
         shapes = tuple(
-            extent.batch + (() if index in scalars else readout.shape)
-            for index, readout in enumerate(task.program.readouts)
+            extent.batch + (() if is_scalar else readout.shape)
+            for readout, is_scalar in itertools.zip_longest(chosen.task.program.readouts, scalars)
         )
-        is_small = step.bytes + budget.input_bytes(task) <= memory.ALWAYS_FITS
-        is_swept = method == ADJOINT and simulator.abilities.sweeps(task.program)
+        input_bytes = self._inputs.count_bytes(chosen.task, tensors)
+        if chosen.cut is not None:
+            return Bound(Cones(chosen, rows, shapes, *input_bytes), None, extent, candidates)
+        stage = Stage(chosen, rows, shapes, *input_bytes)
         is_direct = (
-            is_swept
+            stage.is_swept
             and len(devices) <= 1
             and extent.dtype == extent.result_dtype
             and all(output.finish is None for output in self.outputs)
             and self._inputs.are_ready(tensors, extent)
         )
-        call = Call(simulator, task._replace(rows=rows, shapes=shapes), False, is_small)
-        return Bound(call, is_swept, is_direct, extent, budget, candidates)
+        return Bound(stage, stage.call if is_direct else None, extent, candidates)
 
     def evaluate(self, values: Sequence[Any], weak: tuple[int, ...] = ()) -> Sequence[Any]:
         """Return a result per measurement. `weak` lists tensors that stand for plain numbers."""
@@ -153,54 +150,34 @@ class Evaluator:
                 self._bound[key] = bound
         except TypeError:  # a size that torch.compile left symbolic cannot be hashed
             bound = self.bind(tensors, weak)
-        if not bound.call.is_small and bound.call.task.device.type != "meta":
+        if not bound.runner.is_small and bound.runner.task.device.type != "meta":
             self._require(bound, tensors)
-        return run(bound.call, tensors) if bound.is_direct else self._run(bound, tensors)
+        return self._run(bound, tensors) if bound.direct is None else run(bound.direct, tensors)
 
     def _require(self, bound: Bound, tensors: Sequence[Tensor]) -> None:
         """Refuse a job before its inputs are made."""
         gradient = _needs_gradient(tensors)
         try:
-            bound.budget.require(torch_private.Transforms(frozenset(), 0, gradient))
+            bound.runner.budget.require(torch_private.Transforms(frozenset(), 0, gradient))
         except memory.InsufficientMemoryError as error:
             self._bound.clear()  # so that the next call chooses by what is free then
             raise type(error)(f"{error}{route.alternatives(bound.candidates, gradient)}") from None
 
     def _run(self, bound: Bound, tensors: Sequence[Tensor]) -> list[Any]:
-        (call, is_swept, _, extent, budget, (chosen, *_)), tensors = (
-            bound,
-            match_gpu_device(tensors),
-        )
-        simulator, task, method = call.simulator, call.task, chosen.method
-        device = tensors[0].device if tensors else _CPU
-        is_watched = method != SHIFT and not is_swept and torch_private.have_memory(tensors)
-        if is_watched:
+        (runner, _, extent, _), tensors = bound, match_gpu_device(tensors)
+        task, device, under = runner.task, tensors[0].device if tensors else _CPU, None
+        if runner.is_watched and torch_private.have_memory(tensors):
             under = torch_private.transforms_of(tensors)
-            if under.batches or under.tangents or not call.is_small:
-                budget.require(under)
+            if under.batches or under.tangents or not runner.is_small:
+                runner.budget.require(under)
         coefficients = self._inputs.make_coefficients(tensors, task, extent, device)
         sources = self._inputs.make_sources(tensors, task, extent, device, coefficients)
-        if is_watched:
-            sources = [tensor.view_as(tensor) for tensor in sources]  # nodes of our own to watch
-            budget.watch(sources, under)
         inputs = self._inputs.make_inputs(sources, task, device)
-
-        def sweep(task: Task, tensors: Sequence[Tensor], gradient: bool) -> Sequence[Tensor]:
-            return run(Call(simulator, task, gradient), tensors)
-
-        if method == SHIFT:
-            arrays = run(call, [*inputs, self._seed(task).to(device, task.dtype)])
-        elif is_swept:
-            arrays = run(call, inputs)
-        else:
-            arrays = simulator.answer(task, inputs, None if method == BACKPROP else sweep)
-        arrays = [array.to(device) for array in arrays]
-        if not is_swept and sources:
+        arrays = runner.run(inputs, device, under, self._seed)
+        if not runner.is_swept and sources:
             # A sum of no entries, so that an input that no gate uses gets zeros and not None.
             nothing = torch.cat([tensor.flatten()[:0] for tensor in sources]).sum()
             arrays = [array if array.dtype == torch.int64 else array + nothing for array in arrays]
-        if is_watched:
-            budget.watch(arrays, under)
         results = []
         for output, result in zip(self.outputs, arrays, strict=False):
             if output.bases:
@@ -226,12 +203,12 @@ class Evaluator:
         )
         return values.to(arrays[0]).expand(*extent.batch, -1)
 
-    def _seed(self, task: Task) -> Tensor:
+    def _seed(self) -> Tensor:
         """Return the last input of parameter shift, in parts that are exact in float32.
 
         torch sees the draw, so vmap, checkpoint and compile treat it as they treat dropout.
         """
-        if task.program.shots is None:
+        if self.program.shots is None:
             return torch.zeros(SEED_SIZE, device=_CPU)
         return self._draw(1 << 23, (SEED_SIZE,))
 
@@ -242,9 +219,9 @@ class Evaluator:
 
     def explain(self, values: Sequence[Any]) -> Explanation:
         tensors, weak = binding.to_tensors(self.slots, values)
-        *_, budget, candidates = self.bind(tensors, weak, thorough=True)
+        runner, *_, candidates = self.bind(tensors, weak, thorough=True)
         gradient = _needs_gradient(tensors)
-        return explain(candidates, gradient, budget.input_bytes(budget.task))
+        return explain(candidates, gradient, runner.input_bytes, self.program.n_wires)
 
     def for_replica(self) -> Evaluator:
         """Return one with a generator of its own, since threads would draw in no fixed order."""

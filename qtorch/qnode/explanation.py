@@ -23,7 +23,21 @@ class Explanation:
         return self._table
 
 
-def explain(candidates: Sequence[Candidate], gradient: bool, input_bytes: int) -> Explanation:
+def _extent(candidate: Candidate, n_wires: int) -> str:
+    """Return what it would simulate, unless that is the whole circuit."""
+    if candidate.cut is not None:
+        groups = candidate.cut.groups
+        count, widest = sum(g.runs for g in groups), max(g.program.n_wires for g in groups)
+        return f" (light cones: {count} of up to {widest} wires, in batches: {len(groups)})"
+    if candidate.task is None:
+        return ""
+    used = candidate.task.program.n_wires - candidate.task.program.outcome_wires
+    return f" (the {used} wires that matter)" if used < n_wires else ""
+
+
+def explain(
+    candidates: Sequence[Candidate], gradient: bool, input_bytes: int, n_wires: int
+) -> Explanation:
     """Return the explanation of candidates that are in the route's order."""
     first, lines = candidates[0], [("simulator", "diff_method", "memory", "verdict")]
     for each in candidates:
@@ -42,7 +56,8 @@ def explain(candidates: Sequence[Candidate], gradient: bool, input_bytes: int) -
                 verdict = f'simulator="{first.simulator.name}" was asked for'
             elif each.costs[1].bytes > free:
                 verdict = "its gradient would not fit"
-        lines.append((each.simulator.name, each.method, size, verdict or "it is slower"))
+        verdict = (verdict or "it is slower") + _extent(each, n_wires)
+        lines.append((each.simulator.name, each.method, size, verdict))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     table = "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
     needed = first.costs[gradient].bytes + input_bytes

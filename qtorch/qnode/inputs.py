@@ -88,7 +88,6 @@ class Inputs:
         self._slots = _find_slots(translated, blueprint, requests, coefficients)
         self.slots = list(self._slots.values())
         self._sizes = [source.size for source in self._sources]
-        self._n_wires = blueprint.n_wires
         self._stacks = [i for i, source in enumerate(self._sources) if source.kind == "matrix"]
         self._picks = {i: self._find_picks(s) for i, s in enumerate(self._sources) if s.readers}
         self._gate_angles = None if gate_angles is None else [*map(AngleMap, gate_angles)]
@@ -144,8 +143,8 @@ class Inputs:
         """Return what the inputs and their gradients take: for all rows, and for each one."""
         shared, totals = self._shared_sources(tensors), [0, 0]
         for index, (kind, _, size, readers) in enumerate(self._sources):
-            if kind == "start":  # with the copies that normalizing keeps
-                size <<= task.program.outcome_wires + any(each.normalize for each in readers)
+            if kind == "start" and readers[0].normalize:  # with the copies that this keeps
+                size *= 2
             totals[index not in shared] += (6 if kind == "matrix" else 2) * size
         for index, counts in enumerate(task.program.shifts or ()):
             totals[index not in task.shared] += 4 * len(counts)
@@ -203,8 +202,8 @@ class Inputs:
             elif kind == "observable":
                 tensor, own_dims = arrays.to_pairs(tensor, dtype), 3
             elif kind == "start":
-                given = self._picked(index, by_key)
-                tensor, own_dims = arrays.start_state(readers, given, self._n_wires, dtype), 2
+                (given,) = self._picked(index, by_key)
+                tensor, own_dims = arrays.amplitudes(given, readers[0], dtype), 2
             else:
                 if len(keys) > 1 and isinstance(keys[0], int):
                     stack = _stack([by_key[key] for key in keys], -3, dtype)
@@ -235,13 +234,11 @@ class Inputs:
         """Return the program's inputs, but for a seed."""
         if self._strengths:
             self._check_strengths(sources, task, device)
-        inputs, program = list(sources), task.program
-        if self._gate_angles is not None:
-            rows = as_rows(task, sources, self._sizes)
-            inputs = [sources[index] for index in self._stacks]
-            inputs += [each.apply(rows, 1, task.dtype, device) for each in self._gate_angles]
-            inputs += [t for t, s in zip(sources, self._sources, strict=True) if s.kind == "start"]
-        if program.outcome_wires and program.start is not None:  # they come last, at 0
-            padding = 0, (2 << program.outcome_wires) - 2
-            inputs[program.start] = torch.nn.functional.pad(inputs[program.start], padding)
-        return inputs
+        if self._gate_angles is None:
+            return sources
+        rows, pairs = as_rows(task, sources, self._sizes), zip(sources, self._sources, strict=True)
+        return [
+            *[sources[index] for index in self._stacks],
+            *[each.apply(rows, 1, task.dtype, device) for each in self._gate_angles],
+            *[tensor for tensor, source in pairs if source.kind == "start"],
+        ]

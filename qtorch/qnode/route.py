@@ -8,10 +8,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from qtorch.compiler.compile import REWRITTEN, compile_for
+from qtorch.compiler.cones import narrow
+from qtorch.compiler.cut import Cut, cut
 from qtorch.devices import memory
 from qtorch.devices import program as ir
 from qtorch.devices.registry import SIMULATORS
 from qtorch.devices.simulator import ADJOINT, BACKPROP, SHIFT, Cost, Simulator, Task
+
+GROUP_SECONDS = 2e-4
+"""What it takes to gather a batch of cones' angles, or to put the results together."""
 
 _WORDS = {
     ir.Noise: "noise",
@@ -54,17 +59,28 @@ class Candidate(NamedTuple):
     """Without a gradient and with one, once it has been estimated."""
     has_objected: bool = False
     """Whether the obstacle is its own, which naming it may overrule."""
+    preparations: tuple[ir.Preparation, ...] = ()
+    """Those that make up the `start` of the task's program."""
+    cut: Cut | None = None
+    parts: tuple[Candidate, ...] = ()
+    """With a cut, what runs each of its groups. `simulator` is then that of the dearest."""
 
     @property
     def gradient(self) -> str | None:
         return None if self.method == SHIFT else self.method
 
-    def rank(self, free: float) -> tuple[Any, ...]:
+    def rank(self) -> tuple[Any, ...]:
         """Return what to sort by: whether it runs, whether it trains, and then its time."""
-        forward, step = self.costs
+        (forward, step), free = self.costs, math.inf
+        if self.task is not None and step.bytes > memory.ALWAYS_FITS:
+            free = memory.free_bytes(self.task.device)
         if forward.bytes > free:
             return True, forward.bytes
         return False, step.bytes > free, self.is_reserve, step.seconds
+
+    @property
+    def seconds_to_beat(self) -> float:
+        return math.inf if any(self.rank()[:2]) else self.costs[1].seconds
 
 
 def _lacking(simulator: Simulator, method: str, program: ir.Program) -> frozenset[type]:
@@ -111,15 +127,18 @@ def _advice(program: ir.Program) -> str:
 
 
 class Route:
-    """The simulators that can run a program. It raises if the options leave none."""
+    """The ways to run a program. It raises if the options leave none."""
 
     def __init__(self, program: ir.Program, name: str, diff_method: str) -> None:
-        self._name, wanted = name, diff_method if program.shifts is None else SHIFT
-        self._candidates = [_screen(each, program, name, wanted) for each in SIMULATORS.values()]
-        if all(candidate.obstacle for candidate in self._candidates):
-            asked = [each for each in self._candidates if name in ("auto", each.simulator.name)]
+        self._name, self._wanted = name, diff_method if program.shifts is None else SHIFT
+        candidates = self._screen(program)
+        if all(candidate.obstacle for candidate in candidates):
+            asked = [each for each in candidates if name in ("auto", each.simulator.name)]
             reasons = "; ".join(f'"{each.simulator.name}": {each.obstacle}' for each in asked)
             raise ValueError(f"this circuit cannot run as asked ({reasons}); {_advice(program)}")
+
+    def _screen(self, program: ir.Program) -> list[Candidate]:
+        return [_screen(each, program, self._name, self._wanted) for each in SIMULATORS.values()]
 
     def _estimate(self, candidate: Candidate, job: Task, fastest: float) -> Candidate:
         simulator, abilities = candidate.simulator, candidate.simulator.abilities
@@ -136,30 +155,57 @@ class Route:
                 return candidate._replace(obstacle=objection, has_objected=True)
         task = job._replace(program=compiled(), device=simulator.place(job.device))
         costs = simulator.estimate(task, None), simulator.estimate(task, candidate.gradient)
-        return candidate._replace(task=task, costs=costs)
+        return candidate._replace(task=task, costs=costs, preparations=job.program.preparations)
+
+    def _weigh_whole(self, job: Task, is_thorough: bool) -> list[Candidate]:
+        candidates, fastest = [], math.inf
+        for candidate in sorted(self._screen(job.program), key=lambda each: each.is_reserve):
+            if candidate.method:
+                candidate = self._estimate(candidate, job, math.inf if is_thorough else fastest)
+            if candidate.costs and not candidate.obstacle:
+                fastest = min(fastest, candidate.seconds_to_beat)
+            candidates.append(candidate)
+        if all(each.obstacle for each in candidates):
+            reasons = "; ".join(f'"{each.simulator.name}": {each.obstacle}' for each in candidates)
+            raise ValueError(f"no simulator runs this circuit on {job.device} ({reasons})")
+        return _in_order(candidates)
+
+    def _weigh_cut(self, job: Task, seconds_to_beat: float) -> list[Candidate]:
+        """Return the candidate that runs the job's cones, unless it is sure to be slower."""
+        if seconds_to_beat < 2 * GROUP_SECONDS or (found := cut(job.program)) is None:
+            return []
+        seconds, parts = GROUP_SECONDS * (1 + len(found.groups)), list[Candidate]()
+        for group in found.groups:
+            if seconds + sum(part.costs[1].seconds for part in parts) > seconds_to_beat:
+                return []
+            own = job._replace(program=group.program, rows=job.rows * group.runs)
+            parts.append(self._weigh_whole(own._replace(shared=group.shared(job.shared)), False)[0])
+        sizes = (each.runs * sum(each.program.input_sizes) for each in found.groups)
+        gathered = Cost(
+            seconds, 4 * (job.rows * sum(sizes) * job.dtype.itemsize + job.output_bytes)
+        )
+        costs = [
+            Cost(sum(cost.seconds for cost in own), sum(cost.bytes for cost in own))
+            for own in zip([gathered] * 2, *[part.costs for part in parts], strict=True)
+        ]
+        dearest = max(parts, key=lambda part: part.costs[1])
+        assert dearest.task is not None
+        task = job._replace(device=dearest.task.device)
+        return [dearest._replace(task=task, costs=tuple(costs), cut=found, parts=tuple(parts))]
 
     def weigh(self, job: Task, is_thorough: bool = False) -> list[Candidate]:
         """Return the candidates for the translated program's task, the chosen one first.
 
         Unless it `is_thorough`, those that cannot beat an earlier one are not estimated.
         """
-        ranked, others, fastest = [], [], math.inf
-        for candidate in sorted(self._candidates, key=lambda each: each.is_reserve):
-            if candidate.method:
-                candidate = self._estimate(candidate, job, math.inf if is_thorough else fastest)
-            if candidate.obstacle or candidate.task is None:
-                others.append(candidate)
-                continue
-            step, free = candidate.costs[1], math.inf
-            if step.bytes > memory.ALWAYS_FITS:
-                free = memory.free_bytes(candidate.task.device)
-            if step.bytes <= free:
-                fastest = min(fastest, step.seconds)
-            ranked.append((candidate.rank(free), candidate))
-        if not ranked:
-            reasons = "; ".join(f'"{each.simulator.name}": {each.obstacle}' for each in others)
-            raise ValueError(f"no simulator runs this circuit on {job.device} ({reasons})")
-        return [candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0])] + others
+        job = job._replace(program=narrow(job.program))
+        candidates = self._weigh_whole(job, is_thorough)
+        return _in_order(candidates + self._weigh_cut(job, candidates[0].seconds_to_beat))
+
+
+def _in_order(candidates: Sequence[Candidate]) -> list[Candidate]:
+    able = [each for each in candidates if not each.obstacle]
+    return sorted(able, key=Candidate.rank) + [each for each in candidates if each.obstacle]
 
 
 def alternatives(candidates: Sequence[Candidate], gradient: bool) -> str:
@@ -170,7 +216,7 @@ def alternatives(candidates: Sequence[Candidate], gradient: bool) -> str:
         if each.has_objected
     )
     sizes = "".join(
-        f'; simulator="{each.simulator.name}"'
+        ("; its light cones" if each.cut else f'; simulator="{each.simulator.name}"')
         + ("" if each.simulator.abilities.is_exact else ", which approximates,")
         + f" would need {memory.format_bytes(each.costs[gradient].bytes)}"
         for each in candidates[1:]

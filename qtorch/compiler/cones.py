@@ -1,0 +1,181 @@
+"""Finds the operations that a readout depends on, and drops the others.
+
+A walk goes backwards, as an observable does in the Heisenberg picture. It notes a letter for each
+wire that it has reached: the observable has only I and that Pauli matrix there, or with ANY, any.
+An operation that has the same letter on each of those wires commutes with it, whatever its angles.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from qtorch.compiler.compile import REWRITTEN, compile_for
+from qtorch.compiler.relabel import moved, moved_readout
+from qtorch.devices import program as ir
+from qtorch.devices.paulis import PAULIS
+
+ANY = "*"
+
+FEWEST_WIRES = 6
+"""On fewer, a call takes the same time whatever is dropped."""
+
+_ROUNDING = 1e-13
+
+
+class Cone(NamedTuple):
+    wires: frozenset[int]
+    operations: frozenset[int]
+    """Their places in the program."""
+
+    def holds(self, other: Cone) -> bool:
+        return self is other or (other.wires <= self.wires and other.operations <= self.operations)
+
+
+def letters_of(operation: ir.Operation) -> ir.Word:
+    """Return each of its wires, with the Pauli matrix that it commutes with there, or ANY."""
+    letters = dict.fromkeys(operation.wires, "Z")
+    if isinstance(operation, ir.Rotation):
+        letters.update(operation.word)
+    elif isinstance(operation, ir.Flip):
+        letters[operation.target] = "X"
+    elif isinstance(operation, ir.Block) and len(operation.turns) == 1:
+        letters[operation.target] = operation.turns[0].axis
+    else:
+        letters.update(dict.fromkeys(operation.targets, ANY))
+    return tuple(letters.items())
+
+
+def _keeps_letter(operation: ir.Operation, letter: str) -> bool:
+    """Return whether it is a channel that turns this Pauli matrix into itself and I."""
+    if letter == ANY or not isinstance(operation, ir.Noise | ir.Kraus) or operation.wires[1:]:
+        return False
+    own = "IXYZ".index(letter)
+    if isinstance(operation, ir.Noise):
+        weights = operation.transfer[:, own]
+    else:
+        kraus = operation.matrices
+        weights = np.einsum("kba,bc,kcd,pda->p", kraus.conj(), PAULIS[own], kraus, PAULIS)[None]
+    return not any(weights[:, other].any() for other in (1, 2, 3) if other != own)
+
+
+def _may_scale(operation: ir.Operation) -> bool:
+    """Return whether it can change the state's norm, or its derivative, which all readouts see."""
+    if isinstance(operation, ir.Product):
+        return any(map(_may_scale, operation.factors))
+    if isinstance(operation, ir.Conditional):
+        return any(map(_may_scale, operation.operations))
+    if isinstance(operation, ir.Dense | ir.Kraus):
+        size = 1 << len(operation.targets)
+        stacked = operation[1].reshape(-1, size)
+        return bool(np.abs(stacked.conj().T @ stacked - np.eye(size)).max() > _ROUNDING * size)
+    if isinstance(operation, ir.Preparation):
+        return not operation.is_normalized
+    return isinstance(operation, ir.InputMatrix | ir.InputKraus | ir.Postselection)
+
+
+def read_letters(readout: ir.Readout) -> Iterator[tuple[int, str]]:
+    if isinstance(readout, ir.Expectations):
+        return (pair for terms in readout.sums for _, word in terms for pair in word)
+    letter = "Z" if isinstance(readout, ir.Probabilities | ir.Samples | ir.Counts) else ANY
+    return ((wire, letter) for wire in ir.read_wires(readout))
+
+
+class Walker:
+    """A walk takes time in proportion to its cone, however wide the program is."""
+
+    def __init__(self, program: ir.Program) -> None:
+        self._program = program
+        self.letters = [*map(letters_of, program.operations)]
+        self.scaling = {i for i, each in enumerate(program.operations) if _may_scale(each)}
+        """The operations that are in every cone."""
+        self.last: dict[int, int] = {}
+        """The place of the last operation on each wire that has one."""
+        self._earlier: list[list[int]] = []
+        for place, letters in enumerate(self.letters):
+            self._earlier.append([self.last.get(wire, -1) for wire, _ in letters])
+            for wire, _ in letters:
+                self.last[wire] = place
+
+    def walk(
+        self, read: Iterable[tuple[int, str]], kept: Collection[int] = (), widest: float = math.inf
+    ) -> Cone:
+        """Return the cone of some letters and `kept` operations. It stops past `widest` wires."""
+        reached: dict[int, str] = {}
+        for wire, letter in set(read):
+            reached[wire] = letter if reached.get(wire, letter) == letter else ANY
+        waiting = [-place for place in (*kept, *[self.last.get(wire, -1) for wire in reached])]
+        heapq.heapify(waiting)
+        gathered, previous = set(kept), -1
+        while waiting and len(reached) <= widest:
+            if (place := -heapq.heappop(waiting)) in (previous, -1):
+                continue
+            previous, letters = place, self.letters[place]
+            if place in gathered or any(
+                wire in reached and (letter == ANY or reached[wire] != letter)
+                for wire, letter in letters
+            ):
+                gathered.add(place)
+                self._cross(place, reached)
+            for (wire, _), earlier in zip(letters, self._earlier[place], strict=True):
+                if wire in reached:
+                    heapq.heappush(waiting, -earlier)
+        return Cone(frozenset(reached), frozenset(gathered))
+
+    def _cross(self, place: int, reached: dict[int, str]) -> None:
+        for wire, letter in self.letters[place]:
+            if wire >= self._program.n_wires:  # a classical bit
+                reached[wire] = "Z"
+            elif (own := reached.setdefault(wire, letter)) != letter and (
+                place in self.scaling or not _keeps_letter(self._program.operations[place], own)
+            ):
+                reached[wire] = ANY
+
+
+def walker_of(program: ir.Program) -> Walker:
+    return program.derive(Walker, lambda: Walker(program))
+
+
+def numbering(wires: Collection[int], program: ir.Program) -> tuple[dict[int, int], int, int]:
+    """Return new numbers for some wires, and the `n_wires` and `n_bits` of a program on those."""
+    qubits = sorted(wire for wire in wires if wire < program.n_wires)
+    bits, n_wires = sorted(wire for wire in wires if wire >= program.n_wires), max(len(qubits), 1)
+    numbers = {wire: new for new, wire in (*enumerate(qubits), *enumerate(bits, n_wires))}
+    return numbers, n_wires, len(bits)
+
+
+def _narrow(program: ir.Program) -> ir.Program:
+    fused = compile_for(program, REWRITTEN)
+    walker = walker_of(fused)
+    read = [pair for readout in fused.readouts for pair in read_letters(readout)]
+    if ir.OwnState in fused.readout_kinds:  # an idle wire changes no fidelity
+        read = [(wire, ANY) for wire in (*walker.last, 0) if wire < fused.n_wires]
+    cone = walker.walk(read, walker.scaling)
+    numbers, n_wires, n_bits = numbering(cone.wires, fused)
+    dropped = (each for i, each in enumerate(fused.operations) if i not in cone.operations)
+    if n_wires == fused.n_wires and all(len(each.wires) < 2 for each in dropped):
+        return program
+    operations = [moved(fused.operations[place], numbers) for place in sorted(cone.operations)]
+    readouts = [
+        ir.OwnState(n_wires) if isinstance(each, ir.OwnState) else moved_readout(each, numbers)
+        for each in fused.readouts
+    ]
+    return replace(
+        fused,
+        n_wires=n_wires,
+        n_bits=n_bits,
+        operations=tuple(operations),
+        readouts=tuple(readouts),
+    )
+
+
+def narrow(program: ir.Program) -> ir.Program:
+    """Return the program without what lies outside all readouts' cones. It has the same inputs."""
+    if program.n_wires < FEWEST_WIRES or ir.Amplitudes in program.readout_kinds:
+        return program
+    return program.derive(_narrow, lambda: _narrow(program))

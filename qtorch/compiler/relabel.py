@@ -1,0 +1,76 @@
+"""Moves operations and readouts to other wires, and gives operations other angles and inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from qtorch.devices import program as ir
+from qtorch.devices.paulis import Sum
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def moved_word(word: ir.Word, wires: Mapping[int, int]) -> ir.Word:
+    return tuple(sorted([(wires[wire], letter) for wire, letter in word]))
+
+
+def moved_sum(terms: Sum, wires: Mapping[int, int]) -> Sum:
+    return tuple([(weight, moved_word(word, wires)) for weight, word in terms])
+
+
+def moved(
+    operation: ir.Operation,
+    wires: Mapping[int, int],
+    angle: Callable[[ir.Angle], ir.Angle] = _same,
+    source: Callable[[int], int] = _same,
+) -> ir.Operation:
+    """Return the operation on new `wires`. `angle` is called in the order of `ir.angles_of`."""
+
+    def controls(pairs: ir.Controls) -> ir.Controls:
+        return tuple([(wires[wire], bit) for wire, bit in pairs])
+
+    def field(name: str, value: Any) -> Any:
+        if name in ("target", "control", "wire"):
+            return None if value is None else wires[value]
+        if name == "targets":
+            return tuple([wires[wire] for wire in value])
+        if name == "wires":
+            return tuple(sorted([wires[wire] for wire in value]))
+        if name in ("angle", "strength"):
+            return angle(value)
+        if name == "angles":
+            return tuple(map(angle, value))
+        if name == "turns":
+            return tuple([ir.Turn(axis, angle(own)) for axis, own in value])
+        if name == "controls":
+            return controls(value)
+        if name == "cases":
+            return tuple(map(controls, value))
+        if name == "word":
+            return moved_word(value, wires)
+        if name == "words":
+            return tuple([moved_word(word, wires) for word in value])
+        if name in ("factors", "operations"):
+            return tuple([moved(inner, wires, angle, source) for inner in value])
+        return source(value) if name == "source" else value
+
+    if isinstance(operation, ir.Collapse):
+        return ir.Collapse(*[field("wire", wire) for wire in operation])
+    if isinstance(operation, ir.Postselection) and operation.written is None:
+        operation = operation._replace(written=operation.wire)
+    return type(operation)(*map(field, operation._fields, operation))
+
+
+def moved_readout(readout: ir.Readout, wires: Mapping[int, int]) -> ir.Readout:
+    """Return a readout, which is not of the whole state, on new `wires`."""
+    if isinstance(readout, ir.Expectations):
+        return ir.Expectations(tuple([moved_sum(terms, wires) for terms in readout.sums]))
+    if isinstance(readout, ir.Moments):
+        terms = (tuple([term.on(wires.__getitem__) for term in o]) for o in readout.observables)
+        return replace(readout, observables=tuple(terms))
+    assert isinstance(readout, ir.Probabilities | ir.Density | ir.Samples | ir.Counts)
+    return replace(readout, wires=tuple([wires[wire] for wire in readout.wires]))

@@ -1,0 +1,203 @@
+"""Sorts cones into groups that differ only in their angles, each of which is one batch."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qtorch.compiler.cones import ANY, Cone, Walker, numbering
+from qtorch.compiler.relabel import moved
+from qtorch.compiler.translate import SEED_SIZE
+from qtorch.devices import program as ir
+
+_BLANK = ir.Angle(0.0)
+
+
+def _reads(angles: Sequence[ir.Angle]) -> frozenset[int]:
+    return frozenset(source for angle in angles for source, _, _ in angle.terms)
+
+
+class Member(NamedTuple):
+    """A cone in its canonical order, in which those of one shape correspond place by place."""
+
+    wires: list[int]
+    operations: list[int]
+
+
+class Group(NamedTuple):
+    """A program that has so many `runs` for each row of the whole one."""
+
+    program: ir.Program
+    runs: int
+    inputs: tuple[int | tuple[ir.Angle, ...], ...]
+    """One of the whole program's inputs, or angles in terms of those, run by run."""
+
+    def shared(self, shared: frozenset[int]) -> frozenset[int]:
+        """Return the inputs that all its rows share, given those of the whole program."""
+        return frozenset(
+            index
+            for index, each in enumerate(self.inputs)
+            if (
+                each in shared
+                if isinstance(each, int)
+                else self.runs == 1 and _reads(each) <= shared
+            )
+        )
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, np.ndarray):
+        return value.shape, value.tobytes()
+    return (type(value), *map(_frozen, value)) if isinstance(value, tuple) else value
+
+
+def _is_symmetric(operation: ir.Operation) -> bool:
+    if isinstance(operation, ir.Rotation):
+        return not operation.controls and len({letter for _, letter in operation.word}) == 1
+    return isinstance(operation, ir.Phase)
+
+
+class Shapes:
+    def __init__(self, program: ir.Program, walker: Walker) -> None:
+        self._program, self._letters = program, walker.letters
+        kinds: dict[Hashable, int] = {}
+        self._kinds = []
+        """A number for each operation, which is the same if only wires and angles differ."""
+        for each in program.operations:
+            plain = moved(each, {wire: i for i, wire in enumerate(each.wires)}, lambda _: _BLANK)
+            self._kinds.append(kinds.setdefault(_frozen(plain), len(kinds)))
+        self._is_symmetric = [*map(_is_symmetric, program.operations)]
+
+    def _levels(self, cone: Cone) -> list[list[int]]:
+        """Return the operations in layers from the end, each as late as commuting lets it be."""
+        levels: dict[int, list[int]] = defaultdict(list)
+        runs: dict[int, tuple[str, int, int]] = {}
+        """For each wire: the latest letter, the levels in use before its run, and those now."""
+        for place in sorted(cone.operations, reverse=True):
+            level, begun = 0, []
+            for wire, letter in self._letters[place]:
+                own, before, now = runs.get(wire, (ANY, 0, 0))
+                if letter != own or letter == ANY:
+                    before = now
+                level = max(level, before)
+                begun.append((wire, letter, before, now))
+            for wire, letter, before, now in begun:
+                runs[wire] = letter, before, max(now, level + 1)
+            levels[level].append(place)
+        return [levels[level] for level in range(len(levels))]
+
+    def classify(self, cone: Cone, read: Sequence[int]) -> tuple[Hashable, Member]:
+        """Return a cone's shape. Wires are labelled in the order in which they join `read`."""
+        labels = {wire: label for label, wire in enumerate(read)}
+
+        def describe(place: int) -> tuple[Any, ...]:
+            own = [labels.get(wire, math.inf) for wire, _ in self._letters[place]]
+            return self._kinds[place], *(sorted(own) if self._is_symmetric[place] else own)
+
+        order: list[int] = []
+        for level in self._levels(cone):
+            order += sorted(reversed(level), key=describe)
+            for place in order[-len(level) :]:
+                for wire, _ in self._letters[place]:
+                    labels.setdefault(wire, len(labels))
+        wires = [*labels, *sorted(cone.wires - labels.keys())]
+        are_bits = tuple([wire >= self._program.n_wires for wire in wires])
+        return (are_bits, *map(describe, order)), Member(wires, order)
+
+
+def _frequencies(operation: ir.Operation) -> Iterator[int]:
+    """Yield what `Program.shifts` says of each of its angles."""
+    if isinstance(operation, ir.Conditional):
+        for inner in operation.operations:
+            yield from _frequencies(inner)
+    elif isinstance(operation, ir.Block | ir.Rotation | ir.Phase):
+        yield from (2 if each.controls else 1 for each in ir.rotations_of(operation))
+    else:
+        yield from (0 for _ in ir.angles_of(operation))
+
+
+def _sources_read(operation: ir.Operation) -> Iterator[int]:
+    for inner in getattr(operation, "operations", getattr(operation, "factors", ())):
+        yield from _sources_read(inner)
+    if isinstance(operation, ir.InputMatrix | ir.InputKraus | ir.Preparation):
+        yield operation.source
+
+
+class Batch:
+    """Cones of one shape. Those with equal angles too share a run, unless each draws shots."""
+
+    def __init__(self, whole: ir.Program, members: Sequence[Member]) -> None:
+        self._whole, first = whole, members[0]
+        self._numbers, self._n_wires, self._n_bits = numbering(first.wires, whole)
+        local = [self._numbers[wire] for wire in first.wires]
+        self.numbers = [dict(zip(member.wires, local, strict=True)) for member in members]
+        """For each member, its wires' numbers in the group's program."""
+        ranks = sorted(range(len(first.operations)), key=first.operations.__getitem__)
+        self._operations = [whole.operations[first.operations[rank]] for rank in ranks]
+        runs: dict[tuple[int, tuple[ir.Angle, ...]], int] = {}
+        self.runs = []
+        """For each member, the run that stands for it."""
+        for index, member in enumerate(members):
+            own = (whole.operations[member.operations[rank]] for rank in ranks)
+            angles = (*[a for each in own for a in ir.angles_of(each)], *(whole.misread or ()))
+            self.runs.append(runs.setdefault((index if whole.shots else 0, angles), len(runs)))
+        self._count = len(runs)
+        self._columns = list(zip(*[angles for _, angles in runs], strict=True))
+
+    def group(self, readouts: Sequence[ir.Readout]) -> Group:
+        whole, operations = self._whole, self._operations
+        prepared = [each.source for each in operations if isinstance(each, ir.Preparation)]
+        matrices = sorted({s for each in operations for s in _sources_read(each)} - {*prepared})
+        frequencies = [count for each in operations for count in _frequencies(each)]
+        frequencies += [0] * len(whole.misread or ())
+        # Apart by what they depend on, so that no shift is spent where no gradient is needed.
+        gathered: dict[Hashable, tuple[int, list[tuple[ir.Angle, ...]], list[int]]] = {}
+        angles = []
+        for column, count in zip(self._columns, frequencies, strict=True):
+            sources = _reads(column)
+            if not sources and len(set(column)) == 1:
+                angles.append(column[0])
+                continue
+            key = None if whole.shifts is None else (sources, count == 0)
+            index, columns, counts = gathered.setdefault(
+                key, (len(matrices) + len(gathered), [], [])
+            )
+            angles.append(ir.Angle(0.0, ((index, len(columns), 1.0),)))
+            columns.append(column)
+            counts.append(count)
+        tables = [
+            tuple(angle for run in zip(*columns, strict=True) for angle in run)
+            for _, columns, _ in gathered.values()
+        ]
+        inputs: list[int | tuple[ir.Angle, ...]] = [*matrices, *tables, *prepared]
+        sizes = [
+            whole.input_sizes[each] if isinstance(each, int) else len(each) // self._count
+            for each in inputs
+        ]
+        shifts = None
+        if whole.shifts is not None:
+            shifts = (*[() for _ in matrices], *[tuple(own) for *_, own in gathered.values()])
+            sizes.append(SEED_SIZE)
+        places = {each: index for index, each in enumerate(inputs) if isinstance(each, int)}
+        unused = iter(angles)
+        renumbered = tuple(
+            [
+                moved(o, self._numbers, lambda _: next(unused), places.__getitem__)
+                for o in operations
+            ]
+        )
+        program = ir.Program(
+            self._n_wires,
+            tuple(sizes),
+            renumbered,
+            tuple(readouts),
+            n_bits=self._n_bits,
+            misread=whole.misread and (angles[-2], angles[-1]),
+            shifts=shifts,
+            shots=whole.shots,
+        )
+        return Group(program, self._count, tuple(inputs))

@@ -1,0 +1,164 @@
+"""Runs a program that has been cut: gathers each batch's angles, and puts the results together."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.autograd.call import refuse_counts
+from qtorch.compiler.cut import Cut, Place, Term
+from qtorch.devices import memory, torch_private
+from qtorch.devices import program as ir
+from qtorch.devices.angles import AngleMap
+from qtorch.devices.moments import multiply_entries, product_table
+from qtorch.devices.tensors import add_up, as_rows, constant, take
+from qtorch.devices.torch_private import Transforms
+from qtorch.qnode import arrays
+from qtorch.qnode.route import Candidate
+from qtorch.qnode.stage import Shapes, Stage
+
+Outputs = Sequence[Sequence[Tensor]]
+"""For each group and each of its readouts, a tensor of shape (rows, runs, size)."""
+
+Assemble = Callable[[Outputs, Tensor], Tensor]
+"""Returns one readout of the whole program. The tensor is a 1 for each row: (rows, 1)."""
+
+
+def _sums(cut: Cut, terms: Sequence[Term], size: int) -> Assemble:
+    used = sorted({place.group for term in terms for place in term.factors})
+    widths = {group: cut.groups[group].program.output_sizes[-1] for group in used}
+    lengths = [cut.groups[group].runs * width for group, width in widths.items()]
+    starts = dict(zip(used, accumulate(lengths, initial=0), strict=False))
+    table = product_table(
+        [
+            tuple(starts[p.group] + p.run * widths[p.group] + p.entry for p in t.factors)
+            for t in terms
+        ]
+    )
+    weights, owners = np.array([t.weight for t in terms]), np.array([t.output for t in terms])
+
+    def assemble(outputs: Outputs, one: Tensor) -> Tensor:
+        pool = torch.cat([*[outputs[group][-1].flatten(1) for group in used], one], 1)
+        values = multiply_entries(pool, table)
+        return add_up(values * constant(weights, one.dtype, one.device), owners, size)
+
+    return assemble
+
+
+def _factors(outputs: Outputs, places: Sequence[Place]) -> list[Tensor]:
+    """Return each place's run. Selecting them one by one would make the backward pass quadratic."""
+    runs = {key: outputs[key[0]][key[1]].unbind(1) for key in {place[:2] for place in places}}
+    return [runs[place[:2]][place.run] for place in places]
+
+
+def _tensor_product(readout: ir.Probabilities | ir.Density, places: Sequence[Place]) -> Assemble:
+    sides = range(2 if isinstance(readout, ir.Density) else 1)
+    axes = [(side, wire) for place in places for side in sides for wire in place.wires]
+    order = [axes.index((side, wire)) for side in sides for wire in readout.wires]
+    entries = np.arange(1 << len(axes)).reshape([2] * len(axes)).transpose(order).ravel()
+
+    def probabilities(outputs: Outputs, one: Tensor) -> Tensor:
+        for factor in _factors(outputs, places):
+            one = (one[:, :, None] * factor[:, None]).flatten(1)
+        return take(one, entries)
+
+    def density(outputs: Outputs, one: Tensor) -> Tensor:
+        factors = [each.unflatten(1, (-1, 2)) for each in _factors(outputs, places)]
+        pairs = functools.reduce(arrays.outer, factors, arrays.to_pairs(one, one.dtype))
+        return take(pairs.mT, entries).mT.contiguous()
+
+    return density if isinstance(readout, ir.Density) else probabilities
+
+
+def _outcomes(readout: ir.Samples | ir.Counts, places: Sequence[Place], shots: int) -> Assemble:
+    columns = {wire: i for i, wire in enumerate(wire for each in places for wire in each.wires)}
+    order = [columns[wire] for wire in readout.wires]
+
+    def samples(outputs: Outputs, one: Tensor) -> Tensor:
+        parts = [each.unflatten(1, (shots, -1)) for each in _factors(outputs, places)]
+        return take(torch.cat(parts, 2), order)
+
+    def counts(outputs: Outputs, one: Tensor) -> Tensor:
+        bits = samples(outputs, one).detach().flatten(0, 1).long()
+        rows = torch.arange(len(bits), device=bits.device)[:, None] // shots
+        return torch.cat([rows, torch.ones_like(rows), bits], 1)
+
+    return counts if isinstance(readout, ir.Counts) else samples
+
+
+class _Tables:
+    """What follows from a cut alone."""
+
+    def __init__(self, program: ir.Program, cut: Cut) -> None:
+        self.inputs = [
+            [each if isinstance(each, int) else AngleMap(each) for each in group.inputs]
+            for group in cut.groups
+        ]
+        self.assemblers: list[Assemble] = []
+        for readout, terms in zip(program.readouts, cut.terms, strict=True):
+            if isinstance(readout, ir.Probabilities | ir.Density):
+                self.assemblers.append(_tensor_product(readout, terms[0].factors))
+            elif isinstance(readout, ir.Samples | ir.Counts):
+                self.assemblers.append(_outcomes(readout, terms[0].factors, program.shots or 1))
+            else:
+                self.assemblers.append(_sums(cut, terms, readout.size))
+
+
+class Cones:
+    """It stands in for a Stage."""
+
+    is_swept = False
+
+    def __init__(
+        self, chosen: Candidate, rows: int, shapes: Shapes, shared_bytes: int, row_bytes: int
+    ) -> None:
+        task, cut = chosen.task, chosen.cut
+        assert task is not None and cut is not None
+        self._cut, self.task = cut, task._replace(rows=rows, shapes=shapes)
+        self._stages = []
+        for group, part in zip(cut.groups, chosen.parts, strict=True):
+            assert part.task is not None
+            own = part.task.resized(rows * group.runs)
+            self._stages.append(Stage(part, own.rows, own.shapes, 0, 0))
+        self.input_bytes = shared_bytes + task.rows * row_bytes
+        self.is_small = chosen.costs[1].bytes + self.input_bytes <= memory.ALWAYS_FITS
+        self.is_watched = any(stage.is_watched for stage in self._stages)
+        pairs = zip(self._stages, chosen.parts, strict=True)
+        stage, largest = max(pairs, key=lambda pair: pair[1].costs[1].bytes)
+        others = chosen.costs[1].bytes - largest.costs[1].bytes + self.input_bytes
+        self.budget = stage.budget._replace(shared_bytes=stage.budget.shared_bytes + others)
+
+    def run(
+        self,
+        inputs: Sequence[Tensor],
+        device: torch.device,
+        under: Transforms | None,
+        seed: Callable[[], Tensor],
+    ) -> list[Tensor]:
+        task, program, cut = self.task, self.task.program, self._cut
+        tables = program.derive(_Tables, lambda: _Tables(program, cut))
+        if ir.Counts in program.readout_kinds and not torch_private.are_plain(inputs, device):
+            refuse_counts(program)
+        given, outputs = as_rows(task, inputs, program.input_sizes), []
+        for group, stage, sources in zip(cut.groups, self._stages, tables.inputs, strict=True):
+            own, sizes = [], group.program.input_sizes
+            for source, size in zip(sources, sizes, strict=False):
+                if isinstance(source, int):
+                    tensor = given[source]
+                else:
+                    tensor = source.apply(given, 1, task.dtype, device)
+                    tensor = tensor.reshape(tensor.shape[0], group.runs, size)
+                if tensor.numel() != size:
+                    tensor = tensor.expand(task.rows, group.runs, size).flatten(0, 1)
+                own.append(tensor)
+            results = stage.run(own, device, under, seed)
+            outputs.append([r.reshape(task.rows, group.runs, r.shape[-1]) for r in results])
+        one = torch.ones(task.rows, 1, dtype=task.dtype, device=device)
+        results = [assemble(outputs, one) for assemble in tables.assemblers]
+        pairs = zip(results, task.shapes, strict=True)
+        return [each if each.dtype == torch.int64 else each.reshape(shape) for each, shape in pairs]

@@ -1,0 +1,86 @@
+"""Runs one program on the simulator that the route chose for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from qtorch.autograd.budget import Budget
+from qtorch.autograd.call import Call
+from qtorch.autograd.function import run
+from qtorch.devices import memory
+from qtorch.devices.simulator import ADJOINT, BACKPROP, SHIFT, Task
+from qtorch.devices.tensors import as_rows
+from qtorch.devices.torch_private import Transforms
+from qtorch.qnode import arrays
+from qtorch.qnode.route import Candidate
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class Stage:
+    """Making its inputs takes `shared_bytes`, and `row_bytes` for each row."""
+
+    def __init__(
+        self, chosen: Candidate, rows: int, shapes: Shapes, shared_bytes: int, row_bytes: int
+    ) -> None:
+        simulator, task, self._method = chosen.simulator, chosen.task, chosen.method
+        assert task is not None
+        self._preparations = () if task.program.start is None else chosen.preparations
+        if any(len(each.targets) < task.program.n_wires for each in self._preparations):
+            if all(each.source in task.shared for each in self._preparations):
+                shared_bytes += 2 * task.state_bytes
+            else:
+                row_bytes += 2 * task.state_bytes
+                task = task._replace(shared=task.shared - {task.program.start})
+        self.budget = Budget(simulator, task, chosen.gradient, shared_bytes, row_bytes)
+        self.input_bytes = self.budget.input_bytes(task)
+        self.is_small = chosen.costs[1].bytes + self.input_bytes <= memory.ALWAYS_FITS
+        """Whether it needs no check of memory, even with a gradient."""
+        self.is_swept = self._method == ADJOINT and simulator.sweeps(task)
+        """Whether one sweep answers every readout."""
+        self.is_watched = self._method != SHIFT and not self.is_swept
+        """Whether plain autograd differentiates some of it."""
+        self.task = task._replace(rows=rows, shapes=shapes)
+        self.call = Call(simulator, self.task, False, self.is_small)
+
+    def _with_start(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        given, wires = list(inputs), [w for each in self._preparations for w in each.targets]
+        if wires:
+            sizes = [2 << len(each.targets) for each in self._preparations]
+            rows = as_rows(self.task, [given[each.source] for each in self._preparations], sizes)
+            factors = [each.unflatten(-1, (-1, 2)) for each in rows]
+            start = arrays.start_state(factors, wires, self.task.program.n_wires)
+            given[self._preparations[0].source] = start
+        return given
+
+    def run(
+        self,
+        inputs: Sequence[Tensor],
+        device: torch.device,
+        under: Transforms | None,
+        seed: Callable[[], Tensor],
+    ) -> list[Tensor]:
+        """Return the outputs on `device`. With `under`, backward passes are checked to fit."""
+        simulator, task, under = self.call.simulator, self.task, under if self.is_watched else None
+        if under is not None:
+            inputs = [tensor.view_as(tensor) for tensor in inputs]  # nodes of our own to watch
+            self.budget.watch(inputs, under)
+        inputs = self._with_start(inputs)
+
+        def sweep(task: Task, tensors: Sequence[Tensor], gradient: bool) -> Sequence[Tensor]:
+            return run(Call(simulator, task, gradient), tensors)
+
+        if self._method == SHIFT:
+            outputs = run(self.call, [*inputs, seed().to(device, task.dtype)])
+        elif self.is_swept:
+            outputs = run(self.call, inputs)
+        else:
+            outputs = simulator.answer(task, inputs, None if self._method == BACKPROP else sweep)
+        outputs = [output.to(device) for output in outputs]
+        if under is not None:
+            outputs = [output.view_as(output) for output in outputs]
+            self.budget.watch(outputs, under)
+        return outputs
