@@ -1,11 +1,14 @@
 """The list of simulators. Each folder's `simulator.py` holds one, as `SIMULATOR`."""
 
+import re
 from importlib import import_module
 
+from qtorch.devices.mps.truncated import TruncatedSimulator
 from qtorch.devices.simulator import Simulator
 
 _FOLDERS = [
     "sparse",
+    "mps",
     "simd",
     "triton_kernels",
     "torch_ops",
@@ -17,3 +20,12 @@ SIMULATORS: dict[str, Simulator] = {
     for simulator in (import_module(f"qtorch.devices.{f}.simulator").SIMULATOR for f in _FOLDERS)
 }
 """By name. Those that win where they apply come first, to spare the route the others' estimates."""
+
+FAMILIES = {"MPS(max_bond=": TruncatedSimulator}
+"""Those that take a positive number, by how their names begin. "auto" never chooses one."""
+
+
+def find_simulator(name: str) -> Simulator | None:
+    if (match := re.fullmatch(r"(.*=)([1-9][0-9]*)\)", name)) and match[1] in FAMILIES:
+        return FAMILIES[match[1]](int(match[2]))
+    return SIMULATORS.get(name)

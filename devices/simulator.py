@@ -104,6 +104,12 @@ class Simulator(ABC):
 
     name: str
     abilities: Abilities
+    usage = ""
+    """How users ask for it, if it takes an option."""
+
+    def stand_in(self, task: Task) -> Simulator:
+        """Return itself, or one with the same operations that does this task better."""
+        return self
 
     def place(self, device: torch.device) -> torch.device:
         """Return the device on which to simulate when the caller's tensors are on `device`."""
@@ -161,7 +167,7 @@ class Simulator(ABC):
 
 
 class SweepingSimulator(Simulator):
-    """One that differentiates a program itself, in memory that does not grow with depth."""
+    """One that differentiates a program itself."""
 
     @abstractmethod
     def forward(

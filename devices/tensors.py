@@ -39,6 +39,16 @@ def as_rows(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list
     ]
 
 
+def as_arrays(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[np.ndarray]:
+    """Return arrays of shape (rows or 1, jets, size). Forward mode's lazy zeros have no memory."""
+    return [
+        (each.numpy(force=True) if each.data_ptr() else np.zeros(each.shape)).reshape(
+            1 if each.numel() == task.jets * size else task.rows, task.jets, size
+        )
+        for each, size in zip(tensors, sizes, strict=True)
+    ]
+
+
 def take_rows(tensors: Sequence[Rows], rows: Any) -> list[Rows]:
     """Select along the first axis. A tensor with one row is shared, and stays whole."""
     return [tensor if len(tensor) == 1 else tensor[rows] for tensor in tensors]
@@ -83,6 +93,12 @@ def as_real(pairs: Tensor) -> Tensor:
     """Return complex matrices A + i B, given as pairs, as the real ones [[A, -B], [B, A]]."""
     real, imag = pairs.unbind(-1)
     return torch.cat([torch.cat([real, -imag], -1), torch.cat([imag, real], -1)], -2)
+
+
+def outer(left: Tensor, right: Tensor) -> Tensor:
+    """Return the Kronecker product of two vectors of pairs."""
+    (a, b), (c, d) = left[..., :, None, :].unbind(-1), right[..., None, :, :].unbind(-1)
+    return torch.stack([a * c - b * d, a * d + b * c], -1).flatten(-3, -2)
 
 
 def reduced_density(parts: Tensor) -> Tensor:

@@ -28,16 +28,19 @@ from qtorch.circuit.measurements import (
 from qtorch.circuit.noise import NoiseModel
 from qtorch.circuit.observables import Hermitian, Projector, X, Y, Z, pauli_sum
 from qtorch.circuit.parameter import Parameter
+from qtorch.devices.mps.truncated import TruncationWarning
 from qtorch.drawing.figure import plot
 from qtorch.drawing.text import draw
 from qtorch.nn.layer import QuantumLayer
 from qtorch.optim import NaturalGradient
 from qtorch.parallel.module import DataParallel
+from qtorch.qnode.options import MPS
 from qtorch.qnode.qnode import QNode
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "MPS",
     "Circuit",
     "DataParallel",
     "Hermitian",
@@ -48,6 +51,7 @@ __all__ = [
     "QNode",
     "QuantumLayer",
     "TorchInterface",
+    "TruncationWarning",
     "X",
     "Y",
     "Z",

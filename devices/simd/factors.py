@@ -29,7 +29,7 @@ def _taylor(square: Lanes, lowest: int) -> Lanes:
 
 
 @formula
-def _cos_sin(angle: Lanes) -> tuple[Lanes, Lanes]:
+def cos_sin(angle: Lanes) -> tuple[Lanes, Lanes]:
     half_turns = (angle * (1 / math.pi)).call("rint")
     rest = angle
     for part in _PI_PARTS:
@@ -180,7 +180,7 @@ def build_factors(work: Ref, pass_: Ref) -> None:
     for index in range(pass_.first_turn, pass_.last_turn):
         turn = work.setup.turns[index]
         if work.fresh_sources < 0 or turn.sources & work.fresh_sources:
-            cos, sin = _cos_sin(_angle(work, turn, 0) * 0.5)
+            cos, sin = cos_sin(_angle(work, turn, 0) * 0.5)
             work.circle[2 * turn.slot], work.circle[2 * turn.slot + 1] = cos, sin
     for index in range(pass_.first_factor, pass_.last_factor):
         factor = work.setup.factors[index]

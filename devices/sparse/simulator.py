@@ -33,7 +33,7 @@ from qtorch.devices.sparse.support import (
     find_support,
 )
 from qtorch.devices.sparse.sweep import Evolution, Plan
-from qtorch.devices.tensors import as_rows, squared_overlaps, take_rows
+from qtorch.devices.tensors import as_arrays, as_rows, squared_overlaps, take_rows
 
 FEWEST_WIRES, SPARSITY_BITS, MOST_TRIED_BITS = 10, 3, 21
 """With "auto", it is tried on so many wires, for 1 / 2**3 of the basis and up to 2**21 slots."""
@@ -89,16 +89,6 @@ def _swept_part(program: ir.Program) -> ir.Program:
 def _portions(task: Task, plan: Plan) -> list[slice]:
     count = max(1, WORKING_BYTES // (task.jets * 8 * (plan.size + plan.offsets[-1])))
     return [slice(first, min(first + count, task.rows)) for first in range(0, task.rows, count)]
-
-
-def _arrays(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[np.ndarray]:
-    """Return arrays of shape (rows or 1, jets, size). Forward mode's lazy zeros have no memory."""
-    return [
-        (each.numpy(force=True) if each.data_ptr() else np.zeros(each.shape)).reshape(
-            1 if each.numel() == task.jets * size else task.rows, task.jets, size
-        )
-        for each, size in zip(tensors, sizes, strict=True)
-    ]
 
 
 def _evolve(task: Task, inputs: Sequence[np.ndarray], rows: slice) -> Evolution:
@@ -187,7 +177,7 @@ class SparseSimulator(SweepingSimulator):
         program, plan = task.program, _plan(task.program)
         if any(isinstance(each, ir.Slots) and each.count != plan.size for each in program.readouts):
             raise ValueError(f"this exported circuit is damaged: it has {plan.size} slots")
-        given, portions = _arrays(task, inputs, program.input_sizes), _portions(task, plan)
+        given, portions = as_arrays(task, inputs, program.input_sizes), _portions(task, plan)
         if keep and len(portions) == task.jets == 1 and program.output_sizes == (1,) and plan.sums:
             # One product with the matrix serves the value and the gradient.
             evolution = _evolve(task, given, portions[0])
@@ -209,8 +199,8 @@ class SparseSimulator(SweepingSimulator):
         self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
     ) -> list[Tensor]:
         program, plan = task.program, _plan(task.program)
-        given = [] if memo else _arrays(task, inputs, program.input_sizes)
-        weights = _arrays(task, cotangents, program.output_sizes)
+        given = [] if memo else as_arrays(task, inputs, program.input_sizes)
+        weights = as_arrays(task, cotangents, program.output_sizes)
         gradients: list[list[np.ndarray]] = [[] for _ in inputs]
         for rows in _portions(task, plan):
             evolution, costate = memo or (_evolve(task, given, rows), None)
@@ -260,7 +250,7 @@ class SparseSimulator(SweepingSimulator):
     ) -> Iterator[Tally]:
         task, inputs = products.as_inputs(task, [tensor.detach() for tensor in inputs])
         program, readouts = task.program, _readouts(task.program)
-        given = _arrays(task, inputs, program.input_sizes)
+        given = as_arrays(task, inputs, program.input_sizes)
         vectors = readouts.vectors(_evolve(task, given, slice(0, task.rows)).state[:, 0]).numpy()
         for basis in shots.bases_of(program):
             options = program.n_wires, program.shots or 1, random

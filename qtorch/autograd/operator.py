@@ -11,7 +11,7 @@ from qtorch.autograd.call import Call, refuse_counts, simulate
 from qtorch.autograd.placement import match_gpu_device
 from qtorch.devices import serial, torch_private
 from qtorch.devices.program import Evolution
-from qtorch.devices.registry import SIMULATORS
+from qtorch.devices.registry import find_simulator
 from qtorch.devices.simulator import ADJOINT, SHIFT, Task
 
 NAME = "qtorch::simulate"
@@ -20,9 +20,9 @@ NAME = "qtorch::simulate"
 def read_call(like: Tensor, text: str, rows: int, jets: int, gradient: bool) -> Call:
     """Return the call that the operator's arguments stand for. They may come from a file."""
     name, program = serial.loads(text)
-    if name not in SIMULATORS:
+    if (simulator := find_simulator(name)) is None:
         raise ValueError(f"this circuit was exported for simulator={name!r}; upgrade qtorch")
-    abilities, method = SIMULATORS[name].abilities, ADJOINT if program.shifts is None else SHIFT
+    abilities, method = simulator.abilities, ADJOINT if program.shifts is None else SHIFT
     if not (
         method in abilities.operations
         and program.kinds <= abilities.accepted(method, program)
@@ -34,7 +34,7 @@ def read_call(like: Tensor, text: str, rows: int, jets: int, gradient: bool) -> 
     ):
         raise ValueError(f"this exported circuit is damaged: {name!r} cannot run it")
     task = Task(program, rows, jets, like.dtype, like.device)
-    return Call(SIMULATORS[name], task, gradient).resized(rows, jets)
+    return Call(simulator, task, gradient).resized(rows, jets)
 
 
 # Unsafe under CUDA graphs: simd and shots compute on the host, and the other simulators send

@@ -10,6 +10,9 @@ import numpy as np
 from qtorch.devices.paulis import words_of
 from qtorch.devices.program import Expectations, Flip, Operation, Program
 
+MOST_LETTERS = 1 << 22
+"""Each word can come to span all wires, which for a wide circuit's sum would be quadratic."""
+
 
 def absorb_final_flips(program: Program) -> Program:
     """Use <psi|F P F|psi>, in which F P F is again a Pauli word, up to its sign."""
@@ -25,11 +28,11 @@ def absorb_final_flips(program: Program) -> Program:
         else:
             kept.append(operation)
             used.update(operation.wires)
-    if not flips:
+    terms = [term for readout in readouts for each in readout.sums for term in each]
+    if not flips or (program.n_wires > 64 and program.n_wires * len(terms) > MOST_LETTERS):
         return program
 
     # All words at once: xs[wire, j] says that word j has X or Y there, and zs, Z or Y.
-    terms = [term for readout in readouts for each in readout.sums for term in each]
     wires = [wire for _, word in terms for wire, _ in word]
     owners = np.repeat(np.arange(len(terms)), [len(word) for _, word in terms])
     letters = np.frombuffer("".join([p for _, word in terms for _, p in word]).encode(), "S1")

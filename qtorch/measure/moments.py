@@ -20,6 +20,9 @@ from qtorch.measure.setting import Output, Request, Setting
 SQUARED_TERMS = 24
 """Past this many terms, a variance is cheaper to compute whole."""
 
+WIDEST_DISTRIBUTION = 26
+"""A wider projector is not read off the distribution of its wires."""
+
 MOST_SHIFTED_TERMS = 1 << 22
 """Parameter shift needs Pauli words, so it expands observables up to this many products."""
 
@@ -90,7 +93,8 @@ def _is_cheaper_whole(term: Term) -> bool:
     if sum(len(matrix.wires) for matrix in term.matrices if not matrix.bits) > EXPANDED_WIRES:
         return True
     is_diagonal = len(term.matrices) == 1 and all(letter == "Z" for _, letter in term.word)
-    return not is_diagonal and any(len(matrix.bits) > EXPANDED_WIRES for matrix in term.matrices)
+    widest = WIDEST_DISTRIBUTION if is_diagonal else EXPANDED_WIRES
+    return any(len(matrix.bits) > widest for matrix in term.matrices)
 
 
 def _whole(observables: Sequence[Sequence[Term]], is_variance: bool, is_list: bool) -> Output:

@@ -15,6 +15,7 @@ from qtorch.circuit.parameter import Parameter
 from qtorch.devices import hardware, torch_private
 from qtorch.nn.initializer import Init, Initializer
 from qtorch.qnode.explanation import Explanation
+from qtorch.qnode.options import Choice
 from qtorch.qnode.qnode import Member, QNode, takes_effect
 
 _OWN_ATTRIBUTES = ("_qnode", "_input_names", "_initializers", "_live_names")
@@ -51,7 +52,7 @@ class QuantumLayer(nn.Module):
         inputs: str | Parameter | Sequence[str | Parameter] | None = None,
         *,
         init: Init | Mapping[str, Init] = "uniform",
-        simulator: str = "auto",
+        simulator: Choice = "auto",
         diff_method: str = "auto",
         shots: int | None = None,
         generator: torch.Generator | None = None,

@@ -12,7 +12,7 @@ from torch import Tensor
 from qtorch.circuit.blueprint import Instruction
 from qtorch.devices import hardware
 from qtorch.devices.checks import refuse_where
-from qtorch.devices.tensors import adjoint, constant, take
+from qtorch.devices.tensors import adjoint, constant, outer, take
 
 NORM_TOLERANCE = 1e-4
 
@@ -61,12 +61,6 @@ def _normed(amplitudes: Tensor, dtype: torch.dtype, normalize: bool) -> Tensor:
         "prepare: the amplitudes must have norm 1; got {}. Pass normalize=True to have them scaled",
     )
     return pairs
-
-
-def outer(left: Tensor, right: Tensor) -> Tensor:
-    """Return the Kronecker product of two vectors of pairs."""
-    (a, b), (c, d) = left[..., :, None, :].unbind(-1), right[..., None, :, :].unbind(-1)
-    return torch.stack([a * c - b * d, a * d + b * c], -1).flatten(-3, -2)
 
 
 def start_state(factors: Sequence[Tensor], wires: Sequence[int], n_wires: int) -> Tensor:

@@ -16,7 +16,7 @@ from qtorch.devices import memory, torch_private
 from qtorch.devices import program as ir
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.moments import multiply_entries, product_table
-from qtorch.devices.tensors import add_up, as_rows, constant, take
+from qtorch.devices.tensors import add_up, as_rows, constant, outer, take
 from qtorch.devices.torch_private import Transforms
 from qtorch.qnode import arrays
 from qtorch.qnode.route import Candidate
@@ -69,7 +69,7 @@ def _tensor_product(readout: ir.Probabilities | ir.Density, places: Sequence[Pla
 
     def density(outputs: Outputs, one: Tensor) -> Tensor:
         factors = [each.unflatten(1, (-1, 2)) for each in _factors(outputs, places)]
-        pairs = functools.reduce(arrays.outer, factors, arrays.to_pairs(one, one.dtype))
+        pairs = functools.reduce(outer, factors, arrays.to_pairs(one, one.dtype))
         return take(pairs.mT, entries).mT.contiguous()
 
     return density if isinstance(readout, ir.Density) else probabilities

@@ -27,6 +27,7 @@ from qtorch.qnode.binding import Extent
 from qtorch.qnode.cones import Cones
 from qtorch.qnode.explanation import Explanation, explain
 from qtorch.qnode.inputs import Inputs
+from qtorch.qnode.options import Choice
 from qtorch.qnode.stage import Stage
 
 _CPU = torch.device("cpu")
@@ -43,7 +44,7 @@ class Structure(NamedTuple):
     requests: tuple[Request, ...]
     coefficients: Coefficients
     several: bool
-    simulator: str
+    simulator: Choice
     diff_method: str
     shots: int | None
     generator: torch.Generator | None

@@ -20,6 +20,7 @@ from qtorch.qnode.binding import gather_values
 from qtorch.qnode.cache import get_evaluator
 from qtorch.qnode.evaluator import Structure
 from qtorch.qnode.explanation import Explanation
+from qtorch.qnode.options import Choice
 
 storage.loadable(torch.Generator)
 
@@ -30,7 +31,7 @@ def takes_effect(owner: object, base: type, node: QNode | None, name: str, value
     """Return whether assigning an attribute sets an option. In a subclass it may be its own."""
     if node is None or name not in OPTIONS:
         return False
-    is_like_option = value is None or isinstance(value, int | str | torch.Generator)
+    is_like_option = value is None or isinstance(value, int | Choice | torch.Generator)
     if type(owner) is not base and is_like_option and value != node._arguments[name]:
         message = f"assigning {name} in a subclass leaves that option as it is; pass it to __init__"
         warnings.warn(message, stacklevel=3)
@@ -67,8 +68,9 @@ class QNode:
     added to the circuit later do not change the QNode.
 
     Args:
-        simulator: "simd" or "sparse" (CPU), "triton" (CUDA), "torch" or "density" (any device),
-            or "auto": the fastest of these that fits on the values' device.
+        simulator: "simd" or "sparse" (CPU), "triton" (CUDA), "torch", "mps" or "density" (any
+            device), or "auto": the fastest of these that fits on the values' device.
+            `MPS(max_bond)` approximates.
         diff_method: "adjoint", "parameter-shift", "backprop", or "auto": adjoint where it applies.
         shots: Estimate results from this many shots. None gives exact results.
         generator: Where shots get their randomness, if not from torch's default generator.
@@ -86,7 +88,7 @@ class QNode:
         self,
         circuit: Circuit,
         measurements: Measurement | Sequence[Measurement],
-        simulator: str = "auto",
+        simulator: Choice = "auto",
         diff_method: str = "auto",
         shots: int | None = None,
         *,

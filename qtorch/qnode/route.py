@@ -12,8 +12,9 @@ from qtorch.compiler.cones import narrow
 from qtorch.compiler.cut import Cut, cut
 from qtorch.devices import memory
 from qtorch.devices import program as ir
-from qtorch.devices.registry import SIMULATORS
-from qtorch.devices.simulator import ADJOINT, BACKPROP, SHIFT, Cost, Simulator, Task
+from qtorch.devices.registry import FAMILIES, SIMULATORS, find_simulator
+from qtorch.devices.simulator import ADJOINT, BACKPROP, SHIFT, Abilities, Cost, Simulator, Task
+from qtorch.qnode.options import Choice
 
 GROUP_SECONDS = 2e-4
 """What it takes to gather a batch of cones' angles, or to put the results together."""
@@ -30,13 +31,16 @@ _WORDS = {
 
 def check_options(simulator: Any, diff_method: Any = "auto", shots: int | None = None) -> bool:
     """Raise for options that no circuit can have. Return whether they ask for parameter shift."""
-    for what, value, choices in (
-        ("simulator", simulator, ("auto", *SIMULATORS)),
-        ("diff_method", diff_method, ("auto", ADJOINT, SHIFT, BACKPROP)),
+    usages = [family.usage for family in FAMILIES.values()]
+    for what, value, choices, others in (
+        ("simulator", simulator, ("auto", *SIMULATORS), usages),
+        ("diff_method", diff_method, ("auto", ADJOINT, SHIFT, BACKPROP), []),
     ):
-        if value not in choices:
-            error = ValueError if isinstance(value, str) else TypeError
-            raise error(f"{what} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+        is_name = isinstance(value, str)
+        if not (value in choices if is_name else others and isinstance(value, Choice)):
+            listed = ", ".join([*map(repr, choices), *others])
+            error = ValueError if is_name else TypeError
+            raise error(f"{what} must be one of {listed}; got {value!r}")
     if shots is not None and shots < 1:
         raise ValueError(f"shots must be at least 1, or None for exact results; got {shots}")
     if shots is not None and diff_method not in ("auto", SHIFT):
@@ -83,9 +87,8 @@ class Candidate(NamedTuple):
         return math.inf if any(self.rank()[:2]) else self.costs[1].seconds
 
 
-def _lacking(simulator: Simulator, method: str, program: ir.Program) -> frozenset[type]:
+def _lacking(abilities: Abilities, method: str, program: ir.Program) -> frozenset[type]:
     """Return the kinds of operation and of readout that keep a simulator from running a program."""
-    abilities = simulator.abilities
     rewritten = REWRITTEN
     if ir.OwnState in program.readout_kinds:  # which would span the wires that hold outcomes
         rewritten = REWRITTEN - {ir.Collapse, ir.Conditional}
@@ -100,7 +103,7 @@ def _screen(simulator: Simulator, program: ir.Program, name: str, wanted: str) -
     for method in abilities.operations:
         if method != wanted and (wanted != "auto" or method == SHIFT):
             continue
-        if lacking := _lacking(simulator, method, program):
+        if lacking := _lacking(abilities, method, program):
             words = " or ".join(sorted({_WORDS.get(kind, "this circuit") for kind in lacking}))
             obstacle = f"it cannot run {words}" + ("" if wanted == "auto" else f" by {wanted}")
         elif name == simulator.name or (name == "auto" and abilities.is_exact):
@@ -119,7 +122,9 @@ def _advice(program: ir.Program) -> str:
     parts = []
     for method in (ADJOINT, BACKPROP):
         able = [each for each in SIMULATORS.values() if method in each.abilities.operations]
-        if names := [f'"{each.name}"' for each in able if not _lacking(each, method, program)]:
+        if names := [
+            f'"{each.name}"' for each in able if not _lacking(each.abilities, method, program)
+        ]:
             parts.append(f'diff_method="{method}" needs simulator={" or ".join(names)}')
         elif method == ADJOINT and not program.is_pure:
             parts.append(f'a channel cannot be undone, so diff_method="{method}" does not apply')
@@ -129,8 +134,12 @@ def _advice(program: ir.Program) -> str:
 class Route:
     """The ways to run a program. It raises if the options leave none."""
 
-    def __init__(self, program: ir.Program, name: str, diff_method: str) -> None:
-        self._name, self._wanted = name, diff_method if program.shifts is None else SHIFT
+    def __init__(self, program: ir.Program, choice: Choice, diff_method: str) -> None:
+        self._name = name = str(choice)
+        self._wanted = diff_method if program.shifts is None else SHIFT
+        self._simulators = [*SIMULATORS.values()]
+        if name not in SIMULATORS and (named := find_simulator(name)):
+            self._simulators.insert(0, named)
         candidates = self._screen(program)
         if all(candidate.obstacle for candidate in candidates):
             asked = [each for each in candidates if name in ("auto", each.simulator.name)]
@@ -138,7 +147,7 @@ class Route:
             raise ValueError(f"this circuit cannot run as asked ({reasons}); {_advice(program)}")
 
     def _screen(self, program: ir.Program) -> list[Candidate]:
-        return [_screen(each, program, self._name, self._wanted) for each in SIMULATORS.values()]
+        return [_screen(each, program, self._name, self._wanted) for each in self._simulators]
 
     def _estimate(self, candidate: Candidate, job: Task, fastest: float) -> Candidate:
         simulator, abilities = candidate.simulator, candidate.simulator.abilities
@@ -154,8 +163,11 @@ class Route:
             if objection := simulator.objection(job, compiled):
                 return candidate._replace(obstacle=objection, has_objected=True)
         task = job._replace(program=compiled(), device=simulator.place(job.device))
+        simulator, preparations = simulator.stand_in(task), job.program.preparations
         costs = simulator.estimate(task, None), simulator.estimate(task, candidate.gradient)
-        return candidate._replace(task=task, costs=costs, preparations=job.program.preparations)
+        return candidate._replace(
+            simulator=simulator, task=task, costs=costs, preparations=preparations
+        )
 
     def _weigh_whole(self, job: Task, is_thorough: bool) -> list[Candidate]:
         candidates, fastest = [], math.inf
@@ -222,4 +234,13 @@ def alternatives(candidates: Sequence[Candidate], gradient: bool) -> str:
         for each in candidates[1:]
         if each.costs
     )
-    return sizes + passed_over
+    first = candidates[0]
+    assert first.task is not None
+    approximate = [
+        f"; simulator={family.usage} would run it, and approximates"
+        for family in FAMILIES.values()
+        if first.simulator.abilities.is_exact
+        and first.task.output_bytes < memory.free_bytes(first.task.device)
+        and not _lacking(family.abilities, SHIFT, first.task.program)
+    ]
+    return sizes + passed_over + "".join(approximate)

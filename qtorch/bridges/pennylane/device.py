@@ -22,6 +22,7 @@ from qtorch.bridges.pennylane.execution import Executor, wire_order
 from qtorch.bridges.pennylane.metric import register_metrics
 from qtorch.bridges.pennylane.preparations import split_preparations
 from qtorch.bridges.pennylane.tracing import is_live, refuse_derivative
+from qtorch.qnode.options import Choice
 from qtorch.qnode.route import check_options
 
 _OUR_METHODS = ("best", "backprop", "adjoint", "device")
@@ -98,7 +99,7 @@ class QtorchQubit(Device):
         *,
         seed: Any = "global",
         c_dtype: Any = np.complex128,
-        simulator: str = "auto",
+        simulator: Choice = "auto",
     ) -> None:
         super().__init__(wires=wires, shots=shots)
         if (precision := np.dtype(c_dtype)) not in _PRECISIONS:

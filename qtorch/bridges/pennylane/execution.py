@@ -21,6 +21,7 @@ from qtorch.circuit.channels import NOISE
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.parameter import Parameter
 from qtorch.devices import memory, torch_private
+from qtorch.qnode.options import Choice
 from qtorch.qnode.qnode import QNode
 
 CACHED_NODES = 32
@@ -39,7 +40,7 @@ def wire_order(tape: Any) -> list[Hashable]:
 
 
 class Executor:
-    def __init__(self, simulator: str, dtype: torch.dtype) -> None:
+    def __init__(self, simulator: Choice, dtype: torch.dtype) -> None:
         self._simulator, self._dtype = simulator, dtype
         self._nodes: dict[Hashable, QNode] = {}
 

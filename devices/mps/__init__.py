@@ -1,0 +1,1 @@
+"""The state as a chain of small tensors, one for each wire."""

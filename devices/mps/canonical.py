@@ -1,0 +1,109 @@
+"""A chain of numbers in canonical form, whose bonds are truncated by singular values.
+
+Sites are complex tensors (rows, left, 2, right), and an operator's are (rows, left, 2, 2, right).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+class Canonical:
+    """The sites before its centre are isometries from the left, and the later from the right."""
+
+    def __init__(self, sites: Sequence[Tensor], centre: int, max_bond: int) -> None:
+        self.sites, self.centre, self._max_bond = list(sites), centre, max_bond
+        self.discarded = sites[0].real.new_zeros(len(sites[0]))
+        """For each row, 1 - the product of the weights that truncations have kept."""
+
+    def _step_right(self) -> None:
+        sites, index = self.sites, self.centre
+        isometry, rest = torch.linalg.qr(sites[index].flatten(1, 2))
+        sites[index] = isometry.unflatten(1, (-1, 2))
+        sites[index + 1] = (rest @ sites[index + 1].flatten(2)).unflatten(2, (2, -1))
+        self.centre += 1
+
+    def _step_left(self) -> None:
+        """What is truncated is made up for, so that the norm stays."""
+        sites, index, kept = self.sites, self.centre, self._max_bond
+        if min((matrix := sites[index].flatten(2)).shape[1:]) <= kept:
+            isometry, rest = (each.mT for each in torch.linalg.qr(matrix.mT))
+        else:
+            rest, values, isometry = torch.linalg.svd(matrix, full_matrices=False)
+            weights = values * values
+            lost = (weights[:, kept:].sum(1) / weights.sum(1)).nan_to_num(0)
+            self.discarded += lost - self.discarded * lost
+            values = values[:, :kept] * (1 - lost[:, None]).rsqrt()
+            rest, isometry = rest[..., :kept] * values[:, None], isometry[:, :kept]
+        sites[index] = isometry.unflatten(2, (2, -1))
+        sites[index - 1] = (sites[index - 1].flatten(1, 2) @ rest).unflatten(1, (-1, 2))
+        self.centre -= 1
+
+    def move(self, centre: int) -> None:
+        while self.centre < centre:
+            self._step_right()
+        while self.centre > centre:
+            self._step_left()
+
+    def apply(self, tensors: Sequence[Tensor], first: int) -> range:
+        """Apply an operator that begins at the site `first`. Return the sites that have changed."""
+        last, centre = first + len(tensors) - 1, self.centre
+        if first == last:
+            self.sites[first] = tensors[0][..., 0] @ self.sites[first]
+            return range(first, first + 1)
+        self.move(min(max(first, centre), last))
+        for index, tensor in enumerate(tensors, first):
+            site = torch.einsum("xaosb,xlsr->xlaorb", tensor, self.sites[index])
+            self.sites[index] = site.flatten(4).flatten(1, 2)
+        self.centre = first
+        self.move(last)
+        self.move(first)
+        return range(min(first, centre), max(last, centre) + 1)
+
+
+def _across(environment: Tensor, bra: Tensor, ket: Tensor, tensor: Tensor | None) -> Tensor:
+    """Move an environment (rows, bra, operator, ket) over a site, to the right."""
+    half = torch.einsum("xbak,xksr->xbasr", environment, ket)
+    if tensor is not None:
+        half = torch.einsum("xbasr,xaosc->xbcor", half, tensor)
+    return torch.einsum("xbsp,xbasr->xpar", bra.conj(), half)
+
+
+class Overlap:
+    """The environments of <bra|ket>, which are kept for as long as their sites stay."""
+
+    def __init__(self, bra: Canonical, ket: Canonical) -> None:
+        self._bra, self._ket = bra.sites, ket.sites
+        self._before = [ket.sites[0].new_ones(len(ket.sites[0]), 1, 1, 1)]
+        self._after = self._before[:]
+
+    def forget(self, changed: range) -> None:
+        del self._before[changed.start + 1 :], self._after[len(self._ket) - changed.stop + 1 :]
+
+    def _leftwards(self, environment: Tensor, index: int, tensor: Tensor | None) -> Tensor:
+        bra, ket = self._bra[index].transpose(1, 3), self._ket[index].transpose(1, 3)
+        return _across(environment, bra, ket, None if tensor is None else tensor.transpose(1, 4))
+
+    def before(self, index: int) -> Tensor:
+        for own in range(len(self._before) - 1, index):
+            self._before.append(_across(self._before[-1], self._bra[own], self._ket[own], None))
+        return self._before[index]
+
+    def after(self, index: int) -> Tensor:
+        for own in range(len(self._ket) - len(self._after), index, -1):
+            self._after.append(self._leftwards(self._after[-1], own, None))
+        return self._after[len(self._ket) - 1 - index]
+
+    def by_tensor(self, tensors: Sequence[Tensor], first: int, pivot: int) -> Tensor:
+        """Return the derivative of <bra|operator|ket> by the operator's tensor at a site."""
+        left, right = self.before(first), self.after(last := first + len(tensors) - 1)
+        for index in range(first, pivot):
+            left = _across(left, self._bra[index], self._ket[index], tensors[index - first])
+        for index in range(last, pivot, -1):
+            right = self._leftwards(right, index, tensors[index - first])
+        left = torch.einsum("xbak,xksr->xbasr", left, self._ket[pivot])
+        right = torch.einsum("xbop,xpcr->xbocr", self._bra[pivot].conj(), right)
+        return torch.einsum("xbasr,xbocr->xaosc", left, right)

@@ -1,0 +1,157 @@
+"""Builds the sites (left, bit, right) of a circuit's final state, with no decomposition.
+
+An operator multiplies the bonds that it crosses by its own. Where a bond is then more than twice a
+neighbour's, one of its sites moves into the other and leaves an identity behind.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from qtorch.devices import program as ir
+from qtorch.devices.embedding import ONE, embedding
+from qtorch.devices.mps.network import Leaf, Network, Node, Terms, fixed_leaf, identity
+from qtorch.devices.mps.operators import Operator, first_entry, operators_of, padded, pair_weights
+
+_ZERO = fixed_leaf((1, 2, 1), lambda: np.zeros(1, np.int64))
+
+
+def _label(index: int) -> str:
+    return chr(0x100 + index)
+
+
+def _matrix(gate: ir.Dense | ir.InputMatrix) -> Leaf:
+    """Return the matrix on a gate's targets and controls, with an axis for each bit."""
+
+    def make() -> Terms:
+        places = embedding(gate, gate.wires).ravel()
+        (ones,), (own,) = np.nonzero(places == ONE), np.nonzero(places >= 0)
+        if isinstance(gate, ir.Dense):
+            slots, weights = np.full(len(own), -1), gate.matrix.ravel()[places[own]]
+        else:
+            slots, weights = (2 * places[own, None] + [0, 1]).ravel(), np.tile([1, 1j], len(own))
+            own = own.repeat(2)
+        parts = (ones, own), (np.full(len(ones), -1), slots), (np.ones(len(ones), complex), weights)
+        return Terms(*map(np.concatenate, parts))
+
+    return Leaf((2,) * 2 * len(gate.wires), make, isinstance(gate, ir.Dense))
+
+
+def _amplitudes(sites: Sequence[int]) -> Leaf:
+    """Return what a Preparation on these sites reads, in their ascending order."""
+
+    def make() -> Terms:
+        entries = np.arange(1 << len(sites)).reshape([2] * len(sites))
+        moved = entries.transpose(np.argsort(np.argsort(sites))).ravel()
+        return pair_weights(len(moved))._replace(entries=moved.repeat(2))
+
+    return Leaf((1, 1 << len(sites), 1), make, False)
+
+
+class Chain:
+    def __init__(self, network: Network, sites: Sequence[Node]) -> None:
+        self._network, self._sites = network, list(sites)
+        self._waiting: dict[int, Node] = {}
+        """The product of the latest gates on a site alone, which costs less than applying them."""
+
+    @classmethod
+    def at_zero(cls, network: Network, length: int) -> Chain:
+        return cls(network, [network.leaf(_ZERO)] * length)
+
+    def site(self, index: int) -> Node:
+        if index in self._waiting:
+            matrix, site = self._waiting.pop(index), self._sites[index]
+            self._sites[index] = self._network.contract("os,lsr->lor", matrix, site)
+        return self._sites[index]
+
+    def sites(self) -> list[Node]:
+        return [*map(self.site, range(len(self._sites)))]
+
+    def join(self, first: int, last: int) -> Node:
+        """Return the sites from `first` to `last` as one, with all their bits on one axis."""
+        if first == last:
+            return self.site(first)
+        middle = (first + last) // 2
+        halves = self.join(first, middle), self.join(middle + 1, last)
+        joined = self._network.contract("lsm,mtr->lstr", *halves)
+        return joined.reshaped(joined.shape[0], 2 << last - first, joined.shape[-1])
+
+    def _split(self, block: Node, first: int, last: int) -> None:
+        """Undo `join`, with the smallest bonds that hold any block."""
+        left, _, right = block.shape
+        while first < last:
+            if left <= right:
+                self._sites[first] = self._network.leaf(identity(2 * left)).reshaped(
+                    left, 2, 2 * left
+                )
+                first, left = first + 1, 2 * left
+            else:
+                unit = self._network.leaf(identity(2 * right))
+                self._sites[last] = unit.reshaped(2 * right, 2, right)
+                last, right = last - 1, 2 * right
+        self._sites[first] = block.reshaped(left, 2, right)
+
+    def apply(self, operator: Operator) -> None:
+        network, first = self._network, operator.sites[0]
+        tensors = [network.leaf(leaf, operator.first, operator.varies) for leaf in padded(operator)]
+        if len(tensors) == 1:
+            matrix = tensors[0].reshaped(2, 2)
+            if first in self._waiting:
+                matrix = network.contract("os,si->oi", matrix, self._waiting[first])
+            self._waiting[first] = matrix
+            return
+        for index, tensor in enumerate(tensors, first):
+            if index in self._waiting and index in operator.sites:
+                tensor = network.contract("aosb,si->aoib", tensor, self._waiting.pop(index))
+            site = network.contract("aosb,lsr->laorb", tensor, self._sites[index])
+            left, a, _, right, b = site.shape
+            self._sites[index] = site.reshaped(left * a, 2, right * b)
+        cuts = range(first, first + len(tensors) - 1)
+        for index in (*cuts, *reversed(cuts[:-1])):
+            (left, _, bond), right = self._sites[index].shape, self._sites[index + 1].shape[2]
+            if bond > 2 * min(left, right):
+                self._split(self.join(index, index + 1), index, index + 1)
+
+    def _is_cheaper_whole(self, own: Sequence[int], width: int) -> bool:
+        """Return whether a matrix on `width` targets is better applied to its span, joined."""
+        first, last = min(own), max(own)
+        block = self._sites[first].shape[0] * self._sites[last].shape[2] << last - first + 1
+        largest = max(math.prod(site.shape) for site in self._sites[first : last + 1])
+        return width > 2 and max(block, 4 ** len(own)) <= largest << 2 * width
+
+    def _apply_whole(self, matrix: Node, own: Sequence[int]) -> None:
+        first, last = min(own), max(own)
+        block = self.join(first, last)
+        (left, size, right), span = block.shape, range(first, last + 1)
+        old = "".join(_label(2 * (site - first)) for site in span)
+        new = "".join(_label(2 * (site - first) + (site in own)) for site in span)
+        gate = "".join(labels[site - first] for labels in (new, old) for site in own)
+        block = block.reshaped(left, *[2] * len(span), right)
+        block = self._network.contract(f"{gate},l{old}r->l{new}r", matrix, block)
+        self._split(block.reshaped(left, size, right), first, last)
+
+    def run(self, operation: ir.Operation, sites: Sequence[int]) -> None:
+        """Apply an operation, given each wire's site."""
+        network, own = self._network, [sites[wire] for wire in operation.wires]
+        if isinstance(operation, ir.Preparation):
+            first, last = min(own), max(own)
+            if last - first < len(own) and self._sites[first].shape[0] == 1:
+                block = network.leaf(_amplitudes(own), first_entry(operation, network.numbers))
+                self._split(block, first, last)
+                return
+            network.require(1 << len(own), 8 ** (len(own) // 2))
+        elif isinstance(operation, ir.Dense | ir.InputMatrix):
+            if self._is_cheaper_whole(own, width := len(operation.targets)):
+                place = (
+                    0
+                    if isinstance(operation, ir.Dense)
+                    else first_entry(operation, network.numbers)
+                )
+                self._apply_whole(network.leaf(_matrix(operation), place), own)
+                return
+            network.require(4**width, 4**width)
+        for operator in operators_of(operation, sites, network.numbers):
+            self.apply(operator)

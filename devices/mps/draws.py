@@ -1,0 +1,99 @@
+"""Draws shots from a chain, site by site. Shots with the same bits so far are one entry."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from qtorch.devices import program as ir
+from qtorch.devices import shots
+from qtorch.devices.simulator import Tally
+
+_TO_Z_BASIS = {
+    "X": np.array([[1, 1], [1, -1]]) / np.sqrt(2),
+    "Y": np.array([[1, -1j], [1, 1j]]) / np.sqrt(2),
+}
+
+
+def _traces_out(n_read: int, bond: int, count: int) -> bool:
+    """Return whether the other sites are traced out, rather than drawn and then forgotten."""
+    return bond << n_read <= count
+
+
+def count_vectors(program: ir.Program, bond: int) -> int:
+    """Return how many vectors a row holds at once, at most."""
+    count, widths = program.shots or 1, [len(basis.letters) for basis in shots.bases_of(program)]
+    most = (bond << n if _traces_out(n, bond, count) else count for n in widths)
+    return min(max(most), 1 << program.n_wires)
+
+
+def _environments(sites: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Return for each site that of the sites past it: (rows, bra, ket)."""
+    after = [np.ones((len(sites[0]), 1, 1))]
+    for site in sites[:0:-1]:
+        rows, left, _, right = site.shape
+        half = site.conj().reshape(rows, 2 * left, right) @ after[-1]
+        after.append(half.reshape(rows, left, -1) @ site.reshape(rows, left, -1).swapaxes(1, 2))
+    return after[::-1]
+
+
+def _draw(
+    sites: Sequence[np.ndarray],
+    after: Sequence[np.ndarray],
+    letters: Mapping[int, str],
+    count: int,
+    random: np.random.Generator,
+) -> Tally:
+    """An entry's state on the bond is a mixture of vectors: (rows, entries, vectors, bond)."""
+    rows, bond = len(sites[0]), max(site.shape[3] for site in sites)
+    vectors, counts = np.ones((rows, 1, 1, 1), complex), np.full((rows, 1), count)
+    choices: dict[int, np.ndarray] = {}
+    """For each site that was drawn, each entry's bit, plus twice the entry that it came from."""
+    for index, site in enumerate(sites[: max(letters, default=0) + 1]):
+        if (letter := letters.get(index)) in _TO_Z_BASIS:
+            site = _TO_Z_BASIS[letter] @ site
+        (_, entries, mixed, left), right = vectors.shape, site.shape[3]
+        vectors = vectors.reshape(rows, -1, left) @ site.reshape(rows, left, -1)
+        if letters and letter is None and _traces_out(len(letters), bond, count):
+            vectors = vectors.reshape(rows, entries, 2 * mixed, right)
+            if 2 * mixed > right:
+                vectors = np.asarray(np.linalg.qr(vectors, "r"))
+            continue
+        vectors = (
+            vectors.reshape(rows, entries, mixed, 2, right).swapaxes(2, 3).reshape(rows, -1, right)
+        )
+        weights = ((vectors.conj() @ after[index]) * vectors).real.reshape(rows, entries, 2, -1)
+        weights = weights.sum(3).clip(0)
+        is_valid = np.isfinite(totals := weights.sum(2)) & (totals > 0)
+        ones = random.binomial(counts, np.where(is_valid, weights[..., 1] / totals, 0))
+        counts = (np.stack([counts - ones, ones], 2) * is_valid[..., None]).reshape(rows, -1)
+        kept = np.argsort(counts == 0, 1, "stable")[:, : max(1, (counts > 0).sum(1).max())]
+        choices[index], picked = kept.astype(np.uint32), (np.arange(rows)[:, None], kept)
+        norms = np.sqrt(np.where(counts > 0, weights.reshape(rows, -1), 1))[picked]
+        vectors = vectors.reshape(rows, 2 * entries, mixed, right)[picked] / norms[..., None, None]
+        counts = counts[picked]
+    owners, places = np.nonzero(counts)
+    counts, columns = counts[owners, places], {site: i for i, site in enumerate(letters)}
+    bits = np.zeros((len(letters), len(owners)), np.uint8)
+    for index, choice in reversed(choices.items()):
+        places, bit = np.divmod(choice[owners, places], 2)
+        if index in columns:
+            bits[columns[index]] = bit
+    return Tally(owners, bits.T, counts)
+
+
+def draw(
+    program: ir.Program,
+    tensors: Sequence[np.ndarray],
+    sites: Sequence[int],
+    random: np.random.Generator,
+) -> Iterator[Tally]:
+    """Yield each basis's outcomes. The tensors have the shape (rows, left, 2, right)."""
+    with np.errstate(all="ignore"):  # a row that is not finite gets no outcomes
+        after = _environments(tensors)
+    for basis in shots.bases_of(program):
+        letters = {sites[wire]: letter for wire, letter in basis.letters.items()}
+        with np.errstate(all="ignore"):
+            tally = _draw(tensors, after, letters, program.shots or 1, random)
+        yield tally

@@ -1,0 +1,161 @@
+"""Runs a plan by torch operations, on any device, in the real numbers that transforms need."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from qtorch.devices import hardware
+from qtorch.devices import program as ir
+from qtorch.devices.angles import AngleMap
+from qtorch.devices.mps import observables
+from qtorch.devices.mps.network import Contraction, Terms, Use, leaf_terms, reading_terms
+from qtorch.devices.mps.plan import Plan
+from qtorch.devices.simulator import Task
+from qtorch.devices.tensors import add_up, as_real, as_rows, constant, take
+
+_OVERLAP_BYTES = 128 << 20
+"""Overlaps are computed in blocks, each of which makes autograd keep about this much."""
+
+
+def _linear(values: Tensor, terms: Terms, size: int) -> Tensor:
+    weights = constant(terms.weights, values.dtype, values.device)
+    return add_up(take(values, terms.slots) * weights, terms.entries, size)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    rows = torch.broadcast_tensors(*[part[:, :1, :1] for part in parts if part.shape[2]])[0].shape[
+        0
+    ]
+    return torch.cat([part.expand(rows, 1, -1) for part in parts if part.shape[2]], 2)[:, 0]
+
+
+def number_parts(angles: AngleMap, inputs: Sequence[Tensor], one: Tensor) -> list[Tensor]:
+    """Return the row of numbers, up to its last angle, in parts of shape (rows or 1, 1, count)."""
+    halves = angles.apply(inputs, 1, one.dtype, one.device) / 2
+    return [one, *inputs, torch.stack([halves.cos(), halves.sin()], -1).flatten(-2)]
+
+
+def _contract(contraction: Contraction, left: Tensor, right: Tensor) -> Tensor:
+    """Contract tensors of shape (rows, count, flat pairs), with one real matrix product."""
+    labels, sizes, batch = contraction.labels, contraction.sizes, left.shape[:2]
+    outer, inner, other = (contraction.shared(*pair) for pair in ((0, 2), (0, 1), (1, 2)))
+    m, k, n = (math.prod(sizes[label] for label in each) for each in (outer, inner, other))
+
+    def arranged(tensor: Tensor, old: Sequence[str], new: Sequence[str], *shape: int) -> Tensor:
+        tensor = tensor.reshape(*batch, *[sizes.get(label, 2) for label in old])
+        return tensor.permute(0, 1, *[2 + old.index(label) for label in new]).reshape(
+            *batch, *shape
+        )
+
+    left = arranged(left, labels[0] + "+", ["+", *outer, *inner], 2 * m, k)
+    right = arranged(right, labels[1] + "+", [*inner, "+", *other], k, 2 * n)
+    real, imag = (left @ right).reshape(*batch, 2, m, 2, n).unbind(2)
+    (rr, ri), (ir_, ii) = real.unbind(3), imag.unbind(3)
+    parts = [rr + ii, ri - ir_] if contraction.conjugates else [rr - ii, ri + ir_]
+    return arranged(torch.stack(parts, -1), [*outer, *other, "+"], labels[2] + "+", 2 * m * n)
+
+
+class _Tables:
+    def __init__(self, plan: Plan) -> None:
+        network = plan.network
+        self.angles = AngleMap([*network.numbers.angles])
+        self.sizes = [2 * network.sizes[number] for number in plan.leaves]
+        uses = [use for number in plan.leaves if isinstance(use := network.nodes[number], Use)]
+        starts = [*accumulate([size // 2 for size in self.sizes[:-1]], initial=0)]
+        self.leaves = leaf_terms(uses, starts)
+        self.results = [*dict.fromkeys(plan.results)]
+        places = np.zeros(len(network.nodes), np.int64)
+        places[self.results] = np.cumsum([0, *[network.sizes[n] for n in self.results[:-1]]])
+        self.readings = [reading_terms(reading, places) for reading in plan.readings]
+
+
+def _evaluate(
+    plan: Plan, task: Task, inputs: Sequence[Tensor]
+) -> tuple[dict[int, Tensor], _Tables]:
+    """Return each node as flat pairs, in a shape (rows or 1, size)."""
+    tables, numbers = (
+        plan.program.derive((_Tables, plan), lambda: _Tables(plan)),
+        plan.network.numbers,
+    )
+    dtype = hardware.dtype_for_products(task.device, task.dtype)
+    given = as_rows(task, inputs, np.diff(numbers.offsets).tolist())
+    given, one = [t.to(task.device, dtype) for t in given], constant([[[1]]], dtype, task.device)
+    parts = number_parts(tables.angles, given, one)
+    for readout in plan.program.readouts:
+        if isinstance(readout, ir.Moments):
+            for terms in readout.observables:
+                parts += observables.numbers_of(terms, readout, given, one)
+    leaves = _linear(_joined(parts), tables.leaves, sum(tables.sizes))
+    values = dict(zip(plan.leaves, leaves.split(tables.sizes, 1), strict=True))
+    for contraction, batch in plan.batches:
+        operands = zip(*[plan.steps[number][1:] for number in batch], strict=True)
+        sides = (torch.stack([values[number] for number in side], 1) for side in operands)
+        values.update(zip(batch, _contract(contraction, *sides).unbind(1), strict=True))
+    return values, tables
+
+
+def read(plan: Plan, task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Return each readout's output, in the shape (rows, size)."""
+    values, tables = _evaluate(plan, task, inputs)
+    results, outputs = torch.cat([values[number] for number in tables.results], 1), []
+    for readout, terms in zip(plan.program.readouts, tables.readings, strict=True):
+        output = _linear(results, terms, readout.size)
+        if isinstance(readout, ir.Probabilities):  # which rounding can take below 0
+            output = output - output.detach().clamp(max=0)
+        outputs.append(output.to(task.dtype).expand(task.rows, -1).contiguous())
+    return outputs
+
+
+def final_sites(plan: Plan, task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Return the sites as pairs, in the shape (rows, left, 2, right, 2)."""
+    values, _ = _evaluate(plan, task, inputs)
+    sites = (values[number].unflatten(1, (*shape, 2)) for number, shape in plan.tensors)
+    return [site.expand(task.rows, -1, -1, -1, -1) for site in sites]
+
+
+def own_state(plan: Plan, task: Task, inputs: Sequence[Tensor]) -> Tensor:
+    """Return the sites, padded with zeros: (rows, sites, bond, 2, bond, 2)."""
+    padded = [
+        torch.nn.functional.pad(
+            s, (0, 0, 0, plan.bond - s.shape[3], 0, 0, 0, plan.bond - s.shape[1])
+        )
+        for s in final_sites(plan, task, inputs)
+    ]
+    return torch.stack(padded, 1).to(task.dtype)
+
+
+def _squared_overlaps(left: Tensor, right: Tensor) -> Tensor:
+    count, others, bond = left.shape[0], right.shape[0], left.shape[2]
+    # As real matrices that multiply rows [real, imaginary]: by the conjugate bra, and by the ket.
+    bras = as_real(left.flatten(2, 3)).unbind(1)
+    kets = as_real(right.flatten(3, 4).transpose(2, 3)).mT.unbind(1)
+    environment = torch.nn.functional.pad(
+        left.new_ones(others, count, 1, 1), (0, 2 * bond - 1, 0, bond - 1)
+    )
+    for bra, ket in zip(bras, kets, strict=True):
+        half = hardware.matmul(environment.reshape(others, count * bond, 2 * bond), ket)
+        half = half.reshape(others, count, bond, 2, 2, bond).permute(1, 0, 5, 3, 2, 4)
+        whole = hardware.matmul(half.reshape(count, others * bond, 4 * bond), bra)
+        environment = whole.reshape(count, others, bond, 2, bond).permute(1, 0, 4, 3, 2)
+    overlaps = environment[:, :, 0, :, 0]
+    return (overlaps * overlaps).sum(-1).T
+
+
+def fidelities(left: Tensor, right: Tensor) -> Tensor:
+    """Return the squared overlaps of two results of `own_state`."""
+    rows = max(1, _OVERLAP_BYTES // max(1, 2 * right.numel() * right.itemsize))
+    if rows >= len(left):
+        return _squared_overlaps(left, right)
+    if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad):
+        blocks = [
+            checkpoint(_squared_overlaps, p, right, use_reentrant=False) for p in left.split(rows)
+        ]
+        return torch.cat(blocks)
+    return torch.cat([_squared_overlaps(part, right) for part in left.split(rows)])

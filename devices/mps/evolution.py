@@ -1,0 +1,172 @@
+"""Runs a program on a truncated chain, and its gradient by the adjoint sweep (arXiv 2211.07983).
+
+No derivative passes through a singular value, so repeated and vanishing ones do no harm.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise, product
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import hardware
+from qtorch.devices import program as ir
+from qtorch.devices.angles import AngleMap
+from qtorch.devices.mps import eager, observables
+from qtorch.devices.mps.canonical import Canonical, Overlap
+from qtorch.devices.mps.network import Leaf, Numbers
+from qtorch.devices.mps.operators import Operator, operators_of, padded
+from qtorch.devices.paulis import Matrix, Term
+from qtorch.devices.simulator import Task
+from qtorch.devices.tensors import as_gradient, as_rows, constant, take
+
+COSTATE_BONDS = 4
+"""An observable multiplies the costate's bond by its own, of which this much is allowed for."""
+
+
+class Schedule:
+    def __init__(self, program: ir.Program, sites: Sequence[int]) -> None:
+        self.sites, self.numbers = sites, Numbers(program.input_sizes)
+        self.operators = [
+            each for o in program.operations for each in operators_of(o, sites, self.numbers)
+        ]
+        self.angles = AngleMap([*self.numbers.angles])
+        is_normalized = all(each.is_normalized for each in program.preparations)
+        self.keeps_norm = is_normalized and not program.matrix_sizes
+        """Whether the norm has no derivative."""
+
+
+def _seed_terms(readout: ir.Readout) -> list[Term]:
+    """Return the terms whose weights are the readout's cotangents."""
+    if isinstance(readout, ir.Expectations):
+        return [Term(2 * weight, word) for terms in readout.sums for weight, word in terms]
+    if isinstance(readout, ir.Slots):
+        return []
+    if not (wires := ir.read_wires(readout)):
+        return [Term(2.0)]
+    if isinstance(readout, ir.Density):
+        return [Term(1.0, matrices=(Matrix(wires),))]
+    every = product((0, 1), repeat=len(wires))
+    return [Term(2.0, matrices=(Matrix(wires, bits=bits),)) for bits in every]
+
+
+def seed_operator(program: ir.Program, sites: Sequence[int]) -> Operator:
+    """Return the operator that makes the costate of the state. Its last term is the identity."""
+    terms = [term for readout in program.readouts for term in _seed_terms(readout)]
+    return observables.to_operator([*terms, Term(1.0)], sites, 0)
+
+
+def _seed_numbers(program: ir.Program, cotangents: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return the numbers before the identity's weight, and those after it."""
+    weights, matrices = [cotangents[0][:, :0]], [cotangents[0][:, :0]]
+    for readout, given in zip(program.readouts, cotangents, strict=True):
+        if isinstance(readout, ir.Expectations):
+            lengths = [*map(len, readout.sums)]
+            weights.append(take(given, np.repeat(range(len(lengths)), lengths)))
+        elif isinstance(readout, ir.Probabilities):
+            weights.append(given)
+        elif isinstance(readout, ir.Density):
+            weights.append(given[:, :1])
+            real, imag = given.unflatten(1, readout.shape).unbind(-1)
+            if readout.wires:
+                matrices.append(torch.stack([real + real.mT, imag - imag.mT], -1).flatten(1))
+    return torch.cat(weights, 1), torch.cat(matrices, 1)
+
+
+class Evolution:
+    """The final state of a task's rows. One that is not finite runs on zeros instead."""
+
+    def __init__(
+        self, schedule: Schedule, task: Task, inputs: Sequence[Tensor], max_bond: int
+    ) -> None:
+        self._schedule, self._task, self._max_bond = schedule, task, max_bond
+        self._dtype, device = hardware.widest_dtype(task.device), task.device
+        given = [
+            t.detach().to(device, self._dtype)
+            for t in as_rows(task, inputs, task.program.input_sizes)
+        ]
+        parts = eager.number_parts(schedule.angles, given, constant([[[1]]], self._dtype, device))
+        numbers = torch.cat([part.expand(task.rows, 1, -1) for part in parts], 2)[:, 0]
+        self.spoiled = 0 * numbers.sum(1, keepdim=True)
+        """NaN for such a row, and 0 for the others."""
+        self._numbers = numbers.nan_to_num(0, 0, 0)
+        self._terms: dict[Leaf, tuple[Tensor, Tensor, Tensor]] = {}
+        zero = constant([[[[1], [0]]]], self._dtype.to_complex(), device).expand(task.rows, 1, 2, 1)
+        self.state = Canonical([zero] * task.program.n_wires, 0, max_bond)
+        for operator in schedule.operators:
+            self.state.apply(self._tensors(operator, self._numbers), operator.sites[0])
+
+    def _placed(self, leaf: Leaf, first: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return a leaf's terms, with places in the row."""
+        if leaf not in self._terms:
+            dtypes = torch.int64, torch.int64, self._dtype.to_complex()
+            entries, slots, weights = map(constant, leaf.terms, dtypes, [self._task.device] * 3)
+            self._terms[leaf] = entries, slots, weights
+        entries, slots, weights = self._terms[leaf]
+        return entries, torch.where(slots < 0, 0, slots + first), weights
+
+    def _tensors(self, operator: Operator, numbers: Tensor) -> list[Tensor]:
+        made = {}
+        for leaf in set(leaves := padded(operator)):
+            entries, places, weights = self._placed(leaf, operator.first)
+            blank = weights.new_zeros(len(numbers), math.prod(leaf.shape))
+            made[leaf] = blank.index_add_(1, entries, numbers[:, places] * weights)
+        return [made[leaf].unflatten(1, leaf.shape) for leaf in leaves]
+
+    def _costate(self, seed: Operator, cotangents: Sequence[Tensor]) -> Canonical:
+        weights, matrices = _seed_numbers(self._task.program, cotangents)
+        bond, state = max(leaf.shape[0] for leaf in seed.leaves), self.state
+
+        def shifted_by(shift: Tensor) -> Canonical:
+            numbers = torch.cat([self._numbers[:, :1], weights, shift, matrices], 1)
+            most = max(bond, min(bond, COSTATE_BONDS) * self._max_bond)
+            costate = Canonical(state.sites, state.centre, most)
+            tensors, first = self._tensors(seed._replace(first=1), numbers), seed.sites[0]
+            if len(tensors) == 1:  # which is not unitary, and so must be at the centre
+                costate.move(first)
+            costate.apply(tensors, first)
+            return costate
+
+        costate = shifted_by(torch.zeros_like(self.spoiled))
+        if not self._schedule.keeps_norm:
+            return costate
+        # The part along the state adds nothing to the gradient but truncation's errors, magnified.
+        mean, norm = (Overlap(each, state).before(len(state.sites)) for each in (costate, state))
+        return shifted_by(-(mean.real / norm.real).flatten(1).nan_to_num(0))
+
+    def undo(
+        self, seed: Operator, inputs: Sequence[Tensor], cotangents: Sequence[Tensor]
+    ) -> tuple[list[Tensor], Tensor]:
+        """Return the inputs' gradients, and the weight discarded. This uses up the state."""
+        task, schedule, state = self._task, self._schedule, self.state
+        given = [each.reshape(task.rows, -1).to(task.device, self._dtype) for each in cotangents]
+        spoiled = self.spoiled + 0 * sum(each.sum(1, keepdim=True) for each in given)
+        costate = self._costate(seed, [each.nan_to_num(0, 0, 0) for each in given])
+        overlap, by_number = Overlap(costate, state), torch.zeros_like(self._numbers)
+        for operator in reversed(schedule.operators):
+            tensors, first = self._tensors(operator, self._numbers), operator.sites[0]
+            adjoints = [tensor.conj_physical().transpose(2, 3) for tensor in tensors]
+            overlap.forget(state.apply(adjoints, first))
+            for site, leaf in zip(operator.sites, operator.leaves, strict=True):
+                if operator.varies and not leaf.is_fixed:
+                    entries, places, weights = self._placed(leaf, operator.first)
+                    by_entry = overlap.by_tensor(tensors, first, site).flatten(1)
+                    by_number.index_add_(1, places, (by_entry[:, entries] * weights).real)
+            overlap.forget(costate.apply(adjoints, first))
+        offsets, by_number = schedule.numbers.offsets, by_number + spoiled
+        (cos, sin), (by_cos, by_sin) = (
+            each[:, offsets[-1] :].unflatten(1, (-1, 2)).unbind(2)
+            for each in (self._numbers, by_number)
+        )
+        turned = schedule.angles.transpose(
+            (cos * by_sin - sin * by_cos) / 2, task.program.input_sizes
+        )
+        gradients = [
+            as_gradient(own + by_number[:, first:last], tensor).to(task.dtype)
+            for own, (first, last), tensor in zip(turned, pairwise(offsets), inputs, strict=True)
+        ]
+        return gradients, torch.maximum(state.discarded, costate.discarded)

@@ -1,0 +1,165 @@
+"""Runs a plan on the kernel, in float64 whatever the tensors' precision."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import program as ir
+from qtorch.devices.mps.job import Job
+from qtorch.devices.mps.plan import Plan
+from qtorch.devices.mps.tape import Tape
+from qtorch.devices.simd import host
+from qtorch.devices.simd.threads import Routine, launch
+from qtorch.devices.simulator import Task
+from qtorch.devices.tensors import as_arrays
+
+WORKING_BYTES = 256 << 20
+"""A batch of up to this size is kept for the backward pass. A larger one runs in portions."""
+
+_SPARE_BYTES = 32 << 20
+_spare: list[np.ndarray] = []
+"""An earlier call's memory, since fresh pages take longer to get than a small run takes."""
+
+
+@cache
+def _routine(lanes: int) -> Routine:
+    from qtorch.devices.mps.kernel import run_job  # Numba is slow to load
+    from qtorch.devices.simd.build import get_function
+    from qtorch.devices.simd.formula import Precision
+
+    what = "mps kernels for this processor, which takes a few seconds"
+    return Routine(get_function(run_job, Job, Precision(64, lanes), what).address)
+
+
+class Extent(NamedTuple):
+    """A group has a row in each lane, and a portion is so many groups."""
+
+    lanes: int
+    groups: int
+    portion: int
+
+    @staticmethod
+    def of(task: Task, places: int) -> Extent:
+        threads, widest = torch.get_num_threads(), host.vector_bits() // 64
+        lanes = next((n for n in (1, widest // 2) if task.rows <= n * threads), widest)
+        groups = -(-task.rows // lanes)
+        fits = 8 * lanes * groups * task.jets * places <= WORKING_BYTES
+        return Extent(lanes, groups, groups if fits else min(groups, threads))
+
+
+class Run:
+    """The memory of a portion, in the shape (groups, jets, places, lanes)."""
+
+    def __init__(self, plan: Plan, task: Task, keeps: bool) -> None:
+        self._plan, self._task = plan, task
+        self._tape = tape = plan.program.derive(Tape, lambda: Tape(plan))
+        span = tape.span if keeps else tape.mirror
+        self._extent = lanes, groups, portion = Extent.of(task, span)
+        self.is_whole, size = portion == groups, portion * task.jets * span * lanes
+        try:
+            self._memory = _spare.pop()
+        except IndexError:
+            self._memory = np.empty(0)
+        if len(self._memory) < size + lanes:
+            self._memory = np.empty(size + lanes)
+        skipped = -self._memory.ctypes.data % (8 * lanes) // 8
+        self._arena = self._memory[skipped : skipped + size].reshape(
+            portion, task.jets, span, lanes
+        )
+
+    def release(self) -> None:
+        if self._memory.nbytes <= _SPARE_BYTES and not _spare:
+            _spare.append(self._memory)
+
+    def _portions(self) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield some rows, and the groups that hold them."""
+        lanes, _, portion = self._extent
+        for first in range(0, self._task.rows, lanes * portion):
+            last = min(first + lanes * portion, self._task.rows)
+            yield slice(first, last), self._arena[: -((first - last) // lanes)]
+
+    def _launch(self, arena: np.ndarray, instructions: np.ndarray) -> None:
+        (indices, weights), groups = self._tape.tables, len(arena)
+        tables = (each.ctypes.data for each in (instructions, indices, weights))
+        job = Job(
+            0,
+            groups,
+            self._task.jets,
+            arena.shape[2],
+            arena.ctypes.data,
+            len(instructions),
+            *tables,
+        )
+        fields = array("q", job)
+        threads = min(groups, torch.get_num_threads())
+        launch(_routine(self._extent.lanes), fields.buffer_info()[0], threads)
+
+    def _evolve(self, inputs: Sequence[np.ndarray], rows: slice, arena: np.ndarray) -> None:
+        arena[:, 1:, 0], arena[:, 0, 0] = 0, 1
+        for given, first in zip(inputs, self._plan.network.numbers.offsets, strict=False):
+            if len(given) == 1:
+                arena[:, :, first : first + given.shape[2]] = given[..., None]
+            else:
+                _write(arena, first, given[rows])
+        self._launch(arena, self._tape.forward)
+
+    def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        task, program, bounds = self._task, self._plan.program, self._tape.outputs
+        inputs = as_arrays(task, tensors, program.input_sizes)
+        outputs = [np.empty((task.rows, task.jets, size)) for size in program.output_sizes]
+        for rows, arena in self._portions():
+            self._evolve(inputs, rows, arena)
+            for output, first in zip(outputs, bounds, strict=False):
+                _read(arena, first, output[rows])
+        for readout, output in zip(program.readouts, outputs, strict=True):
+            if isinstance(readout, ir.Probabilities):  # which rounding can take below 0
+                np.maximum(output[:, 0], 0, out=output[:, 0])
+        return [self._to_tensor(*pair) for pair in zip(outputs, task.shapes, strict=True)]
+
+    def backward(
+        self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor], is_evolved: bool
+    ) -> list[Tensor]:
+        task, program, tape = self._task, self._plan.program, self._tape
+        inputs = [] if is_evolved else as_arrays(task, tensors, program.input_sizes)
+        weights = as_arrays(task, cotangents, program.output_sizes)
+        gradients = [
+            np.zeros((t.numel() // (task.jets * n), task.jets, n) if n else (1, 1, 0))
+            for t, n in zip(tensors, program.input_sizes, strict=True)
+        ]
+        for rows, arena in self._portions():
+            if not is_evolved:
+                self._evolve(inputs, rows, arena)
+            for weight, first in zip(weights, tape.outputs, strict=False):
+                _write(arena, tape.mirror + first, weight[rows])
+            self._launch(arena, tape.backward)
+            bounds = pairwise(tape.mirror + each for each in self._plan.network.numbers.offsets)
+            for gradient, (first, last) in zip(gradients, bounds, strict=True):
+                if len(gradient) == 1:
+                    gradient += arena[:, :, first:last].sum((0, 3))
+                else:
+                    _read(arena, first, gradient[rows])
+        return [self._to_tensor(g, t.shape) for g, t in zip(gradients, tensors, strict=True)]
+
+    def _to_tensor(self, values: np.ndarray, shape: Sequence[int]) -> Tensor:
+        return torch.from_numpy(values.reshape(shape)).to(self._task.device, self._task.dtype)
+
+
+def _write(arena: np.ndarray, first: int, values: np.ndarray) -> None:
+    """Copy (rows, jets, size) to the places from `first` on. Lanes without a row get zeros."""
+    target, lanes = arena[:, :, first : first + values.shape[2]], arena.shape[3]
+    if missing := -len(values) % lanes:
+        values = np.concatenate([values, np.zeros((missing, *values.shape[1:]))])
+    target[:] = values.reshape(len(arena), lanes, *values.shape[1:]).transpose(0, 2, 3, 1)
+
+
+def _read(arena: np.ndarray, first: int, values: np.ndarray) -> None:
+    source = arena[:, :, first : first + values.shape[2]].transpose(0, 3, 1, 2)
+    values[:] = source.reshape(len(arena) * arena.shape[3], *values.shape[1:])[: len(values)]

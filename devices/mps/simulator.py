@@ -1,0 +1,209 @@
+"""The Simulator contract on an exact chain: the kernel runs small bonds, and torch the rest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import hardware, memory, products, shots
+from qtorch.devices import program as ir
+from qtorch.devices.mps import draws, eager
+from qtorch.devices.mps.launcher import Extent, Run
+from qtorch.devices.mps.network import TooLarge
+from qtorch.devices.mps.order import bond_bits, find_sites
+from qtorch.devices.mps.plan import Plan
+from qtorch.devices.simulator import (
+    ADJOINT,
+    BACKPROP,
+    OUTCOMES_AT_ONCE,
+    SHIFT,
+    Abilities,
+    Cost,
+    Sweep,
+    SweepingSimulator,
+    Tally,
+    Task,
+)
+
+FEWEST_WIRES = 10
+"""On fewer, "auto" does not try it."""
+
+GATES = frozenset(get_args(ir.Gate)) | {ir.Rotation, ir.Preparation}
+OPERATIONS = GATES | {ir.Product}
+SWEPT = frozenset({ir.Expectations, ir.Probabilities, ir.Amplitudes, ir.Density})
+
+TABLE_BYTES = 200
+"""What the tables take for each output."""
+
+
+def sites_of(program: ir.Program) -> list[int]:
+    return program.derive(find_sites, lambda: find_sites(program))
+
+
+def find_plan(program: ir.Program, most_products: float = math.inf) -> Plan | int:
+    """Return the plan or, if it is too large to build, about how many numbers it would hold."""
+
+    def build() -> Plan | int:
+        try:
+            return program.derive(Plan, lambda: Plan.of(program, sites_of(program), most_products))
+        except TooLarge as error:
+            bits = [0, *bond_bits(program, sites_of(program)).tolist(), 0]
+            return max(error.entries, sum(2 << a + b for a, b in pairwise(bits)))
+
+    return program.derive((find_plan, most_products), build)
+
+
+def _plan(program: ir.Program) -> Plan:
+    if isinstance(plan := find_plan(program), int):
+        raise memory.InsufficientMemoryError(f"its bonds need {memory.format_bytes(16 * plan)}")
+    return plan
+
+
+def _kernel_seconds(plan: Plan, task: Task) -> float:
+    lanes, groups, _ = Extent.of(task, 0)
+    each = 3e-8 * len(plan.steps) + (9e-10 + 1e-10 * lanes) * plan.products + 1e-9 * lanes * plan.size
+    return 2e-5 + each * task.jets**1.6 * -(-groups // torch.get_num_threads())
+
+
+def torch_seconds(plan: Plan, task: Task) -> float:
+    each = 2e-10 * plan.products + 2e-8 * plan.size
+    each *= task.rows * task.jets * (1 if task.device.type == "cpu" else 0.01)
+    return 1e-4 * (len(plan.batches) + 3) + 2e-6 * len(plan.steps) + each
+
+
+def torch_bytes(plan: Plan, task: Task, gradient: str | None) -> int:
+    itemsize = hardware.dtype_for_products(task.device, task.dtype).itemsize
+    return (16 if gradient else 8) * task.rows * task.jets * plan.size * itemsize
+
+
+def draw_cost(task: Task, bond: int, rows: int) -> Cost:
+    """Return what drawing the shots takes, beside the final state, with `rows` at once."""
+    program = task.program
+    vectors, steps = (
+        draws.count_vectors(program, bond),
+        program.n_wires * len(shots.bases_of(program)),
+    )
+    seconds = steps * (1e-4 + task.rows * vectors * (2e-7 + 2e-8 * bond + 1e-9 * bond**2))
+    held = vectors * (200 * bond + 16 * program.n_wires) + 80 * program.n_wires * bond**2
+    return Cost(seconds, rows * held + shots.result_bytes(task))
+
+
+class MpsSimulator(SweepingSimulator):
+    name = "mps"
+    abilities = Abilities(
+        {ADJOINT: OPERATIONS, BACKPROP: OPERATIONS, SHIFT: OPERATIONS},
+        frozenset(get_args(ir.Readout)) - {ir.Slots},
+        devices=None,
+        operation_seconds=1e-7,
+        swept=GATES | SWEPT,
+    )
+
+    def subject(self, program: ir.Program) -> str:
+        return f"the matrix-product states of {program.n_wires} qubits"
+
+    def objection(self, job: Task, compiled: Callable[[], ir.Program]) -> str | None:
+        program, n_wires = job.program, job.program.n_wires
+        if n_wires < FEWEST_WIRES:
+            return f"it is tried on {FEWEST_WIRES} wires or more"
+        prepared = [program.input_sizes[each.source] for each in program.preparations]
+        if max(*prepared, *program.output_sizes, 0) >> n_wires - 1:
+            return "it would be no smaller than a dense state"
+        own = products.with_inputs(job._replace(program=compiled())).program
+        # A dense state takes less than a product for each amplitude and gate.
+        most_products = (len(own.operations) + 16) << own.n_wires if own.n_wires < 40 else math.inf
+        if isinstance(find_plan(own, most_products), int) and most_products < math.inf:
+            return "its bonds grow too large to gain, unless it is named"
+        return None
+
+    def _uses_kernel(self, task: Task) -> bool:
+        """The answer does not depend on the rows, so that it holds under any transform."""
+        program = task.program
+        if task.device.type != "cpu" or program.shots or not program.readout_kinds <= SWEPT:
+            return False
+        plan, alone = find_plan(program), task._replace(rows=1, jets=1)
+        return not isinstance(plan, int) and program.derive(
+            _kernel_seconds, lambda: _kernel_seconds(plan, alone) < 1.5 * torch_seconds(plan, alone)
+        )
+
+    def sweeps(self, task: Task) -> bool:
+        return super().sweeps(task) and self._uses_kernel(task)
+
+    def rows_at_once(self, program: ir.Program) -> int:
+        plan = _plan(
+            products.with_inputs(Task(program, 1, 1, torch.double, torch.device("cpu"))).program
+        )
+        return max(
+            1, OUTCOMES_AT_ONCE // (plan.size + plan.bond * draws.count_vectors(program, plan.bond))
+        )
+
+    def estimate(self, task: Task, gradient: str | None) -> Cost:
+        building, whole, task = products.estimate(task, gradient), task, products.with_inputs(task)
+        program, plan = task.program, find_plan(task.program)
+        if isinstance(plan, int):
+            return Cost(math.inf, 2 * task.rows * task.jets * plan * task.dtype.itemsize)
+        if program.shots is not None:
+            rows = min(task.rows, self.rows_at_once(whole.program))
+            seconds, needed = draw_cost(task, plan.bond, rows)
+            needed += torch_bytes(plan, task._replace(rows=rows), None)
+            return Cost(seconds + torch_seconds(plan, task), needed + building.bytes)
+        if gradient != BACKPROP and self._uses_kernel(task):
+            places = (3 if gradient else 2) * plan.size + 2 * sum(program.output_sizes)
+            lanes, _, portion = Extent.of(task, places)
+            seconds, needed = _kernel_seconds(plan, task), 8 * lanes * portion * task.jets * places
+        else:
+            seconds, needed = torch_seconds(plan, task), torch_bytes(plan, task, gradient)
+        if ir.OwnState in program.readout_kinds:  # and the overlaps that it is for
+            padded = task.rows * program.n_wires * 4 * plan.bond**2
+            seconds += 1e-4 * program.n_wires + task.rows * padded * (4e-9 + 2e-10 * plan.bond)
+            needed += 8 * padded * task.dtype.itemsize
+        needed += 4 * task.output_bytes + TABLE_BYTES * sum(program.output_sizes)
+        return Cost(seconds * (3 if gradient else 1) + building.seconds, needed + building.bytes)
+
+    def forward(
+        self, task: Task, inputs: Sequence[Tensor], keep: bool = False
+    ) -> tuple[list[Tensor], object]:
+        run = Run(_plan(task.program), task, keep)
+        outputs = run.forward(inputs)
+        if keep and run.is_whole:
+            return outputs, run
+        run.release()
+        return outputs, None
+
+    def backward(
+        self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
+    ) -> list[Tensor]:
+        run = memo or Run(_plan(task.program), task, True)
+        gradients = run.backward(inputs, cotangents, run is memo)
+        run.release()
+        return gradients
+
+    def answer(self, task: Task, inputs: Sequence[Tensor], sweep: Sweep | None) -> Sequence[Tensor]:
+        task, inputs = products.as_inputs(task, inputs)
+        if sweep is not None and self.sweeps(task):
+            return sweep(task, inputs, False)
+        plan = _plan(task.program)
+        if ir.OwnState in task.program.readout_kinds:
+            return [eager.own_state(plan, task, inputs)] * len(task.shapes)
+        outputs = eager.read(plan, task, inputs)
+        return [output.reshape(shape) for output, shape in zip(outputs, task.shapes, strict=True)]
+
+    def draw(
+        self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
+    ) -> Iterator[Tally]:
+        task, inputs = products.as_inputs(task, [tensor.detach() for tensor in inputs])
+        plan = _plan(task.program)
+        pairs = (site.numpy(force=True) for site in eager.final_sites(plan, task, inputs))
+        tensors = [each.astype(float, order="C").view(complex)[..., 0] for each in pairs]
+        return draws.draw(task.program, tensors, plan.sites, random)
+
+    def fidelities(self, left: Tensor, right: Tensor) -> Tensor:
+        return eager.fidelities(left, right)
+
+
+SIMULATOR = MpsSimulator()

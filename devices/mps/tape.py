@@ -1,0 +1,166 @@
+"""Lays a plan out in the kernel's memory, with the instructions of its two directions."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from qtorch.devices.mps import job
+from qtorch.devices.mps.job import Instruction
+from qtorch.devices.mps.network import Contraction, Terms, Use, leaf_terms, reading_terms
+from qtorch.devices.mps.plan import Plan
+
+
+def _offsets(contraction: Contraction, first: int, second: int, is_paired: bool) -> np.ndarray:
+    """Return where each value of the index that two of its tensors share lies in both."""
+    offsets = np.zeros((1, 2), np.int64)
+    for label in contraction.shared(first, second):
+        later = (contraction.labels[each].partition(label)[2] for each in (first, second))
+        strides = [
+            np.prod([contraction.sizes[each] for each in own], dtype=np.int64) for own in later
+        ]
+        offsets = (
+            offsets[:, None] + np.arange(contraction.sizes[label])[:, None] * strides
+        ).reshape(-1, 2)
+    return np.concatenate([offsets, offsets[-1:]]) if is_paired and len(offsets) % 2 else offsets
+
+
+class Tape:
+    """A plane has the row of numbers, the half angles, the outputs and the nodes.
+
+    The cotangents follow. Those of the nodes between leaves and results share their memory.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, network, numbers = plan, plan.network, plan.network.numbers
+        self._indices: list[np.ndarray] = [np.zeros(0, np.int64)]
+        self._weights: list[np.ndarray] = [np.zeros(0)]
+        self._n_indices = self._n_weights = 0
+        self._tables: dict[tuple[Contraction, int, int], int] = {}
+        self._angles = numbers.size
+        self.outputs = (
+            self._angles + len(numbers.angles) + np.cumsum([0, *plan.program.output_sizes])
+        ).tolist()
+        """Where each output begins, and where the last one ends."""
+        self._ends = dict.fromkeys([*plan.leaves, *plan.results])
+        order = [*self._ends, *[number for number in plan.steps if number not in self._ends]]
+        starts = np.cumsum([(self.outputs[-1] + 1) // 2, *[network.sizes[n] for n in order]])
+        self._starts = np.zeros(len(network.nodes), np.int64)
+        self._starts[order] = starts[:-1]
+        self._cleared, self.mirror = 2 * int(starts[len(self._ends)]), 2 * int(starts[-1])
+        """Up to the first, a place's cotangent lies `mirror` further on."""
+        self._maps = [self._add_map(terms) for terms in self._linear_maps()]
+        self.forward, (self.backward, self.span) = self._forward(), self._backward()
+
+    def _linear_maps(self) -> Sequence[Terms]:
+        """Return the terms of the half angles, of the leaves and of the outputs."""
+        plan, numbers = self._plan, self._plan.network.numbers
+        halves = [
+            (index, place, weight / 2)
+            for index, (offset, terms) in enumerate(numbers.angles, self._angles)
+            for place, weight in ((0, offset), *[(numbers.offsets[s] + e, w) for s, e, w in terms])
+        ]
+        uses = [use for number in plan.leaves if isinstance(use := plan.network.nodes[number], Use)]
+        read = [reading_terms(reading, self._starts) for reading in plan.readings]
+        read = [
+            t._replace(entries=t.entries + at) for t, at in zip(read, self.outputs, strict=False)
+        ]
+        return [
+            Terms(*np.array(halves).reshape(-1, 3).T),
+            leaf_terms(uses, self._starts[plan.leaves].tolist()),
+            Terms(*map(np.concatenate, zip(*read, strict=True))),
+        ]
+
+    def _add_indices(self, indices: np.ndarray) -> int:
+        self._indices.append(indices.astype(np.int64))
+        self._n_indices += len(indices)
+        return self._n_indices - len(indices)
+
+    def _add_map(self, terms: Terms) -> tuple[Instruction, Instruction]:
+        """Return the instruction of a linear map, and that of its transpose."""
+        count, table = len(terms.weights), self._n_weights
+        self._weights.append(terms.weights)
+        self._n_weights += count
+        pairs = terms[:2], (terms.slots + self.mirror, terms.entries + self.mirror)
+        there, back = (
+            Instruction(job.SPREAD, self._add_indices(a), self._add_indices(b), 0, table, 0, count)
+            for a, b in pairs
+        )
+        return there, back
+
+    def _table(self, contraction: Contraction, left: int, right: int) -> int:
+        """Return the table that makes one of a contraction's tensors from the other two."""
+        if (key := (contraction, left, right)) not in self._tables:
+            result = 3 - left - right
+            rows, columns = (_offsets(contraction, each, result, True) for each in (left, right))
+            inner = _offsets(contraction, left, right, False)
+            counts = [len(rows) // 2, len(columns) // 2, len(inner)]
+            self._tables[key] = self._add_indices(
+                np.r_[counts, rows.flat, columns.flat, inner.flat]
+            )
+        return self._tables[key]
+
+    def _forward(self) -> np.ndarray:
+        numbers, starts = self._plan.network.numbers, self._starts.tolist()
+        circle = numbers.offsets[-1]
+        instructions = [
+            Instruction(job.CLEAR, circle, length=self._cleared - circle),
+            self._maps[0][0],
+            Instruction(job.CIRCLE, circle, self._angles, length=len(numbers.angles)),
+            self._maps[1][0],
+        ]
+        for number, (contraction, left, right) in self._plan.steps.items():
+            table = self._table(contraction, 0, 1)
+            places = starts[number], starts[left], starts[right]
+            instructions.append(Instruction(job.CONTRACT, *places, table, contraction.conjugates))
+        return np.array([*instructions, self._maps[2][0]], np.int64)
+
+    def _backward(self) -> tuple[np.ndarray, int]:
+        """Return the instructions, and how many places they need in all."""
+        network, starts, mirror = self._plan.network, self._starts.tolist(), self.mirror
+        cotangents = {number: starts[number] + mirror // 2 for number in self._ends}
+        free: dict[int, list[int]] = defaultdict(list)
+        end, first, last = (mirror + self._cleared) // 2, self.outputs[0], self.outputs[-1]
+        instructions = [
+            Instruction(job.CLEAR, mirror, length=first),
+            Instruction(job.CLEAR, mirror + last, length=self._cleared - last),
+            self._maps[2][1],
+        ]
+        for number, (contraction, left, right) in reversed(self._plan.steps.items()):
+            if not network.varies[number]:
+                continue
+            own = cotangents[number]
+            by_left = (
+                (2, 1, own, starts[right]) if contraction.conjugates else (1, 2, starts[right], own)
+            )
+            for node, (*sides, a, b), conjugates in (
+                (left, by_left, True),
+                (right, (0, 2, starts[left], own), not contraction.conjugates),
+            ):
+                if not network.varies[node]:
+                    continue
+                kind = job.ADD_CONTRACTION if node in cotangents else job.CONTRACT
+                if node not in cotangents:
+                    if not (spare := free[network.sizes[node]]):
+                        spare.append(end)
+                        end += network.sizes[node]
+                    cotangents[node] = spare.pop()
+                table = self._table(contraction, *sides)
+                instructions.append(Instruction(kind, cotangents[node], a, b, table, conjugates))
+            if number not in self._ends:
+                free[network.sizes[number]].append(own)
+        circle, count = network.numbers.offsets[-1], len(network.numbers.angles)
+        instructions += [
+            self._maps[1][1],
+            Instruction(job.UNCIRCLE, mirror + self._angles, circle, mirror + circle, length=count),
+            self._maps[0][1],
+        ]
+        return np.array(instructions, np.int64), 2 * end
+
+    @cached_property
+    def tables(self) -> tuple[np.ndarray, np.ndarray]:
+        """The indices and the weights."""
+        return np.concatenate(self._indices), np.concatenate(self._weights)

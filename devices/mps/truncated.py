@@ -1,0 +1,202 @@
+"""The Simulator contract on a chain whose bonds are truncated, for `qt.MPS(max_bond)`."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import products
+from qtorch.devices import program as ir
+from qtorch.devices.mps import draws, eager
+from qtorch.devices.mps import simulator as exact
+from qtorch.devices.mps.evolution import COSTATE_BONDS, Evolution, Schedule, seed_operator
+from qtorch.devices.mps.network import TooLarge
+from qtorch.devices.mps.plan import Plan
+from qtorch.devices.simulator import (
+    ADJOINT,
+    OUTCOMES_AT_ONCE,
+    SHIFT,
+    Abilities,
+    Cost,
+    Simulator,
+    Sweep,
+    SweepingSimulator,
+    Tally,
+    Task,
+)
+
+_SWEPT = exact.SWEPT - {ir.Amplitudes}
+
+
+class TruncationWarning(UserWarning):
+    """`qt.MPS` has discarded part of a state, so its results are approximate.
+
+    Attributes:
+        discarded: The weight that it discarded, from 0 to 1, in the row of the batch that lost
+            most. It is 1 less the product of the weights that the truncations kept.
+    """
+
+    discarded: float
+
+
+def _schedule(program: ir.Program) -> Schedule:
+    return program.derive(Schedule, lambda: Schedule(program, exact.sites_of(program)))
+
+
+class TruncatedSimulator(SweepingSimulator):
+    usage = "qt.MPS(max_bond=...)"
+    abilities = Abilities(
+        {ADJOINT: exact.OPERATIONS, SHIFT: exact.OPERATIONS},
+        frozenset(get_args(ir.Readout)) - {ir.OwnState},
+        devices=None,
+        operation_seconds=0,
+        swept=exact.GATES | _SWEPT | {ir.Slots},
+        is_exact=False,
+    )
+
+    def __init__(self, max_bond: int) -> None:
+        self._max_bond, self.name = max_bond, f"MPS(max_bond={max_bond})"
+
+    def stand_in(self, task: Task) -> Simulator:
+        plan = exact.find_plan(products.with_inputs(task).program)
+        return self if isinstance(plan, int) or plan.bond > self._max_bond else exact.SIMULATOR
+
+    def subject(self, program: ir.Program) -> str:
+        return (
+            f"the matrix-product states of {program.n_wires} qubits with bonds of {self._max_bond}"
+        )
+
+    def _bonds(self, program: ir.Program) -> list[int]:
+        """Return what the final state's bonds are padded to, with 1 at both ends."""
+        n_wires = program.n_wires
+        return [min(self._max_bond, 1 << min(cut, n_wires - cut)) for cut in range(n_wires + 1)]
+
+    def _reading(self, program: ir.Program, readouts: Sequence[ir.Readout]) -> Plan:
+        def make() -> Plan:
+            own = replace(program, operations=(), readouts=tuple(readouts))
+            return Plan.reading(own, exact.sites_of(program), self._bonds(program))
+
+        return program.derive((self.name, *map(id, readouts)), make)
+
+    def _slots(self, program: ir.Program) -> ir.Slots:
+        return ir.Slots(sum(4 * left * right for left, right in pairwise(self._bonds(program))))
+
+    def rows_at_once(self, program: ir.Program) -> int:
+        bond = max(self._bonds(program))
+        return max(
+            1,
+            OUTCOMES_AT_ONCE
+            // (self._slots(program).count + bond * draws.count_vectors(program, bond)),
+        )
+
+    def estimate(self, task: Task, gradient: str | None) -> Cost:
+        building, task = products.estimate(task, gradient), products.with_inputs(task)
+        program, bond = task.program, max(self._bonds(task.program))
+        read = [each for each in program.readouts if not isinstance(each, ir.Slots)]
+        try:
+            operators = _schedule(program).operators
+            plan = self._reading(program, read)
+        except TooLarge as error:
+            return Cost(math.inf, 16 * error.entries)
+        widest = max((leaf.shape[0] for each in operators for leaf in each.leaves), default=1)
+        steps = sum(each.sites[-1] - each.sites[0] + 1 for each in operators)
+        seconds = steps * (1e-4 + 1e-8 * task.rows * bond**3) * (20 if gradient else 1)
+        rows = task.rows if program.shots is None else min(task.rows, self.rows_at_once(program))
+        copies = widest**2 * (1 + COSTATE_BONDS**2 if gradient else 1) + 4
+        needed = 8 * rows * copies * self._slots(program).count + building.bytes
+        if program.shots is None:
+            further = exact.torch_seconds(plan, task), exact.torch_bytes(plan, task, gradient)
+        else:
+            further = exact.draw_cost(task, bond, rows)
+        needed += further[1] + 4 * task.output_bytes + exact.TABLE_BYTES * sum(program.output_sizes)
+        return Cost(seconds + further[0] + building.seconds, needed)
+
+    def _warn(self, weights: Tensor, where: str) -> None:
+        discarded = float(weights.max())
+        if discarded > (64 * torch.finfo(weights.dtype).eps) ** 2:
+            # One digit, so that Python's filter shows a loop's warnings only as they change.
+            warning = TruncationWarning(
+                f"qt.{self.name} discarded a weight of {discarded:.0e} {where}; a larger max_bond "
+                "is more accurate"
+            )
+            warning.discarded = discarded
+            warnings.warn(warning, stacklevel=1)
+
+    def _evolve(self, task: Task, inputs: Sequence[Tensor]) -> Evolution:
+        if task.jets > 1:
+            raise ValueError(
+                f"qt.{self.name} truncates this circuit, and so has only first derivatives, in "
+                "reverse mode; a max_bond that truncates nothing has those of every order"
+            )
+        evolution = Evolution(_schedule(task.program), task, inputs, self._max_bond)
+        self._warn(evolution.state.discarded, "of the state")
+        return evolution
+
+    def forward(
+        self, task: Task, inputs: Sequence[Tensor], keep: bool = False
+    ) -> tuple[list[Tensor], object]:
+        program, evolution = task.program, self._evolve(task, inputs)
+        parts, bonds = [], pairwise(self._bonds(program))
+        for site, (left, right) in zip(evolution.state.sites, bonds, strict=True):
+            padding = 0, right - site.shape[3], 0, 0, 0, left - site.shape[1]
+            parts.append(torch.view_as_real(torch.nn.functional.pad(site, padding)).flatten(1))
+        slots = torch.cat(parts, 1) + evolution.spoiled
+        read = [each for each in program.readouts if not isinstance(each, ir.Slots)]
+        given = [*[tensor.detach() for tensor in inputs], slots]
+        values = iter(eager.read(self._reading(program, read), task, given) if read else ())
+        outputs = [
+            (slots.to(task.dtype) if isinstance(readout, ir.Slots) else next(values)).reshape(shape)
+            for readout, shape in zip(program.readouts, task.shapes, strict=True)
+        ]
+        return outputs, evolution if keep else None
+
+    def backward(
+        self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
+    ) -> list[Tensor]:
+        program = task.program
+        for readout, cotangent in zip(program.readouts, cotangents, strict=True):
+            if isinstance(readout, ir.Slots) and cotangent.any():
+                raise ValueError(
+                    f"qt.{self.name} truncates this circuit, and so cannot differentiate state(), "
+                    "the variance of a long sum, or an observable with a wide or trainable matrix"
+                )
+        seed = program.derive(
+            seed_operator, lambda: seed_operator(program, exact.sites_of(program))
+        )
+        gradients, discarded = (memo or self._evolve(task, inputs)).undo(seed, inputs, cotangents)
+        self._warn(discarded, "for the gradient")
+        return gradients
+
+    def answer(self, task: Task, inputs: Sequence[Tensor], sweep: Sweep | None) -> Sequence[Tensor]:
+        assert sweep is not None
+        task, inputs = products.as_inputs(task, inputs)
+        if self.sweeps(task):
+            return sweep(task, inputs, False)
+        program, others = task.program, [r for r in task.program.readouts if type(r) not in _SWEPT]
+        own = (*[each for each in program.readouts if type(each) in _SWEPT], self._slots(program))
+        swept = program.derive(self.name, lambda: replace(program, readouts=own))
+        *values, slots = sweep(task.resized(task.rows, 1, swept), inputs, False)
+        read = eager.read(self._reading(program, others), task, [*inputs, slots])
+        return [
+            (values if type(readout) in _SWEPT else read).pop(0).reshape(shape)
+            for readout, shape in zip(program.readouts, task.shapes, strict=True)
+        ]
+
+    def draw(
+        self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
+    ) -> Iterator[Tally]:
+        evolution = self._evolve(*products.as_inputs(task, [tensor.detach() for tensor in inputs]))
+        sites = (site + evolution.spoiled[..., None, None] for site in evolution.state.sites)
+        tensors = [site.numpy(force=True).astype(complex) for site in sites]
+        return draws.draw(task.program, tensors, exact.sites_of(task.program), random)
+
+    def fidelities(self, left: Tensor, right: Tensor) -> Tensor:
+        return exact.SIMULATOR.fidelities(left, right)

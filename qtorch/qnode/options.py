@@ -1,0 +1,41 @@
+"""The simulators that take an option. Pickles name this module."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from qtorch.circuit import storage
+from qtorch.circuit.checks import as_integer
+
+
+@storage.loadable
+@dataclass(frozen=True)
+class MPS:
+    """A `simulator` that keeps at most `max_bond` singular values at each bond of the state.
+
+    If the circuit's structure needs no more, it is `"mps"`, which is exact. Otherwise it warns with
+    a `TruncationWarning` when it discards anything, and has first derivatives only.
+
+    >>> import qtorch as qt
+    >>> qt.QNode(qt.Circuit(2).h(0).cx(0, 1), qt.probs(), MPS(max_bond=2))()
+    tensor([0.5000, 0.0000, 0.0000, 0.5000], dtype=torch.float64)
+    """
+
+    max_bond: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "max_bond", as_integer(self.max_bond, "max_bond"))
+        if self.max_bond < 1:
+            raise ValueError(f"max_bond must be at least 1; got {self.max_bond}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return storage.stamped(max_bond=self.max_bond)
+
+    def __setstate__(self, data: dict[str, Any]) -> None:
+        with storage.opened(data, "MPS") as data:
+            MPS.__init__(self, data["max_bond"])
+
+
+Choice = str | MPS
+"""What `simulator=` takes. As a string, each is the name of a simulator in the registry."""
