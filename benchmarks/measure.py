@@ -14,9 +14,11 @@ from typing import Any
 import matrices
 import molecules
 import numpy as np
+import wide
 from contestants import CONTESTANTS, Step, Unsupported
-from workloads import Job, Matrices, Molecule
+from workloads import Job, Matrices, Molecule, Wide
 
+DENSE_WIRES = 32
 SECONDS_OF_RUNS, FEWEST_RUNS = 2.0, 3
 SLOW_SECONDS = 10.0
 """A step that takes longer is timed once after the first, where others get the best of several."""
@@ -35,7 +37,11 @@ class Timing:
 def contestants_for(workload: Job) -> Mapping[str, Callable[[Any, str], Step]]:
     if isinstance(workload, Matrices):
         return matrices.CONTESTANTS
-    return molecules.CONTESTANTS if isinstance(workload, Molecule) else CONTESTANTS
+    if isinstance(workload, Wide):
+        return wide.CONTESTANTS
+    if isinstance(workload, Molecule):
+        return molecules.CONTESTANTS
+    return CONTESTANTS if workload.qubits <= DENSE_WIRES else {"qtorch": CONTESTANTS["qtorch"]}
 
 
 def _peak_bytes() -> int:

@@ -14,17 +14,25 @@ from unittest import mock
 import limits
 import matrices
 import numpy as np
+import wide
 from contestants import CONTESTANTS, NETWORK, OWN_RIVALS
 from measure import Timing, contestants_for, measure
-from workloads import MAIN, MATRICES, OTHER_CIRCUITS, SCALING, WORKLOADS
+from workloads import MAIN, MATRICES, OTHER_CIRCUITS, SCALING, WIDE, WORKLOADS
 
-SUITES = {"main": MAIN, "circuits": OTHER_CIRCUITS, "scaling": SCALING, "matrices": MATRICES}
+SUITES = {
+    "main": MAIN,
+    "circuits": OTHER_CIRCUITS,
+    "scaling": SCALING,
+    "matrices": MATRICES,
+    "hundreds": WIDE,
+}
 PEERS = [
     name
     for name in CONTESTANTS | matrices.CONTESTANTS
     if not name.startswith("qtorch") and name != NETWORK
 ]
 """The simulators of a statevector or a density matrix."""
+WIDE_PEERS = [wide.LIGHT_CONE, wide.BY_HAND]
 NETWORK_COMPILE_SECONDS = 600
 PLUGIN, PENNYLANES = "qtorch.qubit", ("default.qubit", "Lightning", "default.mixed")
 TOLERANCES = {"float64": 1e-9, "float32": 1e-3}
@@ -55,8 +63,8 @@ def race(
     name: str, dtype: str, peers: Sequence[str], timeout: float, device: str = "cpu"
 ) -> dict[str, Timing]:
     timings: dict[str, Timing] = {}
-    peers = [peer for peer in peers if peer in contestants_for(WORKLOADS[name])]
-    for contestant in ("qtorch", *(() if device == "cpu" else OWN_RIVALS), *peers):
+    rivals = [*(() if device == "cpu" else OWN_RIVALS), *peers]
+    for contestant in ("qtorch", *[c for c in rivals if c in contestants_for(WORKLOADS[name])]):
         allowed = timeout + NETWORK_COMPILE_SECONDS if contestant == NETWORK else timeout
         timing = measure(contestant, replace(WORKLOADS[name], device=device), dtype, allowed)
         label = f"{name}, {dtype}, {contestant}"
@@ -124,7 +132,7 @@ def print_share_of_limit(names: Sequence[str], timeout: float) -> None:
     for name in names:
         ring = replace(MAIN[name], ansatz="ring")
         short, long = (
-            measure("qtorch", replace(ring, depth=k * ring.depth), "float64", timeout)
+            measure("qtorch-simd", replace(ring, depth=k * ring.depth), "float64", timeout)
             for k in (1, 2)
         )
         assert isinstance(short, Timing) and isinstance(long, Timing)
@@ -175,7 +183,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "workloads", nargs="*", default=["main"], help=f"any of: {', '.join([*SUITES, *WORKLOADS])}"
     )
     add("--dtypes", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
-    add("--peers", nargs="*", choices=[*PEERS, PLUGIN], default=[*PEERS, PLUGIN])
+    add("--peers", nargs="*", choices=(every := [*PEERS, *WIDE_PEERS, PLUGIN]), default=every)
     add("--network", action="store_true", help=f"add {NETWORK}, which compiles for minutes")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="where the tensors are")
     add("--timeout", type=float, default=150, help="seconds for one simulator on one workload")
@@ -191,14 +199,15 @@ def main(argv: Sequence[str] | None = None) -> None:
             parser.error("--device cuda: torch sees no CUDA device; only cpu is available")
 
     for dtype in arguments.dtypes:  # so that no workload's first call pays for the kernels
-        measure("qtorch", replace(MAIN["tiny"], device=arguments.device), dtype, arguments.timeout)
+        for job in (MAIN[name] for name in ("tiny", "wide", "large")):
+            measure("qtorch", replace(job, device=arguments.device), dtype, arguments.timeout)
     peers = [*arguments.peers, NETWORK] if arguments.network else arguments.peers
     results = {
         (name, dtype): race(name, dtype, peers, arguments.timeout, arguments.device)
         for dtype in arguments.dtypes
         for name in names
     }
-    print_ratios(results, PEERS, "Fastest statevector peer")
+    print_ratios(results, PEERS + WIDE_PEERS, "Fastest peer")
     print_precision_gains(results)
     if arguments.network:
         print_ratios(results, [NETWORK], NETWORK)

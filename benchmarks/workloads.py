@@ -120,6 +120,48 @@ class Molecule:
         return molecule.energy_nuc(), one, ao2mo.kernel(molecule, orbitals)
 
 
+@dataclass(frozen=True)
+class Wide:
+    """A step is the gradient of a Pauli sum by w, in which each gate has its own angle.
+
+    The ring has `h`, layers of `rzz` and `rx`, and the sum of ZZ and X. The other has brick layers
+    of `ry`, `rz` and `cx`, and one ZZ in the middle.
+    """
+
+    qubits: int
+    depth: int
+    is_ring: bool
+    device: str = "cpu"
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.depth, 2, self.qubits
+
+    def values(self, dtype: str) -> np.ndarray:
+        return np.random.default_rng(0).uniform(-np.pi, np.pi, self.shape).astype(dtype)
+
+    def gates(self, w: Any) -> Iterator[Gate]:
+        n, wires = self.qubits, range(self.qubits)
+        if self.is_ring:
+            yield from (("h", (wire,), None) for wire in wires)
+        for layer in range(self.depth):
+            if self.is_ring:
+                yield from (("rzz", (i, (i + 1) % n), w[layer, 0, i]) for i in wires)
+                yield from (("rx", (i,), w[layer, 1, i]) for i in wires)
+            else:
+                yield from (("ry", (i,), w[layer, 0, i]) for i in wires)
+                yield from (("rz", (i,), w[layer, 1, i]) for i in wires)
+                yield from (("cx", (i, i + 1), None) for i in range(layer % 2, n - 1, 2))
+
+    def terms(self) -> list[tuple[float, str, list[int]]]:
+        n = self.qubits
+        if not self.is_ring:
+            return [(1.0, "ZZ", [n // 2 - 1, n // 2])]
+        return [
+            (1.0, word, [i, (i + 1) % n][: len(word)]) for word in ("ZZ", "X") for i in range(n)
+        ]
+
+
 MAIN = {
     "tiny": Workload(4, 6, 4),
     "small": Workload(4, 6, 256),
@@ -148,5 +190,22 @@ MATRICES = {
     "volume": Matrices(22, 22, is_trained=False, is_brick=False),
 }
 MOLECULES = {f"h{atoms}": Molecule(atoms) for atoms in (8, 10, 12)}
-Job = Workload | Matrices | Molecule
-WORKLOADS: dict[str, Job] = {**MAIN, **OTHER_CIRCUITS, **SCALING, **NOISY, **MATRICES, **MOLECULES}
+WIDE: dict[str, Workload | Wide] = {
+    f"{name}{suffix}": workload
+    for n, suffix in ((100, ""), (1000, "-1000"))
+    for name, workload in (
+        ("cone", Wide(n, 6, is_ring=False)),
+        ("ising", Wide(n, 4, is_ring=True)),
+        ("chain", Workload(n, 4, 8)),
+    )
+}
+Job = Workload | Matrices | Molecule | Wide
+WORKLOADS: dict[str, Job] = {
+    **MAIN,
+    **OTHER_CIRCUITS,
+    **SCALING,
+    **NOISY,
+    **MATRICES,
+    **MOLECULES,
+    **WIDE,
+}

@@ -67,7 +67,9 @@ def _plan(program: ir.Program) -> Plan:
 
 def _kernel_seconds(plan: Plan, task: Task) -> float:
     lanes, groups, _ = Extent.of(task, 0)
-    each = 3e-8 * len(plan.steps) + (9e-10 + 1e-10 * lanes) * plan.products + 1e-9 * lanes * plan.size
+    each = (
+        3e-8 * len(plan.steps) + (9e-10 + 1e-10 * lanes) * plan.products + 1e-9 * lanes * plan.size
+    )
     return 2e-5 + each * task.jets**1.6 * -(-groups // torch.get_num_threads())
 
 
