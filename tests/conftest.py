@@ -60,3 +60,12 @@ def _seeded_and_isolated():
 @pytest.fixture(params=["simd", "torch"])
 def simulator(request):
     return request.param
+
+
+@pytest.fixture
+def always_cut(monkeypatch):
+    """Make the route take light cones wherever there are any, however little they gain."""
+    for module in ("cones", "cut"):
+        monkeypatch.setattr(f"qtorch.compiler.{module}.FEWEST_WIRES", 0)
+    monkeypatch.setattr("qtorch.compiler.cut.MOST_STATES", 1000)
+    monkeypatch.setattr("qtorch.qnode.route.GROUP_SECONDS", -1000)

@@ -4,9 +4,10 @@ import matrices
 import numpy as np
 import pytest
 import run as benchmark
+import wide
 from contestants import CONTESTANTS
 from measure import Timing
-from workloads import MAIN, OTHER_CIRCUITS, Matrices, Workload
+from workloads import MAIN, OTHER_CIRCUITS, Matrices, Wide, Workload
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,12 @@ def test_qtorch_and_pennylane_are_given_the_same_job(workload):
 def test_they_are_given_the_same_matrices():
     workload = Matrices(4, 3, is_trained=True, is_brick=True)
     ours, theirs = (f(workload, "float64")()[0] for f in (matrices.qtorch, matrices.default_qubit))
+    np.testing.assert_allclose(ours, theirs, atol=1e-12)
+
+
+def test_cones_cut_by_hand_are_those_of_the_ring():
+    workload = Wide(12, 2, is_ring=True)
+    ours, theirs = (f(workload, "float64")()[0] for f in (wide.qtorch, wide.by_hand))
     np.testing.assert_allclose(ours, theirs, atol=1e-12)
 
 

@@ -271,9 +271,10 @@ def test_a_support_that_does_not_fit_is_refused_while_it_is_found(monkeypatch):
     spreading = qt.Circuit(40).h(0)
     for wire in range(39):
         spreading.cry(T, 0, wire + 1)
-    for circuit in (spreading, qt.Circuit(64).ry(T, 0)):
+    for circuit in (spreading, twin.scrambled(64, T)):
+        word = qt.pauli_sum([(1.0, "X" * 40, range(40))])
         with pytest.raises(MemoryError, match="reachable amplitudes of 40|takes up to 63"):
-            qt.QNode(circuit, qt.expval(qt.Z(1)), "sparse")(t=0.1)
+            qt.QNode(circuit, qt.expval(word), "sparse")(t=0.1)
 
 
 CORE, ONE, TWO = integrals(2)

@@ -59,8 +59,8 @@ def test_errors_end_with_their_cause(run, capsys, tmp_path):
     assert "circuit.qasm:2:3: register 'r' is not declared" in run("qreg q[1];\nh r;", status=1)
     assert "shots must be at least 1" in run(PROGRAM, "--shots", "0", status=1)
     assert "--set t=NUMBER" in run("input float t; qubit q;", status=1)
-    for options in ((), ("--shots", "5")):
-        assert " need " in run("qreg q[70]; h q;", *options, status=1)
+    assert " need " in run("qreg q[70]; h q;", status=1)
+    assert "1" * 70 in run("qreg q[70]; h q; z q; h q;", "--shots", "5")
     assert main(["draw", str(tmp_path / "none.qasm")]) == 1
     assert "none.qasm: No such file" in capsys.readouterr().err
     for arguments, status in (([], 2), (["--help"], 0), (["--version"], 0)):

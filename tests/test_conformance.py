@@ -21,12 +21,19 @@ from qtorch.devices.registry import SIMULATORS
 seeds = st.integers(0, 2**31)
 
 
+class OnCones(str):
+    """A simulator's name, where it runs light cones. A whole state has none."""
+
+
 @pytest.fixture(
     params=[
-        pytest.param(name, marks=ON_GPU_IF_ANY if name == "triton" else ()) for name in SIMULATORS
+        *[pytest.param(name, marks=ON_GPU_IF_ANY * (name == "triton")) for name in SIMULATORS],
+        pytest.param(OnCones("simd"), id="cones"),
     ]
 )
 def simulator(request, monkeypatch):
+    if isinstance(request.param, OnCones):
+        request.getfixturevalue("always_cut")
     if request.param == "triton" and not ON_GPU_IF_ANY:
         # The interpreter's time goes by the number of tiles. test_triton.py keeps a GPU's tiles.
         monkeypatch.setattr("qtorch.devices.triton_kernels.launches.FEWEST_AMPLITUDES", 1 << 13)
@@ -34,7 +41,8 @@ def simulator(request, monkeypatch):
 
 
 def has_state(simulator):
-    return Amplitudes in SIMULATORS[simulator].abilities.readouts
+    readouts = SIMULATORS[simulator].abilities.readouts
+    return Amplitudes in readouts and not isinstance(simulator, OnCones)
 
 
 def final_state(simulator):

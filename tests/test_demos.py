@@ -6,6 +6,7 @@ import sys
 
 import couplings
 import hessian
+import ising
 import kernel
 import numpy as np
 import pictures
@@ -241,6 +242,16 @@ def test_a_chains_couplings_are_learned(tmp_path, capsys):
     couplings.main(["--spins", "3", "--output", str(tmp_path)])
     assert float(re.findall(r"a coupling (\S+)", capsys.readouterr().out)[-1]) < 1e-3
     assert (tmp_path / "couplings.png").stat().st_size > 10_000
+
+
+def test_an_ising_chain_comes_within_a_percent_of_its_closed_form(tmp_path, capsys):
+    terms = [(-1.0, "ZZ", [0, 1]), (-1.0, "ZZ", [1, 2])] + [(-0.7, "X", [i]) for i in range(3)]
+    values, vectors = np.linalg.eigh(sum(c * couplings.word_matrix(*t, 3) for c, *t in terms))
+    x = [vectors[:, 0] @ couplings.word_matrix("X", [i], 3) @ vectors[:, 0] for i in range(3)]
+    assert np.hstack(ising.ground_state(3, 0.7)) == pytest.approx([values[0], *x])
+    ising.main(["--depth", "4", "--steps", "60", "--output", str(tmp_path)])
+    assert 0 < float(re.findall(r"relative error (\S+)", capsys.readouterr().out)[0]) < 0.01
+    assert (tmp_path / "ising.png").stat().st_size > 10_000
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs PySCF")

@@ -17,6 +17,7 @@ ROUTES = [
     ("auto", "adjoint"),
     ("simd", "adjoint"),
     ("sparse", "adjoint"),
+    ("mps", "adjoint"),
     ("torch", "adjoint"),
     ("triton", "parameter-shift"),
     ("torch", "backprop"),
@@ -63,6 +64,19 @@ def test_matrices_evolutions_and_postselection(name):
     expected = derivatives(lambda *v: case.outputs(*v, with_state=False), leaves, 2)
     assert actual[0][0].is_cuda
     close(actual, expected, 1e-8, check_device=False)
+
+
+@pytest.mark.filterwarnings("ignore::qtorch.TruncationWarning")
+@pytest.mark.parametrize("name", ["auto", qt.MPS(2)], ids=str)
+def test_light_cones_and_truncation_give_what_the_cpu_gives(always_cut, name):
+    case, leaves = RandomCircuit(8, 12, seed=3), (random(3, 2), random(3))
+    f = qt.QNode(case.circuit(), qt.probs([0, 5]), name)
+    actual, expected = (
+        derivatives(lambda x, w: f(x=x, w=w), moved(leaves, [device] * 2), 1)
+        for device in ("cuda", "cpu")
+    )
+    assert actual[0].is_cuda
+    close(actual, expected, 1e-7, check_device=False)
 
 
 @pytest.mark.parametrize("seed", range(6))

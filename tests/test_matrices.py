@@ -117,7 +117,7 @@ def test_what_becomes_one_matrix():
     ]
     for n_wires, kinds in ((6, {ir.InputMatrix, ir.Flip}), (20, {ir.Product})):
         circuit = qt.Circuit(n_wires).unitary(U, [0, 1]).cx(1, 0).unitary(U, [1, 0])
-        f = qt.QNode(circuit, Z0, "simd")
+        f = qt.QNode(circuit, qt.state(), "simd")
         assert compiled(f, u=torch.tensor(matrix)).kinds == kinds
 
 

@@ -9,6 +9,7 @@ import torch
 from processes import finish, start
 from torch import func
 from torch.autograd import functional
+from twin import scrambled
 
 import qtorch as qt
 from qtorch.devices import memory
@@ -120,24 +121,15 @@ def test_nothing_keeps_a_live_tensor_alive(diff_method):
     assert reference() is None
 
 
-def entangled(n_wires, depth=2):
-    """Every wire stays in use to the end, so that no simulator has a shortcut."""
-    circuit = qt.Circuit(n_wires)
-    for _ in range(depth):
-        for wire in range(n_wires):
-            circuit.cx(wire, (wire + 1) % n_wires).rx(T, wire)
-    return circuit
-
-
 def test_the_refusal_says_what_is_needed(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 22 << 30)
     with pytest.raises(MemoryError) as refusal:
-        qt.QNode(qt.Circuit(34).rx(T, 0), Z0, "simd")(
+        qt.QNode(scrambled(34, T), Z0, "simd")(
             t=torch.ones((), dtype=torch.float64).requires_grad_()
         )
     assert str(refusal.value) == (
         "34 qubits in float64 need 512 GiB for a gradient and 22 GiB is free; "
-        "float32 would need 256 GiB"
+        "float32 would need 256 GiB; simulator=qt.MPS(max_bond=...) would run it, and approximates"
     )
 
 
@@ -169,16 +161,16 @@ def test_a_container_whose_page_cache_is_full(monkeypatch, tmp_path, limited, en
     (tmp_path / "own").write_text(f"1:cpu:/\n{entry}:/pod/job\n")
     monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
-    assert qt.QNode(qt.Circuit(22).rx(T, 0), Z0, "simd")(t=0.0) == 1
+    assert qt.QNode(scrambled(22, T, 2), Z0, "simd")(t=0.0) == 1
     with pytest.raises(MemoryError, match="need 12[89] MiB and 100 MiB is free"):
-        qt.QNode(qt.Circuit(23).rx(T, 0), Z0, "simd")(t=0.0)
+        qt.QNode(scrambled(23, T, 2), Z0, "simd")(t=0.0)
 
 
-@pytest.mark.parametrize("n_wires", [40, 63, 64, 5000])
+@pytest.mark.parametrize("n_wires", [40, 63, 64, 1100])
 @pytest.mark.parametrize("measurement", [Z0, qt.state(), qt.probs()])
 @pytest.mark.parametrize("diff_method", ["adjoint", "parameter-shift", "backprop"])
 def test_a_state_that_no_machine_holds(n_wires, measurement, diff_method):
-    f = qt.QNode(entangled(n_wires), measurement, diff_method=diff_method)
+    f = qt.QNode(scrambled(n_wires, T), measurement, diff_method=diff_method)
     with pytest.raises(MemoryError, match=f"{n_wires} qubits in float64 need"):
         f(t=0.1)
 
@@ -197,9 +189,10 @@ def test_outputs_shots_and_hessians_that_do_not_fit(simulator):
 @pytest.mark.parametrize("transform", [func.grad, func.jacfwd])
 def test_an_order_too_high(monkeypatch, transform):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 100 << 20)
-    f = qt.QNode(qt.Circuit(20).rx(T, 0), Z0, "simd")
+    f = qt.QNode(scrambled(20, T, 2), Z0, "simd")
     t, derivative = torch.tensor(0.3, dtype=torch.float64), transform(transform(lambda t: f(t=t)))
-    assert derivative(t).item() == pytest.approx(-t.cos().item())
+    slopes = [func.grad(lambda t: f(t=t))(t + step) for step in (1e-6, -1e-6)]
+    assert derivative(t).item() == pytest.approx((slopes[0] - slopes[1]).item() / 2e-6)
     with pytest.raises(MemoryError, match="for a derivative of order 3"):
         transform(derivative)(t)
 
@@ -226,9 +219,9 @@ TRANSFORMS = {
 def test_what_fits_once_is_refused_where_a_transform_multiplies_it(monkeypatch, job, transform):
     wide = sum(index * qt.X(index % 5) for index in range(30))
     node = {
-        "backprop": qt.QNode(entangled(5), Z0, "torch", "backprop"),
-        "noise": qt.QNode(entangled(3).bit_flip(0.1, 0), Z0),
-        "variance": qt.QNode(entangled(14), qt.var(wide)),
+        "backprop": qt.QNode(scrambled(5, T, 2), Z0, "torch", "backprop"),
+        "noise": qt.QNode(scrambled(3, T, 2).bit_flip(0.1, 0), Z0),
+        "variance": qt.QNode(scrambled(14, T), qt.var(wide)),
     }[job]
     t = torch.rand(MANY, dtype=torch.float64)
     once = node.explain(t=t.mean().requires_grad_()).bytes
@@ -245,7 +238,7 @@ def test_counts_take_memory_by_outcomes_and_a_draw_is_estimated(monkeypatch):
     assert list(counts) == ["0" * 20, "1" + "0" * 19]
     assert sum(counts.values()) == 10**8
     with pytest.raises(MemoryError, match="22 qubits in float64 need"):  # whose state does fit
-        qt.QNode(entangled(22), qt.counts(), shots=10)(t=0.1)
+        qt.QNode(scrambled(22, T), qt.counts(), shots=10)(t=0.1)
 
 
 def test_the_pennylane_device_refuses_before_it_allocates(monkeypatch):

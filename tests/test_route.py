@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from twin import close
+from twin import close, scrambled
 
 import qtorch as qt
 from qtorch.devices import memory, registry
@@ -33,7 +33,10 @@ def rounds(count):
     ("circuit", "options", "expected"),
     [
         (ring(4), {}, ("simd", "adjoint")),
-        (ring(18), {}, ("simd", "adjoint")),
+        (ring(18), {}, ("mps", "adjoint")),
+        (ring(18), {"simulator": qt.MPS(16)}, ("mps", "adjoint")),
+        (ring(18), {"simulator": qt.MPS(2)}, ("MPS(max_bond=2)", "adjoint")),
+        (scrambled(18, T), {}, ("simd", "adjoint")),
         (ring(4), {"shots": 5}, ("simd", "parameter-shift")),
         (ring(8), {"diff_method": "backprop"}, ("torch", "backprop")),
         (ring(4), {"simulator": "density"}, ("density", "backprop")),
@@ -63,7 +66,7 @@ def test_a_bit_that_nothing_reads_costs_nothing():
 
 def test_explain_runs_nothing_and_says_why_each_lost(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 40 << 30)
-    layer = qt.QuantumLayer(ring(30), Z0, shots=None, dtype=torch.float64)
+    layer = qt.QuantumLayer(scrambled(30, T), Z0, shots=None, dtype=torch.float64)
     state = torch.get_rng_state()
     explanation = layer.explain()
     assert torch.equal(state, torch.get_rng_state())
@@ -80,7 +83,7 @@ def test_a_refusal_gives_each_candidates_size():
     with pytest.raises(
         MemoryError, match='need 16 TiB .*"torch" would need 96 TiB.*"density" would'
     ):
-        qt.QNode(ring(40), Z0)(t=0.1)
+        qt.QNode(scrambled(40, T), Z0)(t=0.1)
 
 
 class Newcomer(TorchSimulator):
@@ -102,7 +105,7 @@ def test_a_new_simulator_needs_only_to_be_registered(monkeypatch, is_exact):
     assert named.hessian("t", t=0.0).item() == pytest.approx(-math.cos(angle))
     if not is_exact:
         with pytest.raises(MemoryError, match='"newcomer", which approximates, would need'):
-            qt.QNode(ring(41), Z0)(t=0.1)
+            qt.QNode(scrambled(41, T), Z0)(t=0.1)
 
 
 def test_with_options_leaves_the_original():

@@ -1,6 +1,7 @@
 """Random circuits, and a judge for them: textbook matrices and plain autograd, with no qtorch."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -229,6 +230,16 @@ class RandomCircuit:
         means = torch.stack([expval(state, terms) for terms in self.sums], -1)
         smooth = means, var(state, self.sums[1]), probs(state, self.marginal)
         return (*smooth, state) if with_state else smooth
+
+
+def scrambled(n_wires, angle, depth=6):
+    """Return rings in random orders that end on wire 0, so that no simulator has a shortcut."""
+    circuit, rng = qt.Circuit(n_wires), np.random.default_rng(0)
+    for _ in range(depth):
+        order = [0, *(1 + rng.permutation(n_wires - 1)).tolist(), 0]
+        for wire, following in itertools.pairwise(order):
+            circuit.ry(angle, wire).cx(wire, following)
+    return circuit
 
 
 def random(*shape, dtype=torch.float64):

@@ -141,7 +141,8 @@ class DenseSimulator(SweepingSimulator):
     def subject(self, program: ir.Program) -> str:
         if added := program.outcome_wires:
             qubits = program.n_wires - added
-            return f"the 2^{added} outcomes of mid-circuit measurements on {qubits} qubits"
+            noun = "qubit" if qubits == 1 else "qubits"
+            return f"the 2^{added} outcomes of mid-circuit measurements on {qubits} {noun}"
         return super().subject(program)
 
     def estimate(self, task: Task, gradient: str | None) -> Cost:

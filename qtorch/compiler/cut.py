@@ -24,6 +24,9 @@ WIDEST_CONE = 30
 LARGEST_OUTPUT = 1 << 26
 """How many numbers of a row are put together from parts, at most."""
 
+MOST_STATES = 1
+"""The cones' states together must be smaller than this many of the whole program's."""
+
 _LONG_SUM = 16
 """A cone's terms of one sum are added up by the simulator if there are more than this many."""
 
@@ -51,6 +54,8 @@ class Term(NamedTuple):
 
 
 class Cut(NamedTuple):
+    program: ir.Program
+    """The whole one, as it was compiled before it was cut."""
     groups: tuple[Group, ...]
     terms: tuple[tuple[Term, ...], ...]
     """For each readout of the whole program."""
@@ -140,7 +145,7 @@ class _Cutter:
         for cone in [each for each in pieces if each not in self.cones]:
             self.cones[cone] = (*dict(pieces[cone]),)
             self._size += 1 << self._bits * len(cone.wires)
-        if self._size >> self._bits * (self._program.n_wires + self._program.n_bits):
+        if self._size >> self._bits * (self._program.n_wires + self._program.n_bits) >= MOST_STATES:
             raise _NoGain
         return pieces.items()
 
@@ -231,7 +236,7 @@ def _cut(program: ir.Program) -> Cut:
     for batch, own, readouts in zip(batches, sums, others, strict=True):
         listed = tuple(each.sums[0] for each in own if isinstance(each, ir.Expectations))
         groups.append(batch.group([*readouts, ir.Expectations(listed)] if own else [*readouts]))
-    return Cut(tuple(groups), tuple(terms))
+    return Cut(program, tuple(groups), tuple(terms))
 
 
 def cut(program: ir.Program) -> Cut | None:

@@ -6,6 +6,7 @@ import os
 import threading
 from weakref import WeakValueDictionary
 
+import torch
 from cachetools import LRUCache
 from cachetools.keys import hashkey
 
@@ -27,6 +28,8 @@ if hasattr(os, "register_at_fork"):  # so that no other thread holds it then
 
 
 def get_evaluator(structure: Structure) -> Evaluator:
+    if torch.compiler.is_dynamo_compiling():  # which would trace every structure in the cache
+        return torch.compiler.disable(get_evaluator)(structure)
     key = hashkey(*structure)  # which hashes the gates once
     evaluator = _by_structure.get(key) or Evaluator(structure)
     with _lock:

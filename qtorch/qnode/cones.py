@@ -94,7 +94,8 @@ def _outcomes(readout: ir.Samples | ir.Counts, places: Sequence[Place], shots: i
 class _Tables:
     """What follows from a cut alone."""
 
-    def __init__(self, program: ir.Program, cut: Cut) -> None:
+    def __init__(self, cut: Cut) -> None:
+        program = cut.program
         self.inputs = [
             [each if isinstance(each, int) else AngleMap(each) for each in group.inputs]
             for group in cut.groups
@@ -141,7 +142,7 @@ class Cones:
         seed: Callable[[], Tensor],
     ) -> list[Tensor]:
         task, program, cut = self.task, self.task.program, self._cut
-        tables = program.derive(_Tables, lambda: _Tables(program, cut))
+        tables = program.derive(_Tables, lambda: _Tables(cut))
         if ir.Counts in program.readout_kinds and not torch_private.are_plain(inputs, device):
             refuse_counts(program)
         given, outputs = as_rows(task, inputs, program.input_sizes), []

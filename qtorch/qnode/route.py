@@ -202,7 +202,7 @@ class Route:
         ]
         dearest = max(parts, key=lambda part: part.costs[1])
         assert dearest.task is not None
-        task = job._replace(device=dearest.task.device)
+        task = job._replace(program=found.program, device=dearest.task.device)
         return [dearest._replace(task=task, costs=tuple(costs), cut=found, parts=tuple(parts))]
 
     def weigh(self, job: Task, is_thorough: bool = False) -> list[Candidate]:

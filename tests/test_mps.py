@@ -1,0 +1,172 @@
+"""Matrix-product states on more wires than a dense state has, and their truncation."""
+
+import io
+import math
+import warnings
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from twin import RandomCircuit, close, derivatives, random
+
+import qtorch as qt
+
+T = qt.Parameter("t")
+
+
+def ghz(n_wires):
+    circuit = qt.Circuit(n_wires).ry(T, 0)
+    for wire in range(n_wires - 1):
+        circuit.cx(wire, wire + 1)
+    return circuit
+
+
+def bricks(n_wires, depth):
+    w, circuit = qt.Parameter("w", (depth, 2, n_wires)), qt.Circuit(n_wires)
+    for layer in range(depth):
+        for wire in range(n_wires):
+            circuit.ry(w[layer, 0, wire], wire)
+        for wire in (*range(0, n_wires - 1, 2), *range(1, n_wires - 1, 2)):
+            circuit.rxx(w[layer, 1, wire], wire, wire + 1)
+    return circuit
+
+
+def energy(n_wires):
+    words = [(1.0, "ZZ", [i, i + 1]) for i in range(n_wires - 1)]
+    return qt.expval(qt.pauli_sum(words + [(0.7, "X", [i]) for i in range(n_wires)]))
+
+
+@given(n_wires=st.integers(8, 11), is_zero=st.booleans(), seed=st.integers(0, 2**31))
+@settings(max_examples=8)
+def test_gates_between_any_wires_to_second_order(n_wires, is_zero, seed):
+    torch.manual_seed(seed)
+    case = RandomCircuit(n_wires, 12, seed)
+    if is_zero:
+        case.gates = [(g, [(0.0, a[1]) for a in angles], *r) for g, angles, *r in case.gates]
+    f = qt.QNode(case.circuit(), case.measurements(False), "mps")
+    leaves = [
+        (leaf * (not is_zero)).detach().requires_grad_() for leaf in (random(2, 2), random(3))
+    ]
+    expected = derivatives(partial(case.outputs, with_state=False), leaves, 2)
+    close(derivatives(lambda x, w: f(x=x, w=w), leaves, 2), expected)
+
+
+def test_a_ghz_state_of_300_wires_has_its_closed_forms():
+    n = 300
+    total = qt.pauli_sum((1 / n, "Z", [wire]) for wire in range(n))
+    parity = qt.pauli_sum([(1.0, "X" * n, range(n))])
+    readouts = qt.expval([total, parity]), qt.var(total), qt.probs([299, 7]), qt.purity([150, 3])
+    f = qt.QNode(ghz(n), readouts)
+    assert f.explain(t=0.1).simulator == "mps"
+
+    def closed(t):
+        zero, one = (t / 2).cos() ** 2, (t / 2).sin() ** 2
+        probs = torch.stack([zero, 0 * t, 0 * t, one], -1)
+        return torch.stack([t.cos(), t.sin()], -1), t.sin() ** 2, probs, zero**2 + one**2
+
+    leaves = [torch.tensor([0, 0.8], dtype=torch.float64, requires_grad=True)]
+    close(derivatives(lambda t: f(t=t), leaves, 2), derivatives(closed, leaves, 2))
+
+
+@pytest.mark.parametrize("simulator", ["auto", qt.MPS(2)], ids=str)
+def test_samples_and_counts_of_all_wires(simulator):
+    f = qt.QNode(ghz(200).x(1), (qt.sample(), qt.counts()), simulator, shots=4000)
+    samples, counts = f(t=2 * math.pi / 3)
+    assert set(counts) == {"01" + "0" * 198, "10" + "1" * 198}
+    assert counts["10" + "1" * 198] == samples[:, 0].sum() == pytest.approx(3000, abs=110)
+
+
+def test_the_fidelity_kernel_of_120_wires():
+    x, circuit = qt.Parameter("x", 120), qt.Circuit(120)
+    for wire in range(120):
+        circuit.ry(0.2 * x[wire], wire)
+    for wire in range(119):
+        circuit.cx(wire, wire + 1)
+
+    def closed(a, b):
+        return (0.1 * (a[:, None] - b)).cos().prod(-1) ** 2
+
+    leaves = random(3, 120), random(2, 120)
+    actual = derivatives(lambda a, b: qt.fidelity_kernel(circuit, "x", a, b), leaves, 1)
+    close(actual, derivatives(closed, leaves, 1))
+
+
+@pytest.mark.parametrize("measurement", [qt.state(), qt.probs()], ids=repr)
+@pytest.mark.parametrize("simulator", ["auto", "mps", qt.MPS(4)], ids=str)
+def test_an_output_that_no_machine_holds(measurement, simulator):
+    with pytest.raises(MemoryError, match="100 qubits") as refusal:
+        qt.QNode(ghz(100), measurement, simulator)(t=0.1)
+    assert "would run it" not in str(refusal.value)
+
+
+def test_too_much_entanglement_is_refused_with_the_sizes_and_the_way_out():
+    f, w = qt.QNode(bricks(70, 40), energy(70)), torch.zeros(40, 2, 70, dtype=torch.float64)
+    with pytest.raises(
+        MemoryError, match=r"70 qubits .* need .*would need .*qt.MPS\(max_bond=...\)"
+    ):
+        f(w=w)
+
+
+def step(f, w):
+    """Return the value, the gradient and the largest weight that was discarded."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        value = f(w=w)
+        weights = [each.message.discarded for each in caught]
+        return value, torch.autograd.grad(value, w)[0], max(weights, default=0)
+
+
+def test_truncation_converges_as_the_bond_grows():
+    f, w = qt.QNode(bricks(10, 6), energy(10), "simd"), (0.5 * random(6, 2, 10)).detach()
+    value, gradient, _ = step(f, w.requires_grad_())
+    errors, weights = [], []
+    for bond in (2, 4, 8, 16, 32):
+        own, own_gradient, weight = step(f.with_options(simulator=qt.MPS(bond)), w)
+        errors.append(max((own - value).abs().item(), (own_gradient - gradient).abs().max().item()))
+        weights.append(weight)
+    assert errors == sorted(errors, reverse=True) and errors[0] > 1e-2 and errors[-1] < 1e-12
+    assert weights == sorted(weights, reverse=True) and weights[-2] > 0 == weights[-1]
+
+
+def test_the_discarded_weight_is_what_the_state_loses():
+    f = qt.QNode(ghz(12), qt.probs([0, 11]), qt.MPS(1))
+    with pytest.warns(qt.TruncationWarning, match="discarded a weight of 9e-02") as caught:
+        assert f(t=0.6).tolist() == pytest.approx([1, 0, 0, 0])
+    assert caught[0].message.discarded == pytest.approx(math.sin(0.3) ** 2)
+
+
+def test_a_truncated_gradient_is_right_at_zero_angles():
+    circuit = qt.Circuit(10).append(ghz(10), t=0.4).append(bricks(10, 4))
+    for wire in range(10):
+        circuit.rx(0.3, wire)
+    f = qt.QNode(circuit, energy(10), "simd")
+    w = torch.zeros(4, 2, 10, dtype=torch.float64, requires_grad=True)
+    expected = step(f, w)
+    assert expected[1].abs().max() > 0.1
+    close(step(f.with_options(simulator=qt.MPS(4)), w), expected)
+
+
+@pytest.mark.filterwarnings("ignore::qtorch.TruncationWarning")
+def test_a_truncated_batch_keeps_nan_to_its_row_and_refuses_other_derivatives():
+    f, w = qt.QNode(bricks(6, 3), energy(6), qt.MPS(2)), random(3, 3, 2, 6).detach()
+    w[2, 0, 0, 0] = math.nan
+    values = f(w=w)
+    close(values[:2], torch.stack([f(w=row) for row in w[:2]]))
+    assert values[2].isnan()
+    for transform in (torch.func.hessian, torch.func.jacfwd):
+        with pytest.raises(ValueError, match="only first derivatives"):
+            transform(lambda w: f(w=w))(w[0])
+
+
+@pytest.mark.parametrize(("bond", "error"), [(0, ValueError), (2.5, TypeError), ("4", TypeError)])
+def test_a_bad_bond(bond, error):
+    with pytest.raises(error, match="max_bond"):
+        qt.MPS(bond)
+
+
+def test_a_stored_layer_keeps_its_bond():
+    torch.save(qt.QuantumLayer(ghz(3), qt.probs(), simulator=qt.MPS(7)), file := io.BytesIO())
+    file.seek(0)
+    assert "simulator=MPS(max_bond=7)" in repr(torch.load(file))
