@@ -14,7 +14,6 @@ from workloads import Wide, Workload
 
 import qtorch as qt
 
-NAMED = ("simd", "mps", "sparse", "density")
 MOST_BYTES, MOST_RATIO = 1 << 30, 1.5
 
 Case = tuple[str, qt.Circuit, Any, dict[str, np.ndarray]]
@@ -68,11 +67,18 @@ def _best_of(steps: Sequence[Callable[[], Any]]) -> list[float]:
     return best
 
 
+def named_for(case: Case) -> list[str]:
+    """Leave "sparse" out where it would take minutes to find that it holds every amplitude."""
+    label, circuit, *_ = case
+    is_sparse_quick = circuit.n_wires <= 14 or label.startswith("givens")
+    return ["simd", "mps", "density", *(["sparse"] if is_sparse_quick else [])]
+
+
 def race(case: Case) -> tuple[str, dict[str, float]]:
     """Return what "auto" chose, and the times of it and of the simulators that fit."""
     _, circuit, measurement, arrays = case
     values = {name: torch.from_numpy(array).requires_grad_() for name, array in arrays.items()}
-    nodes = {name: qt.QNode(circuit, measurement, name) for name in ("auto", *NAMED)}
+    nodes = {name: qt.QNode(circuit, measurement, name) for name in ("auto", *named_for(case))}
     fitting = {name: f for name, f in nodes.items() if f.explain(**values).bytes < MOST_BYTES}
     steps = [
         lambda f=f: torch.autograd.grad(f(**values).sum(), [*values.values()])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qtorch.devices.program import Angle
-from qtorch.devices.tensors import constant
+from qtorch.devices.tensors import constant, take
 
 
 class AngleMap:
@@ -25,6 +25,9 @@ class AngleMap:
                 terms[source].append((index, entry, weight))
         self._terms = {source: np.array(listed).T.copy() for source, listed in terms.items()}
         self.sources = frozenset(self._terms)
+        self._is_gather = len(terms) == 1 and all(
+            angle.offset == 0 and [weight for *_, weight in angle.terms] == [1] for angle in angles
+        )
 
     def _by_source(self, like: Tensor) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
         for source, terms in self._terms.items():
@@ -35,6 +38,9 @@ class AngleMap:
         self, inputs: Sequence[Tensor], jets: int, dtype: torch.dtype, device: torch.device
     ) -> Tensor:
         """Map inputs of shape (rows or 1, jets, size) to angles, (rows or 1, jets, count)."""
+        if self._is_gather:
+            ((source, table),) = self._terms.items()
+            return take(inputs[source], table[1]).to(dtype)
         offsets = constant(self._offsets[None, None], dtype, device)
         result = torch.nn.functional.pad(offsets, (0, 0, 0, jets - 1))
         for source, angles, entries, weights in self._by_source(offsets):

@@ -70,7 +70,7 @@ def _kernel_seconds(plan: Plan, task: Task) -> float:
     each = (
         3e-8 * len(plan.steps) + (9e-10 + 1e-10 * lanes) * plan.products + 1e-9 * lanes * plan.size
     )
-    return 2e-5 + each * task.jets**1.6 * -(-groups // torch.get_num_threads())
+    return 4e-5 + each * task.jets**1.6 * -(-groups // torch.get_num_threads())
 
 
 def torch_seconds(plan: Plan, task: Task) -> float:

@@ -36,6 +36,13 @@ class Group(NamedTuple):
     inputs: tuple[int | tuple[ir.Angle, ...], ...]
     """One of the whole program's inputs, or angles in terms of those, run by run."""
 
+    @property
+    def sources(self) -> frozenset[int]:
+        """The whole program's inputs that it reads."""
+        return frozenset[int]().union(
+            *[{each} if isinstance(each, int) else _reads(each) for each in self.inputs]
+        )
+
     def shared(self, shared: frozenset[int]) -> frozenset[int]:
         """Return the inputs that all its rows share, given those of the whole program."""
         return frozenset(

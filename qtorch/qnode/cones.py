@@ -15,7 +15,7 @@ from qtorch.compiler.cut import Cut, Place, Term
 from qtorch.devices import memory, torch_private
 from qtorch.devices import program as ir
 from qtorch.devices.angles import AngleMap
-from qtorch.devices.moments import multiply_entries, product_table
+from qtorch.devices.moments import product_table
 from qtorch.devices.tensors import add_up, as_rows, constant, outer, take
 from qtorch.devices.torch_private import Transforms
 from qtorch.qnode import arrays
@@ -43,8 +43,8 @@ def _sums(cut: Cut, terms: Sequence[Term], size: int) -> Assemble:
     weights, owners = np.array([t.weight for t in terms]), np.array([t.output for t in terms])
 
     def assemble(outputs: Outputs, one: Tensor) -> Tensor:
-        pool = torch.cat([*[outputs[group][-1].flatten(1) for group in used], one], 1)
-        values = multiply_entries(pool, table)
+        pool = torch.cat([one, *[outputs[group][-1].flatten(1) for group in used]], 1)
+        values = functools.reduce(torch.mul, [take(pool, row) for row in table])
         return add_up(values * constant(weights, one.dtype, one.device), owners, size)
 
     return assemble
@@ -113,8 +113,6 @@ class _Tables:
 class Cones:
     """It stands in for a Stage."""
 
-    is_swept = False
-
     def __init__(
         self, chosen: Candidate, rows: int, shapes: Shapes, shared_bytes: int, row_bytes: int
     ) -> None:
@@ -128,6 +126,12 @@ class Cones:
             self._stages.append(Stage(part, own.rows, own.shapes, 0, 0))
         self.input_bytes = shared_bytes + task.rows * row_bytes
         self.is_small = chosen.costs[1].bytes + self.input_bytes <= memory.ALWAYS_FITS
+        read = frozenset[int]().union(*[group.sources for group in cut.groups])
+        self.reaches_every_input = (
+            len(cut.terms) == 1
+            and len(read) == len(task.program.input_sizes)
+            and all(stage.is_swept for stage in self._stages)
+        )
         self.is_watched = any(stage.is_watched for stage in self._stages)
         pairs = zip(self._stages, chosen.parts, strict=True)
         stage, largest = max(pairs, key=lambda pair: pair[1].costs[1].bytes)
@@ -153,9 +157,11 @@ class Cones:
                     tensor = given[source]
                 else:
                     tensor = source.apply(given, 1, task.dtype, device)
-                    tensor = tensor.reshape(tensor.shape[0], group.runs, size)
+                if tensor.numel() not in (size, task.rows * group.runs * size):
+                    tensor = tensor.reshape(tensor.shape[0], tensor.shape[2] // size, size)
+                    tensor = tensor.expand(task.rows, group.runs, size)
                 if tensor.numel() != size:
-                    tensor = tensor.expand(task.rows, group.runs, size).flatten(0, 1)
+                    tensor = tensor.reshape(task.rows * group.runs, size)
                 own.append(tensor)
             results = stage.run(own, device, under, seed)
             outputs.append([r.reshape(task.rows, group.runs, r.shape[-1]) for r in results])

@@ -175,7 +175,7 @@ class Evaluator:
         sources = self._inputs.make_sources(tensors, task, extent, device, coefficients)
         inputs = self._inputs.make_inputs(sources, task, device)
         arrays = runner.run(inputs, device, under, self._seed)
-        if not runner.is_swept and sources:
+        if not runner.reaches_every_input and sources:
             # A sum of no entries, so that an input that no gate uses gets zeros and not None.
             nothing = torch.cat([tensor.flatten()[:0] for tensor in sources]).sum()
             arrays = [array if array.dtype == torch.int64 else array + nothing for array in arrays]

@@ -41,6 +41,8 @@ class Stage:
         """Whether it needs no check of memory, even with a gradient."""
         self.is_swept = self._method == ADJOINT and simulator.sweeps(task)
         """Whether one sweep answers every readout."""
+        self.reaches_every_input = self.is_swept
+        """Whether autograd finds a path from each output to each input."""
         self.is_watched = self._method != SHIFT and not self.is_swept
         """Whether plain autograd differentiates some of it."""
         self.task = task._replace(rows=rows, shapes=shapes)
