@@ -44,7 +44,9 @@ def qtorch(workload: Workload, dtype: str, simulator: str = "auto") -> Step:
     for name, wires, angle in workload.gates(x, w):
         getattr(circuit, name)(*[angle] * (angle is not None), *wires)
     if workload.noise:
-        circuit = qt.NoiseModel().add("depolarizing", workload.noise).apply(circuit)
+        circuit = (
+            qt.NoiseModel().add("depolarizing", workload.noise, workload.noisy_gate).apply(circuit)
+        )
     f = qt.QNode(circuit, qt.expval([qt.Z(wire) for wire in range(workload.qubits)]), simulator)
     forward = (lambda x, w: f(w=w)) if workload.hessian else (lambda x, w: f(x=x, w=w))
     return _through_torch(workload, dtype, forward)
@@ -148,7 +150,7 @@ def _pennylane(device_name: str, workload: Workload, dtype: str) -> Step:
     def circuit(x: Any, w: Any) -> Any:
         for name, wires, angle in workload.gates(x, w):
             gates[name](*[angle] * (angle is not None), wires=wires)
-            for wire in wires if workload.noise else ():
+            for wire in wires if workload.noise and workload.noisy_gate in (None, name) else ():
                 qml.DepolarizingChannel(workload.noise, wire)
         return [qml.expval(qml.Z(wire)) for wire in range(workload.qubits)]
 

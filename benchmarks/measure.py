@@ -14,9 +14,10 @@ from typing import Any
 import matrices
 import molecules
 import numpy as np
+import sampled
 import wide
 from contestants import CONTESTANTS, Step, Unsupported
-from workloads import Job, Matrices, Molecule, Wide
+from workloads import Job, Matrices, Molecule, Sampled, Wide
 
 DENSE_WIRES = 32
 SECONDS_OF_RUNS, FEWEST_RUNS = 2.0, 3
@@ -37,6 +38,8 @@ class Timing:
 def contestants_for(workload: Job) -> Mapping[str, Callable[[Any, str], Step]]:
     if isinstance(workload, Matrices):
         return matrices.CONTESTANTS
+    if isinstance(workload, Sampled):
+        return sampled.CONTESTANTS
     if isinstance(workload, Wide):
         return wide.CONTESTANTS
     if isinstance(workload, Molecule):

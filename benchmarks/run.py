@@ -17,7 +17,7 @@ import numpy as np
 import wide
 from contestants import CONTESTANTS, NETWORK, OWN_RIVALS
 from measure import Timing, contestants_for, measure
-from workloads import MAIN, MATRICES, OTHER_CIRCUITS, SCALING, WIDE, WORKLOADS
+from workloads import MAIN, MATRICES, NOISY, OTHER_CIRCUITS, SCALING, WIDE, WORKLOADS, Sampled
 
 SUITES = {
     "main": MAIN,
@@ -25,6 +25,7 @@ SUITES = {
     "scaling": SCALING,
     "matrices": MATRICES,
     "hundreds": WIDE,
+    "noise": NOISY,
 }
 PEERS = [
     name
@@ -36,6 +37,7 @@ WIDE_PEERS = [wide.LIGHT_CONE, wide.BY_HAND]
 NETWORK_COMPILE_SECONDS = 600
 PLUGIN, PENNYLANES = "qtorch.qubit", ("default.qubit", "Lightning", "default.mixed")
 TOLERANCES = {"float64": 1e-9, "float32": 1e-3}
+SAMPLED_TOLERANCE = 4
 
 INSTRUCTIONS_PER_PAIR = 16 + 2 * 16 + 12
 """Multiply-adds for one 2x2 matrix on two amplitudes: forwards, undone twice, and the overlaps."""
@@ -74,7 +76,10 @@ def race(
             print(f"{label}: {timing}", file=sys.stderr)
             continue
         timings[contestant] = timing
-        if not (error := disagreement(timings["qtorch"], timing)) <= TOLERANCES[dtype]:
+        tolerance = TOLERANCES[dtype]
+        if isinstance(job := WORKLOADS[name], Sampled):  # whose results are random
+            tolerance = SAMPLED_TOLERANCE / job.count**0.5
+        if not (error := disagreement(timings["qtorch"], timing)) <= tolerance:
             sys.exit(f"{label}: its derivatives differ from qtorch's by {error:.1e}")
         print(f"{label}: {milliseconds(timing.seconds)}, differs by {error:.0e}", file=sys.stderr)
     return timings

@@ -28,6 +28,8 @@ class Workload:
     device: str = "cpu"
     noise: float = 0.0
     """The strength of depolarizing noise after each gate, on each of its wires."""
+    noisy_gate: str | None = None
+    """The only gate that noise follows, if it does not follow all."""
 
     @property
     def weights_per_layer(self) -> int:
@@ -64,6 +66,26 @@ class Workload:
         yield from self.opening(x)
         for index in range(self.depth):
             yield from self.layer(x, w[index], index)
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """The layered circuit, with a channel on both wires of each cx, on `count` trajectories.
+
+    A step is <Z> of each wire and, if it is trained, the gradient of their sum.
+    """
+
+    qubits: int
+    depth: int
+    count: int
+    channel: str = "depolarizing"
+    strength: float = 0.01
+    is_trained: bool = False
+    device: str = "cpu"
+
+    @property
+    def layered(self) -> Workload:
+        return Workload(self.qubits, self.depth, 1)
 
 
 @dataclass(frozen=True)
@@ -183,7 +205,19 @@ OTHER_CIRCUITS = {
     "medium-odd": Workload(10, 6, 37),
     "wide-odd": Workload(16, 4, 7),
 }
-NOISY = {"noisy": Workload(6, 6, 32, noise=0.01)}
+NOISY: dict[str, Workload | Sampled] = {
+    "noisy": Workload(6, 6, 32, noise=0.01),
+    "density": Workload(8, 4, 1, noise=0.01, noisy_gate="cx"),
+    **{
+        f"{name}{suffix}": Sampled(*size, channel, is_trained=is_trained)
+        for name, channel in (("trajectories", "depolarizing"), ("damping", "amplitude_damping"))
+        for suffix, size, is_trained in (
+            ("", (16, 4, 200), False),
+            ("-trained", (16, 4, 200), True),
+            ("-20-trained", (20, 4, 100), True),
+        )
+    },
+}
 SCALING = {f"{qubits}-qubits": Workload(qubits, 4, 1, "ring") for qubits in range(4, 21, 4)}
 MATRICES = {
     "su4": Matrices(16, 8, is_trained=True, is_brick=True),
@@ -199,7 +233,7 @@ WIDE: dict[str, Workload | Wide] = {
         ("chain", Workload(n, 4, 8)),
     )
 }
-Job = Workload | Matrices | Molecule | Wide
+Job = Workload | Sampled | Matrices | Molecule | Wide
 WORKLOADS: dict[str, Job] = {
     **MAIN,
     **OTHER_CIRCUITS,

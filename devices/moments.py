@@ -101,6 +101,19 @@ def apply_observable(
     return sum(images[1:], images[0])
 
 
+def of_density(
+    rho: Tensor, wires: Sequence[int], readout: ir.Moments, inputs: Sequence[Tensor]
+) -> Tensor:
+    """Return the moments, (rows, size), from the reduced density matrices of `wires`."""
+    values = []
+    for terms in readout.observables:
+        moved, columns = tuple(term.on(wires.index) for term in terms), rho.mT
+        for _ in range(readout.count):
+            columns = apply_observable(columns, moved, readout, inputs)
+            values.append(columns.real.diagonal(0, -2, -1).sum(-1))
+    return torch.stack(values, -1)
+
+
 def count_images(readout: ir.Moments) -> int:
     """Return how many images autograd keeps, about."""
     return sum(1 + len(group[0]) for each in readout.observables for group in grouped(each))

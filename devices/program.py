@@ -182,7 +182,10 @@ class Postselection(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """A one-wire channel, whose Pauli transfer matrix is (1, p, sqrt(1 - p)) . transfer."""
+    """A one-wire channel, whose Pauli transfer matrix is (1, p, sqrt(1 - p)) . transfer.
+
+    It is a mixture of Pauli errors if that is diagonal, and otherwise the decay of 1 to 0.
+    """
 
     targets: tuple[int]
     transfer: np.ndarray
@@ -191,6 +194,36 @@ class Noise(NamedTuple):
     @property
     def wires(self) -> tuple[int, ...]:
         return self.targets
+
+
+class Depolarizing(NamedTuple):
+    """With the probability `strength`, any one Pauli word on `targets` but the identity."""
+
+    targets: tuple[int, ...]
+    strength: Angle
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return self.targets
+
+
+class Misreading(NamedTuple):
+    """Stands last on its wire, and says how readouts but Density and OwnState misread it.
+
+    That is alike along every axis, so it is no channel.
+    """
+
+    wire: int
+    angles: tuple[Angle, ...]
+    """The probabilities that 0 is read as 1, and 1 as 0."""
+
+    @property
+    def targets(self) -> tuple[int, ...]:
+        return (self.wire,)
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return (self.wire,)
 
 
 class Kraus(NamedTuple):
@@ -220,6 +253,8 @@ class Collapse(NamedTuple):
 
     wire: int
     bit: int | None = None
+    angles: tuple[Angle, ...] = ()
+    """If it misreads, the probabilities that it writes 1 for 0, and 0 for 1."""
 
     @property
     def targets(self) -> tuple[int, ...]:
@@ -261,7 +296,9 @@ Unitary = Gate | Rotation | Evolution | Product
 
 Pure = Unitary | Preparation | Postselection
 
-Operation = Pure | Noise | Kraus | InputKraus | Collapse | Conditional
+Channel = Noise | Depolarizing | Kraus | InputKraus
+
+Operation = Pure | Channel | Misreading | Collapse | Conditional
 """An operation involves its `wires`, and commutes with Z on all of them but its `targets`."""
 
 
@@ -282,9 +319,9 @@ def angles_of(operation: Operation) -> list[Angle]:
         return [angle for inner in operation.operations for angle in angles_of(inner)]
     if isinstance(operation, Product):
         return [angle for factor in operation.factors for angle in angles_of(factor)]
-    if isinstance(operation, Evolution):
+    if isinstance(operation, Evolution | Misreading | Collapse):
         return list(operation.angles)
-    if isinstance(operation, Noise):
+    if isinstance(operation, Noise | Depolarizing):
         return [operation.strength]
     return [operation.angle] if isinstance(operation, Phase | Rotation) else []
 
@@ -435,8 +472,6 @@ class Program:
     """The input that holds all wires' amplitudes, in place of Preparations. Otherwise it is |0>."""
     n_bits: int = 0
     """Classical wires, which are numbered from `n_wires` and start at 0."""
-    misread: tuple[Angle, Angle] | None = None
-    """The probabilities that a measured 0 is read as 1, and a 1 as 0."""
     outcome_wires: int = 0
     """How many of the last wires stand for the outcomes of mid-circuit measurements."""
     shifts: tuple[tuple[int, ...], ...] | None = None
@@ -447,6 +482,8 @@ class Program:
     """
     shots: int | None = None
     """If set, the outputs are estimates from so many shots."""
+    is_random: bool = False
+    """Whether noise is sampled. Its last input is then a seed: without shots, one for each row."""
 
     @cached_property
     def _derived(self) -> dict[Hashable, Any]:
@@ -469,14 +506,27 @@ class Program:
 
     @cached_property
     def kinds(self) -> frozenset[type]:
-        """The kinds of its operations. A bit counts as a Collapse, and misreading as Noise."""
+        """The kinds of its operations. A bit counts as a Collapse, and its errors as Misreading."""
         kinds: set[type] = set(map(type, self.operations))
+        every = self.operations
         if Conditional in kinds:
-            branches = [each for each in self.operations if isinstance(each, Conditional)]
-            kinds.update(type(inner) for each in branches for inner in each.operations)
+            every += tuple(
+                inner
+                for each in every
+                if isinstance(each, Conditional)
+                for inner in each.operations
+            )
+            kinds.update(map(type, every))
         if self.n_bits:
             kinds.add(Collapse)
-        return frozenset(kinds if self.misread is None else {*kinds, Noise})
+            if any(isinstance(each, Collapse) and each.angles for each in every):
+                kinds.add(Misreading)
+        return frozenset(kinds)
+
+    @cached_property
+    def misread(self) -> dict[int, tuple[Angle, ...]]:
+        """The angles of each wire's Misreading."""
+        return {each.wire: each.angles for each in self.operations if isinstance(each, Misreading)}
 
     @property
     def is_dynamic(self) -> bool:

@@ -5,6 +5,7 @@ from importlib import import_module
 
 from qtorch.devices.mps.truncated import TruncatedSimulator
 from qtorch.devices.simulator import Simulator
+from qtorch.devices.trajectories.simulator import TrajectorySimulator
 
 _FOLDERS = [
     "sparse",
@@ -21,7 +22,10 @@ SIMULATORS: dict[str, Simulator] = {
 }
 """By name. Those that win where they apply come first, to spare the route the others' estimates."""
 
-FAMILIES = {"MPS(max_bond=": TruncatedSimulator}
+FAMILIES: dict[str, type[TruncatedSimulator | TrajectorySimulator]] = {
+    "MPS(max_bond=": TruncatedSimulator,
+    "Trajectories(count=": TrajectorySimulator,
+}
 """Those that take a positive number, by how their names begin. "auto" never chooses one."""
 
 

@@ -14,14 +14,15 @@ import numpy as np
 
 from qtorch.devices import program as ir
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (
         *(ir.Program, ir.Angle, ir.Turn, ir.Block, ir.Flip, ir.Phase, ir.Dense, ir.Rotation),
         *(ir.InputMatrix, ir.Evolution, ir.Product, ir.Preparation, ir.Postselection),
-        *(ir.Noise, ir.Kraus, ir.InputKraus, ir.Collapse, ir.Conditional),
+        *(ir.Noise, ir.Depolarizing, ir.Kraus, ir.InputKraus, ir.Misreading),
+        *(ir.Collapse, ir.Conditional),
         *(ir.Expectations, ir.Probabilities, ir.Amplitudes, ir.Slots, ir.Density, ir.Samples),
     )
 }
@@ -52,6 +53,25 @@ def _decode(value: Any) -> Any:
     return _RECORDS[name](*map(_decode, items))
 
 
+def _from_format_1(encoded: Any) -> ir.Program:
+    """There, a Program's seventh field was the one readout error of all wires, or None."""
+    fields = _decode(encoded["Program"])
+    program, angles = ir.Program(*fields[:6], *fields[7:]), fields[6]
+
+    def misread(each: ir.Operation) -> ir.Operation:
+        if isinstance(each, ir.Conditional):
+            return each._replace(operations=tuple(map(misread, each.operations)))
+        if isinstance(each, ir.Collapse) and each.bit is not None:
+            return each._replace(angles=angles)
+        return each
+
+    if angles is None:
+        return program
+    read = {wire for each in program.readouts for wire in ir.read_wires(each)}
+    final = [ir.Misreading(wire, angles) for wire in sorted(read) if wire < program.n_wires]
+    return dataclasses.replace(program, operations=(*map(misread, program.operations), *final))
+
+
 def _require(holds: bool, what: str, value: Any) -> None:
     if not holds:
         raise ValueError(f"{what} {str(value)[:80]} does not fit the rest")
@@ -79,6 +99,11 @@ def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
             _check_operation(inner, program)
     elif isinstance(operation, ir.Collapse):
         _check_wires((operation.wire,), program.n_wires)
+        _require(len(operation.angles) in (0, 2), "the", operation)
+    elif isinstance(operation, ir.Misreading):
+        _require(len(operation.angles) == 2, "the", operation)
+    elif isinstance(operation, ir.Depolarizing):
+        _require(size > 1, "the empty", operation)
     elif isinstance(operation, ir.Block):
         _require(bool(operation.turns), "the empty", operation)
         for axis, _ in operation.turns:
@@ -102,7 +127,9 @@ def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
             _require({wire for wire, _ in word} <= set(operation.targets), "the word", word)
         is_alone = program.start is not None and len(program.operations) == 1
         is_alone = is_alone and program.readouts == (ir.Amplitudes(program.n_wires),)
-        _require(is_alone or program.shifts is not None, "the sweep of", operation)
+        _require(
+            is_alone or program.shifts is not None or program.is_random, "the sweep of", operation
+        )
     elif isinstance(operation, ir.Product):
         _require(size > 1 and bool(operation.factors), "the empty", operation)
         for factor in operation.factors:
@@ -128,7 +155,7 @@ def _check(program: ir.Program) -> None:
     if (start := program.start) is not None:
         fits = start in range(len(sizes)) and sizes[start].bit_length() == n_wires + 2
         _require(fits and sizes[start] == 2 << n_wires, "the start state", start)
-    angles = [*(program.misread or ())]
+    angles: list[ir.Angle] = []
     for operation in program.operations:
         _check_operation(operation, program)
         angles += ir.angles_of(operation)
@@ -168,12 +195,12 @@ def loads(text: str) -> tuple[str, ir.Program]:
     """Return a simulator's name and a program that is safe to run."""
     try:
         fields = json.loads(text)
-        if (version := fields["version"]) == FORMAT_VERSION:
-            _check(program := _decode(fields["program"]))
+        if (version := fields["version"]) in (1, FORMAT_VERSION):
+            _check(program := (_from_format_1 if version == 1 else _decode)(fields["program"]))
             return str(fields["simulator"]), program
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"this exported circuit is damaged: {error}") from error
     raise ValueError(
-        f"this circuit was exported in format {version}, and this release of qtorch reads format "
-        f"{FORMAT_VERSION}; upgrade qtorch to run it"
+        f"this circuit was exported in format {version}, and this release of qtorch reads "
+        f"formats up to {FORMAT_VERSION}; upgrade qtorch to run it"
     )

@@ -70,6 +70,8 @@ class Abilities(NamedTuple):
     swept: frozenset[type] = frozenset()
     """The operations and readouts of its `forward`."""
     is_exact: bool = True
+    samples_noise: bool = False
+    """Whether its results are means over random draws, so that its programs are `is_random`."""
     fuses_matrices: bool = False
     """Whether it gains when neighbouring gates become one matrix on a few wires."""
 

@@ -89,7 +89,7 @@ def test_format_1_runs(sample):
     """The file has every record, and results by PennyLane. Never write it again."""
     for output, expected in zip(run_stored(sample, sample["text"]), sample["outputs"], strict=True):
         close(output.flatten(), torch.tensor(expected, dtype=torch.float64), sample["tolerance"])
-    with pytest.raises(ValueError, match="exported in format 2.*upgrade qtorch"):
+    with pytest.raises(ValueError, match="exported in format 3.*upgrade qtorch"):
         run_stored(sample, {**sample["text"], "version": serial.FORMAT_VERSION + 1})
 
 

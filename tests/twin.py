@@ -54,6 +54,8 @@ FIXED = {
     "sxdg": _SX.conj(),
     "ch": _controlled(_H),
     "swap": _SWAP,
+    "id": np.eye(2),
+    "ecr": np.array([[0, 0, 1, 1j], [0, 0, 1j, 1], [1, -1j, 0, 0], [-1j, 1, 0, 0]]) / np.sqrt(2),
     "iswap": _SWAP * np.array([1, 1j, 1j, 1]),
     "ccx": _controlled(_controlled(PAULI["X"])),
     "cswap": _controlled(_SWAP),

@@ -119,7 +119,7 @@ class Tree:
     def _collapse(
         self, branches: _Branches, collapse: ir.Collapse, random: np.random.Generator
     ) -> _Branches:
-        states, (wire, bit) = branches.states, collapse
+        states, (wire, bit, _) = branches.states, collapse
         assert states is not None
         halves = states.reshape(len(states), 1 << wire, 2, -1)
         weights = halves.square().sum((1, 3))

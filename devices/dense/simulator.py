@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -57,6 +57,11 @@ _MOST_WIRES = 50
 _TO_Z_BASIS = {"X": ir.Turn("Y", ir.Angle(-math.pi / 2)), "Y": ir.Turn("X", ir.Angle(math.pi / 2))}
 
 
+def turns_to_z(letters: Mapping[int, str]) -> list[ir.Block]:
+    """Return the gates after which Z measures each wire along its letter's axis."""
+    return [ir.Block(wire, (_TO_Z_BASIS[p],)) for wire, p in letters.items() if p != "Z"]
+
+
 def _swept_part(program: ir.Program) -> ir.Program:
     """Return the program with its final state, last, for the readouts that no kernel answers."""
     if program.readout_kinds <= SWEPT:
@@ -75,8 +80,7 @@ def _plan_draws(program: ir.Program) -> tuple[ir.Program | None, list[Tree]]:
         program = ir.Program(n_wires, (2 << n_wires,), (), (), start=0)
     trees = []
     for basis in bases:
-        turns = [ir.Block(w, (_TO_Z_BASIS[p],)) for w, p in basis.letters.items() if p != "Z"]
-        turned = replace(program, operations=(*program.operations, *turns))
+        turned = replace(program, operations=(*program.operations, *turns_to_z(basis.letters)))
         trees.append(Tree(turned, tuple(basis.letters)))
     return shared, trees
 

@@ -27,6 +27,16 @@ class _Factor(NamedTuple):
     angle: ir.Angle = ir.Angle(0.0)
 
 
+def _channel(wires: tuple[int, ...], parts: np.ndarray, strength: ir.Angle) -> _Factor:
+    """Return the factor (1, p, sqrt(1 - p)) . parts, of which there may be two."""
+    p, terms = strength
+    if not terms:
+        return _Factor(wires, np.tensordot([[1, p, math.sqrt(1 - p)][: len(parts)]], parts, 1))
+    if parts[2:].any():
+        return _Factor(wires, parts, "root", strength)
+    return _Factor(wires, parts[:2], "line", strength)  # the root's derivative is infinite at 1
+
+
 def _factors(operation: ir.Operation) -> Iterator[_Factor]:
     wires = operation.wires
     if isinstance(operation, (ir.Block, ir.Phase)):
@@ -37,19 +47,18 @@ def _factors(operation: ir.Operation) -> Iterator[_Factor]:
             else:
                 yield _Factor(wires, np.tensordot([transfer.turn_features(angle.offset)], parts, 1))
     elif isinstance(operation, ir.Noise):
-        _, parts, (p, terms) = operation
-        if not terms:
-            yield _Factor(wires, np.tensordot([[1, p, math.sqrt(1 - p)]], parts, 1))
-        elif parts[2].any():
-            yield _Factor(wires, parts, "root", operation.strength)
-        else:  # apart, since the root's derivative is infinite at 1
-            yield _Factor(wires, parts[:2], "line", operation.strength)
+        yield _channel(wires, operation.transfer, operation.strength)
+    elif isinstance(operation, ir.Depolarizing):
+        slope = np.diag(transfer.depolarizing_slopes(len(wires)))
+        yield _channel(wires, np.array([np.eye(len(slope)), slope]), operation.strength)
     elif isinstance(operation, ir.Flip):
         yield _Factor(wires, transfer.of_flip(operation.control is not None)[None])
+    elif isinstance(operation, ir.Collapse) and operation.bit is None:
+        yield _Factor(wires, transfer.RESET[None])
     elif isinstance(operation, ir.Collapse):
-        yield _Factor(
-            wires, np.array([transfer.RESET if operation.bit is None else transfer.MEASURE])
-        )
+        yield _Factor(wires, np.array([transfer.MEASURE]))
+        for parts, angle in zip(transfer.MISREAD_MEASURE, operation.angles, strict=False):
+            yield _channel(wires, parts, angle)
     else:
         assert isinstance(operation, (ir.Dense, ir.Kraus))
         yield _Factor(wires, transfer.of_kraus(constant_operators(operation))[None])

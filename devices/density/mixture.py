@@ -93,6 +93,12 @@ class Mixture(NamedTuple):
             sizes[0] = matrix.shape[-2]
         return Mixture(result.reshape(result.shape[0], *sizes), front.wires)
 
+    def scaled(self, factors: Tensor, wires: Sequence[int]) -> Mixture:
+        """Apply diagonal matrices, (rows or 1, size)."""
+        front = self.fronted(wires)
+        result = factors[..., None] * front._folded(len(wires))
+        return Mixture(result.reshape(result.shape[0], *front.tensor.shape[1:]), front.wires)
+
     def conjugated(self, operators: Tensor, wires: Sequence[int]) -> Mixture:
         """Apply rho -> sum(K rho K^H), for complex operators (rows or 1, count, size, size)."""
         front, operators = self.fronted(wires), operators[:, :, None]

@@ -16,10 +16,6 @@ class Fused:
         self.wires, self.operations = wires, operations
 
 
-class Misread(NamedTuple):
-    wires: tuple[int]
-
-
 class Branch(NamedTuple):
     wires: tuple[int, ...]
     cases: tuple[ir.Controls, ...]
@@ -27,7 +23,7 @@ class Branch(NamedTuple):
 
 
 Operator = ir.Block | ir.Phase | ir.Dense | ir.Kraus | ir.InputMatrix | ir.InputKraus
-Step = Fused | Misread | Branch | Operator | ir.Postselection
+Step = Fused | Branch | Operator | ir.Depolarizing | ir.Postselection
 """An operation stays as it is if it has three wires or more, or if its matrix is an input."""
 
 
@@ -37,7 +33,7 @@ class Plan:
     def __init__(self, program: ir.Program) -> None:
         self._program = program
         self.fused: list[Fused] = []
-        self.steps = self._fuse(program.operations)
+        self.steps = self._fuse([o for o in program.operations if not isinstance(o, ir.Misreading)])
         self.read = {wire for readout in program.readouts for wire in ir.read_wires(readout)}
         last = {wire: index for index, step in enumerate(self.steps) for wire in step.wires}
         self.ending: list[list[int]] = [[] for _ in self.steps]
@@ -75,7 +71,7 @@ class Plan:
             return 4 + 4 * self._program.input_sizes[step.source] // (2 << 2 * len(step.targets))
         if isinstance(step, ir.Kraus):
             return 4 + 4 * len(step.matrices)
-        return 1 if isinstance(step, (Fused, Misread)) else 8
+        return 1 if isinstance(step, Fused | ir.Depolarizing) else 8
 
     def _fuse(self, operations: Sequence[ir.Operation]) -> list[Step]:
         steps: list[Step] = []
@@ -101,7 +97,7 @@ class Plan:
             if isinstance(operation, ir.Conditional):
                 add_alone(Branch(wires, operation.cases, self._fuse(operation.operations)))
             elif isinstance(operation, ir.InputMatrix | ir.InputKraus | ir.Postselection) or (
-                len(wires) > 2 and isinstance(operation, Operator)
+                len(wires) > 2 and isinstance(operation, Operator | ir.Depolarizing)
             ):
                 add_alone(operation)
             elif len(wires) == 1 and wires[0] not in latest:
@@ -110,8 +106,6 @@ class Plan:
                 if wires[0] not in latest or latest[wires[0]] is not latest.get(wires[-1]):
                     begin(wires)
                 latest[wires[0]].operations.append(operation)
-                if isinstance(operation, ir.Collapse) and len(wires) > 1 and self._program.misread:
-                    add_alone(Misread((wires[1],)))
         for wire in list(waiting):
             begin((wire,))
         return steps

@@ -18,7 +18,7 @@ from qtorch.devices.angles import AngleMap
 from qtorch.devices.density import transfer
 from qtorch.devices.density.factors import Factors, constant_operators
 from qtorch.devices.density.mixture import Mixture
-from qtorch.devices.density.plan import Branch, Fused, Misread, Operator, Plan, Step
+from qtorch.devices.density.plan import Branch, Fused, Operator, Plan, Step
 from qtorch.devices.simulator import Task
 from qtorch.devices.states import ROUNDING_STEPS, require_possible
 from qtorch.devices.tensors import as_matrices, constant, scale, to_complex, to_pairs
@@ -66,11 +66,13 @@ class Run:
         task = self._task
         return AngleMap(angles).apply(self._inputs, 1, task.dtype, task.device)[:, 0]
 
-    def _misread(self, mixture: Mixture, wire: int) -> Mixture:
-        assert self._task.program.misread is not None
-        weights = self._angles([ir.Angle(1.0), *self._task.program.misread])[..., None, None]
-        parts = self._constant(transfer.MISREAD[self._plan.size(wire)])
-        return mixture.transformed((weights * parts).sum(1), (wire,))
+    def _misread(self, mixture: Mixture, wire: int, angles: Sequence[ir.Angle]) -> Mixture:
+        weights = self._angles([ir.Angle(1.0), *angles])[..., None, None]
+        return mixture.transformed((weights * self._constant(transfer.MISREAD)).sum(1), (wire,))
+
+    def _depolarize(self, mixture: Mixture, step: ir.Depolarizing) -> Mixture:
+        slopes = self._constant(transfer.depolarizing_slopes(len(step.targets)))
+        return mixture.scaled(1 + self._angles([step.strength]) * slopes, step.targets)
 
     def _operators(self, step: Operator) -> Tensor:
         """Return complex operators of shape (rows or 1, count, size, size)."""
@@ -121,8 +123,8 @@ class Run:
     def _step(self, mixture: Mixture, step: Step) -> Mixture:
         if isinstance(step, Branch):
             return self._branch(mixture, step)
-        if isinstance(step, Misread):
-            return self._misread(mixture, *step.wires)
+        if isinstance(step, ir.Depolarizing):
+            return self._depolarize(mixture, step)
         if isinstance(step, ir.Postselection):
             return self._postselect(mixture, step)
         if not isinstance(step, Fused):
@@ -147,22 +149,12 @@ class Run:
         values = flat.index_select(1, places) * self._constant([term[2] for term in terms])
         return values.new_zeros(values.shape[0], readout.size).index_add(1, owners, values)
 
-    def _moments(self, readout: ir.Moments) -> Tensor:
-        wires, values = sorted(ir.read_wires(readout)), []
-        rho = self._final.density_matrix(wires).mT.expand(self._task.rows, -1, -1)
-        for terms in readout.observables:
-            moved, columns = tuple(term.on(wires.index) for term in terms), rho
-            for _ in range(readout.count):
-                columns = moments.apply_observable(columns, moved, readout, self._inputs)
-                values.append(columns.real.diagonal(0, -2, -1).sum(-1))
-        return torch.stack(values, -1)
-
     def _measured(self, wires: Sequence[int]) -> Mixture:
         """Return the mixture of some wires, as a measurement reads it."""
         mixture = self._final.only(sorted(wires))
-        for wire in wires if self._task.program.misread else ():
-            if self._plan.size(wire) == 4:  # a bit was misread when it was written
-                mixture = self._misread(mixture, wire)
+        for wire in wires:
+            if angles := self._task.program.misread.get(wire):
+                mixture = self._misread(mixture, wire, angles)
         return mixture
 
     def probabilities(self, letters: Mapping[int, str]) -> Tensor:
@@ -179,7 +171,8 @@ class Run:
         """Return a readout's output, of shape (rows or 1, size)."""
         wires = ir.read_wires(readout)
         if isinstance(readout, ir.Moments):
-            return self._moments(readout)
+            rho = self._final.density_matrix(sorted(wires)).expand(self._task.rows, -1, -1)
+            return moments.of_density(rho, sorted(wires), readout, self._inputs)
         if isinstance(readout, ir.Density):
             return to_pairs(self._final.density_matrix(wires).flatten(1))
         if isinstance(readout, ir.OwnState):  # scaled so that a dot product is trace(rho sigma)

@@ -28,19 +28,21 @@ MEASURE = sum(
 )
 """On a qubit and then the bit that it overwrites."""
 
-MISREAD = {
-    2: np.array([np.eye(2), [[-1, 0], [1, 0]], [[0, 1], [0, -1]]]),
-    4: np.array(
-        [
-            np.eye(4),
-            *[np.outer([0, 1, 1, 1], [s, 0, 0, 0]) - np.diag([0, 1, 1, 1]) for s in (-1, 1)],
-        ]
-    ),
-}
-"""By the axis's size: the parts that are constant, and linear in each probability of misreading.
+MISREAD_MEASURE = [
+    np.array([np.eye(8), np.kron(2 * np.outer(row, row), np.outer(change, np.eye(2)[bit]))])
+    for bit, (row, change) in enumerate(zip(OUTCOMES["Z"], ([-1, 1], [1, -1]), strict=True))
+]
+"""After MEASURE, for a qubit at 0 and at 1: the parts that are constant and linear in its error."""
 
-A qubit is misread alike in whichever basis it is measured.
-"""
+MISREAD = np.array(
+    [np.eye(4), *[np.outer([0, 1, 1, 1], [s, 0, 0, 0]) - np.diag([0, 1, 1, 1]) for s in (-1, 1)]]
+)
+"""Of a Misreading: the parts that are constant, and linear in each of its probabilities."""
+
+
+def depolarizing_slopes(n_wires: int) -> np.ndarray:
+    """Return how the scale of each Pauli word's coefficient changes with the strength."""
+    return np.append(0, np.full(4**n_wires - 1, -1 / (1 - 0.25**n_wires)))
 
 
 def of_kraus(operators: np.ndarray) -> np.ndarray:

@@ -19,17 +19,7 @@ from qtorch.autograd.call import Call
 from qtorch.autograd.placement import match_gpu_device
 from qtorch.devices import memory
 from qtorch.devices.angles import within_one_period
-from qtorch.devices.program import (
-    Amplitudes,
-    Counts,
-    InputKraus,
-    Kraus,
-    Noise,
-    Postselection,
-    Program,
-    Readout,
-    Samples,
-)
+from qtorch.devices.program import Amplitudes, Counts, Postselection, Program, Readout, Samples
 from qtorch.devices.tensors import as_rows, constant
 
 # f'(t) is the sum of weight * (f(t + shift) - f(t - shift)) over these (shift, weight) pairs.
@@ -67,9 +57,8 @@ def _refuse(readout: Readout) -> None:
 
 
 def _require_rule(program: Program, wanted: Sequence[int]) -> None:
-    shifts, methods = program.shifts or (), '"adjoint" or "backprop"'
-    if program.kinds & {Noise, Kraus, InputKraus}:
-        methods = '"backprop"'
+    shifts = program.shifts or ()
+    methods = '"adjoint"' if program.is_random else '"adjoint" or "backprop"'
     if any(source >= len(shifts) for source in wanted):
         what = "the amplitudes of prepare"
     elif any(not shifts[source] for source in wanted):

@@ -53,7 +53,7 @@ class Instruction(NamedTuple):
 
     name: str
     angles: tuple[Affine, ...]
-    """For a channel, its strength."""
+    """For a channel, its strength. A readout_error may have a second pair, for final readings."""
     wires: tuple[int, ...]
     controls: tuple[tuple[int, int], ...] = ()
     """(wire, bit) pairs, beside any controls of the gate's own."""

@@ -52,12 +52,7 @@ CHANNELS = {
     )
 }
 
-NOISE = frozenset({*CHANNELS, "kraus", "readout_error"})
-"""The instructions that need a density matrix."""
+NOISE = frozenset({*CHANNELS, "thermal_relaxation", "kraus", "readout_error"})
+"""The instructions that leave a mixed state."""
 
 COLLAPSES = frozenset({"measure", "reset"})
-
-
-def check_probability(value: float, name: str) -> None:
-    if value < 0 or value > 1:
-        raise ValueError(f"{name}: a probability must be between 0 and 1; got {value:.9g}")

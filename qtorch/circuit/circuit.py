@@ -174,17 +174,51 @@ class Circuit(Recorder):
         wires = as_wires(wires, "kraus", self._n_wires)
         return self._append("kraus", (), wires, as_kraus(matrices, len(wires)))
 
-    def readout_error(self, p: AngleLike, p_of_one: AngleLike | None = None) -> Circuit:
-        """Misread every measured bit with probability `p` or, if it is 1, `p_of_one`."""
-        self._refuse_second_readout_error()
+    def depolarizing(
+        self, p: AngleLike, wires: int | Sequence[int] | None = None, *, wire: int | None = None
+    ) -> Circuit:
+        """With probability `p`, apply one of the 4**len(wires) - 1 Pauli words that are not I.
+
+        All are equally likely. `wire` is another name for `wires`.
+        """
+        if (wires is None) == (wire is None):
+            raise TypeError("depolarizing takes (p, wires), with one wire or a list of them")
+        chosen = as_wires(wire if wires is None else wires, "depolarizing", self._n_wires)
+        return self._append("depolarizing", (p,), chosen)
+
+    def thermal_relaxation(
+        self, t1: AngleLike, t2: AngleLike, time: AngleLike, wire: int
+    ) -> Circuit:
+        """Shrink the probability of 1 by exp(-time / t1), and coherences by exp(-time / t2).
+
+        >>> import qtorch as qt
+        >>> qt.QNode(Circuit(1).h(0).thermal_relaxation(50, 70, 7, 0), qt.expval(qt.X(0)))()
+        tensor(0.9048, dtype=torch.float64)
+        """
+        wires = as_wires((wire,), "thermal_relaxation", self._n_wires)
+        return self._append("thermal_relaxation", (t1, t2, time), wires)
+
+    def readout_error(
+        self,
+        p: AngleLike,
+        p_of_one: AngleLike | None = None,
+        *,
+        wires: int | Sequence[int] | None = None,
+    ) -> Circuit:
+        """Misread each bit that is measured on `wires` with probability `p` or, if 1, `p_of_one`.
+
+        Without `wires`, it holds for all that have no readout error of their own.
+        """
+        chosen = () if wires is None else as_wires(wires, "readout_error", self._n_wires)
+        self._refuse_second_readout_error(chosen)
         self._refuse_condition("readout_error")
         if isinstance(p_of_one, (int, np.integer)) and p_of_one == 1:
             warnings.warn(
                 "readout_error: its second argument is the probability of misreading a 1, and not "
-                "a wire, so every 1 will be misread; write 1.0 if you mean that",
+                "a wire, so every 1 will be misread; write 1.0 if you mean that, or wires=1",
                 stacklevel=2,
             )
-        return self._append("readout_error", (p, p if p_of_one is None else p_of_one), ())
+        return self._append("readout_error", (p, p if p_of_one is None else p_of_one), chosen)
 
     def register(self, name: str, size: int = 1) -> Circuit:
         """Add a classical register, which starts at 0. Its bit i is worth 2**i."""
@@ -257,7 +291,10 @@ class Circuit(Recorder):
             raise ValueError(f"append: that circuit has {other._n_wires} wires; got {len(wires)}")
         is_blank = not (self._instructions or self._condition)
         for each in other._instructions:
-            if each.name == "readout_error" and not (
+            if each.name == "readout_error" and each.wires:
+                self._refuse_condition(each.name)
+                self._refuse_second_readout_error(tuple(wires[wire] for wire in each.wires))
+            elif each.name == "readout_error" and not (
                 is_blank and wires == (*range(self._n_wires),)
             ):
                 raise ValueError(
@@ -376,4 +413,5 @@ def _gate_method(gate: Gate | Channel) -> Callable[..., Circuit]:
 
 _RECORDS: list[Gate | Channel] = [*GATES.values(), *CHANNELS.values()]
 for _gate in _RECORDS:
-    setattr(Circuit, _gate.name, _gate_method(_gate))
+    if _gate.name not in vars(Circuit):
+        setattr(Circuit, _gate.name, _gate_method(_gate))

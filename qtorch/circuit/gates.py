@@ -59,6 +59,7 @@ _FAN_OUT = Not("1X.."), Not("1.X."), Not("1..X")
 
 # fmt: off
 GATES = {gate.name: gate for gate in (
+    Gate("id", "Identity", (), _ONE, "Does nothing, but a noise model can follow it", ()),
     Gate("h", "Hadamard", (), _ONE, "Hadamard", (Rotate("Y", (), pi / 2), Not("X"))),
     Gate("x", "PauliX", (), _ONE, "Pauli X", (Not("X"),)),
     Gate("y", "PauliY", (), _ONE, "Pauli Y", _phased("Y", (), pi)),
@@ -84,6 +85,8 @@ GATES = {gate.name: gate for gate in (
     Gate("swap", "SWAP", (), _PAIR, "Swaps two wires", _SWAP),
     Gate("iswap", "ISWAP", (), _PAIR, "Swaps 01 and 10, and multiplies them by i",
          (*_SWAP, Rotate("ZZ", (), pi / 2), Rotate("..", (), -pi / 2))),
+    Gate("ecr", "ECR", (), _PAIR, "Echoed cross-resonance, (XI - YX) / sqrt(2)",
+         (Rotate("ZX", (), pi / 2), Not("X."))),
     Gate("crx", "CRX", _ANGLE, _CONTROLLED, "Controlled rx", (Rotate("1X", (1,)),), True),
     Gate("cry", "CRY", _ANGLE, _CONTROLLED, "Controlled ry", (Rotate("1Y", (1,)),), True),
     Gate("crz", "CRZ", _ANGLE, _CONTROLLED, "Controlled rz",
@@ -106,7 +109,9 @@ GATES = {gate.name: gate for gate in (
 )}
 # fmt: on
 
-SELF_INVERSE = frozenset({"h", "x", "y", "z", "cx", "cy", "cz", "ch", "swap", "ccx", "cswap"})
+SELF_INVERSE = frozenset(
+    {"id", "h", "x", "y", "z", "cx", "cy", "cz", "ch", "swap", "ecr", "ccx", "cswap"}
+)
 """Left as they are in an inverse. Any other gate is inverted by its angle, or step by step."""
 
 

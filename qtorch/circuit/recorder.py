@@ -11,8 +11,8 @@ from torch import Tensor
 
 from qtorch.circuit import arrays, origins, transforms
 from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Instruction
-from qtorch.circuit.channels import NOISE, check_probability
 from qtorch.circuit.checks import as_integer, as_number, as_tensor
+from qtorch.circuit.limits import check_constants
 from qtorch.circuit.parameter import Entries, Expression, Parameter, as_expression
 from qtorch.circuit.substitution import Substitution
 
@@ -47,9 +47,12 @@ class Recorder:
             if (known := self._registers.get(name, size)) != size:
                 raise ValueError(f"register {name!r} has size {known} here, and not {size}")
 
-    def _refuse_second_readout_error(self) -> None:
-        if any(instruction.name == "readout_error" for instruction in self._instructions):
-            raise ValueError("readout_error: this circuit has one already")
+    def _refuse_second_readout_error(self, wires: tuple[int, ...]) -> None:
+        """No wires stand for all that have none of their own."""
+        for each in self._instructions:
+            if each.name == "readout_error" and (each.wires == wires or {*each.wires} & {*wires}):
+                where = f" on wire {min({*each.wires} & {*wires})}" if wires else ""
+                raise ValueError(f"readout_error: this circuit has one already{where}")
 
     def _refuse_condition(self, name: str) -> None:
         if self._condition:
@@ -163,8 +166,6 @@ class Recorder:
                 elif type(angle) is not Tensor and (
                     (number := as_number(angle, f"{name}: an angle")) is not None
                 ):
-                    if name in NOISE:
-                        check_probability(number, name)
                     affines.append((number, ()))
                 else:
                     tensor = as_tensor(angle, f"{name}: an angle")
@@ -172,6 +173,7 @@ class Recorder:
                         raise TypeError(f"{name}: an angle must be real; got {tensor.dtype}")
                     key = self._add_tensor(tensor, isinstance(angle, Sequence))
                     affines.append((0.0, ((key, 0, 1.0),)))
+            check_constants(name, affines)
             self._declare(parameters)
         except Exception:
             del self._tensors[n_tensors:]

@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from qtorch.circuit.blueprint import Affine, Blueprint, Instruction
-from qtorch.circuit.channels import CHANNELS, NOISE, check_probability
+from qtorch.circuit.channels import CHANNELS
 from qtorch.circuit.checks import as_kraus, as_matrix, as_number, as_wires
 from qtorch.circuit.formula import FUNCTIONS
 from qtorch.circuit.gates import GATES
+from qtorch.circuit.limits import check_constants
 from qtorch.circuit.storage import require
 from qtorch.circuit.transforms import require_unused
 
@@ -22,7 +23,9 @@ _COUNTS: dict[str, tuple[int | None, int | None]] = {
     **dict.fromkeys(("measure", "reset", "postselect"), (0, 1)),
     **dict.fromkeys(("evolve", "special_unitary"), (None, None)),
     **dict.fromkeys(("pauli_rot", "fermionic_excitation"), (1, None)),
-    "readout_error": (2, 0),
+    "depolarizing": (1, None),
+    "thermal_relaxation": (3, 1),
+    "readout_error": (None, None),
 }
 """Each instruction's numbers of angles and of wires, where those are fixed."""
 
@@ -101,14 +104,15 @@ def check(blueprint: Blueprint) -> None:
     for index, each in enumerate(blueprint.instructions):
         n_angles, n_wires = _COUNTS[each.name]
         require(n_angles in (None, len(each.angles)) and n_wires in (None, len(each.wires)), each)
-        if n_wires != 0:
+        if each.name == "readout_error":
+            require(len(each.angles) in (2, 4) and not (each.controls or each.condition), each)
+        if each.wires or each.name != "readout_error":
             as_wires(each.wires, each.name)
             as_wires([*each.wires, *[w for w, _ in each.controls]], each.name, blueprint.n_wires)
         require(all(bit in (0, 1) for _, bit in each.controls), each)
         for angle in each.angles:
             check_angle(angle, shapes)
-            if each.name in NOISE and not angle[1]:
-                check_probability(angle[0], each.name)
+        check_constants(each.name, each.angles)
         for register, bit, value, _ in each.condition:
             require((bit or 0) in range(registers[register]), each)
             require(value >= 0 and not value >> (registers[register] if bit is None else 1), each)

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from qtorch.circuit.blueprint import Blueprint, Instruction, keys_in
-from qtorch.circuit.channels import NOISE, check_probability
 from qtorch.circuit.checks import as_number
+from qtorch.circuit.limits import check_constants
 from qtorch.circuit.parameter import (
     Expression,
     Parameter,
@@ -110,7 +110,5 @@ class Substitution:
         except (ArithmeticError, ValueError) as error:
             message = f"append: with these values, an angle of {name} cannot be computed: {error}"
             raise ValueError(message) from None
-        for offset, terms in angles:
-            if name in NOISE and not terms:
-                check_probability(offset, name)
+        check_constants(name, angles)
         return instruction._replace(angles=tuple(angles))

@@ -53,6 +53,8 @@ def letters_of(operation: ir.Operation) -> ir.Word:
 
 def _keeps_letter(operation: ir.Operation, letter: str) -> bool:
     """Return whether it is a channel that turns this Pauli matrix into itself and I."""
+    if isinstance(operation, ir.Misreading):
+        return True
     if letter == ANY or not isinstance(operation, ir.Noise | ir.Kraus) or operation.wires[1:]:
         return False
     own = "IXYZ".index(letter)

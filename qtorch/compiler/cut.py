@@ -130,7 +130,9 @@ class _Cutter:
 
     def _gather(self, word: ir.Word, seeds: Sequence[Cone]) -> dict[Cone, ir.Word]:
         """Return the word in pieces whose cones share no wire, given each letter's cone."""
-        if self._base.wires:  # whose norm scales every piece, and must count only once
+        # The base's norm scales every piece, and must count only once. Sampled pieces may be
+        # correlated, and the product of their estimates would then be biased.
+        if self._base.wires or (self._program.is_random and not self._program.shots and seeds):
             return {_union({self._base, *seeds}): word}
         roots = _connect([cone.wires for cone in set(seeds)])
         pieces: dict[int, dict[tuple[int, str], Cone]] = defaultdict(dict)

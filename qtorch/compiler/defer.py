@@ -60,7 +60,7 @@ class _Deferral:
         return tuple(needed.items())
 
     def _collapse(self, index: int, collapse: ir.Collapse) -> None:
-        wire, bit = collapse
+        wire, bit, _ = collapse
         if wire in self._zero:
             self._holders.pop(-1 if bit is None else bit, None)
         elif bit is None:
@@ -72,7 +72,7 @@ class _Deferral:
             self._holders[bit] = wire if is_final else self._copy_of(wire)
 
     def _collapse_if(self, cases: list[ir.Controls], collapse: ir.Collapse) -> None:
-        (wire, bit), outcome = collapse, self._new_wire()
+        (wire, bit, _), outcome = collapse, self._new_wire()
         old = None if bit is None else self._holders.get(bit)
         if old is not None:
             self.gates.append(ir.Flip(outcome, old))

@@ -59,7 +59,7 @@ def moved(
         return source(value) if name == "source" else value
 
     if isinstance(operation, ir.Collapse):
-        return ir.Collapse(*[field("wire", wire) for wire in operation])
+        return ir.Collapse(*map(field, ("wire", "wire", "angles"), operation))
     if isinstance(operation, ir.Postselection) and operation.written is None:
         operation = operation._replace(written=operation.wire)
     return type(operation)(*map(field, operation._fields, operation))

@@ -135,7 +135,7 @@ def _sources_read(operation: ir.Operation) -> Iterator[int]:
 
 
 class Batch:
-    """Cones of one shape. Those with equal angles too share a run, unless each draws shots."""
+    """Cones of one shape. Those with equal angles too share a run, unless they are sampled."""
 
     def __init__(self, whole: ir.Program, members: Sequence[Member]) -> None:
         self._whole, first = whole, members[0]
@@ -150,8 +150,9 @@ class Batch:
         """For each member, the run that stands for it."""
         for index, member in enumerate(members):
             own = (whole.operations[member.operations[rank]] for rank in ranks)
-            angles = (*[a for each in own for a in ir.angles_of(each)], *(whole.misread or ()))
-            self.runs.append(runs.setdefault((index if whole.shots else 0, angles), len(runs)))
+            angles = tuple([angle for each in own for angle in ir.angles_of(each)])
+            key = index if whole.shots or whole.is_random else 0, angles
+            self.runs.append(runs.setdefault(key, len(runs)))
         self._count = len(runs)
         self._columns = list(zip(*[angles for _, angles in runs], strict=True))
 
@@ -160,7 +161,6 @@ class Batch:
         prepared = [each.source for each in operations if isinstance(each, ir.Preparation)]
         matrices = sorted({s for each in operations for s in _sources_read(each)} - {*prepared})
         frequencies = [count for each in operations for count in _frequencies(each)]
-        frequencies += [0] * len(whole.misread or ())
         # Apart by what they depend on, so that no shift is spent where no gradient is needed.
         gathered: dict[Hashable, tuple[int, list[tuple[ir.Angle, ...]], list[int]]] = {}
         angles = []
@@ -188,6 +188,7 @@ class Batch:
         shifts = None
         if whole.shifts is not None:
             shifts = (*[() for _ in matrices], *[tuple(own) for *_, own in gathered.values()])
+        if whole.shifts is not None or whole.is_random:
             sizes.append(SEED_SIZE)
         places = {each: index for index, each in enumerate(inputs) if isinstance(each, int)}
         unused = iter(angles)
@@ -203,8 +204,8 @@ class Batch:
             renumbered,
             tuple(readouts),
             n_bits=self._n_bits,
-            misread=whole.misread and (angles[-2], angles[-1]),
             shifts=shifts,
             shots=whole.shots,
+            is_random=whole.is_random,
         )
         return Group(program, self._count, tuple(inputs))

@@ -12,6 +12,8 @@ from typing import Any, Literal, NamedTuple
 from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Instruction, Key, keys_in
 from qtorch.circuit.channels import CHANNELS, NOISE
 from qtorch.circuit.gates import GATES, pauli_rot_gate
+from qtorch.circuit.limits import Limit, limits_of
+from qtorch.compiler import relaxation
 from qtorch.compiler.evolutions import split
 from qtorch.compiler.lower import lower
 from qtorch.compiler.merge import merge_rotations
@@ -41,15 +43,15 @@ class Source(NamedTuple):
 class Translated(NamedTuple):
     """The program's inputs are the sources, unless there are `gate_angles`.
 
-    Then they are the matrices, those, any prepared amplitudes, and a seed for the shots.
+    Then they are the matrices, those, and any prepared amplitudes. A seed may follow.
     """
 
     program: ir.Program
     sources: tuple[Source, ...]
     gate_angles: tuple[tuple[Angle, ...], ...] | None
     """The inputs that hold single gates' angles, for parameter shift, in terms of the sources."""
-    strengths: Mapping[Angle, str]
-    """The probabilities that depend on the sources, and a channel that has each."""
+    limits: tuple[tuple[Angle, Limit], ...]
+    """What depends on the sources, and must stay in a range."""
 
 
 def angle_sources(
@@ -188,21 +190,31 @@ class _Translation:
         }
         self.exposed: dict[object, tuple[int, list[Angle], list[int]]] = {}
         """Grouped by what they depend on, so that no shift is spent where no gradient is needed."""
-        self.strengths: dict[Angle, str] = {}
-        self.misread: tuple[Angle, Angle] | None = None
+        self.limits: dict[tuple[Angle, Limit], None] = {}
         self.operations: list[ir.Operation] = []
+        self._misread: dict[int | None, tuple[Affine, ...]] = {
+            wire: each.angles
+            for each in blueprint.instructions
+            if each.name == "readout_error"
+            for wire in each.wires or [None]
+        }
         for instruction in blueprint.instructions:
+            for affine, limit in limits_of(instruction.name, instruction.angles):
+                if affine[1]:
+                    self.limits[to_angle(affine, self._places), limit] = None
             operations = self._lower(instruction)
             if instruction.condition:
                 self._add_conditional(_cases(instruction.condition, self._registers), operations)
             else:
                 self.operations += operations
 
-    def _resolve(self, affine: Affine, name: str, frequencies: int) -> Angle:
+    def misread(self, wire: int, pair: slice) -> tuple[Angle, ...]:
+        affines = self._misread.get(wire, self._misread.get(None, ()))
+        return tuple([self._resolve(affine, 0) for affine in affines[pair]])
+
+    def _resolve(self, affine: Affine, frequencies: int) -> Angle:
         angle = to_angle(affine, self._places)
         terms = angle.terms
-        if terms and name in NOISE:
-            self.strengths[angle] = name
         if not (self._shift and terms):
             return angle
         group = frozenset(source for source, _, _ in terms), frequencies == 0
@@ -214,13 +226,19 @@ class _Translation:
 
     def _lower(self, instruction: Instruction) -> Sequence[ir.Operation]:
         name, wires, tensor = instruction.name, instruction.wires, instruction.tensor
+        if name in ("prepare", "readout_error"):
+            return []
+        if name == "thermal_relaxation":
+            strengths = zip(relaxation.PARTS, instruction.angles[3:], strict=True)
+            parts = (Instruction(part, (strength,), wires) for part, strength in strengths)
+            return [operation for part in parts for operation in self._lower(part)]
         halved = instruction.controls or (name in GATES and GATES[name].half_frequency)
         frequencies = 0 if name in NOISE or name == "evolve" else 2 if halved else 1
-        angles = [self._resolve(affine, name, frequencies) for affine in instruction.angles]
-        if name == "prepare":
-            return []
+        angles = [self._resolve(affine, frequencies) for affine in instruction.angles]
         if name == "postselect":
             return [ir.Postselection(wires[0], instruction.bit)]
+        if name == "depolarizing" and len(wires) > 1:
+            return [ir.Depolarizing(wires, angles[0])]
         if name in CHANNELS:
             return [ir.Noise((wires[0],), CHANNELS[name].transfer, angles[0])]
         if name == "kraus" and tensor is None:
@@ -230,11 +248,9 @@ class _Translation:
         if tensor is not None:
             source, place = self._matrices[_reading(instruction)]
             return [ir.InputMatrix(wires, source, place, instruction.controls)]
-        if name == "readout_error":
-            self.misread = angles[0], angles[1]
-            return []
         if name == "measure":
-            return [ir.Collapse(wires[0], self._registers[instruction.register][instruction.bit])]
+            bit = self._registers[instruction.register][instruction.bit]
+            return [ir.Collapse(wires[0], bit, self.misread(wires[0], slice(2)))]
         if name == "reset":
             return [ir.Collapse(wires[0])]
         return lower_gate(instruction, angles)
@@ -264,12 +280,17 @@ def translate(
     shift: bool,
     shots: int | None = None,
     n_coefficients: int = 0,
+    is_random: bool = False,
 ) -> Translated:
     """Return an unfused program. With `shift`, it is one that parameter shift can differentiate."""
-    parts = tuple(
-        merge_rotations([part for each in blueprint.instructions for part in split(each)])
-    )
+    instructions = map(relaxation.with_strengths, blueprint.instructions)
+    parts = tuple(merge_rotations([part for each in instructions for part in split(each)]))
     translation = _Translation(blueprint._replace(instructions=parts), shift)
+    if any(each.name == "readout_error" for each in parts):
+        measured = (each for each in readouts if not isinstance(each, ir.Density | ir.OwnState))
+        for wire in sorted({wire for each in measured for wire in ir.read_wires(each)}):
+            if wire < blueprint.n_wires and (angles := translation.misread(wire, slice(-2, None))):
+                translation.operations.append(ir.Misreading(wire, angles))
     sources, gate_angles, shifts = translation.sources, None, None
     readouts = tuple(_with_inputs(readout, sources, n_coefficients) for readout in readouts)
     sizes = [source.size for source in sources]
@@ -279,9 +300,11 @@ def translate(
         groups = translation.exposed.values()
         gate_angles = tuple(tuple(angles) for _, angles, _ in groups)
         shifts = (*[() for _ in translation.stack_sizes], *[tuple(counts) for *_, counts in groups])
-        last = [*[sizes[index] for index in starts], SEED_SIZE]
+        last = [sizes[index] for index in starts]
         sizes = [*translation.stack_sizes, *map(len, gate_angles), *last]
         starts = [len(shifts) + rank for rank in range(len(starts))]
+    if shift or is_random:
+        sizes.append(SEED_SIZE)
     preparations = [
         ir.Preparation(each.wires, index, each.normalize)
         for index, each in zip(starts, prepared, strict=True)
@@ -292,8 +315,8 @@ def translate(
         (*preparations, *translation.operations),
         readouts,
         n_bits=sum(size for _, size in blueprint.registers),
-        misread=translation.misread,
         shifts=shifts,
         shots=shots,
+        is_random=is_random,
     )
-    return Translated(program, tuple(sources), gate_angles, translation.strengths)
+    return Translated(program, tuple(sources), gate_angles, tuple(translation.limits))

@@ -75,7 +75,7 @@ def _wire_marks(circuit: Circuit, instruction: Instruction) -> list[Mark]:
         is_whole = wires == tuple(range(circuit.n_wires))
         return [mark] * len(wires) if is_whole else _numbered(mark, len(wires))
     if name == "readout_error":
-        return [Mark(name + suffix, "noise")] * circuit.n_wires
+        return [Mark(name + suffix, "noise")] * (len(wires) or circuit.n_wires)
     if name == "pauli_rot":
         return [Mark(f"R_{word}{suffix}:{letter}") for letter in word]
     controls = sum("control" in wire for wire in GATES[name].wires) if name in GATES else 0
@@ -94,6 +94,11 @@ def _wire_marks(circuit: Circuit, instruction: Instruction) -> list[Mark]:
 def _element(circuit: Circuit, instruction: Instruction) -> Element:
     rows = instruction.wires or range(circuit.n_wires)
     element = dict(zip(rows, _wire_marks(circuit, instruction), strict=True))
+    if not instruction.wires:  # a readout error, for the wires that have none of their own
+        taken = {
+            w for each in circuit._instructions if each.name == instruction.name for w in each.wires
+        }
+        element = {wire: mark for wire, mark in element.items() if wire not in taken}
     element.update({wire: Mark("○●"[bit], "symbol") for wire, bit in instruction.controls})
     notes = [
         (name, ("" if index is None else f"[{index}]") + f"{'=' if equal else '≠'}{value}")
@@ -124,7 +129,7 @@ def arrange(circuit: Circuit) -> tuple[list[str], list[list[Element]]]:
     elements = [_element(circuit, instruction) for instruction in ordered]
     columns: list[list[Element]] = []
     free = [0] * len(names)
-    for element in elements:
+    for element in filter(None, elements):
         first, end = min(element), max(element) + 1
         column = max(free[first:end])
         free[first:end] = [column + 1] * (end - first)

@@ -13,7 +13,7 @@ from qtorch.circuit.checks import as_wires
 from qtorch.circuit.products import hermitian_part, multiply
 from qtorch.devices import program as ir
 from qtorch.devices.moments import multiply_entries, product_table
-from qtorch.devices.paulis import EXPANDED_WIRES, Term, expand
+from qtorch.devices.paulis import EXPANDED_WIRES, Matrix, Term, expand
 from qtorch.devices.tensors import add_up, constant, take
 from qtorch.measure.setting import Output, Request, Setting
 
@@ -22,6 +22,10 @@ SQUARED_TERMS = 24
 
 WIDEST_DISTRIBUTION = 26
 """A wider projector is not read off the distribution of its wires."""
+
+SAMPLED_WIRES = 8
+"""Trajectories answer an observable whole from its wires' density matrix, and a misread word from
+its 2**length parts. Past this many wires, the first becomes words and the second a distribution."""
 
 MOST_SHIFTED_TERMS = 1 << 22
 """Parameter shift needs Pauli words, so it expands observables up to this many products."""
@@ -33,7 +37,7 @@ def _read_projector(term: Term) -> tuple[ir.Word, np.ndarray, np.ndarray]:
     weights = np.array([term.weight])
     for _ in term.word:
         weights = np.concatenate([weights, -weights])
-    first = int("".join(map(str, projector.bits)), 2) << len(term.word)
+    first = int("".join(map(str, (0, *projector.bits))), 2) << len(term.word)
     basis = (*[(wire, "Z") for wire in projector.wires], *term.word)
     return basis, first + np.arange(len(weights)), weights
 
@@ -76,7 +80,7 @@ def _from_words(sums: Sequence[Sequence[Term]], is_variance: bool, is_list: bool
             values = squares - means * means
         return values if is_list else values.squeeze(-1)
 
-    return Output(readout, finish, bases=tuple(starts))
+    return Output(readout, finish, bases=tuple(starts), is_quadratic=is_variance)
 
 
 def _count_words(term: Term) -> int:
@@ -97,13 +101,19 @@ def _is_cheaper_whole(term: Term) -> bool:
     return any(len(matrix.bits) > widest for matrix in term.matrices)
 
 
+def _by_distribution_if_long(term: Term) -> Term:
+    is_long = len(term.word) > SAMPLED_WIRES and not term.matrices
+    return term._replace(matrices=(Matrix(()),)) if is_long else term
+
+
 def _whole(observables: Sequence[Sequence[Term]], is_variance: bool, is_list: bool) -> Output:
     def finish(moments: Tensor, *_: Any) -> Tensor:
         mean, *second = moments.unbind(-1)
         values = second[0] - mean * mean if is_variance else mean
         return values if is_list else values.squeeze(-1)
 
-    return Output(ir.Moments(tuple(map(tuple, observables)), 2 if is_variance else 1), finish)
+    readout = ir.Moments(tuple(map(tuple, observables)), 2 if is_variance else 1)
+    return Output(readout, finish, is_quadratic=is_variance)
 
 
 def plan_observables(request: Request, setting: Setting) -> Output:
@@ -133,16 +143,22 @@ def plan_observables(request: Request, setting: Setting) -> Output:
                 'diff_method="adjoint" or "backprop", without shots'
             )
         return _whole(observables, is_variance, is_list)
+    if setting.is_random:
+        needs_words |= len({wire for term in every for wire in term.wires}) > SAMPLED_WIRES
     most_terms = max(sum(map(_count_words, terms)) for terms in observables)
     is_wide = any(map(_is_cheaper_whole, with_matrices))
     if not needs_words and (is_wide or (is_variance and most_terms > SQUARED_TERMS)):
         return _whole(observables, is_variance, is_list)
     if needs_words and most_terms ** (1 + is_variance) > MOST_SHIFTED_TERMS:
+        cause = "parameter shift" if setting.shift else "qt.Trajectories"
         raise ValueError(
-            f"{kind}: {'a readout error' if setting.misreads else 'parameter shift'} would have to "
-            "expand this observable into more than "
-            f'{MOST_SHIFTED_TERMS} Pauli words; use diff_method="adjoint", without shots'
+            f"{kind}: {'a readout error' if setting.misreads else cause} would have to expand this "
+            f"observable into more than {MOST_SHIFTED_TERMS} Pauli words"
+            + ('; use diff_method="adjoint", without shots' if setting.shift else "")
         )
     sums = [centred(expand(terms, EXPANDED_WIRES)) for terms in observables]
     squares = [hermitian_part(multiply(terms, terms)) for terms in sums if is_variance]
-    return _from_words(sums + squares, is_variance, is_list)
+    sums += map(list, squares)
+    if setting.is_random and setting.is_skewed and setting.shots is None:
+        sums = [[*map(_by_distribution_if_long, terms)] for terms in sums]
+    return _from_words(sums, is_variance, is_list)

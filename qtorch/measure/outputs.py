@@ -31,7 +31,11 @@ def _plan_reduced(kind: str, wires: tuple[int, ...], base: float | None) -> Outp
             return von_neumann(*pairs.unbind(-1)) / (1 if base is None else math.log(base))
         return torch.complex(*pairs.unbind(-1))
 
-    return Output(ir.Density(wires, only_spectrum=kind != "density_matrix"), finish)
+    return Output(
+        ir.Density(wires, only_spectrum=kind != "density_matrix"),
+        finish,
+        is_quadratic=kind == "purity",
+    )
 
 
 def _finish_sample(bits: Tensor, *_: Any) -> Tensor:
@@ -97,6 +101,11 @@ def plan_output(request: Request, setting: Setting) -> Output:
             ir.Amplitudes(setting.n_wires), lambda pairs, *_: torch.view_as_complex(pairs)
         )
     wires = _measured_wires(request, setting)
+    if kind == "entropy" and setting.is_random:
+        raise ValueError(
+            "entropy: qt.Trajectories has no unbiased estimate of it; use purity, or "
+            'simulator="density"'
+        )
     if kind in ("density_matrix", "purity", "entropy"):
         return _plan_reduced(kind, wires, request.base)
     if kind == "probs" and not setting.blank_bits.isdisjoint(wires):

@@ -93,12 +93,17 @@ class Setting(NamedTuple):
     mixed_by: str | None
     """An instruction after which the circuit has no statevector."""
     misreads: bool
+    is_skewed: bool
+    """Whether a final reading may be wrong more often for one bit than for the other."""
+    is_random: bool
+    """Whether noise is sampled."""
 
     @staticmethod
-    def of(blueprint: Blueprint, shift: bool, shots: int | None) -> Setting:
+    def of(blueprint: Blueprint, shift: bool, shots: int | None, is_random: bool) -> Setting:
         registers, instructions = blueprint.register_wires(), blueprint.instructions
         written = {registers[i.register][i.bit] for i in instructions if i.name == "measure"}
         read = [each for each in instructions if each.tensor is not None]
+        errors = [each.angles[-2:] for each in instructions if each.name == "readout_error"]
         return Setting(
             blueprint.n_wires,
             registers,
@@ -107,7 +112,9 @@ class Setting(NamedTuple):
             shots,
             all(each.normalize or each.name == "special_unitary" for each in read),
             blueprint.mixed_by,
-            any(each.name == "readout_error" for each in instructions),
+            bool(errors),
+            any(of_zero != of_one or of_one[1] for of_zero, of_one in errors),
+            is_random,
         )
 
 
@@ -119,3 +126,5 @@ class Output(NamedTuple):
     """Whether the output is one number, and comes without an axis for it."""
     bases: tuple[ir.Word, ...] = ()
     """Wires, each with the axis to measure it along, whose distributions follow the output."""
+    is_quadratic: bool = False
+    """Whether `finish` multiplies the outputs by each other."""

@@ -19,7 +19,7 @@ from qtorch.qnode.options import Choice
 from qtorch.qnode.qnode import Member, QNode, takes_effect
 
 _OWN_ATTRIBUTES = ("_qnode", "_input_names", "_initializers", "_live_names")
-_MEMBERS = ("circuit", "explain")
+_MEMBERS = ("circuit", "explain", "standard_error")
 
 
 @storage.loadable
@@ -182,6 +182,11 @@ class QuantumLayer(nn.Module):
     def explain(self, /, *inputs: Any, **named: Any) -> Explanation:
         """Return how a call with these inputs would run, without running it."""
         return self._qnode._evaluator.explain(self._values(inputs, named))
+
+    @Member
+    def standard_error(self, /, *inputs: Any, **named: Any) -> Any:
+        """Return the standard deviation that shots and trajectories give each result."""
+        return self._qnode._standard_error(self._values(inputs, named))
 
     def _current_circuit(self) -> Circuit:
         """A copy of the circuit, whose live tensors are the layer's own."""

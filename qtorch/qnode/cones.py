@@ -143,7 +143,7 @@ class Cones:
         inputs: Sequence[Tensor],
         device: torch.device,
         under: Transforms | None,
-        seed: Callable[[], Tensor],
+        seed: Callable[[int], Tensor],
     ) -> list[Tensor]:
         task, program, cut = self.task, self.task.program, self._cut
         tables = program.derive(_Tables, lambda: _Tables(cut))

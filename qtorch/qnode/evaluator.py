@@ -21,7 +21,7 @@ from qtorch.devices import hardware, memory, torch_private
 from qtorch.devices import program as ir
 from qtorch.devices.simulator import Task
 from qtorch.measure.outputs import plan_output
-from qtorch.measure.setting import Coefficients, Request, Setting
+from qtorch.measure.setting import Coefficients, Output, Request, Setting
 from qtorch.qnode import binding, route
 from qtorch.qnode.binding import Extent
 from qtorch.qnode.cones import Cones
@@ -82,7 +82,11 @@ class Evaluator:
     def __init__(self, structure: Structure) -> None:
         blueprint, requests, coefficients, self.several, *_ = structure
         *_, simulator, diff_method, shots, generator = structure
-        setting = Setting.of(blueprint, route.check_options(simulator, diff_method, shots), shots)
+        shift = route.check_options(simulator, diff_method, shots)
+        is_random = route.samples_noise(simulator)
+        if is_random and blueprint.mixed_by is None:  # all trajectories would be the same one
+            simulator, is_random = "auto", False
+        setting = Setting.of(blueprint, shift, shots, is_random)
         self.outputs = [plan_output(request, setting) for request in requests]
         readouts = [output.readout for output in self.outputs]
         self._plain: dict[ir.Word, int] = {}
@@ -95,7 +99,9 @@ class Evaluator:
                 readouts.append(ir.Probabilities(tuple(wire for wire, _ in basis)))
             else:
                 self._turned[basis] = Evaluator(_measuring_in(structure, basis))
-        translated = translate(blueprint, readouts, setting.shift, shots, len(coefficients.affines))
+        n_coefficients = len(coefficients.affines)
+        translated = translate(blueprint, readouts, shift, shots, n_coefficients, is_random)
+        self._runs_twice = is_random and not shots and any(o.is_quadratic for o in self.outputs)
         self.program = translated.program
         self._inputs = Inputs(translated, blueprint, requests, coefficients)
         self._route = route.Route(self.program, simulator, diff_method)
@@ -174,22 +180,38 @@ class Evaluator:
         coefficients = self._inputs.make_coefficients(tensors, task, extent, device)
         sources = self._inputs.make_sources(tensors, task, extent, device, coefficients)
         inputs = self._inputs.make_inputs(sources, task, device)
-        arrays = runner.run(inputs, device, under, self._seed)
-        if not runner.reaches_every_input and sources:
-            # A sum of no entries, so that an input that no gate uses gets zeros and not None.
-            nothing = torch.cat([tensor.flatten()[:0] for tensor in sources]).sum()
-            arrays = [array if array.dtype == torch.int64 else array + nothing for array in arrays]
-        results = []
-        for output, result in zip(self.outputs, arrays, strict=False):
-            if output.bases:
+
+        def measure() -> list[Tensor]:
+            arrays = runner.run(inputs, device, under, self._seed)
+            if not runner.reaches_every_input and sources:
+                # A sum of no entries, so that an input that no gate uses gets zeros and not None.
+                nothing = torch.cat([tensor.flatten()[:0] for tensor in sources]).sum()
+                arrays = [each if each.dtype == torch.int64 else each + nothing for each in arrays]
+            joined = []
+            for output, array in zip(self.outputs, arrays, strict=False):
                 parts = [self._distribution(b, arrays, tensors, extent) for b in output.bases]
-                result = torch.cat([result, *parts], -1)
-            if output.finish is not None:
-                result = output.finish(result, coefficients, extent.batch)
-            if isinstance(result, Tensor) and result.is_floating_point():
-                result = result.to(extent.result_dtype)
-            results.append(result)
-        return results
+                joined.append(torch.cat([array, *parts], -1) if parts else array)
+            return joined
+
+        def finish(output: Output, array: Tensor) -> Any:
+            return output.finish(array, coefficients, extent.batch) if output.finish else array
+
+        if self._runs_twice:
+            # The square of a mean is too large by its variance. This is the product of two means.
+            results = [
+                2 * finish(output, (a + b) / 2) - (finish(output, a) + finish(output, b)) / 2
+                if output.is_quadratic
+                else finish(output, (a + b) / 2)
+                for output, a, b in zip(self.outputs, measure(), measure(), strict=True)
+            ]
+        else:
+            results = [*map(finish, self.outputs, measure())]
+        return [
+            each.to(extent.result_dtype)
+            if isinstance(each, Tensor) and each.is_floating_point()
+            else each
+            for each in results
+        ]
 
     def _distribution(
         self, basis: ir.Word, arrays: Sequence[Tensor], tensors: Sequence[Tensor], extent: Extent
@@ -204,14 +226,16 @@ class Evaluator:
         )
         return values.to(arrays[0]).expand(*extent.batch, -1)
 
-    def _seed(self) -> Tensor:
-        """Return the last input of parameter shift, in parts that are exact in float32.
+    def _seed(self, rows: int) -> Tensor:
+        """Return the last input of parameter shift or of noise, in parts that are exact in float32.
 
         torch sees the draw, so vmap, checkpoint and compile treat it as they treat dropout.
         """
-        if self.program.shots is None:
-            return torch.zeros(SEED_SIZE, device=_CPU)
-        return self._draw(1 << 23, (SEED_SIZE,))
+        if self.program.shots is not None:
+            return self._draw(1 << 23, (SEED_SIZE,))
+        if self.program.is_random:
+            return self._draw(1 << 23, (rows, SEED_SIZE))
+        return torch.zeros(SEED_SIZE, device=_CPU)
 
     def _draw(self, limit: int, shape: tuple[int, ...]) -> Tensor:
         if (generator := self._generator) is None:
@@ -227,7 +251,7 @@ class Evaluator:
     def for_replica(self) -> Evaluator:
         """Return one with a generator of its own, since threads would draw in no fixed order."""
         if (
-            self.program.shots is None
+            not (self.program.shots or self.program.is_random)
             or torch.compiler.is_compiling()
             or torch_private.is_bound_to_thread()
         ):

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from qtorch.circuit.blueprint import Blueprint, Key, keys_in
-from qtorch.circuit.channels import check_probability
 from qtorch.compiler.translate import Source, Translated, angle_sources, places_in, to_angle
 from qtorch.devices import torch_private
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.simulator import Task
-from qtorch.devices.tensors import as_rows
+from qtorch.devices.tensors import as_rows, constant
 from qtorch.measure.setting import Coefficients, Request
 from qtorch.qnode import arrays
 from qtorch.qnode.binding import Extent, Slot
@@ -84,14 +83,16 @@ class Inputs:
         requests: Sequence[Request],
         coefficients: Coefficients,
     ) -> None:
-        _, self._sources, gate_angles, self._strengths = translated
+        _, self._sources, gate_angles, limits = translated
         self._slots = _find_slots(translated, blueprint, requests, coefficients)
         self.slots = list(self._slots.values())
         self._sizes = [source.size for source in self._sources]
         self._stacks = [i for i, source in enumerate(self._sources) if source.kind == "matrix"]
         self._picks = {i: self._find_picks(s) for i, s in enumerate(self._sources) if s.readers}
         self._gate_angles = None if gate_angles is None else [*map(AngleMap, gate_angles)]
-        self._strength_map = AngleMap([*self._strengths])
+        self._limits = [limit for _, limit in limits]
+        self._limited = AngleMap([angle for angle, _ in limits])
+        self._ranges = np.array([limit[1:] for limit in self._limits]).T
         self._formulas = _map_formulas(self._sources)
         used = dict.fromkeys(keys_in(coefficients.affines))
         parameters = [(key, self._slots[key].shape) for key in used if isinstance(key, str)]
@@ -218,22 +219,23 @@ class Inputs:
         picks = self._picks[source]
         return [arrays.pick(by_key[key], len(self._slots[key].shape), at) for key, at in picks]
 
-    def _check_strengths(self, sources: Sequence[Tensor], task: Task, device: torch.device) -> None:
+    def _check_limits(self, sources: Sequence[Tensor], task: Task, device: torch.device) -> None:
         rows = as_rows(task, [tensor.detach() for tensor in sources], self._sizes)
-        values = self._strength_map.apply(rows, 1, task.dtype, device)
-        known = torch_private.peek(values, torch.float64)
-        if known is None:
-            holds = ~((values < 0) | (values > 1))
-            torch_private.assert_in_graph(holds, "the probability of noise must be between 0 and 1")
-        elif ((known < 0) | (known > 1)).any():
-            for name, column in zip(self._strengths.values(), values.unbind(-1), strict=True):
+        values = self._limited.apply(rows, 1, task.dtype, device)
+        lowest, highest = constant(self._ranges, task.dtype, device)
+        is_wrong = (values < lowest) | (values > highest)
+        if (known := torch_private.peek(is_wrong, torch.bool)) is None:
+            rules = "; ".join(dict.fromkeys(limit.rule for limit in self._limits))
+            torch_private.assert_in_graph(~is_wrong, rules)
+        elif known.any():
+            for limit, column in zip(self._limits, values.unbind(-1), strict=True):
                 for value in torch_private.peek(column, torch.float64).ravel():
-                    check_probability(value, name)
+                    limit.check(value)
 
     def make_inputs(self, sources: list[Tensor], task: Task, device: torch.device) -> list[Tensor]:
         """Return the program's inputs, but for a seed."""
-        if self._strengths:
-            self._check_strengths(sources, task, device)
+        if self._limits:
+            self._check_limits(sources, task, device)
         if self._gate_angles is None:
             return sources
         rows, pairs = as_rows(task, sources, self._sizes), zip(sources, self._sources, strict=True)

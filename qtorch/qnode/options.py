@@ -37,5 +37,34 @@ class MPS:
             MPS.__init__(self, data["max_bond"])
 
 
-Choice = str | MPS
+@storage.loadable
+@dataclass(frozen=True)
+class Trajectories:
+    """A `simulator` that averages over `count` random histories of the noise, for each sample.
+
+    It holds statevectors, where a density matrix is their square. Values and first derivatives are
+    unbiased, and their error falls as 1 / sqrt(count). `standard_error` of a QNode estimates it.
+
+    >>> import qtorch as qt
+    >>> f = qt.QNode(qt.Circuit(1).bit_flip(0.1, 0), qt.expval(qt.Z(0)), Trajectories(100_000))
+    >>> round(f().item(), 1)
+    0.8
+    """
+
+    count: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "count", as_integer(self.count, "Trajectories: the count"))
+        if self.count < 1:
+            raise ValueError(f"Trajectories: the count must be at least 1; got {self.count}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return storage.stamped(count=self.count)
+
+    def __setstate__(self, data: dict[str, Any]) -> None:
+        with storage.opened(data, "Trajectories") as data:
+            Trajectories.__init__(self, data["count"])
+
+
+Choice = str | MPS | Trajectories
 """What `simulator=` takes. As a string, each is the name of a simulator in the registry."""

@@ -20,9 +20,11 @@ from qtorch.qnode.binding import gather_values
 from qtorch.qnode.cache import get_evaluator
 from qtorch.qnode.evaluator import Structure
 from qtorch.qnode.explanation import Explanation
-from qtorch.qnode.options import Choice
+from qtorch.qnode.options import Choice, Trajectories
 
 storage.loadable(torch.Generator)
+
+_REPEATS = 32
 
 OPTIONS = ("simulator", "diff_method", "shots", "generator")
 
@@ -70,10 +72,10 @@ class QNode:
     Args:
         simulator: "simd" or "sparse" (CPU), "triton" (CUDA), "torch", "mps" or "density" (any
             device), or "auto": the fastest of these that fits on the values' device.
-            `MPS(max_bond)` approximates.
+            `MPS(max_bond)` and `Trajectories(count)` approximate.
         diff_method: "adjoint", "parameter-shift", "backprop", or "auto": adjoint where it applies.
         shots: Estimate results from this many shots. None gives exact results.
-        generator: Where shots get their randomness, if not from torch's default generator.
+        generator: Where shots and trajectories get their randomness, if not from torch's own.
 
     >>> import qtorch as qt
     >>> t = qt.Parameter("t")
@@ -118,7 +120,7 @@ class QNode:
             "generator": generator,
         }
         route.check_options(simulator, diff_method, shots)
-        self._tensors = list(circuit._tensors)
+        self._tensors, self._measurements = list(circuit._tensors), listed
         blueprint = circuit._blueprint()
         requests, coefficients = make_requests(listed, blueprint, self._tensors)
         self._origins = origins.find(self._tensors)
@@ -182,6 +184,38 @@ class QNode:
         'density'
         """
         return self._evaluator.explain(self._values(values))
+
+    def _standard_error(self, values: list[Any]) -> Any:
+        options, scale = self._arguments, 1.0
+        node, simulator = self, options["simulator"]
+        if counted := [m._kind for m in self._measurements if m._kind in ("sample", "counts")]:
+            raise ValueError(f"standard_error: {counted[0]}() is no mean; use expval or probs")
+        if options["shots"] is None and isinstance(simulator, Trajectories):
+            smaller = Trajectories(max(simulator.count // _REPEATS, 1))
+            node, scale = self.with_options(simulator=smaller), smaller.count / simulator.count
+        is_random = options["shots"] is not None or node._evaluator.program.is_random
+        with torch.no_grad():
+            repeats = [
+                node._evaluator.evaluate(values) for _ in range(_REPEATS if is_random else 1)
+            ]
+        errors = [
+            (torch.stack(each).var(0, correction=is_random) * scale).sqrt()
+            for each in zip(*repeats, strict=True)
+        ]
+        return tuple(errors) if self._evaluator.several else errors[0]
+
+    def standard_error(self, /, **values: Any) -> Any:
+        """Return the standard deviation that shots and trajectories give each result of a call.
+
+        It comes from 32 further calls, which without shots share the trajectories of one. So it is
+        itself uncertain, by about 13%. It is 0 for exact results.
+
+        >>> import qtorch as qt
+        >>> f = QNode(qt.Circuit(1).bit_flip(0.5, 0), qt.expval(qt.Z(0)), qt.Trajectories(10_000))
+        >>> round(f.standard_error().item(), 2)
+        0.01
+        """
+        return self._standard_error(self._values(values))
 
     def jacobian(self, wrt: str, /, **values: Any) -> Any:
         """Return each output's derivative by the Parameter `wrt`, for each row of the batch.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from qtorch.compiler.compile import REWRITTEN, compile_for
 from qtorch.compiler.cones import narrow
@@ -20,9 +20,7 @@ GROUP_SECONDS = 2e-4
 """What it takes to gather a batch of cones' angles, or to put the results together."""
 
 _WORDS = {
-    ir.Noise: "noise",
-    ir.Kraus: "noise",
-    ir.InputKraus: "noise",
+    **dict.fromkeys((*get_args(ir.Channel), ir.Misreading), "noise"),
     ir.Postselection: "postselect",
     ir.Collapse: "mid-circuit measurements",
     ir.Amplitudes: "state()",
@@ -49,6 +47,11 @@ def check_options(simulator: Any, diff_method: Any = "auto", shots: int | None =
             'shots; use diff_method="parameter-shift"'
         )
     return shots is not None or diff_method == SHIFT
+
+
+def samples_noise(choice: Choice) -> bool:
+    named = find_simulator(str(choice))
+    return named is not None and named.abilities.samples_noise
 
 
 class Candidate(NamedTuple):
@@ -110,7 +113,9 @@ def _screen(simulator: Simulator, program: ir.Program, name: str, wanted: str) -
             return Candidate(simulator, method)
         elif not abilities.is_exact:
             return Candidate(simulator, method, "it approximates, so it must be named")
-        elif not program.is_pure and ir.Noise in abilities.operations[method]:
+        elif (
+            not (program.is_pure or program.is_random) and ir.Noise in abilities.operations[method]
+        ):
             return Candidate(simulator, method, is_reserve=True)
         else:
             return Candidate(simulator, obstacle=f'simulator="{name}" was asked for')
@@ -236,11 +241,15 @@ def alternatives(candidates: Sequence[Candidate], gradient: bool) -> str:
     )
     first = candidates[0]
     assert first.task is not None
-    approximate = [
-        f"; simulator={family.usage} would run it, and approximates"
-        for family in FAMILIES.values()
-        if first.simulator.abilities.is_exact
-        and first.task.output_bytes < memory.free_bytes(first.task.device)
-        and not _lacking(family.abilities, SHIFT, first.task.program)
-    ]
+    approximate, task = [], first.task
+    for family in FAMILIES.values() if first.simulator.abilities.is_exact else ():
+        if _lacking(family.abilities, SHIFT, task.program):
+            continue
+        if task.output_bytes >= memory.free_bytes(task.device):
+            continue
+        if not family.abilities.samples_noise:
+            approximate.append(f"; simulator={family.usage} would run it, and approximates")
+        elif not task.program.is_pure:
+            size = memory.format_bytes(task.state_bytes)
+            approximate.append(f"; simulator={family.usage} samples the noise, on states of {size}")
     return sizes + passed_over + "".join(approximate)

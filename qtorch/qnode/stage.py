@@ -63,7 +63,7 @@ class Stage:
         inputs: Sequence[Tensor],
         device: torch.device,
         under: Transforms | None,
-        seed: Callable[[], Tensor],
+        seed: Callable[[int], Tensor],
     ) -> list[Tensor]:
         """Return the outputs on `device`. With `under`, backward passes are checked to fit."""
         simulator, task, under = self.call.simulator, self.task, under if self.is_watched else None
@@ -75,9 +75,9 @@ class Stage:
         def sweep(task: Task, tensors: Sequence[Tensor], gradient: bool) -> Sequence[Tensor]:
             return run(Call(simulator, task, gradient), tensors)
 
-        if self._method == SHIFT:
-            outputs = run(self.call, [*inputs, seed().to(device, task.dtype)])
-        elif self.is_swept:
+        if self._method == SHIFT or task.program.is_random:
+            inputs.append(seed(task.rows).to(device, task.dtype))
+        if self._method == SHIFT or self.is_swept:
             outputs = run(self.call, inputs)
         else:
             outputs = simulator.answer(task, inputs, None if self._method == BACKPROP else sweep)

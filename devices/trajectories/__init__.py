@@ -1,0 +1,1 @@
+"""Samples noise on dense states, for `qt.Trajectories(count)`."""

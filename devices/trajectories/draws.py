@@ -1,0 +1,137 @@
+"""Draws all that is known of some trajectories before they run, and finds the equal ones.
+
+A random number is a hash of the row's seed, the trajectory and the site. So a backward pass replays
+the forward one, however either is cut into batches.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from qtorch.devices.trajectories.odds import Odds
+from qtorch.devices.trajectories.plan import Plan
+from qtorch.devices.trajectories.sites import ANY_WORD
+
+NUMBERS_AT_ONCE = 1 << 20
+
+FLOOR = 0.2
+"""The floors of a gradient's variable weights add up to this."""
+
+SKIPPED = -1
+"""The outcome of a site whose condition is not met."""
+
+
+def _hash(keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
+    """Return the output of SplitMix64, from the state `keys`, after so many steps and one."""
+    mixed = keys + (np.array(counters, np.uint64, ndmin=1) + 1) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed ^= mixed >> shift
+        mixed *= np.uint64(factor)
+    return mixed ^ mixed >> 31
+
+
+def keys_of(seeds: Tensor, rows: int) -> np.ndarray:
+    keys = np.zeros(rows, np.uint64)
+    for part in seeds.numpy(force=True)[:, 0].T:
+        keys = _hash(keys, part.astype(np.uint64))
+    return keys
+
+
+def batch_size(plan: Plan) -> int:
+    return max(1, NUMBERS_AT_ONCE // (8 + sum(group.numbers for group in plan.groups)))
+
+
+def batches(plan: Plan, rows: int, count: int) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield some rows, and which of their trajectories to draw together."""
+    size = batch_size(plan)
+    for first in range(0, rows, together := max(1, size // count)):
+        for begun in range(0, count, size):
+            yield (
+                slice(first, min(first + together, rows)),
+                np.arange(begun, min(begun + size, count)),
+            )
+
+
+class Draws:
+    """Some trajectories of some rows, row by row. Arrays have the axes (trajectories, sites).
+
+    An outcome lies between `first` and `last`. Those of one of the `runs` also stand for the others
+    that are equal to it, and `owners` gives each trajectory's run.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        inputs: Sequence[Tensor],
+        keys: np.ndarray,
+        numbers: np.ndarray,
+        for_gradient: bool,
+    ) -> None:
+        self._plan = plan
+        self.rows = np.repeat(np.arange(len(keys)), len(numbers))
+        self.odds = self._find_odds(inputs, for_gradient)
+        hashes = _hash(_hash(keys[:, None], numbers).reshape(-1, 1), np.arange(len(plan.sites)))
+        self.uniform = (hashes >> 11) * 2.0**-53
+        self.first, self.last = np.zeros((2, *hashes.shape), np.int32)
+        rates, errors = np.zeros(len(plan.sites)), [np.zeros((2, 0), int)]
+        for odds in self.odds:
+            columns = odds.group.columns
+            bounds = odds.pick(
+                odds.lowest[..., 0], self.rows[: None if len(odds.lowest) > 1 else 1]
+            )
+            found, sites = np.nonzero(self.uniform[:, columns] >= bounds)
+            places, rows = (found, columns[sites]), self.rows[found]
+            uniform = self.uniform[places][:, None]
+            self.first[places] = (odds.pick(odds.highest, rows, sites) <= uniform).sum(1)
+            self.last[places] = (odds.pick(odds.lowest, rows, sites) <= uniform).sum(1)
+            if not odds.group.is_pauli:
+                rates[columns] = odds.rates
+                continue
+            if odds.group.errors[:, 0].any():  # the first outcome is an error too
+                found, sites = np.indices((len(hashes), len(columns))).reshape(2, -1)
+                places = found, columns[sites]
+            masks = odds.group.errors[sites, self.first[places]]
+            errors.append(self._errors(masks, places, hashes[places], odds.group.size))
+        self.segments, parities = plan.schedule(rates)
+        found, numbered = np.concatenate(errors, 1)
+        shape = len(hashes), parities.shape[0]
+        events = sparse.csr_array((np.ones_like(found), (found, numbered)), shape)
+        self.slots = ((events @ parities).toarray() & 1).astype(np.uint8)
+        self.runs, self.owners = self._find_runs()
+        self.is_spoiled = np.zeros(len(keys), bool)
+        """For each row, whether a strength or an operator is not finite."""
+        for odds in self.odds:
+            self.is_spoiled |= odds.is_spoiled
+
+    def _find_odds(self, inputs: Sequence[Tensor], for_gradient: bool) -> list[Odds]:
+        groups = self._plan.groups
+        outcomes = sum(group.weights[..., 0].size for group in groups if group.angles.sources)
+        floor = FLOOR / outcomes if for_gradient and outcomes else 0.0
+        read = {source for group in groups for source in (*group.angles.sources, *group.sources)}
+        given = [t.cpu().to(torch.float64) if i in read else t for i, t in enumerate(inputs)]
+        return [group.odds(given, floor) for group in groups]
+
+    def _errors(
+        self, masks: np.ndarray, places: tuple[np.ndarray, ...], hashes: np.ndarray, size: int
+    ) -> np.ndarray:
+        """Return the trajectory and the number of each Error that Pauli words are made of."""
+        (undrawn,), attempt = np.nonzero(masks[:, 0] == ANY_WORD), 0
+        while len(undrawn):
+            masks[undrawn] = _hash(hashes[undrawn, None], np.arange(2) + 2 * attempt) & size - 1
+            undrawn, attempt = undrawn[~masks[undrawn].any(1)], attempt + 1
+        words, bits, axes = np.nonzero(masks[:, None] >> np.arange(size.bit_length())[:, None] & 1)
+        firsts = self._plan.first_errors[places[1][words]]
+        return np.array([places[0][words], firsts + 2 * bits + axes])
+
+    def _find_runs(self) -> tuple[np.ndarray, np.ndarray]:
+        is_open = (self.first != self.last).any(1)
+        labels = np.where(is_open, -1 - np.arange(len(is_open)), self.rows)
+        parts = labels[:, None], np.packbits(self.slots, 1), self.first[:, self._plan.jumps]
+        keys = np.concatenate([np.ascontiguousarray(part).view(np.uint8) for part in parts], 1)
+        _, runs, owners = np.unique(keys.view(f"V{keys.shape[1]}")[:, 0], True, True)
+        return runs, owners

@@ -1,0 +1,75 @@
+"""Makes Pauli errors cost nothing: each becomes half turns in a Block that is there anyway.
+
+An error moves back through NOTs and CNOTs, which turn it into other Pauli words, until it meets
+another gate. There a slot says whether X, or Z, acts: it is the parity of the errors that arrive.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from qtorch.devices import program as ir
+
+
+class Error(NamedTuple):
+    """A place where X or Z may act."""
+
+    wire: int
+    axis: str
+    number: int
+
+
+def _joined(operations: Iterable[ir.Operation]) -> list[ir.Operation]:
+    """Join the turns that follow each other on a wire, which channels had kept apart."""
+    result: list[ir.Operation] = []
+    turns: dict[int, list[ir.Turn]] = {}
+    latest: dict[int, int] = {}
+    for operation in operations:
+        wires, added = operation.wires, list[ir.Turn]()
+        if len(wires) == 1 and isinstance(operation, ir.Block | ir.Phase):
+            added = [ir.Turn(word[0][1], angle) for word, angle, _ in ir.rotations_of(operation)]
+            if latest.get(wires[0]) in turns:
+                turns[latest[wires[0]]] += added
+                continue
+            turns[len(result)] = added
+        latest.update(dict.fromkeys(wires, len(result)))
+        result.append(operation)
+    for place, run in turns.items():
+        if len(run) > 1:
+            result[place] = ir.Block(result[place].wires[0], tuple(run))
+    return result
+
+
+def place_errors(
+    items: Sequence[ir.Operation | Error], source: int
+) -> tuple[list[ir.Operation], list[set[int]]]:
+    """Return gates that read their slots from the input `source`, and each slot's errors."""
+    moving: dict[tuple[int, str], set[int]] = defaultdict(set)
+    backwards: list[ir.Operation] = []
+    slots: list[set[int]] = []
+
+    def settle(wire: int) -> None:
+        for axis in "XZ":
+            if errors := moving.pop((wire, axis), None):
+                turn = ir.Turn(axis, ir.Angle(0.0, ((source, len(slots), math.pi),)))
+                backwards.append(ir.Block(wire, (turn,)))
+                slots.append(errors)
+
+    for item in reversed(items):
+        if isinstance(item, Error):
+            moving[item.wire, item.axis].add(item.number)
+            continue
+        if not isinstance(item, ir.Flip):
+            for wire in item.wires:
+                if wire in item.targets or moving[wire, "X"]:
+                    settle(wire)
+        elif item.control is not None:
+            moving[item.target, "X"] ^= moving[item.control, "X"]
+            moving[item.control, "Z"] ^= moving[item.target, "Z"]
+        backwards.append(item)
+    for wire in sorted({wire for wire, _ in moving}):
+        settle(wire)
+    return _joined(reversed(backwards)), slots

@@ -1,0 +1,186 @@
+"""Turns a noisy program into pure ones, whose further inputs say what each trajectory drew.
+
+Pauli errors become angles (see frames.py), and any other site an InputMatrix. Where outcomes depend
+on the state, the program is cut into segments, so that looking at the state repeats little work.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from qtorch.devices import program as ir
+from qtorch.devices.trajectories.frames import Error, place_errors
+from qtorch.devices.trajectories.odds import Group, kind_of
+from qtorch.devices.trajectories.sites import Site, site_of
+
+NORM = ir.Expectations((((1.0, ()),),))
+
+SEGMENT_RATE = 0.25
+"""A segment ends once so many of its outcomes depend on the state, on average."""
+
+Cases = tuple[ir.Controls, ...]
+Item = ir.Operation | int
+"""A gate, or a site's column."""
+
+
+class Segment(NamedTuple):
+    """Its inputs are the plan's, then its slots, and then the matrices of each of its `stacks`."""
+
+    program: ir.Program
+    """It gives the state and its NORM, or as the last one the readouts."""
+    probe: ir.Program
+    """It gives the NORM alone."""
+    cases: Cases | None
+    columns: list[int]
+    """Of its sites that are matrices."""
+    slots: slice
+    stacks: list[tuple[int, np.ndarray]]
+    """A group, and the places there of its sites in this segment."""
+
+
+class Schedule(NamedTuple):
+    segments: list[Segment]
+    parities: sparse.csr_array
+    """Which slots each Error changes."""
+
+
+def _inner_readout(readout: ir.Readout, n_wires: int) -> ir.Readout:
+    if isinstance(readout, ir.Density):
+        return ir.Amplitudes(n_wires)
+    if isinstance(readout, ir.Probabilities):
+        qubits = tuple(wire for wire in readout.wires if wire < n_wires)
+        return ir.Probabilities(qubits) if qubits else NORM
+    return readout
+
+
+class Plan:
+    """A Probabilities must list its bits first. The input `state` passes between segments."""
+
+    def __init__(self, program: ir.Program) -> None:
+        self.program, self.sites = program, list[Site]()
+        self.state = len(program.input_sizes) if program.start is None else program.start
+        self._stretches: list[tuple[Cases | None, list[Item]]] = [(None, [])]
+        for operation in program.operations:
+            if isinstance(operation, ir.Conditional):
+                self._stretches.append((operation.cases, [*map(self._item, operation.operations)]))
+            elif self._stretches[-1][0] is None:
+                self._stretches[-1][1].append(self._item(operation))
+            else:
+                self._stretches.append((None, [self._item(operation)]))
+        kinds = defaultdict(list)
+        for column, site in enumerate(self.sites):
+            kinds[kind_of(site)].append(column)
+        self.groups = [Group([self.sites[c] for c in each], each) for each in kinds.values()]
+        self.homes = np.zeros((2, len(self.sites)), int)
+        """Each site's group, and its place there."""
+        for index, group in enumerate(self.groups):
+            self.homes[0, group.columns] = index
+            self.homes[1, group.columns] = range(len(group.columns))
+        self.first_errors = np.cumsum([0, *[2 * len(site.wires) for site in self.sites]])
+        """The number of each site's first Error. X and Z alternate, wire by wire."""
+        self.jumps = [column for column, site in enumerate(self.sites) if site.errors is None]
+        self._schedule = lru_cache(maxsize=4)(self._make_schedule)
+
+    def _item(self, operation: ir.Operation) -> Item:
+        if not isinstance(operation, ir.Channel | ir.Collapse):
+            return operation
+        self.sites.append(site_of(operation, self.program.input_sizes))
+        return len(self.sites) - 1
+
+    def schedule(self, rates: np.ndarray) -> Schedule:
+        """Return the segments for each site's rate. Those are rounded, so that few differ."""
+        ends, total = set(self.jumps[-1:]), 0.0
+        rounded = np.exp2(np.log2(rates[self.jumps].clip(1e-9)).round())
+        for column, rate in zip(self.jumps, rounded.tolist(), strict=True):
+            if (total := total + rate) >= SEGMENT_RATE:
+                ends.add(column)
+                total = 0
+        return self._schedule(frozenset(ends))
+
+    def _pieces(self, ends: frozenset[int]) -> Iterator[tuple[Cases | None, list[Item]]]:
+        for cases, items in self._stretches:
+            piece: list[Item] = []
+            for item in items:
+                if isinstance(item, ir.Evolution):  # which a dense simulator sweeps alone
+                    yield cases, piece
+                    yield cases, [item]
+                    piece = []
+                    continue
+                piece.append(item)
+                if isinstance(item, int) and item in ends:
+                    yield cases, piece
+                    piece = []
+            yield cases, piece
+
+    def _make_schedule(self, ends: frozenset[int]) -> Schedule:
+        first, *others = self._pieces(ends)
+        pieces = [first, *[piece for piece in others if piece[1]]]
+        cases, last = pieces[-1]
+        if cases is not None or (last and isinstance(last[-1], ir.Evolution)) or self._jumps(last):
+            pieces.append((None, []))
+        slots: list[set[int]] = []
+        segments = [
+            self._segment(*piece, slots, index == 0, index == len(pieces) - 1)
+            for index, piece in enumerate(pieces)
+        ]
+        errors = np.array([error for each in slots for error in each], int)
+        owners = np.repeat(np.arange(len(slots)), np.array([*map(len, slots)], int))
+        shape = self.first_errors[-1], len(slots)
+        return Schedule(segments, sparse.csr_array((np.ones_like(errors), (errors, owners)), shape))
+
+    def _jumps(self, items: Sequence[Item]) -> list[int]:
+        return [each for each in items if isinstance(each, int) and self.sites[each].errors is None]
+
+    def _segment(
+        self,
+        cases: Cases | None,
+        items: Sequence[Item],
+        slots: list[set[int]],
+        is_first: bool,
+        is_last: bool,
+    ) -> Segment:
+        """Return a segment, and add its slots to the others."""
+        whole, n_wires = self.program, self.program.n_wires
+        start, sizes = whole.start if is_first else self.state, list(whole.input_sizes)
+        sizes[self.state : self.state + 1] = [1 if start is None else 2 << n_wires]
+        stacks: dict[int, tuple[int, list[int]]] = {}
+        listed: list[ir.Operation | Error] = []
+        for item in items:
+            if not isinstance(item, int):
+                listed.append(item)
+            elif (site := self.sites[item]).errors is None:
+                group, place = self.homes[:, item].tolist()
+                source, places = stacks.setdefault(group, (len(sizes) + 1 + len(stacks), []))
+                listed.append(ir.InputMatrix(site.wires, source, len(places)))
+                places.append(place)
+            else:
+                masks = np.bitwise_or.reduce(site.errors).tolist()
+                listed += [
+                    Error(wire, "XZ"[axis], int(self.first_errors[item]) + 2 * bit + axis)
+                    for bit, wire in enumerate(site.wires)
+                    for axis in range(2)
+                    if masks[axis] >> bit & 1
+                ]
+        operations, own = place_errors(listed, len(sizes))
+        slots += own
+        sizes.append(max(len(own), 1))
+        sizes += [2 * len(each) * self.groups[g].size ** 2 for g, (_, each) in stacks.items()]
+        readouts: tuple[ir.Readout, ...] = (ir.Amplitudes(n_wires), NORM)[: 1 + bool(stacks)]
+        if is_last:
+            readouts = tuple(_inner_readout(readout, n_wires) for readout in whole.readouts)
+        program = ir.Program(n_wires, tuple(sizes), tuple(operations), readouts, start)
+        return Segment(
+            program,
+            replace(program, readouts=(NORM,)),
+            cases,
+            self._jumps(items),
+            slice(len(slots) - len(own), len(slots)),
+            [(group, np.array(places)) for group, (_, places) in stacks.items()],
+        )

@@ -1,0 +1,142 @@
+"""Reduces a program's readouts to what trajectories average, and finishes them by torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import moments
+from qtorch.devices import program as ir
+from qtorch.devices.angles import AngleMap
+from qtorch.devices.tensors import add_up, constant, take, to_complex
+
+Misread = Mapping[int, tuple[ir.Angle, ...]]
+
+Finish = Callable[[Tensor, Sequence[Tensor]], Tensor]
+"""From an average (rows, 1, size) and the inputs (rows or 1, 1, size) to a readout's output."""
+
+
+def without_final_measurements(
+    program: ir.Program,
+) -> tuple[list[ir.Operation], dict[int, int], Misread]:
+    """Return the operations without Misreadings, and without the measurements that nothing sees.
+
+    Their bits are read from the last state instead. So also return each such bit's wire, and how
+    each wire is misread.
+    """
+    used = {w for each in program.readouts for w in ir.read_wires(each) if w < program.n_wires}
+    kept, wires, misread = [], {}, dict(program.misread)
+    for operation in reversed(program.operations):
+        if isinstance(operation, ir.Misreading):
+            continue
+        is_final = isinstance(operation, ir.Collapse) and used.isdisjoint(operation.wires)
+        if isinstance(operation, ir.Collapse) and is_final and operation.bit is not None:
+            wires[operation.bit], misread[operation.wire] = operation.wire, operation.angles
+        else:
+            kept.append(operation)
+        used.update(operation.wires)
+    return kept[::-1], wires, {wire: angles for wire, angles in misread.items() if angles}
+
+
+def flip_chances(
+    misread: Misread, wires: Sequence[int]
+) -> Callable[[Sequence[Tensor], Tensor], Tensor]:
+    """Return a function that gives the wires' two chances of misreading: (rows or 1, wires, 2)."""
+    angles = AngleMap([angle for wire in wires for angle in misread[wire]])
+    return lambda inputs, like: angles.apply(inputs, 1, like.dtype, like.device)[:, 0].unflatten(
+        -1, (len(wires), 2)
+    )
+
+
+def _expectations(readout: ir.Expectations, misread: Misread) -> tuple[ir.Readout, Finish]:
+    """A misread P becomes (1 - p0 - p1) P + (p1 - p0) I, so a word becomes a sum of its parts."""
+    wires = sorted(misread.keys() & ir.read_wires(readout))
+    if not wires:
+        return readout, lambda values, _: values
+    ranks, words = {wire: rank for rank, wire in enumerate(wires)}, dict[ir.Word, int]()
+
+    def choices(wire: int, letter: str) -> list[tuple[ir.Word, tuple[int, ...]]]:
+        if wire not in ranks:
+            return [(((wire, letter),), ())]
+        kept: list[tuple[ir.Word, tuple[int, ...]]] = [(((wire, letter),), (2 * ranks[wire],))]
+        return kept if len(set(misread[wire])) == 1 else [*kept, ((), (2 * ranks[wire] + 1,))]
+
+    terms, factors = [], []
+    for owner, each in enumerate(readout.sums):
+        for weight, word in each:
+            for parts in product(*[choices(*pair) for pair in word]):
+                part = tuple(pair for pairs, _ in parts for pair in pairs)
+                terms.append((owner, words.setdefault(part, len(words)), weight))
+                factors.append(tuple(place for _, places in parts for place in places))
+    owners, places, weights = map(np.array, zip(*terms, strict=True))
+    table, chances = moments.product_table(factors), flip_chances(misread, wires)
+
+    def finish(values: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        of_zero, of_one = chances(inputs, values).unbind(-1)
+        scales = torch.stack([1 - of_zero - of_one, of_one - of_zero], -1).flatten(1)[:, None]
+        scales = moments.multiply_entries(scales, table) * constant(
+            weights, values.dtype, values.device
+        )
+        return add_up(take(values, places) * scales, owners, readout.size)
+
+    return ir.Expectations(tuple(((1.0, word),) for word in words)), finish
+
+
+def bits_first(wires: Sequence[int], n_wires: int) -> tuple[int, ...]:
+    return tuple(sorted(wires, key=lambda wire: wire < n_wires))
+
+
+def _probabilities(
+    wires: Sequence[int], n_wires: int, misread: Misread
+) -> tuple[ir.Readout, Finish]:
+    order, faulty = bits_first(wires, n_wires), [wire for wire in wires if wire in misread]
+    chances = flip_chances(misread, faulty)
+
+    def finish(values: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        rows = values.shape[0]
+        if order != tuple(wires):
+            entries = np.arange(1 << len(wires)).reshape([2] * len(wires))
+            values = take(values, entries.transpose([*map(order.index, wires)]).ravel())
+        for wire, chance in zip(faulty, chances(inputs, values).unbind(1), strict=True):
+            place = wires.index(wire)
+            zero, one = values.reshape(rows, 1 << place, 2, 1 << len(wires) - 1 - place).unbind(2)
+            flow = chance[:, 0, None, None] * zero - chance[:, 1, None, None] * one
+            values = torch.stack([zero - flow, one + flow], 2)
+        return values
+
+    return ir.Probabilities(order), finish
+
+
+def _moments(readout: ir.Moments) -> tuple[ir.Readout, Finish]:
+    density = ir.Density(tuple(sorted(ir.read_wires(readout))) or (0,))
+
+    def finish(pairs: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        rho = to_complex(pairs[:, 0]).unflatten(1, density.shape[:2])
+        return moments.of_density(rho, density.wires, readout, inputs)
+
+    return density, finish
+
+
+def reduce(program: ir.Program) -> tuple[ir.Program, list[Finish]]:
+    """Return the program that is swept, and what finishes each of its outputs."""
+    operations, moved, misread = without_final_measurements(program)
+    pairs: list[tuple[ir.Readout, Finish]] = []
+    for readout in program.readouts:
+        if isinstance(readout, ir.Expectations):
+            pairs.append(_expectations(readout, misread))
+        elif isinstance(readout, ir.Moments):
+            pairs.append(_moments(readout))
+        elif isinstance(readout, ir.Probabilities):
+            wires = [moved.get(wire, wire) for wire in readout.wires]
+            pairs.append(_probabilities(wires, program.n_wires, misread))
+        else:
+            pairs.append((readout, lambda values, _: values))
+    readouts = tuple(readout for readout, _ in pairs)
+    if len(operations) < len(program.operations) or readouts != program.readouts:
+        program = replace(program, operations=tuple(operations), readouts=readouts)
+    return program, [finish for _, finish in pairs]

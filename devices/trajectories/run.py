@@ -1,0 +1,299 @@
+"""Takes some runs through their segments on a dense simulator, forwards and backwards.
+
+After each segment a state is scaled to norm 1, by a factor that has no derivative. With the weights
+that scores.py differentiates, the mean of a derivative over the trajectories is then the true one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import program as ir
+from qtorch.devices import states
+from qtorch.devices.hardware import matmul
+from qtorch.devices.simulator import SweepingSimulator, Task
+from qtorch.devices.tensors import adjoint, reduced_density, take_rows, to_complex, to_pairs
+from qtorch.devices.trajectories.draws import SKIPPED, Draws
+from qtorch.devices.trajectories.plan import Plan, Segment
+
+
+def _some(states: Tensor | None, chosen: np.ndarray) -> Tensor | None:
+    """`chosen` are distinct places, in order."""
+    if states is None or len(chosen) == len(states):
+        return states
+    return states[torch.from_numpy(chosen)]
+
+
+def _with(states: Tensor | None, chosen: np.ndarray, changed: Tensor) -> Tensor:
+    if states is None or len(chosen) == len(states):
+        return changed
+    return states.index_copy(0, torch.from_numpy(chosen).to(states.device), changed)
+
+
+class Runs:
+    """`picked` are trajectories of `draws`, whose outcomes this decides there.
+
+    `inputs` have the shape (the draws' rows or 1, 1, size).
+    """
+
+    def __init__(
+        self,
+        inner: SweepingSimulator,
+        task: Task,
+        plan: Plan,
+        inputs: Sequence[Tensor],
+        draws: Draws,
+        picked: np.ndarray,
+    ) -> None:
+        self._inner, self._task, self._plan, self._draws = inner, task, plan, draws
+        self._inputs, self._picked, self.rows = inputs, picked, draws.rows[picked]
+        self._everyone = np.arange(len(picked))
+        self._bits = np.zeros((len(picked), plan.program.n_bits), np.uint8)
+        self._chosen: list[np.ndarray] = []
+        """For each segment that has run, the runs that met its condition."""
+        self._scales: dict[int, Tensor] = {}
+        self._kept: list[Tensor | None] = []
+        self._results: list[Tensor] = []
+        self._memo: object = None
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        """Return real or complex values as an input, with a row for each of theirs."""
+        if np.iscomplexobj(values):
+            values = np.ascontiguousarray(values).view(float)
+        task = self._task
+        return torch.from_numpy(values.reshape(len(values), 1, -1)).to(task.dtype).to(task.device)
+
+    def _places(self, group: int, sites: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return the rows, the sites and the outcomes, by which a group's Odds are indexed."""
+        columns = self._plan.groups[group].columns[sites]
+        return (
+            self.rows[chosen, None],
+            sites,
+            self._draws.first[self._picked[chosen, None], columns],
+        )
+
+    def _matrices(self, segment: Segment, chosen: np.ndarray) -> list[np.ndarray]:
+        stacks = [(self._draws.odds[g], self._places(g, at, chosen)) for g, at in segment.stacks]
+        return [odds.pick(odds.operators, *places) for odds, places in stacks]
+
+    def _call(
+        self,
+        program: ir.Program,
+        segment: Segment,
+        chosen: np.ndarray,
+        state: Tensor | None,
+        matrices: Sequence[np.ndarray] = (),
+    ) -> tuple[Task, list[Tensor]]:
+        """Return the task and the inputs of one of a segment's programs."""
+        place, blank = self._plan.state, np.zeros((1, 1))
+        rows = torch.from_numpy(self.rows[chosen])
+        inputs = list(self._inputs)
+        if program.start is None or state is not None:
+            inputs[place : place + 1] = [self.tensor(blank)]
+        inputs = take_rows(inputs, rows)
+        if state is not None:
+            inputs[place] = state
+        slots = self._draws.slots[self._picked[chosen], segment.slots]
+        inputs += map(self.tensor, (slots if slots.size else blank, *matrices))
+        shared = frozenset(index for index, each in enumerate(inputs) if len(each) == 1)
+        return self._task.resized(len(chosen), 1, program)._replace(shared=shared), inputs
+
+    def _probe(
+        self, segment: Segment, chosen: np.ndarray, columns: np.ndarray, state: Tensor | None
+    ) -> None:
+        """Halve the range of each run's outcome at one site, by the norms after two probes."""
+        draws, places = self._draws, (self._picked[chosen], columns)
+        middle = (draws.first[places] + draws.last[places]) // 2
+        matrices, norms = self._matrices(segment, chosen), []
+        for side in range(2):
+            for stack, (group, sites) in zip(matrices, segment.stacks, strict=True):
+                odds = draws.odds[group]
+                own = odds.group.columns[sites]
+                stack[own > columns[:, None]] = np.eye(odds.group.size)
+                runs, at = np.nonzero(own == columns[:, None])
+                stack[runs, at] = odds.probes(self.rows[chosen[runs]], sites[at], middle[runs])[
+                    side
+                ]
+            call = self._call(segment.probe, segment, chosen, state, matrices)
+            norms.append(self._inner.forward(*call)[0][0].numpy(force=True).ravel().astype(float))
+        is_later = draws.uniform[places] * (norms[0] + norms[1]) >= norms[0]
+        draws.first[places] = np.where(is_later, middle + 1, draws.first[places])
+        draws.last[places] = np.where(is_later, draws.last[places], middle)
+
+    def _decide(self, segment: Segment, state: Tensor | None) -> np.ndarray:
+        """Settle a segment's outcomes and bits, and return the runs that meet its condition."""
+        draws, n_wires = self._draws, self._plan.program.n_wires
+        met = np.full(len(self._picked), segment.cases is None)
+        for case in segment.cases or ():
+            tested = self._bits[:, [wire - n_wires for wire, _ in case]]
+            met |= (tested == [value for _, value in case]).all(1)
+        columns = np.array(segment.columns, int)
+        skipped, places = (self._picked[~met, None], columns), (self._picked[:, None], columns)
+        draws.first[skipped] = draws.last[skipped] = SKIPPED
+        while (is_open := draws.first[places] != draws.last[places]).any():
+            (chosen,) = np.nonzero(is_open.any(1))
+            self._probe(segment, chosen, columns[is_open[chosen].argmax(1)], _some(state, chosen))
+        for column in segment.columns:
+            if (bit := self._plan.sites[column].bit) is not None:
+                self._bits[met, bit - n_wires] = draws.first[self._picked[met], column] & 1
+        return np.nonzero(met)[0]
+
+    def _advance(self, index: int, state: Tensor | None) -> Tensor | None:
+        segment, chosen = self._draws.segments[index], self._chosen[index]
+        if not len(chosen):
+            return state
+        given = _some(state, chosen), self._matrices(segment, chosen)
+        (result, *norms), _ = self._inner.forward(
+            *self._call(segment.program, segment, chosen, *given)
+        )
+        for norm in norms:
+            noise = (states.ROUNDING_STEPS * torch.finfo(norm.dtype).eps) ** 2
+            self._scales[index] = torch.where(norm < noise, 0, norm.rsqrt())
+            result *= self._scales[index]
+        return _with(state, chosen, result)
+
+    def evolve(self, stride: int | None = None) -> None:
+        """Run all segments but the last. With a `stride`, keep the state before every so many."""
+        state = None
+        for index, segment in enumerate(self._draws.segments[:-1]):
+            if stride and index % stride == 0:
+                self._kept.append(state)
+            self._chosen.append(self._decide(segment, state))
+            state = self._advance(index, state)
+        last = self._draws.segments[-1]
+        self._last = self._call(last.program, last, self._everyone, state)
+        self._stride = stride or 1
+
+    def bits(self, wires: Sequence[int]) -> np.ndarray:
+        """Return each run's values of those of the wires that are classical."""
+        n_wires = self._plan.program.n_wires
+        return self._bits[:, [wire - n_wires for wire in wires if wire >= n_wires]]
+
+    def places(self, readout: ir.Readout) -> Tensor:
+        """Return each run's row in a readout's output, seen as (rows and bits, the rest)."""
+        bits = self.bits(readout.wires if isinstance(readout, ir.Probabilities) else ())
+        count = bits.shape[1]
+        places = (self.rows << count) + bits @ (1 << np.arange(count)[::-1])
+        return torch.from_numpy(places).to(self._task.device)
+
+    def read(self, keep: bool = False) -> list[Tensor]:
+        """Return each readout's values, of shape (runs, what its qubits give)."""
+        self._results, self._memo = self._inner.forward(*self._last, keep)
+        values = []
+        for readout, result in zip(self._plan.program.readouts, self._results, strict=True):
+            if isinstance(readout, ir.Density):
+                result = reduced_density(states.split(to_complex(result), readout.wires))
+            values.append(result.flatten(1))
+        return values
+
+    def _add(
+        self,
+        gradients: Sequence[Tensor],
+        parts: Sequence[Tensor],
+        chosen: np.ndarray,
+        has_state: bool,
+    ) -> None:
+        rows = torch.from_numpy(self.rows[chosen]).to(self._task.device)
+        for index, (total, part) in enumerate(zip(gradients, parts, strict=False)):
+            if has_state and index == self._plan.state:
+                continue
+            if len(total) == 1:
+                total += part
+            else:
+                total.index_add_(0, rows, part)
+
+    def _rewind(self) -> Iterator[tuple[int, Tensor | None]]:
+        """Yield each segment but the last, backwards, with the state before it."""
+        while self._kept:
+            held = [self._kept.pop()]
+            first = len(self._kept) * self._stride
+            for index in range(first, min(first + self._stride, len(self._chosen)) - 1):
+                held.append(self._advance(index, held[-1]))
+            while held:
+                yield first + len(held) - 1, held.pop()
+
+    def pull(
+        self, cotangents: Sequence[Tensor], gradients: Sequence[Tensor], by_operator: dict[int, Any]
+    ) -> None:
+        """Add to the gradients by the inputs, and by the operators of the groups that are given.
+
+        `cotangents` are like the results of `read`, which must have been called for a Density.
+        """
+        seeds = [each[:, None] for each in cotangents]
+        for index, readout in enumerate(self._plan.program.readouts):
+            if isinstance(readout, ir.Density):
+                parts = states.split(to_complex(self._results[index]), readout.wires)
+                weights = to_complex(seeds[index]).unflatten(-1, readout.shape[:2])
+                image = matmul(weights + adjoint(weights), parts)
+                seeds[index] = to_pairs(states.join(image, readout.wires))
+        found = self._inner.backward(*self._last, seeds, self._memo)
+        self._add(gradients, found, self._everyone, bool(self._chosen))
+        costate = found[self._plan.state]
+        del self._last, self._results, found, seeds
+        for index, state in self._rewind():
+            if len(chosen := self._chosen[index]):
+                own = _some(costate, chosen)
+                earlier = self._pull_segment(
+                    index, _some(state, chosen), own, gradients, by_operator
+                )
+                costate = costate if earlier is None else _with(costate, chosen, earlier)
+
+    def _pull_segment(
+        self,
+        index: int,
+        state: Tensor | None,
+        costate: Any,
+        gradients: Sequence[Tensor],
+        by_operator: dict[int, Any],
+    ) -> Tensor | None:
+        """Return the costate before a segment, unless it is the first.
+
+        A sweep undoes its matrices, and a jump K has no inverse. But the state is linear in K, so
+        with j jumps it is the mean over K + t w I for the j + 1 roots of unity w. Those have one.
+        """
+        segment, chosen, draws = self._draws.segments[index], self._chosen[index], self._draws
+        matrices = self._matrices(segment, chosen)
+        places = [self._places(group, sites, chosen) for group, sites in segment.stacks]
+        shifts, turns = [], np.ones(len(chosen), int)
+        for stack, (group, _), at in zip(matrices, segment.stacks, places, strict=True):
+            is_jump = draws.odds[group].pick(draws.odds[group].is_singular, *at)
+            sizes = 2 * is_jump * np.linalg.norm(stack, axis=(-2, -1)).clip(1e-10)
+            shifts.append(sizes[..., None, None] * np.eye(stack.shape[-1]))
+            turns += is_jump.sum(1)
+        if matrices:
+            costate *= self._scales[index] / self.tensor(turns)
+        earlier: Any = None
+        for turn in range(turns.max()):
+            (some,) = np.nonzero(turns > turn)
+            roots = np.exp(2j * math.pi * turn / turns[some])[:, None, None, None]
+            shifted = [m[some] + roots * s[some] for m, s in zip(matrices, shifts, strict=True)]
+            task, inputs = self._call(
+                segment.program, segment, chosen[some], _some(state, some), shifted
+            )
+            seeds: list[Any] = [_some(costate, some), costate.new_zeros(len(some), 1, 1)][
+                : len(task.shapes)
+            ]
+            found = self._inner.backward(task, inputs, seeds)
+            self._add(gradients, found, chosen[some], state is not None)
+            parts = found[len(found) - len(shifted) :]
+            for part, (group, _), (rows, sites, outcomes) in zip(
+                parts, segment.stacks, places, strict=True
+            ):
+                if (total := by_operator.get(group)) is not None:
+                    values = (
+                        to_complex(part).numpy(force=True).reshape(len(some), -1, *total.shape[-2:])
+                    )
+                    np.add.at(total, (rows[some] * (len(total) > 1), sites, outcomes[some]), values)
+            if state is not None and turn:
+                earlier.index_add_(
+                    0, torch.from_numpy(some).to(earlier.device), found[self._plan.state]
+                )
+            elif state is not None:
+                earlier = found[self._plan.state]
+        return earlier

@@ -1,0 +1,108 @@
+"""A channel or a measurement as a choice: rho -> sum(weight[i] A[i] rho A[i]^H)."""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from qtorch.devices import program as ir
+from qtorch.devices.paulis import masks_of, matrix_of
+
+ANY_WORD = -1
+"""In place of an error's masks: any Pauli word but the identity, all being equally likely."""
+
+_ZERO = ir.Angle(0.0)
+_ROUNDING = 1e-14
+_WIDEST_PAULI_TEST = 3
+_PROJECTORS = np.array([np.diag([1, 0]), np.diag([0, 1])], complex)
+_LOWERING = np.array([[0, 1], [0, 0]], complex)
+_SIGNS = np.array([[1, 1, 1, 1], [1, 1, -1, -1], [1, -1, 1, -1], [1, -1, -1, 1]])
+"""Whether two of I, X, Y and Z commute."""
+
+
+class Site(NamedTuple):
+    """Its features are (1, p, sqrt(1 - p), q), where p and q are its `angles`."""
+
+    wires: tuple[int, ...]
+    weights: np.ndarray
+    """Of shape (outcomes, features)."""
+    angles: tuple[ir.Angle, ...] = (_ZERO, _ZERO)
+    errors: np.ndarray | None = None
+    """If the operators are Pauli words, their X and Z masks, in which bit i is wires[i]."""
+    operators: np.ndarray | None = None
+    """Of shape (2, outcomes, size, size): the constant parts, and those of sqrt(1 - p)."""
+    source: int | None = None
+    """The input that holds the operators instead."""
+    bit: int | None = None
+    """Where the outcome's lowest bit is written."""
+
+    @property
+    def has_root(self) -> bool:
+        return bool(
+            self.weights[:, 2].any() or (self.operators is not None and self.operators[1].any())
+        )
+
+
+def _constants(weights: np.ndarray) -> np.ndarray:
+    return np.outer(weights, [1, 0, 0, 0])
+
+
+def _fixed(operators: np.ndarray) -> np.ndarray:
+    return np.array([operators, np.zeros_like(operators)], complex)
+
+
+def _of_paulis(wires: tuple[int, ...], weights: np.ndarray, strength: ir.Angle = _ZERO) -> Site:
+    """`weights` has a row for each word, in the order II, IX, IY, IZ, XI and so on."""
+    errors = np.array([masks_of(enumerate(word)) for word in product("IXYZ", repeat=len(wires))])
+    occur = np.abs(weights).max(1) > _ROUNDING
+    return Site(wires, weights[occur], (strength, _ZERO), errors[occur])
+
+
+def _of_noise(noise: ir.Noise) -> Site:
+    wires, transfer, strength = noise
+    diagonals = transfer.diagonal(0, 1, 2)
+    if np.count_nonzero(diagonals) == np.count_nonzero(transfer):
+        return _of_paulis(wires, np.pad(_SIGNS @ diagonals.T / 4, ((0, 0), (0, 1))), strength)
+    operators = np.array([[_PROJECTORS[0], _LOWERING], [_PROJECTORS[1], 0 * _LOWERING]])
+    return Site(wires, np.eye(2, 4), (strength, _ZERO), operators=operators)
+
+
+def _of_kraus(kraus: ir.Kraus) -> Site:
+    wires, matrices = kraus
+    size = matrices.shape[-1]
+    if len(wires) <= _WIDEST_PAULI_TEST:
+        words = np.array([matrix_of("".join(each)) for each in product("IXYZ", repeat=len(wires))])
+        parts = np.einsum("pij,kji->kp", words, matrices) / size
+        process = parts.T @ parts.conj()
+        if np.abs(process - np.diag(process.diagonal())).max() < _ROUNDING:
+            return _of_paulis(wires, _constants(process.diagonal().real))
+    weights = (np.abs(matrices) ** 2).sum((1, 2)) / size
+    order = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
+    operators = matrices[order] / np.sqrt(weights[order, None, None])
+    return Site(wires, _constants(weights[order]), operators=_fixed(operators))
+
+
+def _of_collapse(collapse: ir.Collapse) -> Site:
+    wire, bit, angles = collapse
+    if not angles:
+        operators = np.array([_PROJECTORS[0], _LOWERING]) if bit is None else _PROJECTORS
+        return Site((wire,), _constants(np.ones(2)), operators=_fixed(operators), bit=bit)
+    weights = np.array([[1, -1, 0, 0], [0, 1, 0, 0], [0, 0, 0, 1], [1, 0, 0, -1]])
+    return Site((wire,), weights, angles, operators=_fixed(_PROJECTORS[[0, 0, 1, 1]]), bit=bit)
+
+
+def site_of(operation: ir.Channel | ir.Collapse, input_sizes: tuple[int, ...]) -> Site:
+    if isinstance(operation, ir.Noise):
+        return _of_noise(operation)
+    if isinstance(operation, ir.Kraus):
+        return _of_kraus(operation)
+    if isinstance(operation, ir.Collapse):
+        return _of_collapse(operation)
+    if isinstance(operation, ir.Depolarizing):
+        weights, errors = [[1, -1, 0, 0], [0, 1, 0, 0]], [[0, 0], [ANY_WORD, ANY_WORD]]
+        angles = operation.strength, _ZERO
+        return Site(operation.targets, np.array(weights), angles, np.array(errors))
+    count = input_sizes[operation.source] // (2 << 2 * len(operation.targets))
+    return Site(operation.targets, _constants(np.ones(count)), source=operation.source)

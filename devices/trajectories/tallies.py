@@ -1,0 +1,62 @@
+"""Shots on trajectories: each takes an equal share of them, and misreads each on its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from qtorch.devices import program as ir
+from qtorch.devices.dense.simulator import turns_to_z
+from qtorch.devices.shots import bases_of
+from qtorch.devices.simulator import Tally
+from qtorch.devices.trajectories.readouts import Misread, bits_first, without_final_measurements
+
+
+class Reading(NamedTuple):
+    """How one basis is measured."""
+
+    program: ir.Program
+    """Its one readout has the `wires`, with the bits first."""
+    wires: list[int]
+    misread: Misread
+
+
+def plan_readings(program: ir.Program) -> list[Reading]:
+    readings = []
+    for basis in bases_of(program):
+        own = replace(program, readouts=(ir.Probabilities(tuple(basis.letters)),))
+        operations, moved, misread = without_final_measurements(own)
+        wires = [moved.get(wire, wire) for wire in basis.letters]
+        turned = replace(
+            program,
+            operations=(*operations, *turns_to_z(basis.letters)),
+            readouts=(ir.Probabilities(bits_first(wires, program.n_wires)),),
+        )
+        readings.append(Reading(turned, wires, misread))
+    return readings
+
+
+def misread(tally: Tally, column: int, chances: np.ndarray, random: np.random.Generator) -> Tally:
+    """Flip one column in some of the shots. `chances` has the shape (rows, 2)."""
+    rows, bits, counts = tally
+    wrong = random.binomial(counts, chances[rows, bits[:, column]])
+    flipped = bits ^ (np.arange(bits.shape[1]) == column)
+    both = joined([Tally(rows, bits, counts - wrong), Tally(rows, flipped, wrong)])
+    return Tally(*[each[both.counts > 0] for each in both])
+
+
+def joined(tallies: Sequence[Tally]) -> Tally:
+    return Tally(*map(np.concatenate, zip(*tallies, strict=True)))
+
+
+def merged(tallies: Sequence[Tally]) -> Tally:
+    """Return one tally, with one entry for each row and outcome."""
+    rows, bits, counts = joined(tallies)
+    keys = np.concatenate([rows[:, None].view(np.uint8), np.packbits(bits, 1)], 1)
+    _, firsts, owners = np.unique(keys.view(f"V{keys.shape[1]}")[:, 0], True, True)
+    totals = np.zeros(len(firsts), counts.dtype)
+    np.add.at(totals, owners, counts)
+    return Tally(rows[firsts], bits[firsts], totals)

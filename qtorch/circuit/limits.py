@@ -1,0 +1,45 @@
+"""The ranges of noise's strengths. Numbers are checked at once, and the rest at each call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from qtorch.circuit.blueprint import Affine, scaled
+from qtorch.circuit.channels import NOISE
+
+_SMALLEST_TIME = 1e-30
+
+
+class Limit(NamedTuple):
+    rule: str
+    lowest: float
+    highest: float
+
+    def check(self, value: float) -> None:
+        if value < self.lowest or value > self.highest:
+            raise ValueError(f"{self.rule}; got {value:.9g}")
+
+
+def limits_of(name: str, angles: Sequence[Affine]) -> list[tuple[Affine, Limit]]:
+    """Return the quantities of an instruction that must stay in a range."""
+    if name not in NOISE:
+        return []
+    if name != "thermal_relaxation":
+        probability = Limit(f"{name}: a probability must be between 0 and 1", 0, 1)
+        return [(angle, probability) for angle in angles]
+    t1, t2, time = angles[:3]
+    excess = t2[0] - 2 * t1[0], t2[1] + scaled(t1, -2)[1]
+    return [
+        (t1, Limit(f"{name}: t1 must be positive", _SMALLEST_TIME, math.inf)),
+        (t2, Limit(f"{name}: t2 must be positive", _SMALLEST_TIME, math.inf)),
+        (time, Limit(f"{name}: the time cannot be negative", 0, math.inf)),
+        (excess, Limit(f"{name}: t2 is at most 2 * t1, so t2 - 2 * t1 is at most 0", -math.inf, 0)),
+    ]
+
+
+def check_constants(name: str, angles: Sequence[Affine]) -> None:
+    for (value, terms), limit in limits_of(name, angles):
+        if not terms:
+            limit.check(value)
