@@ -289,6 +289,26 @@ class Conditional(NamedTuple):
         )
 
 
+class Transfers(NamedTuple):
+    """Real 16 x 16 matrices on the Pauli coefficients of a density matrix, which is input 0.
+
+    It is all that its program does. A wire joins the axes at 0, and a step's wires become the last.
+    """
+
+    held: tuple[int, ...]
+    """The input's axes. A qubit's has 4 entries, and a bit's 2."""
+    steps: tuple[tuple[tuple[int, ...], tuple[int, ...], int, int], ...]
+    """Two qubits, those of them that are then traced out, and the matrix's input and place."""
+
+    @property
+    def targets(self) -> tuple[int, ...]:
+        return tuple({wire for step in self.steps for wire in step[0]})
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return tuple({*self.held, *self.targets})
+
+
 Gate = Block | Flip | Phase | Dense | InputMatrix
 """What every simulator runs. A simulator may declare further kinds."""
 
@@ -298,7 +318,7 @@ Pure = Unitary | Preparation | Postselection
 
 Channel = Noise | Depolarizing | Kraus | InputKraus
 
-Operation = Pure | Channel | Misreading | Collapse | Conditional
+Operation = Pure | Channel | Misreading | Collapse | Conditional | Transfers
 """An operation involves its `wires`, and commutes with Z on all of them but its `targets`."""
 
 

@@ -22,7 +22,7 @@ _RECORDS: dict[str, Any] = {
         *(ir.Program, ir.Angle, ir.Turn, ir.Block, ir.Flip, ir.Phase, ir.Dense, ir.Rotation),
         *(ir.InputMatrix, ir.Evolution, ir.Product, ir.Preparation, ir.Postselection),
         *(ir.Noise, ir.Depolarizing, ir.Kraus, ir.InputKraus, ir.Misreading),
-        *(ir.Collapse, ir.Conditional),
+        *(ir.Collapse, ir.Conditional, ir.Transfers),
         *(ir.Expectations, ir.Probabilities, ir.Amplitudes, ir.Slots, ir.Density, ir.Samples),
     )
 }
@@ -89,7 +89,7 @@ def _check_word(word: ir.Word, n_wires: int) -> None:
 
 def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
     _require(isinstance(operation, ir.Operation), "the operation", operation)
-    is_classical = isinstance(operation, ir.Collapse | ir.Conditional)
+    is_classical = isinstance(operation, ir.Collapse | ir.Conditional | ir.Transfers)
     _check_wires(operation.wires, program.n_wires + (program.n_bits if is_classical else 0))
     _require(all(bit in (0, 1) for _, bit in getattr(operation, "controls", ())), "a", operation)
     size = 1 << len(operation.targets)
@@ -100,6 +100,15 @@ def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
     elif isinstance(operation, ir.Collapse):
         _check_wires((operation.wire,), program.n_wires)
         _require(len(operation.angles) in (0, 2), "the", operation)
+    elif isinstance(operation, ir.Transfers):
+        is_alone = program.operations == (operation,) and program.shifts is None
+        _require(is_alone and bool(operation.steps), "the sweep of", operation)
+        _check_wires(operation.held, program.n_wires + program.n_bits)
+        for targets, ended, source, place in operation.steps:
+            _check_wires(targets, program.n_wires)
+            _check_wires(ended, program.n_wires)
+            fits = len(targets) == 2 and {*ended} <= {*targets} and source > 0
+            _require(fits and place in range(program.input_sizes[source] // 256), "the", targets)
     elif isinstance(operation, ir.Misreading):
         _require(len(operation.angles) == 2, "the", operation)
     elif isinstance(operation, ir.Depolarizing):

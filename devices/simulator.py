@@ -190,12 +190,13 @@ class SweepingSimulator(Simulator):
         Products are products of jets.
         """
 
-    def compute(self, task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
-        def sweep(task: Task, tensors: Sequence[Tensor], gradient: bool) -> list[Tensor]:
-            count = len(task.program.input_sizes)
-            if gradient:
-                return self.backward(task, tensors[:count], tensors[count:])
-            return self.forward(task, tensors)[0]
+    def sweep(self, task: Task, tensors: Sequence[Tensor], gradient: bool) -> list[Tensor]:
+        """A Sweep that autograd does not see."""
+        count = len(task.program.input_sizes)
+        if gradient:
+            return self.backward(task, tensors[:count], tensors[count:])
+        return self.forward(task, tensors)[0]
 
+    def compute(self, task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
         with torch.no_grad():
-            return [output.detach() for output in self.answer(task, inputs, sweep)]
+            return [output.detach() for output in self.answer(task, inputs, self.sweep)]

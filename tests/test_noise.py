@@ -262,7 +262,6 @@ BAD = {
     "do not preserve the trace": lambda: qt.Circuit(1).kraus([np.eye(2), np.eye(2)], 0),
     r"must have shape \(count, 4, 4\)": lambda: qt.Circuit(2).kraus([np.eye(2)], [0, 1]),
     "with bit_flip has no statevector; use density_matrix": lambda: qt.QNode(NOISY, qt.state()),
-    "cannot be undone": lambda: qt.QNode(NOISY, Z0, diff_method="adjoint"),
     "there is no channel 'white'": lambda: qt.NoiseModel().add("white", 0.1),
     "there is no gate 'CNOT'": lambda: qt.NoiseModel().add("bit_flip", 0.1, after="CNOT"),
     "inverse: needs a circuit of gates alone; this one has bit_flip": NOISY.inverse,

@@ -1,21 +1,25 @@
-"""The matrices of a plan's fused steps, as products of factors that are built in groups."""
+"""The matrices of a plan's fused steps, as products of factors, in few torch operations."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from qtorch.devices import program as ir
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.density import transfer
 from qtorch.devices.density.plan import Fused, Plan
+from qtorch.devices.tensors import constant, take
 
-Group = tuple[str, int, bool]
-"""Factors that are built together: their kind, their size, and whether all rows share them."""
+_FEATURES = {"constant": (0,), "turn": (0, 1, 2), "half turn": (0, 1, 2, 3, 4)}
+_FEATURES |= {"line": (0, 5), "root": (0, 5, 6)}
+"""By a factor's kind, which of 1, cos t, sin t, cos(t / 2), sin(t / 2), p and sqrt(1 - p)."""
 
 
 class _Factor(NamedTuple):
@@ -42,8 +46,10 @@ def _factors(operation: ir.Operation) -> Iterator[_Factor]:
     if isinstance(operation, (ir.Block, ir.Phase)):
         for word, bits, angle in transfer.rotations(operation):
             parts = transfer.of_rotation(word, bits)
-            if angle.terms:
-                yield _Factor(wires, parts, "turn", angle)
+            if angle.terms and bits:
+                yield _Factor(wires, parts[[0, 3, 4, 1, 2]], "half turn", angle)
+            elif angle.terms:
+                yield _Factor(wires, parts[[0, 3, 4]], "turn", angle)
             else:
                 yield _Factor(wires, np.tensordot([transfer.turn_features(angle.offset)], parts, 1))
     elif isinstance(operation, ir.Noise):
@@ -70,34 +76,128 @@ def constant_operators(operation: ir.Dense | ir.Kraus) -> np.ndarray:
     return transfer.controlled(operation.matrix, [bit for _, bit in operation.controls])[None]
 
 
+def _fold(step: Fused, sizes: dict[int, int]) -> list[_Factor]:
+    """Return the step's varying factors with the constants folded in, or one constant."""
+    leading = np.eye(math.prod(sizes.values()))
+    varying: list[_Factor] = []
+    for factor in (each for operation in step.operations for each in _factors(operation)):
+        parts = transfer.embed(factor.parts, factor.wires, sizes)
+        if factor.kind != "constant":
+            varying.append(factor._replace(parts=parts if varying else parts @ leading))
+        elif varying:
+            varying[-1] = varying[-1]._replace(parts=parts[0] @ varying[-1].parts)
+        else:
+            leading = parts[0] @ leading
+    return varying or [_Factor(step.wires, leading[None])]
+
+
+class _Pool:
+    """The features of some factors, side by side after a 1."""
+
+    def __init__(self, factors: Sequence[_Factor]) -> None:
+        self._angles: dict[int, AngleMap] = {}
+        self._places: dict[tuple[int, ir.Angle], int] = {}
+        size = 1
+        for feature in range(1, 7):
+            own = [each.angle for each in factors if feature in _FEATURES[each.kind]]
+            if angles := list(dict.fromkeys(own)):
+                self._angles[feature] = AngleMap(angles)
+                self._places |= {(feature, each): size + i for i, each in enumerate(angles)}
+                size += len(angles)
+
+    def places(self, factor: _Factor) -> list[int]:
+        return [0, *[self._places[each, factor.angle] for each in _FEATURES[factor.kind][1:]]]
+
+    def build(self, inputs: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Return the features, of shape (rows or 1, count)."""
+        parts = [torch.ones(1, 1, dtype=dtype, device=device)]
+        for feature, angles in self._angles.items():
+            if feature in (1, 3, 5, 6):  # a sine has the angles of its cosine
+                t = angles.apply(inputs, 1, dtype, device)[:, 0]
+            if feature in (1, 3):
+                t = t if feature == 1 else t / 2
+                parts += [t.cos(), t.sin()]
+            elif feature == 5:
+                parts.append(t)
+            elif feature == 6:
+                # A hair short of 1, or the root's infinite slope would make NaN of the others.
+                parts.append((1 - t + (t == 1).to(dtype) * torch.finfo(dtype).eps ** 1.25).sqrt())
+        rows = torch.broadcast_shapes(*[part.shape[:1] for part in parts])
+        return torch.cat([part.expand(*rows, -1) for part in parts], 1)
+
+
+class _Bucket:
+    """Steps of one size, whose factors are padded to one length with identities."""
+
+    def __init__(self, products: Sequence[list[_Factor]], length: int, pool: _Pool) -> None:
+        width = max(len(factor.parts) for factors in products for factor in factors)
+        size = products[0][0].parts.shape[-1]
+        self._shape = len(products), length, size, size
+        parts = np.zeros((len(products), length, width, size, size))
+        parts[:, :, 0] = np.eye(size)
+        self._places = np.zeros(parts.shape[:3], np.int64)
+        for step, factors in enumerate(products):
+            for index, factor in enumerate(factors):
+                parts[step, index, : len(factor.parts)] = factor.parts
+                self._places[step, index, : len(factor.parts)] = pool.places(factor)
+        self._parts = parts.reshape(-1, width, size * size)
+
+    def build(self, features: Tensor) -> Tensor:
+        """Return the steps' matrices, of shape (rows or 1, steps, size, size)."""
+        rows, (count, width, _) = features.shape[0], self._parts.shape
+        weights = take(features, self._places.ravel()).reshape(rows, count, width).transpose(0, 1)
+        factors = weights @ constant(self._parts, features.dtype, features.device)
+        factors = factors.reshape(*self._shape[:2], rows, *self._shape[2:])
+        while factors.shape[1] > 1:
+            earlier, later = factors.unflatten(1, (-1, 2)).unbind(2)
+            factors = later @ earlier
+        return factors[:, 0].transpose(0, 1)
+
+
+_Key = tuple[bool, int, int]
+"""Of a bucket: whether all rows share it, its matrices' size, and its length."""
+
+
 class Factors:
-    def __init__(self, plan: Plan, shared: frozenset[int]) -> None:
-        self.products: dict[Fused, np.ndarray | list[tuple[Group, int]]] = {}
-        """For each step, a constant matrix, or the group of each factor and its place there."""
-        members: dict[Group, list[tuple[ir.Angle, np.ndarray]]] = defaultdict(list)
-        for step in plan.fused:
-            constant, varying = self._fold(step, {wire: plan.size(wire) for wire in step.wires})
-            places = []
-            for _, parts, kind, angle in varying:
-                group = kind, len(constant), all(term[0] in shared for term in angle.terms)
-                places.append((group, len(members[group])))
-                members[group].append((angle, parts.reshape(len(parts), -1)))
-            self.products[step] = places or constant
-        self.groups = {
-            group: (AngleMap([angle for angle, _ in each]), np.array([parts for _, parts in each]))
-            for group, each in members.items()
+    """Builds the matrices of `units`, each of which is some steps that are applied in one go."""
+
+    def __init__(
+        self, plan: Plan, units: Sequence[Sequence[Fused]], shared: frozenset[int]
+    ) -> None:
+        members: dict[_Key, list[list[_Factor]]] = defaultdict(list)
+        self._counts: dict[_Key, Counter[Fused]] = defaultdict(Counter)
+        """How many steps of a bucket belong to each unit, which its first step stands for."""
+        self.places: dict[Fused, tuple[int, int]] = {}
+        """For each step, which of its unit's stacks holds its matrix, and where."""
+        self._keys: dict[Fused, list[_Key]] = {}
+        for unit in units:
+            keys: dict[_Key, int] = {}
+            for step in unit:
+                factors = _fold(step, {wire: plan.size(wire) for wire in step.wires})
+                is_shared = all(term[0] in shared for each in factors for term in each.angle.terms)
+                key = is_shared, factors[0].parts.shape[-1], 1 << (len(factors) - 1).bit_length()
+                members[key].append(factors)
+                self.places[step] = keys.setdefault(key, len(keys)), self._counts[key][unit[0]]
+                self._counts[key][unit[0]] += 1
+            self._keys[unit[0]] = list(keys)
+        self._pools = {
+            is_shared: _Pool(
+                [f for key, own in members.items() if key[0] == is_shared for fs in own for f in fs]
+            )
+            for is_shared in {key[0] for key in members}
+        }
+        self._buckets = {
+            key: _Bucket(products, key[2], self._pools[key[0]]) for key, products in members.items()
         }
 
-    def _fold(self, step: Fused, sizes: dict[int, int]) -> tuple[np.ndarray, list[_Factor]]:
-        """Return the leading constants' product, and the other factors with all folded in."""
-        constant = np.eye(math.prod(sizes.values()))
-        varying: list[_Factor] = []
-        for factor in (each for operation in step.operations for each in _factors(operation)):
-            parts = transfer.embed(factor.parts, factor.wires, sizes)
-            if factor.kind != "constant":
-                varying.append(factor._replace(parts=parts if varying else parts @ constant))
-            elif varying:
-                varying[-1] = varying[-1]._replace(parts=parts[0] @ varying[-1].parts)
-            else:
-                constant = parts[0] @ constant
-        return constant, varying
+    def build(
+        self, inputs: Sequence[Tensor], dtype: torch.dtype, device: torch.device
+    ) -> dict[Fused, list[Tensor]]:
+        """Return each unit's stacks of matrices, (rows or 1, count, size, size)."""
+        features = {key: pool.build(inputs, dtype, device) for key, pool in self._pools.items()}
+        stacks = {}
+        for key, bucket in self._buckets.items():
+            matrices, counts = bucket.build(features[key[0]]), self._counts[key]
+            parts = matrices.split([*counts.values()], 1) if len(counts) > 1 else [matrices]
+            stacks[key] = dict(zip(counts, parts, strict=True))
+        return {unit: [stacks[key][unit] for key in keys] for unit, keys in self._keys.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from qtorch.devices import program as ir
@@ -27,6 +28,13 @@ Step = Fused | Branch | Operator | ir.Depolarizing | ir.Postselection
 """An operation stays as it is if it has three wires or more, or if its matrix is an input."""
 
 
+class Stage(NamedTuple):
+    """One step, or a run of Fused ones on two qubits each, which the kernel takes in one sweep."""
+
+    steps: range
+    is_swept: bool
+
+
 class Plan:
     """A wire joins the state at its first step, and is traced out after its last one."""
 
@@ -41,22 +49,40 @@ class Plan:
             self.ending[last[wire]].append(wire)
         live = set() if program.start is None else set(range(program.n_wires))
         bits = self._bits(live)
-        sizes = [4 << bits]
+        self.sizes: list[int] = []
+        """How many numbers a row holds at each step."""
+        self.weights = [*map(self._weight, self.steps)]
+        """How many copies of those autograd keeps for the step's torch operations."""
+        first = 4 << bits
         for step, ending in zip(self.steps, self.ending, strict=True):
             bits += self._bits(set(step.wires) - live)
             live.update(step.wires)
-            sizes.append(self._weight(step) << bits)
+            self.sizes.append(1 << bits)
             bits -= self._bits(ending)
             live.difference_update(ending)
-        sizes.append(2 << self._bits(live | self.read))
-        self.peak_numbers, self.total_numbers = max(sizes), sum(sizes)
-        """How many numbers a row holds at once, and how many autograd keeps for it."""
+        self.end_numbers = first, 2 << self._bits(live | self.read)
+        """What it takes to make the first state, and to read the last."""
         self.factor_numbers = Counter[frozenset[int]]()
         """The size of the matrices that depend on each set of inputs."""
         for step in self.fused:
             for angle in (angle for each in step.operations for angle in ir.angles_of(each)):
                 sources = frozenset(source for source, _, _ in angle.terms)
                 self.factor_numbers[sources] += 1 << 2 * self._bits(step.wires)
+
+    def stages(self, has_kernel: bool) -> list[Stage]:
+        def is_swept(index: int) -> bool:
+            step = self.steps[index]
+            return has_kernel and isinstance(step, Fused) and self._bits(step.wires) == 4
+
+        stages = []
+        for swept, run in groupby(range(len(self.steps)), is_swept):
+            indices = list(run)
+            spans = [(indices[0], indices[-1])] if swept else zip(indices, indices, strict=True)
+            stages += [Stage(range(first, last + 1), swept) for first, last in spans]
+        return stages
+
+    def fused_in(self, stage: Stage) -> list[Fused]:
+        return [step for index in stage.steps if isinstance(step := self.steps[index], Fused)]
 
     def size(self, wire: int) -> int:
         return 4 if wire < self._program.n_wires else 2

@@ -1,6 +1,6 @@
-"""Runs a noisy program as torch operations, which autograd differentiates at every order.
+"""Runs a noisy program as torch operations and sweeps, which differentiate at every order.
 
-Nothing is ever undone: autograd keeps the state before each fused step.
+Nothing is ever undone. A gradient keeps states, or computes them again from those that it kept.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from qtorch.devices import moments
 from qtorch.devices import program as ir
@@ -18,43 +19,77 @@ from qtorch.devices.angles import AngleMap
 from qtorch.devices.density import transfer
 from qtorch.devices.density.factors import Factors, constant_operators
 from qtorch.devices.density.mixture import Mixture
-from qtorch.devices.density.plan import Branch, Fused, Operator, Plan, Step
-from qtorch.devices.simulator import Task
+from qtorch.devices.density.plan import Branch, Fused, Operator, Plan, Stage, Step
+from qtorch.devices.density.schedule import final_wires
+from qtorch.devices.density.usage import usage_of
+from qtorch.devices.simulator import Sweep, Task
 from qtorch.devices.states import ROUNDING_STEPS, require_possible
 from qtorch.devices.tensors import as_matrices, constant, scale, to_complex, to_pairs
 
 
-def _features(kind: str, t: Tensor) -> Tensor:
-    if kind == "turn":
-        features = [(t / 2).cos(), (t / 2).sin(), t.cos(), t.sin()]
-    elif kind == "root":
-        # A hair short of 1, or the root's infinite slope would make NaN of finite derivatives.
-        features = [t, (1 - t + (t == 1).to(t.dtype) * torch.finfo(t.dtype).eps ** 1.25).sqrt()]
-    else:
-        features = [t]
-    return torch.stack([torch.ones_like(t), *features], -1)
-
-
 class Run:
-    """A task's final density matrices. Inputs have the shape (rows or 1, 1, size)."""
+    """A task's final density matrices. Inputs have the shape (rows or 1, 1, size).
 
-    def __init__(self, task: Task, plan: Plan, inputs: Sequence[Tensor]) -> None:
-        self._task, self._plan, self._inputs, program = task, plan, inputs, task.program
+    Without a `sweep`, torch does every step.
+    """
+
+    def __init__(
+        self, task: Task, plan: Plan, inputs: Sequence[Tensor], sweep: Sweep | None
+    ) -> None:
+        self._task, self._plan, self._inputs, self._sweep = task, plan, inputs, sweep
+        program, usage = task.program, usage_of(task.program, plan, sweep is not None)
         shared = frozenset(index for index, tensor in enumerate(inputs) if tensor.shape[0] == 1)
-        factors = program.derive((Factors, shared), lambda: Factors(plan, shared))
-        self._products, self._matrices = factors.products, {}
-        for group, (angle_map, parts) in factors.groups.items():
-            kind, size, _ = group
-            angles = angle_map.apply(inputs, 1, task.dtype, task.device)[:, 0].T
-            matrices = _features(kind, angles) @ self._constant(parts)
-            self._matrices[group] = matrices.reshape(*angles.shape, size, size).unbind()
+        self._key = Factors, shared, sweep is not None
+        self._factors = program.derive(self._key, lambda: Factors(plan, usage.units, shared))
+        self._matrices = self._factors.build(inputs, task.dtype, task.device)
         if program.start is None:
             mixture = Mixture(self._constant([1.0]))
         else:
             mixture = Mixture.of_state(to_complex(inputs[program.start]), program.n_wires)
-        for step, ending in zip(plan.steps, plan.ending, strict=True):
-            mixture = self._step(mixture.including(step.wires, plan.size), step).without(ending)
+        if usage.checkpoints(task, inputs):
+            for part in usage.parts:
+                mixture = checkpoint(self._advance, mixture, part, use_reentrant=False)
+        else:
+            mixture = self._advance(mixture, usage.stages)
         self._final = mixture.including(plan.read, plan.size)
+
+    def _advance(self, mixture: Mixture, stages: Sequence[Stage]) -> Mixture:
+        plan = self._plan
+        for stage in stages:
+            if stage.is_swept:
+                mixture = self._swept(mixture, stage)
+            else:
+                step = plan.steps[stage.steps[0]]
+                mixture = self._step(mixture.including(step.wires, plan.size), step)
+            mixture = mixture.without(plan.ending[stage.steps[-1]])
+        return mixture
+
+    def _swept(self, mixture: Mixture, stage: Stage) -> Mixture:
+        plan, whole, steps = self._plan, self._task.program, self._plan.fused_in(stage)
+        inputs = [
+            each.flatten(1)[:, None]
+            for each in (mixture.tensor[..., None], *self._matrices[steps[0]])
+        ]
+
+        def make() -> tuple[ir.Program, tuple[int, ...]]:
+            places = (self._factors.places[step] for step in steps)
+            listed = (
+                (step.wires, tuple(plan.ending[index]), 1 + stack, place)
+                for index, step, (stack, place) in zip(stage.steps, steps, places, strict=True)
+            )
+            transfers = ir.Transfers(mixture.wires, tuple(listed))
+            sizes, last = (
+                tuple(int(each.shape[2]) for each in inputs),
+                ir.Slots(plan.sizes[stage.steps[-1]]),
+            )
+            program = ir.Program(whole.n_wires, sizes, (transfers,), (last,), n_bits=whole.n_bits)
+            return program, final_wires(transfers)
+
+        program, wires = whole.derive((self._key, stage), make)
+        (rows,) = torch.broadcast_shapes(*[each.shape[:1] for each in inputs])
+        assert self._sweep is not None
+        (result,) = self._sweep(self._task.resized(rows, 1, program), inputs, False)
+        return Mixture(result.reshape(rows, *map(plan.size, wires)), wires)
 
     def _constant(self, data: np.ndarray | Sequence[float]) -> Tensor:
         dtype = self._task.dtype
@@ -79,9 +114,10 @@ class Run:
         if isinstance(step, (ir.Block, ir.Phase)):
             product = None
             for word, bits, angle in transfer.rotations(step):
-                weights = _features("turn", self._angles([angle]))[..., :3, None, None]
+                half = self._angles([angle]) / 2
+                weights = torch.stack([torch.ones_like(half), half.cos(), half.sin()], -1)
                 parts = self._constant(transfer.rotation_parts(word, bits))
-                matrix = scale(weights, parts).sum(2)
+                matrix = scale(weights[..., None, None], parts).sum(2)
                 product = matrix if product is None else matrix @ product
             assert product is not None
             return product
@@ -129,12 +165,7 @@ class Run:
             return self._postselect(mixture, step)
         if not isinstance(step, Fused):
             return mixture.conjugated(self._operators(step), step.wires)
-        if isinstance(product := self._products[step], np.ndarray):
-            return mixture.transformed(self._constant(product[None]), step.wires)
-        matrix, *factors = [self._matrices[group][place] for group, place in product]
-        for factor in factors:
-            matrix = factor @ matrix
-        return mixture.transformed(matrix, step.wires)
+        return mixture.transformed(self._matrices[step][0][:, 0], step.wires)
 
     def _expectations(self, mixture: Mixture, readout: ir.Expectations) -> Tensor:
         sizes = mixture.tensor.shape[1:]
@@ -151,7 +182,7 @@ class Run:
 
     def _measured(self, wires: Sequence[int]) -> Mixture:
         """Return the mixture of some wires, as a measurement reads it."""
-        mixture = self._final.only(sorted(wires))
+        mixture = self._final.without([wire for wire in self._final.wires if wire not in wires])
         for wire in wires:
             if angles := self._task.program.misread.get(wire):
                 mixture = self._misread(mixture, wire, angles)

@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 from torch import Tensor
 
 from qtorch.devices import hardware, moments, products, shots
 from qtorch.devices import program as ir
+from qtorch.devices.density.launcher import Launcher
 from qtorch.devices.density.plan import Plan
 from qtorch.devices.density.run import Run
-from qtorch.devices.simulator import BACKPROP, SHIFT, Abilities, Cost, Simulator, Sweep, Tally, Task
+from qtorch.devices.density.schedule import Layout
+from qtorch.devices.density.usage import sweep_bytes, usage_of
+from qtorch.devices.simulator import (
+    ADJOINT,
+    BACKPROP,
+    SHIFT,
+    Abilities,
+    Cost,
+    Sweep,
+    SweepingSimulator,
+    Tally,
+    Task,
+)
 from qtorch.devices.tensors import as_rows
 
-_WORKING_COPIES = 4
 _OPERATIONS = frozenset(get_args(ir.Operation)) - {ir.Rotation, ir.Evolution, ir.Preparation}
 
 
@@ -23,30 +35,48 @@ def _plan(program: ir.Program) -> Plan:
     return program.derive(Plan, lambda: Plan(program))
 
 
-def _run(task: Task, inputs: Sequence[Tensor]) -> Run:
+def _run(task: Task, inputs: Sequence[Tensor], sweep: Sweep | None) -> Run:
     task, inputs = products.as_inputs(task, inputs)
     dtype = hardware.dtype_for_products(task.device, task.dtype)
     rows = [each.to(task.device, dtype) for each in as_rows(task, inputs, task.program.input_sizes)]
-    return Run(task._replace(dtype=dtype), _plan(task.program), rows)
+    sweep = sweep if task.device.type == "cpu" else None
+    return Run(task._replace(dtype=dtype), _plan(task.program), rows, sweep)
 
 
-class DensitySimulator(Simulator):
+def _sweep_seconds(task: Task, sizes: list[int]) -> float:
+    return 1e-4 + 1e-10 * min(task.rows * task.jets**2 * task.dtype.itemsize * sum(sizes), 1 << 200)
+
+
+def _estimate_sweep(task: Task, gradient: str | None) -> Cost:
+    program, itemsize = task.program, task.dtype.itemsize
+    sizes = program.derive(Layout, lambda: Layout(program)).sizes
+    needed = sweep_bytes(task, sizes, bool(gradient)) + task.output_bytes
+    if gradient:
+        needed += task.rows * task.jets * program.input_sizes[0] * itemsize
+    return Cost(_sweep_seconds(task, sizes) * (4 if gradient else 1), needed)
+
+
+class DensitySimulator(SweepingSimulator):
     name = "density"
     abilities = Abilities(
-        {BACKPROP: _OPERATIONS, SHIFT: _OPERATIONS},
+        {ADJOINT: _OPERATIONS, BACKPROP: _OPERATIONS, SHIFT: _OPERATIONS},
         frozenset(get_args(ir.Readout)) - {ir.Amplitudes},
         devices=None,
         operation_seconds=5e-5,
+        swept=frozenset({ir.Transfers, ir.Slots}),
     )
 
     def subject(self, program: ir.Program) -> str:
         return f"the density matrices of {program.n_wires} qubits"
 
     def estimate(self, task: Task, gradient: str | None) -> Cost:
+        if ir.Transfers in task.program.kinds:
+            return _estimate_sweep(task, gradient)
         building, task = products.estimate(task, gradient), products.with_inputs(task)
         program, plan, rows = task.program, _plan(task.program), task.rows
-        numbers = _WORKING_COPIES * plan.peak_numbers + (plan.total_numbers if gradient else 0)
-        numbers += 3 * sum(n for used, n in plan.factor_numbers.items() if not used <= task.shared)
+        usage = usage_of(program, plan, task.device.type == "cpu" and gradient != BACKPROP)
+        numbers = usage.working + (usage.kept(task) if gradient else 0)
+        numbers += 6 * sum(n for used, n in plan.factor_numbers.items() if not used <= task.shared)
         for readout in program.readouts:
             if isinstance(readout, ir.Moments):
                 images = moments.count_images(readout) if gradient else 1
@@ -56,14 +86,28 @@ class DensitySimulator(Simulator):
             rows = min(rows, self.rows_at_once(program))
             further = shots.result_bytes(task) + (rows * shots.DRAW_BYTES << len(plan.read))
         itemsize = task.jets * hardware.dtype_for_products(task.device, task.dtype).itemsize
-        visited = min(task.rows * itemsize * plan.total_numbers, 1 << 200)
-        seconds = 2e-4 * (len(program.operations) + 10)
+        visited = min(task.rows * itemsize * usage.total, 1 << 200)
+        seconds = 2e-5 * len(program.operations) + 2e-4 * (len(usage.stages) + 10)
         seconds += visited * (1e-9 if task.device.type == "cpu" else 1e-11)
+        seconds += sum(_sweep_seconds(task, sizes) for sizes in usage.sweeps)
+        further += max(
+            (sweep_bytes(task, each, bool(gradient)) for each in usage.sweeps), default=0
+        )
         seconds = seconds * (4 if gradient else 1) + building.seconds
         return Cost(seconds, rows * numbers * itemsize + further + building.bytes)
 
+    def forward(
+        self, task: Task, inputs: Sequence[Tensor], keep: bool = False
+    ) -> tuple[list[Tensor], object]:
+        return [Launcher(task, inputs, False).forward()], None
+
+    def backward(
+        self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
+    ) -> list[Tensor]:
+        return Launcher(task, [*inputs, *cotangents], True).backward(inputs)
+
     def answer(self, task: Task, inputs: Sequence[Tensor], sweep: Sweep | None) -> Sequence[Tensor]:
-        run, outputs = _run(task, inputs), []
+        run, outputs = _run(task, inputs, sweep), []
         for readout, shape in zip(task.program.readouts, task.shapes, strict=True):
             output = run.read(readout).to(task.dtype).expand(task.rows, -1).contiguous()
             outputs.append(output if isinstance(readout, ir.OwnState) else output.reshape(shape))
@@ -72,7 +116,7 @@ class DensitySimulator(Simulator):
     def draw(
         self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
     ) -> Iterator[Tally]:
-        run = _run(task, [tensor.detach() for tensor in inputs])
+        run = _run(task, [tensor.detach() for tensor in inputs], self.sweep)
         for basis in shots.bases_of(task.program):
             probabilities = run.probabilities(basis.letters).expand(task.rows, -1)
             yield shots.draw(probabilities.numpy(force=True), task.program.shots or 1, random)

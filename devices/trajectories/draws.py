@@ -111,10 +111,13 @@ class Draws:
     def _find_odds(self, inputs: Sequence[Tensor], for_gradient: bool) -> list[Odds]:
         groups = self._plan.groups
         outcomes = sum(group.weights[..., 0].size for group in groups if group.angles.sources)
-        floor = FLOOR / outcomes if for_gradient and outcomes else 0.0
+        floor = FLOOR / outcomes if outcomes else 0.0
         read = {source for group in groups for source in (*group.angles.sources, *group.sources)}
         given = [t.cpu().to(torch.float64) if i in read else t for i, t in enumerate(inputs)]
-        return [group.odds(given, floor) for group in groups]
+        odds = [group.odds(given, floor * for_gradient) for group in groups]
+        self.serves_gradient = all(o.weights.min() >= floor for o in odds if o.group.angles.sources)
+        """Whether those for a gradient would be the same."""
+        return odds
 
     def _errors(
         self, masks: np.ndarray, places: tuple[np.ndarray, ...], hashes: np.ndarray, size: int

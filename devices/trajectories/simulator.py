@@ -172,7 +172,8 @@ class TrajectorySimulator(SweepingSimulator):
             torch.zeros(task.rows, size, dtype=wide, device=task.device)
             for size in program.output_sizes
         ]
-        for rows, own, draws in self._draws(task, inputs, False):
+        for index, (rows, own, draws) in enumerate(self._draws(task, inputs, False)):
+            memo = [(rows, own, draws)] if keep and draws.serves_gradient and not index else None
             shares = np.bincount(draws.owners) / self._count
             shares[draws.is_spoiled[draws.rows[draws.runs]]] = np.nan
             for part, runs in _runs(task, own, draws, False):
@@ -184,7 +185,7 @@ class TrajectorySimulator(SweepingSimulator):
                         0, runs.places(readout), values * scales
                     )
         pairs = zip(totals, task.shapes, strict=True)
-        return [total.reshape(shape).to(task.dtype, copy=True) for total, shape in pairs], None
+        return [total.reshape(shape).to(task.dtype, copy=True) for total, shape in pairs], memo
 
     def backward(
         self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
@@ -198,7 +199,7 @@ class TrajectorySimulator(SweepingSimulator):
             each.detach().expand(task.rows, 1, -1) / self._count
             for each in as_rows(task, cotangents, program.output_sizes)
         ]
-        for rows, own, draws in self._draws(task, inputs, True):
+        for rows, own, draws in memo or self._draws(task, inputs, True):
             _pull(task, own, draws, [each[rows] for each in seeds], take_rows(gradients, rows))
         return [each.reshape(t.shape) for each, t in zip(gradients, inputs, strict=True)]
 

@@ -131,8 +131,6 @@ def _advice(program: ir.Program) -> str:
             f'"{each.name}"' for each in able if not _lacking(each.abilities, method, program)
         ]:
             parts.append(f'diff_method="{method}" needs simulator={" or ".join(names)}')
-        elif method == ADJOINT and not program.is_pure:
-            parts.append(f'a channel cannot be undone, so diff_method="{method}" does not apply')
     return "; ".join(parts)
 
 

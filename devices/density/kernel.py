@@ -1,0 +1,164 @@
+"""The compiled loops: 16 x 16 matrices on two wires of a density matrix, and their gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from numba.core import cgutils
+
+from qtorch.devices.density.job import LANES
+from qtorch.devices.simd import host
+from qtorch.devices.simd.formula import Ref, formula, kernel, pointer_maker, words_of
+from qtorch.devices.simd.tables import DoubleLanes, RealLanes
+from qtorch.devices.simd.values import Index, Memory
+from qtorch.devices.simd.walks import count_up, row_at
+
+_vectors_at = pointer_maker(RealLanes)
+_doubles_at = pointer_maker(DoubleLanes)
+
+
+def _numbers(vectors: Memory) -> Memory:
+    return Memory(vectors.builder, vectors.address, vectors.item.element, 1)
+
+
+def _together(vectors: Memory) -> int:
+    """Return how many sums to keep at once, in eight registers or fewer."""
+    return min(4, max(1, host.vector_bits() // (LANES * vectors.zero.itemsize)))
+
+
+def _groups(count: Index, size: int) -> Iterator[list[Index]]:
+    """Emit a loop over a power of two of places, `size` at a time unless they are fewer."""
+    whole = count // size
+    for group in whole.times():
+        yield [group * size + place for place in range(size)]
+    for place in (count * whole.equals(0)).times() if size > 1 else ():
+        yield [place]
+
+
+def _add_products(sums: Sequence[Memory], vectors: Memory, factors: Sequence[Memory]) -> None:
+    vector = vectors[0]
+    for total, factor in zip(sums, factors, strict=True):
+        total[0] = total[0] + vector * factor[0]
+
+
+@formula
+def _apply(
+    target: Memory,
+    source: Memory,
+    columns: Memory,
+    tile: tuple[Index, Memory, Index],
+    terms: tuple[Memory, Index],
+    adds: Index,
+) -> None:
+    (origin, starts, length), (pairs, n_terms) = tile, terms
+    for places in _groups(length, _together(target)):
+        firsts = [_numbers(source) + (origin + starts[place]) for place in places]
+        sums = [Memory.local(target.zero) for _ in places]
+        for _ in adds.times():
+            for place, total in zip(places, sums, strict=True):
+                total[0] = target[place]
+        for term in n_terms.times():
+            offset = pairs[term * 2]
+            _add_products(sums, columns + pairs[term * 2 + 1], [each + offset for each in firsts])
+        for place, total in zip(places, sums, strict=True):
+            target[place] = total[0]
+
+
+@formula
+def _blank(target: Memory, tile: tuple[Index, Memory, Index], blanks: Memory, count: Index) -> None:
+    (origin, starts, length), numbers = tile, _numbers(target)
+    for place in length.times():
+        for index in count.times():
+            numbers[origin + starts[place] + blanks[index]] = numbers.zero
+
+
+@formula
+def _pull(
+    target: Memory,
+    costate: Memory,
+    rows: Memory,
+    tile: tuple[Index, Memory, Index],
+    terms: tuple[Memory, Index],
+    adds: Index,
+) -> None:
+    (origin, starts, length), (pairs, n_terms), size = tile, terms, _together(target)
+    builder = target.builder
+    spare = Memory(builder, cgutils.alloca_once(builder, target.item, size), target.item, 1)
+    for places in _groups(length, size):
+        firsts = [_numbers(target) + (origin + starts[place]) for place in places]
+        sums = [Memory.local(target.zero) for _ in places]
+        for row in (length * 0 + LANES).times():
+            _add_products(sums, rows + row, [_numbers(costate + place) + row for place in places])
+        for index, total in enumerate(sums):
+            spare[index] = total[0]
+        for is_added in (0, 1):
+            for term in (n_terms * adds.equals(is_added)).times():
+                offset, column = pairs[term * 2], pairs[term * 2 + 1]
+                for index, first in enumerate(firsts):
+                    value = _numbers(spare + index)[column]
+                    first[offset] = first[offset] + value if is_added else value
+
+
+@formula
+def _gather(
+    gradient: Memory,
+    state: Memory,
+    costate: Memory,
+    tile: tuple[Index, Memory, Index],
+    terms: tuple[Memory, Index],
+) -> None:
+    (origin, starts, length), (pairs, n_terms), size = tile, terms, _together(state)
+    for group in (n_terms // size).times():
+        own = [pairs + (group * size + term) * 2 for term in range(size)]
+        firsts = [_numbers(state) + (origin + pair[0]) for pair in own]
+        sums = [Memory.local(state.zero) for _ in own]
+        for place in length.times():
+            _add_products(sums, costate + place, [each + starts[place] for each in firsts])
+        for pair, total in zip(own, sums, strict=True):
+            gradient[pair[1]] = gradient[pair[1]] + total[0]
+
+
+@kernel
+def _address(job: Ref, index: int, offset: int, row: int, task: int, plane: int) -> int:
+    array = job.arrays[index]
+    return array.address + offset + row * array.row + task * array.task + plane * array.plane
+
+
+@kernel
+def _run(job: Ref, step: Ref, row: int, task: int, whole: int, part: int) -> None:
+    """Add one term of the product of jets to the component `whole`. Its `part` 0 comes first."""
+    rest, indices = whole ^ part, job.indices
+    source = _vectors_at(job, _address(job, step.source, step.source_offset, row, task, rest))
+    target = _vectors_at(job, _address(job, step.target, step.target_offset, row, task, whole))
+    matrix = _vectors_at(job, _address(job, step.matrix, step.matrix_offset, row, task, part))
+    state = _vectors_at(job, _address(job, step.state, step.state_offset, row, task, part))
+    sums = _doubles_at(job, _address(job, step.gradient, step.gradient_offset, row, task, whole))
+    walk, terms = indices + step.walk, (indices + step.terms, step.n_terms)
+    first, last = 0, walk[0]
+    if job.splits:
+        first, last = last * task // job.tasks, last * (task + 1) // job.tasks
+    for index in range(first, last):
+        tile, begun = (row_at(walk, index), indices + step.starts, step.length), index * step.length
+        if not step.is_backward:
+            _apply(target + begun, source, matrix, tile, terms, int(part > 0))
+            continue
+        if part == 0 and step.n_blanks:
+            _blank(target, tile, indices + step.blanks, step.n_blanks)
+        _pull(target, source + begun, matrix, tile, terms, int(part + step.n_blanks > 0))
+        _gather(sums, state, source + begun, tile, terms)
+
+
+def run_job(job: Ref) -> None:
+    while True:
+        task = count_up(words_of(job))
+        if task >= job.tasks:
+            return
+        first, last = job.rows * task // job.tasks, job.rows * (task + 1) // job.tasks
+        if job.splits:
+            first, last = 0, 1
+        for row in range(job.first_row + first, job.first_row + last):
+            for index in range(job.n_steps):
+                for whole in range(job.jets):
+                    for part in range(whole + 1):
+                        if part & whole == part:
+                            _run(job, job.steps[index], row, task, whole, part)

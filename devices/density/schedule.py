@@ -1,0 +1,156 @@
+"""Lays out a run of transfer matrices as the kernel's steps.
+
+A channel cannot be undone, so a gradient needs the state before each step. Past a size, it keeps
+every sqrt(steps)-th one, and computes those between again.
+"""
+
+from __future__ import annotations
+
+import math
+from itertools import accumulate, product
+from operator import xor
+
+import numpy as np
+
+from qtorch.devices import program as ir
+from qtorch.devices.density.job import LANES, TILE, Step
+from qtorch.devices.simd import tables
+
+KEPT_BYTES = 16 << 20
+
+START, END, START_GRADIENT, ARENA, MATRICES = range(5)
+"""The arrays. END is the output or its cotangent. Each input of matrices then has three."""
+
+Place = tuple[int, int]
+
+
+def final_wires(transfers: ir.Transfers) -> tuple[int, ...]:
+    """Return the output's axes. They include the wires that end at the last step."""
+    held, ending = transfers.held, tuple[int, ...]()
+    for targets, ended, *_ in transfers.steps:
+        held = (*[wire for wire in held if wire not in targets and wire not in ending], *targets)
+        ending = ended
+    return held
+
+
+def stride_for(sizes: list[int], number_bytes: int) -> int:
+    """Return how far apart the kept states lie, given all of their sizes."""
+    return 1 if sum(sizes) * number_bytes <= KEPT_BYTES else math.ceil(math.sqrt(len(sizes)))
+
+
+def count_kept(sizes: list[int], stride: int) -> int:
+    """Return the size of the kept states, of those between, and of two costates."""
+    return sum(sizes[stride - 1 : -1 : stride]) + (stride + 1) * max(sizes)
+
+
+class Layout:
+    """Where each step finds its numbers."""
+
+    def __init__(self, program: ir.Program) -> None:
+        (transfers,) = program.operations
+        assert isinstance(transfers, ir.Transfers)
+        self._indices: list[int] = []
+        self.heads: list[tuple[int, ...]] = []
+        """The fields of each Step that follow from the wires."""
+        self.sizes: list[int] = []
+        """Of the state after each step."""
+        self.matrices = [(source, place) for *_, source, place in transfers.steps]
+        masks, ending, size = dict[int, list[int]](), tuple[int, ...](), 1
+        for wire in reversed(transfers.held):
+            masks[wire] = [size, 2 * size][: 1 + (wire < program.n_wires)]
+            size = 2 * masks[wire][-1]
+        fits = size == program.input_sizes[0]
+        for (first, second), ended, *_ in transfers.steps:
+            traced = [mask for wire in ending for mask in masks.pop(wire)]
+            own = [masks.pop(wire, None) for wire in (first, second)]
+            others = [mask for each in masks.values() for mask in each]
+            self._add_step(own, traced, others)
+            shifted = iter(LANES << bit for bit in range(len(others)))
+            masks = {second: [1, 2], first: [4, 8]} | {
+                wire: [next(shifted) for _ in each] for wire, each in masks.items()
+            }
+            self.sizes.append(LANES << len(others))
+            ending = ended
+        if not (fits and program.output_sizes == (self.sizes[-1],)):
+            raise ValueError("this exported circuit is damaged: its sizes do not fit its steps")
+        self.indices = np.array(self._indices, np.int64)
+
+    def _add(self, values: list[int]) -> int:
+        self._indices += values
+        return len(self._indices) - len(values)
+
+    def _add_step(self, own: list[list[int] | None], traced: list[int], others: list[int]) -> None:
+        # A wire that joins is at 0, whose coefficients of I and of Z are 1.
+        axes = [
+            [*zip(_sums(each), range(4), strict=True)] if each else [(0, 0), (0, 3)] for each in own
+        ]
+        terms = [(a + b, 4 * row + column) for (a, row), (b, column) in product(*axes)]
+        offsets = _sums([mask for each in own for mask in each or ()] + traced)
+        blanks = offsets if traced or None in own else []
+        inner, outer = others[: TILE.bit_length() - 1], others[TILE.bit_length() - 1 :]
+        walk = self._add([1 << len(outer), 0, *accumulate(outer, xor), 0])
+        starts, pairs = self._add(_sums(inner)), self._add([n for term in terms for n in term])
+        head = walk, starts, 1 << len(inner), pairs, len(terms), self._add(blanks), len(blanks)
+        self.heads.append(head)
+
+
+def _sums(masks: list[int]) -> list[int]:
+    """Return the sum of each subset of the masks, in counting order."""
+    sums = [0]
+    for mask in masks:
+        sums += [each + mask for each in sums]
+    return sums
+
+
+class Schedule:
+    """The steps of a forward or a backward sweep, and the size of one jet's plane of its arena."""
+
+    def __init__(self, layout: Layout, itemsize: int, jets: int, is_backward: bool) -> None:
+        self._layout, self._itemsize, self._steps = layout, itemsize, list[Step]()
+        self.numbers, self.sizes = 0, list[int]()
+        """Beside the arena's size, that of the state after each of the steps."""
+        count, largest = len(layout.sizes), max(layout.sizes)
+        pair = [self._allocate(largest) for _ in range(min(count - 1, 2))]
+        if is_backward:
+            self._add_backward(pair, stride_for(layout.sizes, itemsize * jets))
+        else:
+            places = [(START, 0), *[pair[index % 2] for index in range(count - 1)], (END, 0)]
+            for index in range(count):
+                self._forward(index, places[index], places[index + 1])
+        self.steps = tables.pack(Step, self._steps)
+
+    def _allocate(self, size: int) -> Place:
+        self.numbers += size
+        return ARENA, (self.numbers - size) * self._itemsize
+
+    def _matrix(self, index: int, kind: int, itemsize: int) -> Place:
+        """`kind` counts the matrices, their transposes and their gradients."""
+        source, place = self._layout.matrices[index]
+        return MATRICES + 3 * (source - 1) + kind, place * LANES**2 * itemsize
+
+    def _add(self, index: int, is_backward: bool, *places: Place) -> None:
+        fields = [number for place in places for number in place]
+        self._steps.append(Step(is_backward, *self._layout.heads[index], *fields))
+        self.sizes.append(self._layout.sizes[index])
+
+    def _forward(self, index: int, source: Place, target: Place) -> None:
+        self._add(index, False, source, target, self._matrix(index, 1, self._itemsize))
+
+    def _add_backward(self, pair: list[Place], stride: int) -> None:
+        sizes, count = self._layout.sizes, len(self._layout.sizes)
+        between = [self._allocate(max(sizes)) for _ in range(stride - 1)]
+        states = [(START, 0)]
+        for index in range(1, count):
+            is_kept = index % stride == 0
+            states.append(
+                self._allocate(sizes[index - 1]) if is_kept else between[index % stride - 1]
+            )
+            self._forward(index - 1, states[-2], states[-1])
+        costates = [(START_GRADIENT, 0), *[pair[index % 2] for index in range(count - 1)], (END, 0)]
+        for index in reversed(range(count)):
+            if index % stride == stride - 1 and index < count - 1:
+                for earlier in range(index + 1 - stride, index):
+                    self._forward(earlier, states[earlier], states[earlier + 1])
+            matrices = self._matrix(index, 0, self._itemsize), self._matrix(index, 2, 8)
+            places = costates[index + 1], costates[index], matrices[0], states[index], matrices[1]
+            self._add(index, True, *places)
