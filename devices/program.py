@@ -297,8 +297,14 @@ class Transfers(NamedTuple):
 
     held: tuple[int, ...]
     """The input's axes. A qubit's has 4 entries, and a bit's 2."""
-    steps: tuple[tuple[tuple[int, ...], tuple[int, ...], int, int], ...]
-    """Two qubits, those of them that are then traced out, and the matrix's input and place."""
+    steps: tuple[tuple[tuple[int, ...], tuple[tuple[int, int], ...], int, int], ...]
+    """Two qubits, those of them that end there, and the matrix's input and place.
+
+    One that ends keeps its entry 0 and the one that is given with it. If that is 0, it is traced
+    out. Those of the last step stay whole.
+    """
+    may_keep: bool = False
+    """Whether its states may wait for the backward pass, which many sweeps' could not."""
 
     @property
     def targets(self) -> tuple[int, ...]:

@@ -104,10 +104,14 @@ def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
         is_alone = program.operations == (operation,) and program.shifts is None
         _require(is_alone and bool(operation.steps), "the sweep of", operation)
         _check_wires(operation.held, program.n_wires + program.n_bits)
+        finished: set[int] = set()
         for targets, ended, source, place in operation.steps:
             _check_wires(targets, program.n_wires)
-            _check_wires(ended, program.n_wires)
-            fits = len(targets) == 2 and {*ended} <= {*targets} and source > 0
+            _check_wires(tuple(wire for wire, _ in ended), program.n_wires)
+            _check_wires(tuple({entry for _, entry in ended}), 4)
+            fits = len({*targets, *dict(ended)} - finished) == len(targets) == 2 and source > 0
+            fits = fits and finished.isdisjoint(targets) and finished.isdisjoint(dict(ended))
+            finished.update(dict(ended))
             _require(fits and place in range(program.input_sizes[source] // 256), "the", targets)
     elif isinstance(operation, ir.Misreading):
         _require(len(operation.angles) == 2, "the", operation)

@@ -8,6 +8,7 @@ import couplings
 import hessian
 import ising
 import kernel
+import noisy_classifier
 import numpy as np
 import pictures
 import pinn
@@ -252,6 +253,14 @@ def test_an_ising_chain_comes_within_a_percent_of_its_closed_form(tmp_path, caps
     ising.main(["--depth", "4", "--steps", "60", "--output", str(tmp_path)])
     assert 0 < float(re.findall(r"relative error (\S+)", capsys.readouterr().out)[0]) < 0.01
     assert (tmp_path / "ising.png").stat().st_size > 10_000
+
+
+def test_the_noisy_classifier_reports_its_three_tests(tmp_path, capsys):
+    sizes = "--steps 2 --batch 2 --test-trajectories 2 --test-samples 4"
+    noisy_classifier.main([*sizes.split(), "--output", str(tmp_path)])
+    errors = re.findall(r"squared error (\S+)", capsys.readouterr().out)
+    assert len(errors) == 3 and all(0 < float(error) < 9 for error in errors)
+    assert (tmp_path / "noisy_classifier.png").stat().st_size > 10_000
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs PySCF")

@@ -103,7 +103,7 @@ def test_many_measurements_of_few_qubits_are_exact():
 
 def test_a_tree_too_large_is_refused_and_shots_follow_it():
     with pytest.raises(MemoryError, match=r"2\^59 outcomes .* on 1 qubit in .* need .* with shots"):
-        qt.QNode(zeno(16, 60), qt.probs(register="m"), diff_method="adjoint")(t=0.1)
+        qt.QNode(zeno(16, 60), qt.probs(register="m"), "simd")(t=0.1)
     assert qt.QNode(zeno(16, 61), qt.counts(register="m"), shots=9)(t=torch.pi) == {"1": 9}
 
 

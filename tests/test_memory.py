@@ -95,6 +95,26 @@ print(growth(lambda: step(ring(12, 2), 4096)))
 
 
 @on_linux
+def test_noise_takes_the_root_of_the_depth_or_nothing_of_the_count():
+    shallow, deep, few, many = measured("""
+def noisy(n_wires, depth, simulator):
+    w, circuit = qt.Parameter("w", 7), qt.Circuit(n_wires)
+    for step in range(n_wires * depth):
+        wire = step % n_wires
+        circuit.rx(w[step % 7], wire).cx(wire, (wire + 1) % n_wires).amplitude_damping(0.01, wire)
+    f = qt.QNode(circuit, qt.probs(), simulator)
+    return lambda w: f(w=w)[0]
+
+qt.devices.trajectories.simulator.WORKING_BYTES["cpu"] = 4 << 20
+step(noisy(3, 1, "density"))
+for case in (9, 3, "density"), (9, 12, "density"), *[(12, 1, qt.Trajectories(n)) for n in (500, 5000)]:
+    print(growth(lambda: step(noisy(*case))))
+""")
+    assert deep < 2 * shallow and deep < 108 * 2 / 3  # its 108 states have 2 MiB each
+    assert many < few + 16  # its states together are 312 MiB
+
+
+@on_linux
 def test_ten_thousand_steps():
     (leaked,) = measured("""
 import gc

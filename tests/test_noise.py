@@ -59,6 +59,26 @@ def test_random_circuits_to_second_order(n_wires, batch, seed):
     close(derivatives(call(f), values, 2), derivatives(case.outputs, values, 2), 1e-8)
 
 
+@pytest.mark.parametrize(("rows", "is_large"), [(1, False), (2, False), (5, False), (2, True)])
+def test_the_kernel_on_threads_and_with_checkpoints(monkeypatch, rows, is_large):
+    torch.set_num_threads(2)
+    monkeypatch.setattr("qtorch.devices.density.launcher._NUMBERS_PER_THREAD", 16)
+    for name in ("launcher.SOLO_BYTES", "schedule.KEPT_BYTES", "usage.KEPT_BYTES") * is_large:
+        monkeypatch.setattr(f"qtorch.devices.density.{name}", 0)
+    x, w, p = qt.Parameter("x", 2), qt.Parameter("w", 3), qt.Parameter("p", 2)
+    circuit = qt.Circuit(7).rx(x[0], 6).cry(x[1], 6, 0).measure(6, "m")
+    for step in range(17 + rows):
+        first, second = step % 6, (step + 1 + step // 6) % 6
+        circuit.rot(w[0], x[1], step, first).cx(first, second).amplitude_damping(p[step % 2], first)
+        if is_large and step % 8 == 1:
+            circuit.ccx(0, 2, 4)
+    words = qt.expval([qt.X(0) @ qt.Y(1), qt.Z(2) @ qt.Y(5), qt.X(5) @ qt.Z(3), qt.Y(1)])
+    f, values = qt.QNode(circuit, (words,), "density"), leaves(rows)
+    expected = derivatives(call(f.with_options(diff_method="backprop")), values, 2)
+    close(derivatives(call(f), values, 2), expected)
+    close(derivatives(call(f), values, 1), expected[:2])
+
+
 def test_fourth_order_and_float32():
     case, values = RandomProcess(2, 5, seed=1), leaves()
     f = qt.QNode(case.circuit(), case.measurements())
@@ -178,6 +198,13 @@ def test_batches_of_strengths_empty_ones_nan_and_autocast():
         close(torch.autograd.grad(f(t=t, p=0.1), t)[0], -0.8 * t.sin(), 1e-6)
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_noisy_layer_can_be_traced():
+    circuit = qt.Circuit(2).ry(T, 0).bit_flip(0.1, 0).cx(0, 1)
+    layer, t = qt.QuantumLayer(circuit, qt.expval(qt.Z(1)), "t"), torch.rand(3)
+    close(torch.jit.trace(layer, torch.zeros(3))(t), 0.8 * t.cos(), 1e-6)
+
+
 def test_wires_take_memory_only_while_they_are_in_use():
     circuit = qt.Circuit(60).x(0)
     for wire in range(59):
@@ -277,5 +304,7 @@ def test_bad_input(message):
 @pytest.mark.parametrize("n_wires", [20, 80])
 @pytest.mark.parametrize("readout", [Z0, qt.purity()], ids=repr)
 def test_a_density_matrix_too_large_is_refused(n_wires, readout):
-    with pytest.raises(MemoryError, match=f"density matrices of {n_wires} qubits .* need"):
+    with pytest.raises(
+        MemoryError, match=f"density matrices of {n_wires} qubits .* need .*qt.Trajectories"
+    ):
         qt.QNode(_entangled(n_wires), readout)()

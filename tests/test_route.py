@@ -39,13 +39,13 @@ def rounds(count):
         (scrambled(18, T), {}, ("simd", "adjoint")),
         (ring(4), {"shots": 5}, ("simd", "parameter-shift")),
         (ring(8), {"diff_method": "backprop"}, ("torch", "backprop")),
-        (ring(4), {"simulator": "density"}, ("density", "backprop")),
-        (ring(4).bit_flip(0.1, 0), {"simulator": "simd"}, ("density", "backprop")),
+        (ring(4), {"simulator": "density"}, ("density", "adjoint")),
+        (ring(4).bit_flip(0.1, 0), {"simulator": "simd"}, ("density", "adjoint")),
         (ring(8).unitary(torch.eye(2).requires_grad_(), 0), {}, ("simd", "adjoint")),
         (rounds(2), {}, ("simd", "adjoint")),
-        (rounds(22), {}, ("density", "backprop")),
+        (rounds(22), {}, ("density", "adjoint")),
         (rounds(22), {"simulator": "simd"}, ("simd", "adjoint")),
-        (rounds(40), {"simulator": "simd"}, ("density", "backprop")),
+        (rounds(40), {"simulator": "simd"}, ("density", "adjoint")),
     ],
 )
 def test_the_choice(circuit, options, expected):

@@ -160,7 +160,7 @@ class RandomCircuit:
     n_wires: int
     n_gates: int
     seed: int
-    names: tuple = (*GATES, "pauli_rot", "unitary")
+    names: tuple = (*[name for name in GATES if name not in ("id", "ecr")], "pauli_rot", "unitary")
 
     def __post_init__(self):
         rng, n = np.random.default_rng(self.seed), self.n_wires

@@ -69,7 +69,7 @@ def _blank(target: Memory, tile: tuple[Index, Memory, Index], blanks: Memory, co
     (origin, starts, length), numbers = tile, _numbers(target)
     for place in length.times():
         for index in count.times():
-            numbers[origin + starts[place] + blanks[index]] = numbers.zero
+            numbers[(origin + starts[place]) ^ blanks[index]] = numbers.zero
 
 
 @formula

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qtorch.devices.density.job import LANES, Job
-from qtorch.devices.density.schedule import Layout, Schedule
+from qtorch.devices.density.schedule import Schedule, layout_of
 from qtorch.devices.simd import buffers
 from qtorch.devices.simd.threads import Routine, launch
 from qtorch.devices.simulator import Task
@@ -23,6 +22,8 @@ SOLO_BYTES = 1 << 20
 _NUMBERS_PER_THREAD = 1 << 12
 _NUMBERS_PER_LAUNCH = 1 << 26
 """Ctrl-C is heard between launches."""
+
+_TASKS, _STEPS = map(Job._fields.index, ("tasks", "steps"))
 
 _SPARE_BYTES = 32 << 20
 _spare: list[np.ndarray] = []
@@ -54,78 +55,101 @@ def _transposed(matrices: np.ndarray) -> np.ndarray:
 
 
 class Launcher:
-    def __init__(self, task: Task, tensors: Sequence[Tensor], is_backward: bool) -> None:
+    """One call's inputs and memory. With `keeps`, its forward pass prepares the backward one."""
+
+    def __init__(
+        self, task: Task, inputs: Sequence[Tensor], keeps: bool, is_backward: bool
+    ) -> None:
         self._task, program, itemsize = task, task.program, task.dtype.itemsize
-        self._layout = layout = program.derive(Layout, lambda: Layout(program))
-        key = itemsize, task.jets, is_backward
-        self._schedule = program.derive((Schedule, key), lambda: Schedule(layout, *key))
+        self._layout = layout = layout_of(program)
         self._arenas = count_arenas(task.rows, max(layout.sizes) * task.jets * itemsize)
         self._threads = self._arenas if self._arenas > 1 else torch.get_num_threads()
-        sizes = (program.input_sizes + program.output_sizes)[: len(tensors)]
-        self._given = [
-            np.ascontiguousarray(each, f"f{itemsize}") for each in as_arrays(task, tensors, sizes)
-        ]
-        self._matrices = self._given[1 : len(program.input_sizes)]
+        self.keeps = keeps and layout.may_keep and task.rows == self._arenas
+        key = itemsize, task.jets, self.keeps or is_backward
+        self._schedule = program.derive((Schedule, key), lambda: Schedule(layout, *key))
+        self._start, *self._matrices = self._read(inputs, program.input_sizes)
+        self._transposes = [*map(_transposed, self._matrices)]
+        size = self._arenas * task.jets * self._schedule.numbers * itemsize + buffers.ALIGNMENT
+        try:
+            self._memory = _spare.pop()
+        except IndexError:
+            self._memory = np.empty(0, np.uint8)
+        if len(self._memory) < size:
+            self._memory = np.empty(size, np.uint8)
 
-    def _launch(self, arrays: np.ndarray) -> None:
-        task, schedule = self._task, self._schedule
-        routine, steps = _routine(8 * task.dtype.itemsize), schedule.steps
+    def _read(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[np.ndarray]:
+        dtype = f"f{self._task.dtype.itemsize}"
+        return [np.ascontiguousarray(each, dtype) for each in as_arrays(self._task, tensors, sizes)]
 
-        def run(tasks: int, splits: bool, row: int, rows: int, first: int, count: int) -> None:
-            tables = steps.ctypes.data + first * steps.itemsize, *addresses
-            fields = array("q", Job(0, tasks, splits, row, rows, task.jets, count, *tables))
-            launch(routine, fields.buffer_info()[0], tasks)
+    def _release(self) -> None:
+        if len(self._memory) <= _SPARE_BYTES and not _spare:
+            _spare.append(self._memory)
 
-        addresses = arrays.ctypes.data, self._layout.indices.ctypes.data
-        shares = [min(self._threads, size // _NUMBERS_PER_THREAD) or 1 for size in schedule.sizes]
-        if self._arenas > 1 or max(shares) == 1:
-            together = self._arenas * (
-                1 + _NUMBERS_PER_LAUNCH // (sum(schedule.sizes) * task.jets**2)
-            )
+    def _jobs(
+        self, chosen: np.ndarray, steps: np.ndarray, arrays: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        """Yield tables of Jobs, to be run in order."""
+        task, sizes = self._task, np.array(self._schedule.sizes)[chosen]
+        tables = steps.ctypes.data, arrays.ctypes.data, self._layout.indices.ctypes.data
+        shares = (sizes // _NUMBERS_PER_THREAD).clip(1, self._threads)
+        if self._arenas > 1 or shares.max() == 1:
+            together = self._arenas * (1 + _NUMBERS_PER_LAUNCH // (int(sizes.sum()) * task.jets**2))
             for row in range(0, task.rows, together):
                 rows = min(together, task.rows - row)
-                run(min(self._arenas, rows), False, row, rows, 0, len(steps))
+                fields = min(self._arenas, rows), False, row, rows, task.jets, len(steps)
+                yield np.array([Job(0, *fields, *tables)], np.int64)
             return
         for row in range(task.rows):
-            for index, tasks in enumerate(shares):
-                run(tasks, True, row, 1, index, 1)
+            jobs = np.array([Job(0, 0, True, row, 1, task.jets, 1, *tables)] * len(steps), np.int64)
+            jobs[:, _TASKS] = shares
+            jobs[:, _STEPS] += steps.itemsize * np.arange(len(steps))
+            yield jobs
 
-    def _run(self, end: np.ndarray, by_start: np.ndarray, by_matrix: Sequence[np.ndarray]) -> None:
+    def _run(
+        self,
+        chosen: np.ndarray,
+        end: np.ndarray,
+        by_start: np.ndarray,
+        by_matrix: Sequence[np.ndarray],
+    ) -> None:
+        """Run the `chosen` steps of the schedule."""
         plane = self._schedule.numbers * self._task.dtype.itemsize
-        arena = self._task.jets * plane
-        try:
-            memory = _spare.pop()
-        except IndexError:
-            memory = np.empty(0, np.uint8)
-        if len(memory) < (size := self._arenas * arena + buffers.ALIGNMENT):
-            memory = np.empty(size, np.uint8)
-        arrays = [*map(_strides, (self._given[0], end, by_start))]
-        arrays.append((buffers.aligned(memory.ctypes.data), 0, arena * (self._arenas > 1), plane))
-        transposes = [*map(_transposed, self._matrices)]
-        for matrices, transposed, sums in zip(self._matrices, transposes, by_matrix, strict=True):
-            own = _strides(sums[0], sums.strides[0] * (len(sums) > 1))
-            arrays += [_strides(matrices), _strides(transposed), own]
-        self._launch(np.array(arrays, np.int64))
-        if len(memory) <= _SPARE_BYTES and not _spare:
-            _spare.append(memory)
+        arena = self._task.jets * plane * (self._arenas > 1)
+        arrays = [*map(_strides, (self._start, end, by_start))]
+        arrays.append((buffers.aligned(self._memory.ctypes.data), 0, arena, plane))
+        for *given, sums in zip(self._matrices, self._transposes, by_matrix, strict=True):
+            arrays += [*map(_strides, given), _strides(sums[0], sums.strides[0] * (len(sums) > 1))]
+        routine = _routine(8 * self._task.dtype.itemsize)
+        steps, table = self._schedule.steps[chosen], np.array(arrays, np.int64)
+        for jobs in self._jobs(chosen, steps, table):
+            first = jobs.ctypes.data
+            for index, tasks in enumerate(jobs[:, _TASKS].tolist()):
+                launch(routine, first + 8 * len(Job._fields) * index, tasks)
 
     def _empty(self, size: int) -> np.ndarray:
-        return np.empty((self._task.rows, self._task.jets, size), self._given[0].dtype)
+        return np.empty((self._task.rows, self._task.jets, size), self._start.dtype)
 
     def forward(self) -> Tensor:
-        output = self._empty(self._layout.sizes[-1])
-        self._run(output, output, [each[None] for each in self._matrices])
+        output, count = self._empty(self._layout.sizes[-1]), len(self._layout.sizes)
+        self._run(np.arange(count), output, output, [each[None] for each in self._matrices])
+        if not self.keeps:
+            self._release()
         return torch.from_numpy(output.reshape(self._task.shapes[0]))
 
-    def backward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        start, by_start = self._given[0], self._empty(self._given[0].shape[2])
+    def backward(self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor]:
+        count, by_start = len(self._layout.sizes), self._empty(self._start.shape[2])
+        chosen = np.arange(count, len(self._schedule.steps))
+        if not self.keeps:
+            chosen = np.append(np.arange(count - 1), chosen)
         # Each task has sums of its own, unless the rows already keep the tasks apart.
         by_matrix = [
             np.zeros((1 if self._arenas > 1 and len(each) > 1 else self._threads, *each.shape))
             for each in self._matrices
         ]
-        self._run(self._given[-1], by_start, by_matrix)
-        gradients = [by_start if len(start) == len(by_start) else by_start.sum(0)]
+        (end,) = self._read(cotangents, self._task.program.output_sizes)
+        self._run(chosen, end, by_start, by_matrix)
+        self._release()
+        gradients = [by_start if len(self._start) == len(by_start) else by_start.sum(0)]
         gradients += [_transposed(each.sum(0)) for each in by_matrix]
         return [
             torch.from_numpy(each.reshape(tensor.shape)).to(self._task.dtype)

@@ -35,6 +35,16 @@ class Stage(NamedTuple):
     is_swept: bool
 
 
+def _only_letters(program: ir.Program) -> dict[int, int]:
+    """Return 1, 2 or 3 for each wire that is read as X, Y or Z alone, if all reads are words."""
+    readouts = [each for each in program.readouts if isinstance(each, ir.Expectations)]
+    if len(readouts) < len(program.readouts) or program.shots or program.misread:
+        return {}
+    pairs = {pair for each in readouts for terms in each.sums for _, word in terms for pair in word}
+    counts = Counter(wire for wire, _ in pairs)
+    return {wire: "IXYZ".index(letter) for wire, letter in pairs if counts[wire] == 1}
+
+
 class Plan:
     """A wire joins the state at its first step, and is traced out after its last one."""
 
@@ -43,7 +53,10 @@ class Plan:
         self.fused: list[Fused] = []
         self.steps = self._fuse([o for o in program.operations if not isinstance(o, ir.Misreading)])
         self.read = {wire for readout in program.readouts for wire in ir.read_wires(readout)}
-        last = {wire: index for index, step in enumerate(self.steps) for wire in step.wires}
+        self.only_letters = _only_letters(program)
+        self.last = last = {
+            wire: index for index, step in enumerate(self.steps) for wire in step.wires
+        }
         self.ending: list[list[int]] = [[] for _ in self.steps]
         for wire in last.keys() - self.read:
             self.ending[last[wire]].append(wire)

@@ -20,7 +20,7 @@ from qtorch.devices.density import transfer
 from qtorch.devices.density.factors import Factors, constant_operators
 from qtorch.devices.density.mixture import Mixture
 from qtorch.devices.density.plan import Branch, Fused, Operator, Plan, Stage, Step
-from qtorch.devices.density.schedule import final_wires
+from qtorch.devices.density.schedule import Layout
 from qtorch.devices.density.usage import usage_of
 from qtorch.devices.simulator import Sweep, Task
 from qtorch.devices.states import ROUNDING_STEPS, require_possible
@@ -38,6 +38,7 @@ class Run:
     ) -> None:
         self._task, self._plan, self._inputs, self._sweep = task, plan, inputs, sweep
         program, usage = task.program, usage_of(task.program, plan, sweep is not None)
+        self._usage = usage
         shared = frozenset(index for index, tensor in enumerate(inputs) if tensor.shape[0] == 1)
         self._key = Factors, shared, sweep is not None
         self._factors = program.derive(self._key, lambda: Factors(plan, usage.units, shared))
@@ -64,32 +65,33 @@ class Run:
             mixture = mixture.without(plan.ending[stage.steps[-1]])
         return mixture
 
+    def _plan_sweep(
+        self, stage: Stage, held: tuple[int, ...], sizes: tuple[int, ...]
+    ) -> tuple[ir.Program, dict[int, int]]:
+        """Return a stage's program, and the axes of its output."""
+        plan, whole, steps = self._plan, self._task.program, []
+        letters = plan.only_letters if stage == self._usage.stages[-1] else {}
+        for index, step in zip(stage.steps, plan.fused_in(stage), strict=True):
+            ended = [(wire, 0) for wire in plan.ending[index]]
+            ended += [(w, letters[w]) for w in step.wires if w in letters and plan.last[w] == index]
+            stack, place = self._factors.places[step]
+            steps.append((step.wires, tuple(ended), 1 + stack, place))
+        transfers = ir.Transfers(held, tuple(steps), len(self._usage.sweeps) == 1)
+        axes = Layout(transfers, whole.n_wires).axes
+        readouts = (ir.Slots(math.prod(axes.values())),)
+        return ir.Program(whole.n_wires, sizes, (transfers,), readouts, n_bits=whole.n_bits), axes
+
     def _swept(self, mixture: Mixture, stage: Stage) -> Mixture:
-        plan, whole, steps = self._plan, self._task.program, self._plan.fused_in(stage)
-        inputs = [
-            each.flatten(1)[:, None]
-            for each in (mixture.tensor[..., None], *self._matrices[steps[0]])
-        ]
-
-        def make() -> tuple[ir.Program, tuple[int, ...]]:
-            places = (self._factors.places[step] for step in steps)
-            listed = (
-                (step.wires, tuple(plan.ending[index]), 1 + stack, place)
-                for index, step, (stack, place) in zip(stage.steps, steps, places, strict=True)
-            )
-            transfers = ir.Transfers(mixture.wires, tuple(listed))
-            sizes, last = (
-                tuple(int(each.shape[2]) for each in inputs),
-                ir.Slots(plan.sizes[stage.steps[-1]]),
-            )
-            program = ir.Program(whole.n_wires, sizes, (transfers,), (last,), n_bits=whole.n_bits)
-            return program, final_wires(transfers)
-
-        program, wires = whole.derive((self._key, stage), make)
+        stacks = self._matrices[self._plan.fused_in(stage)[0]]
+        inputs = [each.flatten(1)[:, None] for each in (mixture.tensor[..., None], *stacks)]
+        sizes = tuple(int(each.shape[2]) for each in inputs)
+        program, axes = self._task.program.derive(
+            (self._key, stage), lambda: self._plan_sweep(stage, mixture.wires, sizes)
+        )
         (rows,) = torch.broadcast_shapes(*[each.shape[:1] for each in inputs])
         assert self._sweep is not None
         (result,) = self._sweep(self._task.resized(rows, 1, program), inputs, False)
-        return Mixture(result.reshape(rows, *map(plan.size, wires)), wires)
+        return Mixture(result.reshape(rows, *axes.values()), tuple(axes))
 
     def _constant(self, data: np.ndarray | Sequence[float]) -> Tensor:
         dtype = self._task.dtype
@@ -168,10 +170,15 @@ class Run:
         return mixture.transformed(self._matrices[step][0][:, 0], step.wires)
 
     def _expectations(self, mixture: Mixture, readout: ir.Expectations) -> Tensor:
+        """A sweep may have left a wire nothing but I and its only letter."""
         sizes = mixture.tensor.shape[1:]
-        strides = {wire: math.prod(sizes[axis + 1 :]) for axis, wire in enumerate(mixture.wires)}
+        places_of = {
+            (wire, letter): min(entry, sizes[axis] - 1) * math.prod(sizes[axis + 1 :])
+            for axis, wire in enumerate(mixture.wires)
+            for entry, letter in enumerate("XYZ", 1)
+        }
         terms = [
-            (owner, sum(strides[wire] * "IXYZ".index(letter) for wire, letter in word), weight)
+            (owner, sum(map(places_of.__getitem__, word)), weight)
             for owner, each in enumerate(readout.sums)
             for weight, word in each
         ]
@@ -209,5 +216,6 @@ class Run:
         if isinstance(readout, ir.OwnState):  # scaled so that a dot product is trace(rho sigma)
             return self._final.only(wires).tensor.flatten(1) / 2 ** (len(wires) / 2)
         if isinstance(readout, ir.Expectations):
-            return self._expectations(self._measured(wires), readout)
+            mixture = self._final if self._plan.only_letters else self._measured(wires)
+            return self._expectations(mixture, readout)
         return self.probabilities(dict.fromkeys(wires, "Z"))

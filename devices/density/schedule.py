@@ -24,15 +24,6 @@ START, END, START_GRADIENT, ARENA, MATRICES = range(5)
 Place = tuple[int, int]
 
 
-def final_wires(transfers: ir.Transfers) -> tuple[int, ...]:
-    """Return the output's axes. They include the wires that end at the last step."""
-    held, ending = transfers.held, tuple[int, ...]()
-    for targets, ended, *_ in transfers.steps:
-        held = (*[wire for wire in held if wire not in targets and wire not in ending], *targets)
-        ending = ended
-    return held
-
-
 def stride_for(sizes: list[int], number_bytes: int) -> int:
     """Return how far apart the kept states lie, given all of their sizes."""
     return 1 if sum(sizes) * number_bytes <= KEPT_BYTES else math.ceil(math.sqrt(len(sizes)))
@@ -46,22 +37,24 @@ def count_kept(sizes: list[int], stride: int) -> int:
 class Layout:
     """Where each step finds its numbers."""
 
-    def __init__(self, program: ir.Program) -> None:
-        (transfers,) = program.operations
-        assert isinstance(transfers, ir.Transfers)
+    def __init__(self, transfers: ir.Transfers, n_wires: int) -> None:
         self._indices: list[int] = []
         self.heads: list[tuple[int, ...]] = []
         """The fields of each Step that follow from the wires."""
         self.sizes: list[int] = []
         """Of the state after each step."""
+        self.may_keep = transfers.may_keep
         self.matrices = [(source, place) for *_, source, place in transfers.steps]
-        masks, ending, size = dict[int, list[int]](), tuple[int, ...](), 1
+        masks, ending, self.start_size = dict[int, list[int]](), tuple[tuple[int, int], ...](), 1
         for wire in reversed(transfers.held):
-            masks[wire] = [size, 2 * size][: 1 + (wire < program.n_wires)]
-            size = 2 * masks[wire][-1]
-        fits = size == program.input_sizes[0]
+            masks[wire] = [self.start_size, 2 * self.start_size][: 1 + (wire < n_wires)]
+            self.start_size = 2 * masks[wire][-1]
         for (first, second), ended, *_ in transfers.steps:
-            traced = [mask for wire in ending for mask in masks.pop(wire)]
+            traced = []
+            for wire, entry in ending:
+                low, high = masks[wire]
+                masks[wire] = [low * entry] if entry else []
+                traced += [[low, high], [high], [low], [low]][entry]
             own = [masks.pop(wire, None) for wire in (first, second)]
             others = [mask for each in masks.values() for mask in each]
             self._add_step(own, traced, others)
@@ -71,8 +64,8 @@ class Layout:
             }
             self.sizes.append(LANES << len(others))
             ending = ended
-        if not (fits and program.output_sizes == (self.sizes[-1],)):
-            raise ValueError("this exported circuit is damaged: its sizes do not fit its steps")
+        self.axes = {wire: 1 << len(each) for wire, each in reversed(masks.items()) if each}
+        """The output's wires, with their sizes."""
         self.indices = np.array(self._indices, np.int64)
 
     def _add(self, values: list[int]) -> int:
@@ -102,16 +95,32 @@ def _sums(masks: list[int]) -> list[int]:
     return sums
 
 
-class Schedule:
-    """The steps of a forward or a backward sweep, and the size of one jet's plane of its arena."""
+def layout_of(program: ir.Program) -> Layout:
+    def make() -> Layout:
+        (transfers,) = program.operations
+        assert isinstance(transfers, ir.Transfers)
+        layout = Layout(transfers, program.n_wires)
+        if (layout.start_size, layout.sizes[-1]) != (program.input_sizes[0], *program.output_sizes):
+            raise ValueError("this exported circuit is damaged: its sizes do not fit its steps")
+        return layout
 
-    def __init__(self, layout: Layout, itemsize: int, jets: int, is_backward: bool) -> None:
+    return program.derive(Layout, make)
+
+
+class Schedule:
+    """The steps of a sweep, and the size of one jet's plane of its arena.
+
+    One that `keeps` has the steps that compute the states, then the one that gives the output, and
+    then those of the backward pass.
+    """
+
+    def __init__(self, layout: Layout, itemsize: int, jets: int, keeps: bool) -> None:
         self._layout, self._itemsize, self._steps = layout, itemsize, list[Step]()
         self.numbers, self.sizes = 0, list[int]()
         """Beside the arena's size, that of the state after each of the steps."""
         count, largest = len(layout.sizes), max(layout.sizes)
         pair = [self._allocate(largest) for _ in range(min(count - 1, 2))]
-        if is_backward:
+        if keeps:
             self._add_backward(pair, stride_for(layout.sizes, itemsize * jets))
         else:
             places = [(START, 0), *[pair[index % 2] for index in range(count - 1)], (END, 0)]
@@ -146,6 +155,7 @@ class Schedule:
                 self._allocate(sizes[index - 1]) if is_kept else between[index % stride - 1]
             )
             self._forward(index - 1, states[-2], states[-1])
+        self._forward(count - 1, states[-1], (END, 0))
         costates = [(START_GRADIENT, 0), *[pair[index % 2] for index in range(count - 1)], (END, 0)]
         for index in reversed(range(count)):
             if index % stride == stride - 1 and index < count - 1:

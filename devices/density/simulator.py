@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from qtorch.devices import hardware, moments, products, shots
+from qtorch.devices import hardware, moments, products, shots, torch_private
 from qtorch.devices import program as ir
 from qtorch.devices.density.launcher import Launcher
 from qtorch.devices.density.plan import Plan
 from qtorch.devices.density.run import Run
-from qtorch.devices.density.schedule import Layout
+from qtorch.devices.density.schedule import layout_of
 from qtorch.devices.density.usage import sweep_bytes, usage_of
 from qtorch.devices.simulator import (
     ADJOINT,
@@ -39,7 +40,8 @@ def _run(task: Task, inputs: Sequence[Tensor], sweep: Sweep | None) -> Run:
     task, inputs = products.as_inputs(task, inputs)
     dtype = hardware.dtype_for_products(task.device, task.dtype)
     rows = [each.to(task.device, dtype) for each in as_rows(task, inputs, task.program.input_sizes)]
-    sweep = sweep if task.device.type == "cpu" else None
+    if task.device.type != "cpu" or torch_private.is_jit_tracing() or torch.compiler.is_exporting():
+        sweep = None  # so that a recorded graph has nothing but torch's operations
     return Run(task._replace(dtype=dtype), _plan(task.program), rows, sweep)
 
 
@@ -49,7 +51,7 @@ def _sweep_seconds(task: Task, sizes: list[int]) -> float:
 
 def _estimate_sweep(task: Task, gradient: str | None) -> Cost:
     program, itemsize = task.program, task.dtype.itemsize
-    sizes = program.derive(Layout, lambda: Layout(program)).sizes
+    sizes = layout_of(program).sizes
     needed = sweep_bytes(task, sizes, bool(gradient)) + task.output_bytes
     if gradient:
         needed += task.rows * task.jets * program.input_sizes[0] * itemsize
@@ -99,12 +101,13 @@ class DensitySimulator(SweepingSimulator):
     def forward(
         self, task: Task, inputs: Sequence[Tensor], keep: bool = False
     ) -> tuple[list[Tensor], object]:
-        return [Launcher(task, inputs, False).forward()], None
+        launcher = Launcher(task, inputs, keep, False)
+        return [launcher.forward()], launcher if launcher.keeps else None
 
     def backward(
         self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
     ) -> list[Tensor]:
-        return Launcher(task, [*inputs, *cotangents], True).backward(inputs)
+        return (memo or Launcher(task, inputs, False, True)).backward(inputs, cotangents)
 
     def answer(self, task: Task, inputs: Sequence[Tensor], sweep: Sweep | None) -> Sequence[Tensor]:
         run, outputs = _run(task, inputs, sweep), []
