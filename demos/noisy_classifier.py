@@ -19,7 +19,7 @@ N_WIRES = 16
 
 
 def load(digits: Sequence[int], n_test: int, seed: int) -> list[Tensor]:
-    """Return training and test angles, one for each 2 x 2 pixels, and then their labels, -1 or 1."""
+    """Return training and test angles, one for each 2 x 2 pixels, then their labels, -1 or 1."""
     data = load_digits()
     chosen = np.isin(data.target, digits)
     angles = (

@@ -107,7 +107,8 @@ def noisy(n_wires, depth, simulator):
 
 qt.devices.trajectories.simulator.WORKING_BYTES["cpu"] = 4 << 20
 step(noisy(3, 1, "density"))
-for case in (9, 3, "density"), (9, 12, "density"), *[(12, 1, qt.Trajectories(n)) for n in (500, 5000)]:
+sampled = [(12, 1, qt.Trajectories(n)) for n in (500, 5000)]
+for case in (9, 3, "density"), (9, 12, "density"), *sampled:
     print(growth(lambda: step(noisy(*case))))
 """)
     assert deep < 2 * shallow and deep < 108 * 2 / 3  # its 108 states have 2 MiB each

@@ -304,7 +304,8 @@ def test_bad_input(message):
 @pytest.mark.parametrize("n_wires", [20, 80])
 @pytest.mark.parametrize("readout", [Z0, qt.purity()], ids=repr)
 def test_a_density_matrix_too_large_is_refused(n_wires, readout):
+    advice = "qt.Trajectories" if readout is Z0 else ""  # which has no such purity
     with pytest.raises(
-        MemoryError, match=f"density matrices of {n_wires} qubits .* need .*qt.Trajectories"
+        MemoryError, match=f"density matrices of {n_wires} qubits .* need .*{advice}"
     ):
         qt.QNode(_entangled(n_wires), readout)()

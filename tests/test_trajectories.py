@@ -81,14 +81,14 @@ def test_damping_where_fixed_normalised_jumps_are_wrong():
 
 @pytest.mark.parametrize("name", ["depolarizing", "amplitude_damping", "phase_damping", "misread"])
 def test_a_strength_of_zero_has_its_derivative(name):
-    circuit = qt.Circuit(2).ry(T, 0).cx(0, 1).rx(0.4, 0)
+    circuit = qt.Circuit(2).ry(T, 0).cx(0, 1).rx(0.3, 0)
     if name == "misread":
         with circuit.readout_error(P, wires=1).measure(1, "m").when("m"):
             circuit.x(0)
     else:
         getattr(circuit, name)(P, 0)
     make = of_t_and_p(circuit.rx(1.1, 0), Z0)
-    exact, errors = assert_unbiased(make, (number(1.0), number(0.0)), 1000)
+    exact, errors = assert_unbiased(make, (number(2.2), number(0.0)), 4000)
     assert exact[-1].abs() > 10 * errors[-1]
 
 

@@ -25,8 +25,8 @@ class Step(NamedTuple):
     The state after it has a vector for each position of the other wires. In the state before it, a
     position starts at a tile's row of the `walk`, plus one of the `length` entries from `starts`
     on. `terms` are pairs: an offset from that start, and the matrix's column that it multiplies.
-    Offsets repeat for a wire that joins, and skip entries of one that has ended. Then `blanks` lists
-    what to clear in a costate, by XOR with the start. These four are places in `Job.indices`.
+    Offsets repeat for a wire that joins, and skip entries of one that has ended. Then `blanks`
+    lists what to clear in a costate, by XOR with the start. These four are places in `Job.indices`.
 
     The last fields are an array and an offset in bytes each. Forwards, `source` is the state and
     `matrix` is transposed. Backwards, `source` is the costate, and `gradient` is transposed.

@@ -148,15 +148,17 @@ class TrajectorySimulator(SweepingSimulator):
         needed += runs * run_bytes + 96 * drawn + further + building.bytes
         return Cost(seconds + building.seconds, needed)
 
-    def _draws(
-        self, task: Task, inputs: Sequence[Tensor], gradient: bool
-    ) -> Iterator[tuple[slice, list[Tensor], Draws]]:
-        """Yield some rows, their inputs, and some of their trajectories."""
+    def _require_first_order(self, task: Task) -> None:
         if task.jets > 1:
             raise ValueError(
                 f"qt.{self.name} has only first derivatives, in reverse mode; by angles, "
                 'diff_method="parameter-shift" gives those of every order'
             )
+
+    def _draws(
+        self, task: Task, inputs: Sequence[Tensor], gradient: bool
+    ) -> Iterator[tuple[slice, list[Tensor], Draws]]:
+        """Yield some rows, their inputs, and some of their trajectories."""
         plan = _plan(task.program)
         given = [each.detach() for each in as_rows(task, inputs, task.program.input_sizes)]
         keys = keys_of(given[-1], task.rows)
@@ -167,6 +169,7 @@ class TrajectorySimulator(SweepingSimulator):
     def forward(
         self, task: Task, inputs: Sequence[Tensor], keep: bool = False
     ) -> tuple[list[Tensor], object]:
+        self._require_first_order(task)
         program, wide = task.program, hardware.widest_dtype(task.device)
         totals = [
             torch.zeros(task.rows, size, dtype=wide, device=task.device)
@@ -190,6 +193,7 @@ class TrajectorySimulator(SweepingSimulator):
     def backward(
         self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
     ) -> list[Tensor]:
+        self._require_first_order(task)
         program = task.program
         gradients = [
             torch.zeros(each.shape, dtype=task.dtype, device=task.device)

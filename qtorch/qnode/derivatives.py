@@ -47,7 +47,7 @@ class Restriction:
             tensor.to(dtype.to_complex() if tensor.is_complex() else dtype, copy=True)
             for tensor in match_gpu_device(tensors)
         ]
-        self._evaluator, parts = evaluator, []
+        self._evaluator, self.has_forward_mode, parts = evaluator, evaluator.has_forward_mode, []
         self._shapes = {place: evaluator.slots[place].shape for place in map(names.index, wrt)}
         for name, (place, shape) in zip(wrt, self._shapes.items(), strict=True):
             if (tensor := self._tensors[place]).is_complex():
@@ -143,7 +143,7 @@ def jacobian(f: Restriction) -> Any:
     def differentiate(function: Callable[[Tensor], Tensor]) -> Tensor:
         value, pull, *_ = func.vjp(function, f.point)
         n_outputs = value.shape[-1]
-        if n_outputs <= f.size:
+        if n_outputs <= f.size or not f.has_forward_mode:
             return f.along_each(lambda unit: pull(unit)[0], n_outputs, f.size)
 
         def push(unit: Tensor) -> Any:

@@ -86,6 +86,7 @@ class Evaluator:
         is_random = route.samples_noise(simulator)
         if is_random and blueprint.mixed_by is None:  # all trajectories would be the same one
             simulator, is_random = "auto", False
+        self.has_forward_mode = shift or route.is_exact(simulator)
         setting = Setting.of(blueprint, shift, shots, is_random)
         self.outputs = [plan_output(request, setting) for request in requests]
         readouts = [output.readout for output in self.outputs]

@@ -54,6 +54,11 @@ def samples_noise(choice: Choice) -> bool:
     return named is not None and named.abilities.samples_noise
 
 
+def is_exact(choice: Choice) -> bool:
+    named = find_simulator(str(choice))
+    return named is None or named.abilities.is_exact
+
+
 class Candidate(NamedTuple):
     simulator: Simulator
     method: str = ""
