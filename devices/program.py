@@ -7,7 +7,7 @@ real numbers; a complex array is stored as (real, imaginary) pairs.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -315,6 +315,36 @@ class Transfers(NamedTuple):
         return tuple({*self.held, *self.targets})
 
 
+Swap = Callable[[Any, Sequence[int]], None]
+"""Changes a flat tensor of states' real numbers in place, given the stride of each wire in it."""
+
+
+class Handover(NamedTuple):
+    """Takes the next `readouts` readouts, and then leaves the state to `swap`, its own transpose.
+
+    It is how the parts of a sharded state meet. A readout must follow the last one.
+    """
+
+    readouts: int
+    swap: Swap
+
+    @property
+    def targets(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return ()
+
+
+class Segment(NamedTuple):
+    """Gates, the places of the readouts after them, and the swap after those, but in the last."""
+
+    gates: tuple[Gate, ...]
+    readouts: range
+    swap: Swap | None
+
+
 Gate = Block | Flip | Phase | Dense | InputMatrix
 """What every simulator runs. A simulator may declare further kinds."""
 
@@ -324,7 +354,7 @@ Pure = Unitary | Preparation | Postselection
 
 Channel = Noise | Depolarizing | Kraus | InputKraus
 
-Operation = Pure | Channel | Misreading | Collapse | Conditional | Transfers
+Operation = Pure | Channel | Misreading | Collapse | Conditional | Transfers | Handover
 """An operation involves its `wires`, and commutes with Z on all of them but its `targets`."""
 
 
@@ -564,11 +594,18 @@ class Program:
         return all(issubclass(kind, Pure) for kind in self.kinds)
 
     @cached_property
-    def gates(self) -> tuple[Gate, ...]:
-        """The operations of a program that has nothing but Gates."""
-        gates = tuple(operation for operation in self.operations if isinstance(operation, Gate))
-        assert self.is_pure and len(gates) == len(self.operations)
-        return gates
+    def segments(self) -> tuple[Segment, ...]:
+        """The parts between the Handovers of a program that has nothing else but Gates."""
+        segments, gates, taken = [], list[Gate](), 0
+        for operation in self.operations:
+            if isinstance(operation, Handover):
+                readouts = range(taken, taken + operation.readouts)
+                segments.append(Segment(tuple(gates), readouts, operation.swap))
+                gates, taken = [], readouts.stop
+            else:
+                assert isinstance(operation, Gate)
+                gates.append(operation)
+        return (*segments, Segment(tuple(gates), range(taken, len(self.readouts)), None))
 
     @cached_property
     def preparations(self) -> tuple[Preparation, ...]:

@@ -68,6 +68,11 @@ def to_pairs(state: Tensor) -> Tensor:
     return torch.stack([state.real, state.imag], -1).flatten(-2)
 
 
+def pair_strides(n_wires: int) -> list[int]:
+    """Return each wire's stride in a state that is stored as pairs."""
+    return [1 << n_wires - wire for wire in range(n_wires)]
+
+
 def as_matrices(pairs: Tensor, size: int) -> Tensor:
     """Return an input's stack of complex matrices: (rows or 1, jets, count, size, size)."""
     return to_complex(pairs).reshape(*pairs.shape[:2], pairs.shape[2] // (2 * size**2), size, size)

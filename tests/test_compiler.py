@@ -53,7 +53,7 @@ def test_a_pass_keeps_the_state(run_pass, case, exposed):
 @given(seed=st.integers(0, 2**31), names=st.sampled_from(FAMILIES), width=st.integers(4, 9))
 def test_a_schedule_keeps_the_state_and_its_bounds(seed, names, width):
     program = unfused(RandomCircuit(9, 60, seed, names).circuit())
-    passes = schedule(program, width, 2, 2)
+    (passes,) = schedule(program, width, 2, 2)
     operations = [operation for each in passes for sweep in each.sweeps for operation in sweep]
     assert len(operations) == len(program.operations)
     for each in passes:
@@ -100,7 +100,7 @@ def test_a_shallow_chain_takes_few_passes_and_pairs_its_matrices():
             circuit.rot(0.1, 0.2, 0.3, wire)
         for wire in range(21):
             circuit.cx(wire, wire + 1)
-    passes = schedule(compiled(circuit), 11, 2, 2)
+    (passes,) = schedule(compiled(circuit), 11, 2, 2)
     assert len(passes) == 3
     assert sum(isinstance(sweep[0], Block) for each in passes for sweep in each.sweeps) <= 88 * 0.6
 

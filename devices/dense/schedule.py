@@ -67,34 +67,36 @@ class _Frontier:
         return ready
 
 
-def _partition(operations: Sequence[Gate], width: int, overlap: int) -> Iterator[list[Gate]]:
-    """Split into groups on `width` wires at most, growing each along the circuit's light cone.
+def partition(
+    operations: Sequence[Gate], needs: Sequence[frozenset[int]], width: int, overlap: int = 0
+) -> Iterator[tuple[frozenset[int], list[Gate]]]:
+    """Split into groups that need `width` wires at most, growing each along the light cone.
 
-    A group leaves room for `overlap` wires of the one before it.
+    Yield the wires and the operations. A group leaves room for `overlap` wires of the one before.
     """
     frontier = _Frontier(operations)
     blocked = frontier.first
-    previous = frozenset[int]().union(*frontier.wires)
+    previous = frozenset[int]().union(*needs)
     while blocked:
         wires: frozenset[int] = frozenset()
         chosen: list[int] = []
         while candidates := [
-            (wires.isdisjoint(frontier.wires[index]), index, grown)
+            (wires.isdisjoint(needs[index]), index, grown)
             for index in blocked
-            if len(grown := wires | frontier.wires[index]) <= width
+            if len(grown := wires | needs[index]) <= width
             and (not wires or len(grown - previous) <= width - overlap)
         ]:
             wires = min(candidates)[2]
             ready, blocked = blocked, []
             while ready:
                 index = ready.pop()
-                if frontier.wires[index] <= wires:
+                if needs[index] <= wires:
                     chosen.append(index)
                     ready += frontier.finish(index)
                 else:
                     blocked.append(index)
         previous = wires
-        yield [operations[index] for index in sorted(chosen)]
+        yield wires, [operations[index] for index in sorted(chosen)]
 
 
 def _pack_phases(phases: Sequence[Gate]) -> list[Sweep]:
@@ -152,19 +154,20 @@ def _order(operations: Sequence[Gate], awake: set[int], blocks_per_sweep: int) -
     return sweeps
 
 
-def schedule(program: Program, width: int, overlap: int, blocks_per_sweep: int) -> list[Pass]:
-    """Return passes on at most `width` wires each, which must cover the widest operation."""
+def schedule(program: Program, width: int, overlap: int, blocks_per_sweep: int) -> list[list[Pass]]:
+    """Return each segment's passes, on at most `width` wires, which must cover any operation."""
     assert width >= program.widest
     awake = set() if program.start is None else set(range(program.n_wires))
-    groups = (
-        [list(program.gates)]
-        if program.n_wires <= width
-        else _partition(program.gates, width, overlap)
-    )
-    passes = []
-    for group in groups:
-        wires = frozenset(wire for operation in group for wire in operation.wires)
-        sweeps = _order(group, awake, blocks_per_sweep)
-        for first in range(0, len(sweeps), SWEEPS_PER_PASS):
-            passes.append(Pass(wires, sweeps[first : first + SWEEPS_PER_PASS]))
-    return passes
+    segments: list[list[Pass]] = []
+    for gates, *_ in program.segments:
+        needs = [frozenset(gate.wires) for gate in gates]
+        whole = [(frozenset[int]().union(*needs), list(gates))]
+        segments.append(passes := [])
+        for wires, group in (
+            whole if program.n_wires <= width else partition(gates, needs, width, overlap)
+        ):
+            sweeps = _order(group, awake, blocks_per_sweep)
+            for first in range(0, len(sweeps), SWEEPS_PER_PASS):
+                passes.append(Pass(wires, sweeps[first : first + SWEEPS_PER_PASS]))
+        awake = set(range(program.n_wires))
+    return segments

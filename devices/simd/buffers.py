@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Sequence
 
@@ -35,6 +36,12 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     if math.prod(shape) * dtype.itemsize <= POOLED_BYTES:
         return torch.zeros(shape, dtype=dtype, device=device)
     return torch.from_numpy(np.zeros(shape, f"f{dtype.itemsize}"))
+
+
+def numbers_at(address: int, size: int, itemsize: int) -> Tensor:
+    """Return `size` bytes of a buffer as a tensor, which does not keep them valid."""
+    raw = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+    return torch.from_numpy(raw.view(f"f{itemsize}"))
 
 
 _pool: list[Buffer] = []

@@ -6,6 +6,7 @@ import contextlib
 import os
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 
 @cache
@@ -36,3 +37,14 @@ def cache_bytes() -> int:
         size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
         return min(max(int(size.removesuffix("K")), 256), 2048) << 10
     return 512 << 10
+
+
+class Processor(NamedTuple):
+    """All that a plan depends on. Processes that trade amplitudes must plan for the same one."""
+
+    vector_bits: int
+    cache_bytes: int
+
+
+def processor() -> Processor:
+    return Processor(vector_bits(), cache_bytes())

@@ -70,6 +70,7 @@ class Launcher:
             0 if kept else run.working_bytes,
         )
         *offsets, self.scratch_bytes = accumulate(parts)
+        _, self._costates_offset, self._states_offset = offsets
         self._tables = [tables.pack(tables.Array, arrays), np.array(worker, np.int64)]
         fields = tables.Launch(
             plan.address,
@@ -105,11 +106,20 @@ class Launcher:
                 ends = (group, stage) == (0, first), (group, stage) == (groups - 1, last - 1)
                 yield 0, 0, self._address, stage, stage + 1, group, group + 1, *ends
 
+    def _hand_over(self, stage: int, group: int, scratch: int, kept: int) -> None:
+        if handover := self.run.plan.handovers.get(stage):
+            (swap, strides, has_costate), size = handover, self.run.state_bytes
+            state = kept + group * size if kept else scratch + self._states_offset
+            for address in (state, scratch + self._costates_offset)[: 1 + has_costate]:
+                swap(buffers.numbers_at(address, size, self.run.plan.layout.itemsize), strides)
+
     def _run(self, routine: Routine, addresses: Sequence[int], kept: int, stop: c_int64) -> None:
         scratch = buffers.borrow(self.scratch_bytes)
         for fields in self._stage_by_stage(stop) if self.run.shared_state else self._whole:
             job = array("q", (*fields, addressof(stop), scratch[0], kept, *addresses))
             launch(routine, job.buffer_info()[0], self.run.tasks)
+            if self.run.plan.handovers:
+                self._hand_over(fields[3], fields[5], scratch[0], kept)
         buffers.give_back(scratch, self.scratch_bytes)
 
     def __call__(self, addresses: Sequence[int], kept: int) -> None:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from qtorch.devices import program as ir
-from qtorch.devices.dense.schedule import DIAGONAL_WIRES, Sweep, schedule
+from qtorch.devices.dense.schedule import DIAGONAL_WIRES, Pass, Sweep, schedule
 from qtorch.devices.simd import buffers, tables
 from qtorch.devices.tensors import jet_products
 
@@ -61,14 +61,20 @@ class Plan:
         self.overhead = 16 * (len(builder.turns) + len(builder.terms)) + 64 * self.state_rows
         """In the same unit, a generous figure for its angles and for moving its amplitudes."""
 
-        evolve, read, undo = builder.evolve, builder.read, builder.undo
-        self._ends = list(accumulate(map(len, (evolve, read, evolve, undo))))
+        stages = builder.forward + builder.evolve + builder.undo
+        self._ends = list(accumulate(map(len, (builder.forward, builder.evolve, builder.undo))))
+        self.handovers = {
+            position: (*builder.handovers[stage.item], position >= self._ends[1])
+            for position, stage in enumerate(stages)
+            if stage.kind == tables.HAND_OVER
+        }
+        """For each such stage: the swap, the wires' strides, and whether there is a costate."""
 
         lane = np.arange(layout.lanes)
         common = [[(i & j).bit_count() for j in range(layout.lanes)] for i in range(layout.lanes)]
         products = list(jet_products(layout.jets))
         self._arrays = {
-            "stages": tables.pack(tables.Stage, evolve + read + evolve + undo),
+            "stages": tables.pack(tables.Stage, stages),
             "passes": tables.pack(tables.Pass, builder.passes),
             "steps": tables.pack(tables.Step, builder.steps),
             "factors": tables.pack(tables.Factor, builder.factors),
@@ -122,7 +128,7 @@ class Plan:
 
     def stages(self, backward: bool, kept: bool) -> tuple[int, int]:
         """Return a call's range of Stages. Without the final state, backward computes it first."""
-        return (self._ends[2 if kept else 1], self._ends[3]) if backward else (0, self._ends[1])
+        return (self._ends[1 if kept else 0], self._ends[2]) if backward else (0, self._ends[0])
 
 
 def _slots_of(sweep: Sweep) -> int:
@@ -153,7 +159,8 @@ class _Builder:
         self._turn_base = self.turn_slots = 0
         self.matrix_rows = 2 * 4 * 4
 
-        passes = schedule(program, self.tile_bits, CONTIGUOUS_BITS, 2 if layout.jets == 1 else 1)
+        segments = schedule(program, self.tile_bits, CONTIGUOUS_BITS, 2 if layout.jets == 1 else 1)
+        passes = [pass_ for own in segments for pass_ in own]
         slots = sum(_slots_of(sweep) for pass_ in passes for sweep in pass_.sweeps)
         self.resident = slots * layout.jets <= RESIDENT_SLOTS
         self._uses: dict[int, list[int]] = defaultdict(list)
@@ -175,7 +182,7 @@ class _Builder:
         self.origin = 0
 
         self.evolve = [tables.Stage(tables.START_AT_ZERO)]
-        last_stages = []
+        backwards: list[tables.Stage] = []
         if program.start is not None:
             n_arrays = len(program.input_sizes + program.output_sizes)
             n_arrays += 2 * len(program.matrix_sizes)
@@ -183,22 +190,40 @@ class _Builder:
                 tables.Stage(tables.CLEAR_STATE, self._walk(self._row_masks(self.awake))),
                 tables.Stage(tables.LOAD_START, self._add_amplitudes(program.start)),
             ]
-            last_stages = [tables.Stage(tables.READ_START_GRADIENT, self._add_amplitudes(n_arrays))]
-        for index, pass_ in enumerate(passes):
-            self._add_pass(*pass_, following=index + 1)
-            self.evolve.append(tables.Stage(tables.APPLY, index))
+            backwards = [tables.Stage(tables.READ_START_GRADIENT, self._add_amplitudes(n_arrays))]
+        self.forward = list(self.evolve)
+        """`evolve` with the readouts."""
+        self.handovers: list[tuple[ir.Swap, list[int]]] = []
+        for (_, readouts, swap), own in zip(program.segments, segments, strict=True):
+            gates = self._add_passes(own)
+            reads, seeds = self._add_readouts(readouts, is_last=swap is None)
+            swaps = [] if swap is None else [self._add_handover(swap)]
+            self.evolve += gates + swaps
+            self.forward += gates + reads + swaps
+            backwards += [tables.Stage(tables.UNDO, index) for _, index in gates[: len(own)]]
+            backwards += seeds[::-1] + swaps
+        self.undo = backwards[::-1]
+
+    def _add_passes(self, passes: Sequence[Pass]) -> list[tables.Stage]:
+        """Return a stage for each pass, and then those that wake the other wires."""
+        stages = []
+        for pass_ in passes:
+            stages.append(tables.Stage(tables.APPLY, len(self.passes)))
+            self._add_pass(*pass_, following=len(self.passes) + 1)
         for bit, wire in enumerate(self.row_wires):
             if wire not in self.awake:
                 rows = self._walk(self._row_masks(self.awake), 1 << bit)
-                self.evolve.append(tables.Stage(tables.CLEAR_STATE, rows))
+                stages.append(tables.Stage(tables.CLEAR_STATE, rows))
                 self.awake.add(wire)
+        self.awake.update(self.lane_wires)
+        return stages
 
-        self.read: list[tables.Stage] = []
-        self.undo: list[tables.Stage] = []
-        for index, readout in enumerate(program.readouts):
-            self._add_readout(readout, len(program.input_sizes) + index)
-        self.undo += [tables.Stage(tables.UNDO, index) for index in reversed(range(len(passes)))]
-        self.undo += last_stages
+    def _add_handover(self, swap: ir.Swap) -> tables.Stage:
+        """A row holds its lanes' real parts, and then their imaginary parts."""
+        strides = {wire: 1 << bit for bit, wire in enumerate(self.lane_wires)}
+        strides |= {wire: 2 * self.layout.lanes << bit for bit, wire in enumerate(self.row_wires)}
+        self.handovers.append((swap, [strides[wire] for wire in range(self.program.n_wires)]))
+        return tables.Stage(tables.HAND_OVER, len(self.handovers) - 1)
 
     def _next_use(self, wire: int) -> float:
         uses = self._uses[wire]
@@ -349,24 +374,32 @@ class _Builder:
             self._matrix_entries += 3 * matrix.size
         self.steps.append(step)
 
-    def _add_readout(self, readout: ir.Readout, array: int) -> None:
-        if isinstance(readout, ir.Expectations):
-            index = self._add_words(readout, array)
-            read = tables.READ_WORDS
-            seed = tables.SEED_WORDS if self.undo else tables.SEED_FIRST_WORDS
-        else:
-            if not self.undo:
-                everything = self._walk(self._row_masks(self.row_wires))
-                self.undo.append(tables.Stage(tables.CLEAR_COSTATE, everything))
-            if isinstance(readout, ir.Probabilities):
-                index = self._add_entries(array, readout.wires, 1)
-                read, seed = tables.READ_PROBABILITIES, tables.SEED_PROBABILITIES
+    def _add_readouts(
+        self, places: range, is_last: bool
+    ) -> tuple[list[tables.Stage], list[tables.Stage]]:
+        """Return the stages that read them, and those that seed the costate."""
+        reads, seeds = [], []
+        for place in places:
+            readout, array = self.program.readouts[place], len(self.program.input_sizes) + place
+            is_first = is_last and place == places[0]
+            if isinstance(readout, ir.Expectations):
+                index = self._add_words(readout, array)
+                read = tables.READ_WORDS
+                seed = tables.SEED_FIRST_WORDS if is_first else tables.SEED_WORDS
             else:
-                index = self._add_amplitudes(array)
-                read, seed = tables.READ_AMPLITUDES, tables.SEED_AMPLITUDES
-        self.read.append(tables.Stage(read, index))
-        self.undo.append(tables.Stage(seed, index))
-        self.cost += 1 << self.row_bits
+                if is_first:
+                    everything = self._walk(self._row_masks(self.row_wires))
+                    seeds.append(tables.Stage(tables.CLEAR_COSTATE, everything))
+                if isinstance(readout, ir.Probabilities):
+                    index = self._add_entries(array, readout.wires, 1)
+                    read, seed = tables.READ_PROBABILITIES, tables.SEED_PROBABILITIES
+                else:
+                    index = self._add_amplitudes(array)
+                    read, seed = tables.READ_AMPLITUDES, tables.SEED_AMPLITUDES
+            reads.append(tables.Stage(read, index))
+            seeds.append(tables.Stage(seed, index))
+            self.cost += 1 << self.row_bits
+        return reads, seeds
 
     def _add_amplitudes(self, array: int) -> int:
         return self._add_entries(array, range(self.program.n_wires), 2)

@@ -12,6 +12,7 @@ from torch import Tensor
 from qtorch.devices.dense.simulator import ABILITIES, DenseSimulator
 from qtorch.devices.program import Expectations
 from qtorch.devices.simd import buffers
+from qtorch.devices.simd.host import Processor
 from qtorch.devices.simd.launcher import Launcher
 from qtorch.devices.simd.run import Run
 from qtorch.devices.simulator import Cost, Task
@@ -44,12 +45,14 @@ def _read(
 class _Prepared:
     """All that calls with one task, one number of threads and inputs of one size have in common."""
 
-    def __init__(self, task: Task, counts: tuple[int, ...], threads: int) -> None:
+    def __init__(
+        self, task: Task, counts: tuple[int, ...], threads: int, processor: Processor | None
+    ) -> None:
         program = task.program
         for shape, size in zip(task.shapes, program.output_sizes, strict=True):
             if math.prod(shape) != task.rows * task.jets * size:
                 raise ValueError(f"expected a shape for {task.rows} rows of {size}; got {shape}")
-        self.run = run = Run(task, threads)
+        self.run = run = Run(task, threads, processor)
         self.counts = counts + tuple(map(math.prod, task.shapes))
         self.forwards = Launcher(program, run, self.counts, False, False)
         self.keeping = Launcher(program, run, self.counts, False, run.may_keep)
@@ -63,14 +66,14 @@ class _Prepared:
         self.start_bytes = 0 if program.start is None else task.rows * task.state_bytes
 
 
-def _prepare(task: Task, counts: tuple[int, ...]) -> _Prepared:
+def _prepare(task: Task, counts: tuple[int, ...], processor: Processor | None) -> _Prepared:
     cache: dict[Any, _Prepared] = task.program.derive(_Prepared, dict)
-    key = task.shapes, task.rows, task.jets, task.dtype, counts, torch.get_num_threads()
+    key = task.shapes, task.rows, task.jets, task.dtype, counts, processor, torch.get_num_threads()
     prepared = cache.get(key)
     if prepared is None:
         if len(cache) >= _CACHED_CALLS:
             cache.clear()
-        prepared = cache[key] = _Prepared(task, counts, key[-1])
+        prepared = cache[key] = _Prepared(task, counts, key[-1], processor)
     return prepared
 
 
@@ -87,8 +90,11 @@ class SimdSimulator(DenseSimulator):
     name = "simd"
     abilities = ABILITIES._replace(devices=("cpu",))
 
+    def __init__(self, processor: Processor | None = None) -> None:
+        self._processor = processor
+
     def estimate_sweep(self, task: Task, gradient: str | None) -> Cost:
-        run = Run(task, torch.get_num_threads())
+        run = Run(task, torch.get_num_threads(), self._processor)
         needed = run.tasks * run.plan.worker_offsets[-1] + run.working_bytes + task.output_bytes
         if gradient:
             needed += run.kept_bytes if run.may_keep else run.working_bytes
@@ -116,7 +122,7 @@ class SimdSimulator(DenseSimulator):
     ) -> tuple[list[Tensor], object]:
         dtype = task.dtype
         _alive, addresses, counts = _read(inputs, dtype)
-        prepared = _prepare(task, counts)
+        prepared = _prepare(task, counts, self._processor)
         outputs = []
         for allocate, shape in prepared.allocators:
             outputs.append(output := allocate(shape, dtype=dtype, device=_CPU))
@@ -136,7 +142,7 @@ class SimdSimulator(DenseSimulator):
     ) -> list[Tensor]:
         n_inputs, start = len(inputs), task.program.start
         given, addresses, counts = _read((*inputs, *cotangents), task.dtype)
-        prepared, kept = memo or (_prepare(task, counts[:n_inputs]), None)
+        prepared, kept = memo or (_prepare(task, counts[:n_inputs], self._processor), None)
         if counts != prepared.counts:
             raise ValueError(f"expected tensors of {prepared.counts} numbers; got {counts}")
         launcher = prepared.resuming if kept else prepared.backwards

@@ -162,13 +162,14 @@ class Readout(NamedTuple):
     SEED_AMPLITUDES,
     UNDO,
     READ_START_GRADIENT,
-) = range(14)
+    HAND_OVER,
+) = range(15)
 
 
 class Stage(NamedTuple):
     kind: int
     item: int = 0
-    """Which Pass, Readout or walk."""
+    """Which Pass, Readout or walk. HAND_OVER is left to the launcher, and names a segment."""
 
 
 class Product(NamedTuple):

@@ -24,6 +24,7 @@ from qtorch.devices.tensors import (
     constant,
     jet_inverse,
     jet_product,
+    pair_strides,
     scale,
     to_complex,
     to_pairs,
@@ -41,14 +42,14 @@ class _Rotation(NamedTuple):
     angle: int
 
 
-_Step = _Rotation | ir.Flip | ir.Dense | ir.InputMatrix
+_Step = _Rotation | ir.Flip | ir.Dense | ir.InputMatrix | ir.Handover
 
 
 def _unfuse(program: ir.Program) -> tuple[list[_Step], AngleMap]:
     steps: list[_Step] = []
     angles: list[ir.Angle] = []
     for operation in program.operations:
-        if isinstance(operation, ir.Flip | ir.Dense | ir.InputMatrix):
+        if isinstance(operation, ir.Flip | ir.Dense | ir.InputMatrix | ir.Handover):
             steps.append(operation)
             continue
         assert isinstance(operation, ir.Block | ir.Phase | ir.Rotation)
@@ -79,6 +80,12 @@ def _rotate(state: Tensor, step: _Rotation, phase: Tensor) -> Tensor:
 def _flip(state: Tensor, step: ir.Flip) -> Tensor:
     controls = () if step.control is None else ((step.control, 1),)
     return states.where_controlled(controls, states.apply_word(state, ((step.target, "X"),)), state)
+
+
+def _hand_over(state: Tensor, step: ir.Handover, n_wires: int) -> Tensor:
+    pairs = to_pairs(state)
+    step.swap(pairs.view(-1), pair_strides(n_wires))
+    return to_complex(pairs)
 
 
 def _apply_dense(
@@ -137,9 +144,11 @@ class TorchSimulator(DenseSimulator):
         needed = copies * state_bytes + task.jets * entries * task.dtype.itemsize
         return Cost(seconds, needed + task.output_bytes)
 
-    def _evolve(self, task: Task, inputs: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
-        """Return the final state, and exp(i t / 2) for each angle t."""
-        program = task.program
+    def _evolve(
+        self, task: Task, inputs: Sequence[Tensor]
+    ) -> tuple[Tensor, Sequence[Tensor], list[Tensor]]:
+        """Return the final state, exp(i t / 2) for each angle t, and the outputs of Handovers."""
+        program, outputs = task.program, list[Tensor]()
         steps, angle_map = self._steps(program)
         inputs = as_rows(task, inputs, program.input_sizes)
         angles = angle_map.apply(inputs, task.jets, task.dtype, task.device)
@@ -157,16 +166,20 @@ class TorchSimulator(DenseSimulator):
                 state = _rotate(state, step, phases[step.angle])
             elif isinstance(step, ir.Flip):
                 state = _flip(state, step)
+            elif isinstance(step, ir.Handover):
+                taken = program.readouts[len(outputs) :][: step.readouts]
+                outputs += [readouts.read(state, readout) for readout in taken]
+                state = _hand_over(state, step, program.n_wires)
             elif isinstance(step, ir.InputMatrix):
                 state = _apply_dense(state, step, matrices[step.source][step.place])
             else:
                 state = _apply_dense(state, step, step.matrix)
-        return state, phases
+        return state, phases, outputs
 
     def _outputs(self, task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
-        state, _ = self._evolve(task, inputs)
-        pairs = zip(task.program.readouts, task.shapes, strict=True)
-        return [readouts.read(state, readout).reshape(shape) for readout, shape in pairs]
+        state, _, outputs = self._evolve(task, inputs)
+        outputs += [readouts.read(state, each) for each in task.program.readouts[len(outputs) :]]
+        return [output.reshape(shape) for output, shape in zip(outputs, task.shapes, strict=True)]
 
     def answer(self, task: Task, inputs: Sequence[Tensor], sweep: Sweep | None) -> Sequence[Tensor]:
         if sweep is not None:
@@ -183,12 +196,14 @@ class TorchSimulator(DenseSimulator):
     ) -> list[Tensor]:
         program = task.program
         steps, angle_map = self._steps(program)
-        state, phases = self._evolve(task, inputs)
+        state, phases, early = self._evolve(task, inputs)
         weights = as_rows(task, cotangents, program.output_sizes)
-        seeds = (
-            readouts.seed(state, *pair) for pair in zip(program.readouts, weights, strict=True)
-        )
-        costate = sum(seeds, torch.zeros_like(state))
+        unseeded = list(zip(program.readouts, weights, strict=True))
+
+        def seeded(costate: Tensor, count: int) -> Tensor:
+            return sum((readouts.seed(state, *unseeded.pop()) for _ in range(count)), costate)
+
+        costate = seeded(torch.zeros_like(state), len(unseeded) - len(early))
         by_angle = torch.zeros(
             task.rows, task.jets, len(phases), dtype=task.dtype, device=task.device
         )
@@ -210,6 +225,9 @@ class TorchSimulator(DenseSimulator):
                 costate = _rotate(costate, step, inverse)
             elif isinstance(step, ir.Flip):
                 state, costate = _flip(state, step), _flip(costate, step)
+            elif isinstance(step, ir.Handover):
+                state = _hand_over(state, step, program.n_wires)
+                costate = seeded(_hand_over(costate, step, program.n_wires), step.readouts)
             elif isinstance(step, ir.InputMatrix):
                 source, place = step.source, step.place
                 state = _apply_dense(state, step, inverses[source][:, :, place])

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from qtorch.devices.simulator import Task
+from qtorch.devices.tensors import pair_strides
 from qtorch.devices.torch_ops import readouts
 from qtorch.devices.triton_kernels import angles, paulis, tiles
-from qtorch.devices.triton_kernels.plan import Plan
+from qtorch.devices.triton_kernels.plan import Pass, Plan
 
 LANES = 128
 """Of the kernels on angles."""
@@ -56,13 +57,19 @@ class Evolution:
             self._state.copy_(inputs[program.start])
         elif self._chunks > 1:
             self._state.zero_()
-        for index, each in enumerate(plan.passes):
-            fresh = int(index == 0 and program.start is None)
-            tiles.evolve[self._groups << each.outer_bits,](
-                *(self._state, self._matrices, *tables),
-                *(rows, program.n_wires, plan.n_slots, fresh, *each),
-                **self._options,
-            )
+        self._outputs: list[Tensor] = []
+        fresh = int(program.start is None)
+        for segment, passes in zip(program.segments, plan.passes, strict=True):
+            for each in passes:
+                tiles.evolve[self._groups << each.outer_bits,](
+                    *(self._state, self._matrices, *tables),
+                    *(rows, program.n_wires, plan.n_slots, fresh, *each),
+                    **self._options,
+                )
+                fresh = 0
+            if segment.swap is not None:
+                self._outputs += map(self._read, segment.readouts)
+                segment.swap(self._state.view(-1), pair_strides(program.n_wires))
 
     def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self._task.dtype, device=self._task.device)
@@ -73,55 +80,62 @@ class Evolution:
     def _complex_state(self) -> Tensor:
         return torch.view_as_complex(self._state.view(self._task.rows, 1, -1, 2))
 
-    def outputs(self) -> list[Tensor]:
+    def _read(self, place: int) -> Tensor:
         program, rows = self._task.program, self._task.rows
-        outputs = []
-        for readout, sums in zip(program.readouts, self._plan.sums, strict=True):
-            if sums is None:
-                outputs.append(readouts.read(self._complex_state(), readout).flatten(1))
-                continue
-            parts = self._empty(rows, self._chunks, readout.size)
-            paulis.measure[self._groups * self._chunks,](
-                *(parts, self._state, *self._tables),
-                *(rows, program.n_wires, sums, readout.size),
-                **self._options,
-            )
-            outputs.append(parts.sum(1) if self._chunks > 1 else parts.flatten(1))
-        return outputs
+        readout, sums = program.readouts[place], self._plan.sums[place]
+        if sums is None:
+            return readouts.read(self._complex_state(), readout).flatten(1)
+        parts = self._empty(rows, self._chunks, readout.size)
+        paulis.measure[self._groups * self._chunks,](
+            *(parts, self._state, *self._tables),
+            *(rows, program.n_wires, sums, readout.size),
+            **self._options,
+        )
+        return parts.sum(1) if self._chunks > 1 else parts.flatten(1)
 
-    def _seed(self, cotangents: Sequence[Tensor]) -> Tensor:
+    def outputs(self) -> list[Tensor]:
+        return [*self._outputs, *map(self._read, self._task.program.segments[-1].readouts)]
+
+    def _seed(self, costate: Tensor, place: int, cotangent: Tensor) -> None:
         program, rows = self._task.program, self._task.rows
-        costate = torch.empty_like(self._state)
-        for index, (readout, sums) in enumerate(
-            zip(program.readouts, self._plan.sums, strict=True)
-        ):
-            cotangent = cotangents[index]
-            if sums is None:
-                part = readouts.seed(self._complex_state(), readout, cotangent[:, None])
-                part = torch.view_as_real(part).flatten(1)
-                costate = costate.add_(part) if index else costate.copy_(part)
-                continue
-            stride = readout.size * (len(cotangent) > 1)
-            paulis.seed[self._groups * self._chunks,](
-                *(costate, self._state, cotangent, *self._tables),
-                *(rows, program.n_wires, sums, readout.size, stride, int(index > 0)),
-                **self._options,
-            )
-        return costate
+        readout, sums = program.readouts[place], self._plan.sums[place]
+        is_first = place == program.segments[-1].readouts[0]
+        if sums is None:
+            part = readouts.seed(self._complex_state(), readout, cotangent[:, None])
+            (costate.copy_ if is_first else costate.add_)(torch.view_as_real(part).flatten(1))
+            return
+        stride = readout.size * (len(cotangent) > 1)
+        paulis.seed[self._groups * self._chunks,](
+            *(costate, self._state, cotangent, *self._tables),
+            *(rows, program.n_wires, sums, readout.size, stride, int(not is_first)),
+            **self._options,
+        )
+
+    def _unwind(self, costate: Tensor, each: Pass) -> Tensor:
+        """Undo a pass, and return its slots' moments."""
+        program, rows = self._task.program, self._task.rows
+        parts = self._empty(rows, 1 << each.outer_bits, max(each.n_slots, 1), 3)
+        tiles.unwind[self._groups << each.outer_bits,](
+            *(self._state, costate, parts, self._matrices, *self._tables),
+            *(rows, program.n_wires, self._plan.n_slots, *each),
+            **self._options,
+        )
+        return parts.sum(1) if each.outer_bits else parts[:, 0]
 
     def gradients(self, cotangents: Sequence[Tensor]) -> list[Tensor]:
         """Return each input's gradient, row by row. This uses the state up."""
         program, rows, plan = self._task.program, self._task.rows, self._plan
-        costate, moments = self._seed(cotangents), []
-        for each in reversed(plan.passes):
-            parts = self._empty(rows, 1 << each.outer_bits, max(each.n_slots, 1), 3)
-            tiles.unwind[self._groups << each.outer_bits,](
-                *(self._state, costate, parts, self._matrices, *self._tables),
-                *(rows, program.n_wires, plan.n_slots, *each),
-                **self._options,
-            )
-            if each.n_slots:
-                moments.append(parts.sum(1) if each.outer_bits else parts[:, 0])
+        costate, moments = torch.empty_like(self._state), []
+        for segment, passes in zip(program.segments[::-1], plan.passes[::-1], strict=True):
+            if segment.swap is not None:
+                for tensor in (self._state, costate):
+                    segment.swap(tensor.view(-1), pair_strides(program.n_wires))
+            for place in segment.readouts:
+                self._seed(costate, place, cotangents[place])
+            for each in reversed(passes):
+                own = self._unwind(costate, each)
+                if each.n_slots:
+                    moments.append(own)
         by_turn = self._empty(rows, max(plan.n_turns, 1), dtype=torch.float64)
         if moments:
             joined = torch.cat(moments[::-1], 1) if len(moments) > 1 else moments[0]

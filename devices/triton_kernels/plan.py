@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qtorch.devices import program as ir
-from qtorch.devices.dense.schedule import schedule
+from qtorch.devices.dense import schedule
 
 STEP_FIELDS = 6
 """flip mask, sign mask, slot, wanted moments, number of controls, and where its extras begin."""
@@ -70,19 +70,16 @@ class _Frame:
         return low + high
 
 
-def _segments(program: ir.Program, bits: int) -> Iterable[tuple[set[int], list[ir.Gate]]]:
-    whole = program.n_wires == bits
-    width = bits if whole else max(bits - LOW_WIRES, program.widest)
-    passes = schedule(program, width, 0, 1)
-    if whole:
+def _launches(
+    passes: Sequence[schedule.Pass], n_wires: int, bits: int
+) -> Iterable[tuple[set[int], list[ir.Gate]]]:
+    if n_wires == bits:
         yield set(range(bits)), [op for each in passes for sweep in each.sweeps for op in sweep]
         return
     for each in passes:
         operations = [operation for sweep in each.sweeps for operation in sweep]
         for first in range(0, len(operations), SLOTS_PER_PASS):
             yield set(each.wires), operations[first : first + SLOTS_PER_PASS]
-    if not passes:
-        yield set(), []
 
 
 class Plan:
@@ -96,15 +93,23 @@ class Plan:
         self._integers: list[int] = []
         self._reals: list[float] = []
         self._slots: list[Sequence[ir.Turn]] = []
-        self.passes: list[Pass] = []
+        self.passes: list[list[Pass]] = []
+        """For each segment. The first has one at least, which makes the start state."""
         n_wires = program.n_wires
         awake = set() if program.start is None else set(range(n_wires))
-        for wires, operations in _segments(program, bits):
-            others = [wire for wire in reversed(range(n_wires)) if wire not in wires]
-            inner = sorted([*wires, *others[: bits - len(wires)]], reverse=True)
-            outer = [wire for wire in others[bits - len(wires) :] if wire in awake]
-            self._add_pass(n_wires, inner, outer, operations)
-            awake.update(wire for operation in operations for wire in operation.targets)
+        width = bits if n_wires == bits else max(bits - LOW_WIRES, program.widest)
+        for passes in schedule.schedule(program, width, 0, 1):
+            launches = [*_launches(passes, n_wires, bits)]
+            if not launches and not self.passes:
+                launches = [(set(), [])]
+            self.passes.append([])
+            for wires, operations in launches:
+                others = [wire for wire in reversed(range(n_wires)) if wire not in wires]
+                inner = sorted([*wires, *others[: bits - len(wires)]], reverse=True)
+                outer = [wire for wire in others[bits - len(wires) :] if wire in awake]
+                self._add_pass(n_wires, inner, outer, operations)
+                awake.update(wire for operation in operations for wire in operation.targets)
+            awake = set(range(n_wires))
         self.n_slots = len(self._slots)
         self._add_turns(program, shared)
         self.sums = [
@@ -144,7 +149,8 @@ class Plan:
                 steps += self._step(operation, frame, first_slot)
         header = self._put([*before, *frame.offsets(n_wires), *[n_wires - 1 - w for w in outer]])
         n_steps, n_slots = len(steps) // STEP_FIELDS, len(self._slots) - first_slot
-        self.passes.append(Pass(header, len(outer), self._put(steps), n_steps, first_slot, n_slots))
+        added = Pass(header, len(outer), self._put(steps), n_steps, first_slot, n_slots)
+        self.passes[-1].append(added)
 
     def _step(
         self, operation: ir.Block | ir.Phase | ir.Dense, frame: _Frame, first_slot: int
