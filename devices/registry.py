@@ -4,6 +4,7 @@ import re
 from importlib import import_module
 
 from qtorch.devices.mps.truncated import TruncatedSimulator
+from qtorch.devices.sharded.simulator import ShardedSimulator
 from qtorch.devices.simulator import Simulator
 from qtorch.devices.trajectories.simulator import TrajectorySimulator
 
@@ -28,8 +29,12 @@ FAMILIES: dict[str, type[TruncatedSimulator | TrajectorySimulator]] = {
 }
 """Those that take a positive number, by how their names begin. "auto" never chooses one."""
 
+USAGES = [each.usage for each in (*FAMILIES.values(), ShardedSimulator)]
+
 
 def find_simulator(name: str) -> Simulator | None:
     if (match := re.fullmatch(r"(.*=)([1-9][0-9]*)\)", name)) and match[1] in FAMILIES:
         return FAMILIES[match[1]](int(match[2]))
+    if match := re.fullmatch(r"Sharded\((?:group='(.*)')?\)", name):
+        return ShardedSimulator(match[1])
     return SIMULATORS.get(name)

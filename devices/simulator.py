@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,6 +102,24 @@ Sweep = Callable[[Task, Sequence[Tensor], bool], Sequence[Tensor]]
 """Runs a simulator's `forward` or, with the flag, its `backward` on inputs and then cotangents."""
 
 
+class Team(ABC):
+    """The processes that make each call of a simulator together."""
+
+    @abstractmethod
+    def require(self, n_wires: int) -> None:
+        """Raise unless they can share a circuit of so many wires."""
+
+    @abstractmethod
+    def agreeing(
+        self, task: Task, tensors: Sequence[Tensor], step: str, gradient: str | None
+    ) -> AbstractContextManager[Sequence[Tensor]]:
+        """Give the tensors to run with. All raise if their calls differ or do not fit in memory."""
+
+    @abstractmethod
+    def tell(self, error: Exception) -> None:
+        """Make the others raise an error with which this process gave up a call."""
+
+
 class Simulator(ABC):
     """Holds no state between calls but caches, so that threads can share it."""
 
@@ -108,6 +127,7 @@ class Simulator(ABC):
     abilities: Abilities
     usage = ""
     """How users ask for it, if it takes an option."""
+    team: Team | None = None
 
     def stand_in(self, task: Task) -> Simulator:
         """Return itself, or one with the same operations that does this task better."""
@@ -140,6 +160,10 @@ class Simulator(ABC):
     def subject(self, program: Program) -> str:
         """Return what takes the memory, in the plural, for an error's message."""
         return f"{program.n_wires} qubits"
+
+    def remark(self, task: Task) -> str:
+        """Return what `explain` should add if it is chosen."""
+        return ""
 
     @abstractmethod
     def estimate(self, task: Task, gradient: str | None) -> Cost:

@@ -34,7 +34,7 @@ from qtorch.drawing.text import draw
 from qtorch.nn.layer import QuantumLayer
 from qtorch.optim import NaturalGradient
 from qtorch.parallel.module import DataParallel
-from qtorch.qnode.options import MPS, Trajectories
+from qtorch.qnode.options import MPS, Sharded, Trajectories
 from qtorch.qnode.qnode import QNode
 
 __version__ = "0.2.0"
@@ -50,6 +50,7 @@ __all__ = [
     "Projector",
     "QNode",
     "QuantumLayer",
+    "Sharded",
     "TorchInterface",
     "Trajectories",
     "TruncationWarning",

@@ -16,7 +16,7 @@ import qtorch as qt
 from qtorch.circuit.gates import GATES
 from qtorch.circuit.measurements import Measurement
 from qtorch.devices.program import Amplitudes, Postselection
-from qtorch.devices.registry import SIMULATORS
+from qtorch.devices.registry import SIMULATORS, find_simulator
 
 seeds = st.integers(0, 2**31)
 
@@ -25,13 +25,17 @@ class OnCones(str):
     """A simulator's name, where it runs light cones. A whole state has none."""
 
 
-@pytest.fixture(
-    params=[
-        *[pytest.param(name, marks=ON_GPU_IF_ANY * (name == "triton")) for name in SIMULATORS],
-        pytest.param(OnCones("simd"), id="cones"),
-    ]
-)
+IN_ONE_PROCESS = [
+    *[pytest.param(name, marks=ON_GPU_IF_ANY * (name == "triton")) for name in SIMULATORS],
+    pytest.param(OnCones("simd"), id="cones"),
+]
+
+
+@pytest.fixture(params=[qt.Sharded()] if torch.distributed.is_initialized() else IN_ONE_PROCESS)
 def simulator(request, monkeypatch):
+    """test_sharded.py runs this file on the ranks of a process group."""
+    if isinstance(request.param, qt.Sharded):  # some circuits here have one wire
+        monkeypatch.setattr("qtorch.devices.sharded.agreement.Agreement.require", lambda *_: None)
     if isinstance(request.param, OnCones):
         request.getfixturevalue("always_cut")
     if request.param == "triton" and not ON_GPU_IF_ANY:
@@ -41,7 +45,7 @@ def simulator(request, monkeypatch):
 
 
 def has_state(simulator):
-    readouts = SIMULATORS[simulator].abilities.readouts
+    readouts = find_simulator(str(simulator)).abilities.readouts
     return Amplitudes in readouts and not isinstance(simulator, OnCones)
 
 
@@ -53,7 +57,7 @@ def final_state(simulator):
 
 
 def declared(kinds, simulator):
-    operations = SIMULATORS[simulator].abilities.operations.values()
+    operations = find_simulator(str(simulator)).abilities.operations.values()
     postselects = any(Postselection in each for each in operations)
     return [kind for kind in kinds if kind != "postselect" or postselects]
 
@@ -94,7 +98,7 @@ def test_each_gate_has_its_textbook_matrix_and_derivatives(simulator, name):
     getattr(circuit, name)(*t[: len(gate.angles)], *wires)
     measurement, of_state = final_state(simulator)
     f = qt.QNode(circuit, measurement, simulator)
-    assert f.explain(t=torch.ones(3)).simulator == simulator
+    assert f.explain(t=torch.ones(3)).simulator == str(simulator)
     order = 2 if gate.angles else 0
     leaves = [random(3)]
     close(
@@ -301,7 +305,9 @@ def test_fidelities(simulator):
     case, x, w = RandomCircuit(3, 6, seed=4), random(3, 2), random(3)
     own = qt.QNode(case.circuit(), Measurement("own_state"), simulator)(x=x, w=w)
     states = case.state(x, w)
-    close(SIMULATORS[simulator].fidelities(own, own[:2]), (states @ states[:2].mH).abs() ** 2)
+    close(
+        find_simulator(str(simulator)).fidelities(own, own[:2]), (states @ states[:2].mH).abs() ** 2
+    )
 
 
 def test_shots_in_several_bases(simulator):
@@ -322,6 +328,6 @@ def test_a_measurement_that_controls_a_pauli_rotation(simulator, shots):
     with circuit.when("m"):
         circuit.rxx(t, 0, 1)
     f, leaves = qt.QNode(circuit, qt.expval(qt.Z(1)), simulator, shots=shots), [random()]
-    assert f.explain(t=0.1).simulator == simulator
+    assert f.explain(t=0.1).simulator == str(simulator)
     expected = derivatives(lambda t: 1 - (t / 2).sin() ** 2 * (1 - t.cos()), leaves, 1)
     close(derivatives(lambda t: f(t=t), leaves, 1), expected, 1e-3 if shots else 1e-12)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from twin import close, random
 
 import qtorch as qt
+from qtorch.devices import kernels
 from qtorch.devices.trajectories import draws, plan, simulator
 
 P, T, Z0 = qt.Parameter("p"), qt.Parameter("t"), qt.expval(qt.Z(0))
@@ -142,7 +143,7 @@ def test_results_do_not_depend_on_how_the_work_is_cut(monkeypatch):
     monkeypatch.setattr(simulator, "KEPT_BYTES", 0)
     monkeypatch.setitem(simulator.WORKING_BYTES, "cpu", 20_000)
     close(run(), expected)
-    monkeypatch.setattr(simulator, "SIMD", simulator.TORCH)
+    monkeypatch.setattr(kernels, "SIMD", kernels.GENERAL)
     close(run(), expected)
 
 

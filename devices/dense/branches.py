@@ -6,8 +6,9 @@ branch's shots between its two outcomes, so there are never more branches than s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple, cast
 
@@ -22,6 +23,9 @@ from qtorch.devices.tensors import take_rows
 
 BRANCH_BYTES = 32 << 20
 """Branches run together, as rows of one batch, while their states fit in this."""
+
+DrawLast = Callable[[Task, Sequence[Tensor], np.ndarray, np.random.Generator], Tally]
+"""Runs a program of one Probabilities readout, and draws each row's number of shots from that."""
 
 
 class _Step(NamedTuple):
@@ -39,6 +43,16 @@ class _Branches(NamedTuple):
     def part(self, chosen: np.ndarray) -> _Branches:
         states = None if self.states is None else self.states[torch.from_numpy(chosen)]
         return _Branches(states, self.rows[chosen], self.bits[chosen], self.shots[chosen])
+
+
+def _draw_whole(
+    simulator: SweepingSimulator,
+    task: Task,
+    inputs: Sequence[Tensor],
+    shots: np.ndarray,
+    random: np.random.Generator,
+) -> Tally:
+    return draw(simulator.compute(task, inputs)[0].flatten(1).numpy(force=True), shots, random)
 
 
 class Tree:
@@ -140,8 +154,8 @@ class Tree:
             met |= (branches.bits[:, columns] == [value for _, value in case]).all(1)
         return met
 
-    def _finish(self, branches: _Branches, final: Tensor, random: np.random.Generator) -> Tally:
-        parents, outcomes, shots = draw(final.numpy(force=True), branches.shots, random)
+    def _finish(self, branches: _Branches, drawn: Tally) -> Tally:
+        parents, outcomes, shots = drawn
         n_wires = self._program.n_wires
         places = [
             self.read.index(wire) if wire < n_wires else len(self.read) + wire - n_wires
@@ -156,6 +170,7 @@ class Tree:
         task: Task,
         inputs: Sequence[Tensor],
         random: np.random.Generator,
+        draw_last: DrawLast | None = None,
     ) -> Tally:
         """Return the outcomes of the task's shots. Inputs have the shape (rows or 1, 1, size)."""
         shots, rows = task.program.shots, np.arange(task.rows)
@@ -183,11 +198,13 @@ class Tree:
                 given = take_rows(inputs, torch.from_numpy(branches.rows))
                 given += [] if branches.states is None else [branches.states]
                 part = task.resized(len(branches.rows), 1, action)
-                output = simulator.compute(part, given)[0].flatten(1)
                 if position == len(self._steps) - 1:
-                    tallies.append(self._finish(branches, output, random))
+                    last = draw_last or partial(_draw_whole, simulator)
+                    tallies.append(
+                        self._finish(branches, last(part, given, branches.shots, random))
+                    )
                     continue
-                branches = branches._replace(states=output)
+                branches = branches._replace(states=simulator.compute(part, given)[0].flatten(1))
             if rest is not None:
                 assert branches.states is not None and rest.states is not None
                 arrays = map(np.concatenate, zip(branches[1:], rest[1:], strict=True))

@@ -72,17 +72,23 @@ def _swept_part(program: ir.Program) -> ir.Program:
     )
 
 
-def _plan_draws(program: ir.Program) -> tuple[ir.Program | None, list[Tree]]:
-    """Return a tree per basis, and the program whose final state they start from, if any."""
-    bases, shared, n_wires = shots.bases_of(program), None, program.n_wires
-    if (len(bases) > 1 or ir.Postselection in program.kinds) and not program.is_dynamic:
-        shared = replace(program, readouts=(ir.Amplitudes(n_wires),))
-        program = ir.Program(n_wires, (2 << n_wires,), (), (), start=0)
-    trees = []
-    for basis in bases:
-        turned = replace(program, operations=(*program.operations, *turns_to_z(basis.letters)))
+def plan_trees(program: ir.Program, resumed: ir.Program | None = None) -> list[Tree]:
+    """Return a tree per basis of the program, which runs it, or `resumed` in its place."""
+    trees, first = [], resumed or program
+    for basis in shots.bases_of(program):
+        turned = replace(first, operations=(*first.operations, *turns_to_z(basis.letters)))
         trees.append(Tree(turned, tuple(basis.letters)))
-    return shared, trees
+    return trees
+
+
+def _plan_draws(program: ir.Program) -> tuple[ir.Program | None, list[Tree]]:
+    """Return the program whose final state the trees start from, if any, and the trees."""
+    is_worth_sharing = len(shots.bases_of(program)) > 1 or ir.Postselection in program.kinds
+    if program.is_dynamic or not is_worth_sharing:
+        return None, plan_trees(program)
+    n_wires = program.n_wires
+    trees = plan_trees(program, ir.Program(n_wires, (2 << n_wires,), (), (), start=0))
+    return replace(program, readouts=(ir.Amplitudes(n_wires),)), trees
 
 
 def answer_from_state(

@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import hardware, products, shots
+from qtorch.devices import hardware, kernels, products, shots
 from qtorch.devices import program as ir
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.checks import refuse_where
-from qtorch.devices.dense.simulator import GATES, DenseSimulator
-from qtorch.devices.simd.simulator import SIMULATOR as SIMD
+from qtorch.devices.dense.simulator import GATES
 from qtorch.devices.simulator import (
     ADJOINT,
     SHIFT,
@@ -28,13 +27,11 @@ from qtorch.devices.simulator import (
     Task,
 )
 from qtorch.devices.tensors import as_rows, constant, take_rows
-from qtorch.devices.torch_ops.simulator import SIMULATOR as TORCH
 from qtorch.devices.trajectories import readouts, tallies
 from qtorch.devices.trajectories.draws import Draws, batch_size, batches, keys_of
 from qtorch.devices.trajectories.plan import Plan
 from qtorch.devices.trajectories.run import Runs
 from qtorch.devices.trajectories.scores import Scores
-from qtorch.devices.triton_kernels.simulator import SIMULATOR as TRITON
 
 WORKING_BYTES = {"cpu": 64 << 20}
 """Runs go together while their states fit in this. An accelerator has 16 times as much."""
@@ -57,14 +54,6 @@ def _reduced(program: ir.Program) -> tuple[ir.Program, list[readouts.Finish]]:
 
 def _readings(program: ir.Program) -> list[tallies.Reading]:
     return program.derive(tallies.Reading, lambda: tallies.plan_readings(program))
-
-
-def _inner(task: Task) -> DenseSimulator:
-    if task.device.type == "cpu":
-        return SIMD
-    if task.device.type == "cuda" and TRITON.objection(task, lambda: task.program) is None:
-        return TRITON
-    return TORCH
 
 
 def _stride(task: Task, segments: int) -> int:
@@ -95,7 +84,7 @@ def _runs(
     size = -(-len(draws.runs) // -(-len(draws.runs) // most))
     for first in range(0, len(draws.runs), size):
         part = slice(first, first + size)
-        runs = Runs(_inner(task), task, plan, inputs, draws, draws.runs[part])
+        runs = Runs(kernels.dense_for(task), task, plan, inputs, draws, draws.runs[part])
         runs.evolve(_stride(task, count) if gradient else None)
         yield part, runs
 
@@ -140,7 +129,10 @@ class TrajectorySimulator(SweepingSimulator):
         task = task._replace(program=plan.program, jets=1)
         run_bytes = _run_bytes(task, parts[-1], len(parts) + variable, bool(gradient))
         runs = min(_together(task, run_bytes), task.rows * count) or 1
-        costs = [_inner(task).estimate(task.resized(runs, 1, part), gradient) for part in parts]
+        costs = [
+            kernels.dense_for(task).estimate(task.resized(runs, 1, part), gradient)
+            for part in parts
+        ]
         seconds = sum(cost.seconds + 2e-4 for cost in costs) * (2 if plan.jumps else 1)
         seconds = len(swept) * (1e-3 + task.rows * count * (seconds / runs + 3e-8 * len(rates)))
         needed = max(cost.bytes for cost in costs)
@@ -265,7 +257,7 @@ class TrajectorySimulator(SweepingSimulator):
         return tallies.merged(found)
 
     def fidelities(self, left: Tensor, right: Tensor) -> Tensor:
-        return SIMD.fidelities(left, right)
+        return kernels.GENERAL.fidelities(left, right)
 
 
 def _require_slopes(task: Task, program: ir.Program, inputs: Sequence[Tensor]) -> None:

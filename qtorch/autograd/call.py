@@ -66,6 +66,19 @@ def simulate(
     call: Call, tensors: Sequence[Tensor], keep: bool = False
 ) -> tuple[list[Tensor], object]:
     """Return the results and a memo, for plain tensors on the simulator's device."""
+    if (team := call.simulator.team) is None:
+        return _simulate(call, tensors, keep)
+    step = "a gradient" if call.gradient else "a run for a gradient" if keep else "a run"
+    with team.agreeing(call.task, tensors, step, _method(call, keep)) as agreed:
+        return _simulate(call._replace(is_small=True), agreed, keep)
+
+
+def _method(call: Call, keep: bool) -> str | None:
+    """Return the method by which to estimate the call's gradient, if it has one."""
+    return ADJOINT if (call.gradient or keep) and call.task.program.shifts is None else None
+
+
+def _simulate(call: Call, tensors: Sequence[Tensor], keep: bool) -> tuple[list[Tensor], object]:
     simulator, task, gradient, is_small = call
     program, n_inputs = task.program, len(task.program.input_sizes)
     if task.rows == 0:
@@ -74,8 +87,7 @@ def simulate(
     if task.jets > 2 and (results := _drop_idle_unit(call, tensors)) is not None:
         return results, None
     if not is_small:  # here the rows and the jets are the true ones, under any transform
-        is_differentiated = (gradient or keep) and program.shifts is None
-        memory.require_for(simulator, task, ADJOINT if is_differentiated else None)
+        memory.require_for(simulator, task, _method(call, keep))
     if program.shots is not None:
         return shots.estimate(simulator, task, tensors), None
     if program.shifts is not None:

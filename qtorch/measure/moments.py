@@ -146,6 +146,7 @@ def plan_observables(request: Request, setting: Setting) -> Output:
     if setting.is_random:
         needs_words |= len({wire for term in every for wire in term.wires}) > SAMPLED_WIRES
     most_terms = max(sum(map(_count_words, terms)) for terms in observables)
+    needs_words |= setting.is_sharded and most_terms ** (1 + is_variance) <= MOST_SHIFTED_TERMS
     is_wide = any(map(_is_cheaper_whole, with_matrices))
     if not needs_words and (is_wide or (is_variance and most_terms > SQUARED_TERMS)):
         return _whole(observables, is_variance, is_list)

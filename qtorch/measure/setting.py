@@ -80,7 +80,7 @@ def make_requests(
 
 
 class Setting(NamedTuple):
-    """What a measurement's plan depends on. No simulator is part of that."""
+    """What a measurement's plan depends on. No simulator is named in it."""
 
     n_wires: int
     registers: Mapping[str, range]
@@ -97,9 +97,13 @@ class Setting(NamedTuple):
     """Whether a final reading may be wrong more often for one bit than for the other."""
     is_random: bool
     """Whether noise is sampled."""
+    is_sharded: bool
+    """Whether the whole state is dear to come by."""
 
     @staticmethod
-    def of(blueprint: Blueprint, shift: bool, shots: int | None, is_random: bool) -> Setting:
+    def of(
+        blueprint: Blueprint, shift: bool, shots: int | None, is_random: bool, is_sharded: bool
+    ) -> Setting:
         registers, instructions = blueprint.register_wires(), blueprint.instructions
         written = {registers[i.register][i.bit] for i in instructions if i.name == "measure"}
         read = [each for each in instructions if each.tensor is not None]
@@ -115,6 +119,7 @@ class Setting(NamedTuple):
             bool(errors),
             any(of_zero != of_one or of_one[1] for of_zero, of_one in errors),
             is_random,
+            is_sharded,
         )
 
 

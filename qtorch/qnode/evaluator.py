@@ -87,7 +87,8 @@ class Evaluator:
         if is_random and blueprint.mixed_by is None:  # all trajectories would be the same one
             simulator, is_random = "auto", False
         self.has_forward_mode = shift or route.is_exact(simulator)
-        setting = Setting.of(blueprint, shift, shots, is_random)
+        self._team = route.team_of(simulator)
+        setting = Setting.of(blueprint, shift, shots, is_random, self._team is not None)
         self.outputs = [plan_output(request, setting) for request in requests]
         readouts = [output.readout for output in self.outputs]
         self._plain: dict[ir.Word, int] = {}
@@ -142,6 +143,14 @@ class Evaluator:
 
     def evaluate(self, values: Sequence[Any], weak: tuple[int, ...] = ()) -> Sequence[Any]:
         """Return a result per measurement. `weak` lists tensors that stand for plain numbers."""
+        try:
+            return self._evaluate(values, weak)
+        except Exception as error:
+            if self._team and not torch.compiler.is_compiling():
+                self._team.tell(error)
+            raise
+
+    def _evaluate(self, values: Sequence[Any], weak: tuple[int, ...]) -> Sequence[Any]:
         tensors: Sequence[Tensor] = values
         try:
             key = (weak, *map(_signature, values))

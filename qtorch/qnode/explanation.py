@@ -60,5 +60,7 @@ def explain(
         lines.append((each.simulator.name, each.method, size, verdict))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     table = "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    assert first.task is not None
+    table = f"{table}\n{first.simulator.remark(first.task)}".rstrip()
     needed = first.costs[gradient].bytes + input_bytes
     return Explanation(first.simulator.name, first.method, needed, table)

@@ -7,6 +7,7 @@ from typing import Any
 
 from qtorch.circuit import storage
 from qtorch.circuit.checks import as_integer
+from qtorch.devices.sharded.ranks import name_of
 
 
 @storage.loadable
@@ -66,5 +67,35 @@ class Trajectories:
             Trajectories.__init__(self, data["count"])
 
 
-Choice = str | MPS | Trajectories
+@storage.loadable
+@dataclass(frozen=True, init=False, repr=False)
+class Sharded:
+    """A `simulator` that holds one state in equal parts on the ranks of a process group.
+
+    Every rank builds the same QNode and passes the same values, and each gets the whole result and
+    the whole gradient. `group` is one of torch.distributed's, and by default all processes.
+
+    >>> import qtorch as qt
+    >>> qt.QNode(qt.Circuit(34).h(0), qt.expval(qt.X(0)), Sharded()).simulator
+    Sharded()
+    """
+
+    _name: str | None
+
+    def __init__(self, group: Any = None) -> None:
+        object.__setattr__(self, "_name", None if group is None else name_of(group))
+
+    def __repr__(self) -> str:
+        return "Sharded()" if self._name is None else f"Sharded(group={self._name!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return storage.stamped(group=self._name)
+
+    def __setstate__(self, data: dict[str, Any]) -> None:
+        with storage.opened(data, "Sharded") as data:
+            storage.require(isinstance(name := data["group"], str | None), name)
+            object.__setattr__(self, "_name", name)
+
+
+Choice = str | MPS | Trajectories | Sharded
 """What `simulator=` takes. As a string, each is the name of a simulator in the registry."""

@@ -72,7 +72,7 @@ class QNode:
     Args:
         simulator: "simd" or "sparse" (CPU), "triton" (CUDA), "torch", "mps" or "density" (any
             device), or "auto": the fastest of these that fits on the values' device.
-            `MPS(max_bond)` and `Trajectories(count)` approximate.
+            `MPS(max_bond)` and `Trajectories(count)` approximate, and `Sharded()` spans processes.
         diff_method: "adjoint", "parameter-shift", "backprop", or "auto": adjoint where it applies.
         shots: Estimate results from this many shots. None gives exact results.
         generator: Where shots and trajectories get their randomness, if not from torch's own.

@@ -12,8 +12,17 @@ from qtorch.compiler.cones import narrow
 from qtorch.compiler.cut import Cut, cut
 from qtorch.devices import memory
 from qtorch.devices import program as ir
-from qtorch.devices.registry import FAMILIES, SIMULATORS, find_simulator
-from qtorch.devices.simulator import ADJOINT, BACKPROP, SHIFT, Abilities, Cost, Simulator, Task
+from qtorch.devices.registry import FAMILIES, SIMULATORS, USAGES, find_simulator
+from qtorch.devices.simulator import (
+    ADJOINT,
+    BACKPROP,
+    SHIFT,
+    Abilities,
+    Cost,
+    Simulator,
+    Task,
+    Team,
+)
 from qtorch.qnode.options import Choice
 
 GROUP_SECONDS = 2e-4
@@ -29,9 +38,8 @@ _WORDS = {
 
 def check_options(simulator: Any, diff_method: Any = "auto", shots: int | None = None) -> bool:
     """Raise for options that no circuit can have. Return whether they ask for parameter shift."""
-    usages = [family.usage for family in FAMILIES.values()]
     for what, value, choices, others in (
-        ("simulator", simulator, ("auto", *SIMULATORS), usages),
+        ("simulator", simulator, ("auto", *SIMULATORS), USAGES),
         ("diff_method", diff_method, ("auto", ADJOINT, SHIFT, BACKPROP), []),
     ):
         is_name = isinstance(value, str)
@@ -57,6 +65,11 @@ def samples_noise(choice: Choice) -> bool:
 def is_exact(choice: Choice) -> bool:
     named = find_simulator(str(choice))
     return named is None or named.abilities.is_exact
+
+
+def team_of(choice: Choice) -> Team | None:
+    named = find_simulator(str(choice))
+    return None if named is None else named.team
 
 
 class Candidate(NamedTuple):
@@ -145,7 +158,9 @@ class Route:
     def __init__(self, program: ir.Program, choice: Choice, diff_method: str) -> None:
         self._name = name = str(choice)
         self._wanted = diff_method if program.shifts is None else SHIFT
-        self._simulators = [*SIMULATORS.values()]
+        # Processes that run together cannot each choose by their own estimates.
+        self._team = team_of(choice)
+        self._simulators = [] if self._team else [*SIMULATORS.values()]
         if name not in SIMULATORS and (named := find_simulator(name)):
             self._simulators.insert(0, named)
         candidates = self._screen(program)
@@ -218,8 +233,12 @@ class Route:
 
         Unless it `is_thorough`, those that cannot beat an earlier one are not estimated.
         """
+        if self._team:
+            self._team.require(job.program.n_wires)
         job = job._replace(program=narrow(job.program))
         candidates = self._weigh_whole(job, is_thorough)
+        if self._team:
+            return candidates
         return _in_order(candidates + self._weigh_cut(job, candidates[0].seconds_to_beat))
 
 

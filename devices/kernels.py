@@ -1,0 +1,17 @@
+"""The kernel for simulators that run dense states as parts of their own work."""
+
+from qtorch.devices.dense.simulator import DenseSimulator
+from qtorch.devices.simd.simulator import SIMULATOR as SIMD
+from qtorch.devices.simulator import Task
+from qtorch.devices.torch_ops import simulator as torch_ops
+from qtorch.devices.triton_kernels.simulator import SIMULATOR as TRITON
+
+GENERAL = torch_ops.SIMULATOR
+
+
+def dense_for(task: Task) -> DenseSimulator:
+    if task.device.type == "cpu":
+        return SIMD
+    if task.device.type == "cuda" and TRITON.objection(task, lambda: task.program) is None:
+        return TRITON
+    return GENERAL

@@ -1,0 +1,143 @@
+"""Before a sweep, the ranks compare what they are about to do. All of them go on, or all raise."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import socket
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qtorch.devices import memory, serial
+from qtorch.devices.sharded.ranks import Ranks
+from qtorch.devices.simulator import Simulator, Task, Team
+
+ROUNDING_STEPS = 64
+"""Values may differ by this many roundings of the largest one. All ranks then use rank 0's."""
+
+_ERRORS = memory.InsufficientMemoryError, MemoryError, TypeError, ValueError
+_AGREED = "is_known_to_all_ranks"
+
+_locks: dict[str | None, threading.RLock] = defaultdict(threading.RLock)
+"""For each group, so that two threads' collectives cannot interleave."""
+
+
+class _Intent(NamedTuple):
+    facts: dict[str, object]
+    """What must be equal on all ranks, by what to call it if it is not."""
+    memory: tuple[str, str]
+    """The host and the device."""
+    needed: int
+    free: int
+
+
+class _Failure(NamedTuple):
+    kind: type[Exception]
+    message: str
+
+
+def _raised_by_all(error: Exception) -> Exception:
+    setattr(error, _AGREED, True)
+    return error
+
+
+def _difference(what: str, detail: str) -> Exception:
+    return _raised_by_all(
+        ValueError(
+            f"qt.Sharded: the ranks' {what} differ ({detail}); every rank must run the same "
+            "circuit on the same values, with the same loss"
+        )
+    )
+
+
+def _digest(task: Task) -> str:
+    return hashlib.sha256(serial.dumps("", task.program).encode()).hexdigest()[:12]
+
+
+def _is_close(own: Tensor, first: Tensor) -> bool:
+    if not own.numel():
+        return True
+    tolerance = ROUNDING_STEPS * torch.finfo(own.dtype).eps * first.nan_to_num(0, 0, 0).abs().max()
+    return torch.allclose(own, first, 0, float(tolerance), equal_nan=True)
+
+
+class Agreement(Team):
+    def __init__(self, simulator: Simulator, ranks: Ranks) -> None:
+        self._simulator, self._ranks = simulator, ranks
+
+    def require(self, n_wires: int) -> None:
+        if (size := self._ranks.size).bit_length() > n_wires:
+            raise ValueError(
+                f"qt.Sharded: {size} ranks need a circuit of at least {size.bit_length()} wires; "
+                f"this one has {n_wires}"
+            )
+
+    def _compare(self, task: Task, tensors: Sequence[Tensor], step: str, how: str | None) -> None:
+        facts = {
+            "steps": step + " with tangents" * (task.jets > 1),
+            "circuits": task.program.derive(_digest, lambda: _digest(task)),
+            "batch sizes": task.rows,
+            "orders of derivative": task.jets.bit_length() - 1,
+            "dtypes": task.dtype,
+            "devices": task.device.type,
+            "shapes": [tuple(tensor.shape) for tensor in tensors],
+        }
+        needed = self._simulator.estimate(task, how).bytes if task.rows else 0
+        where = socket.gethostname(), str(task.device)
+        intents = []
+        own = _Intent(facts, where, needed, memory.free_bytes(task.device))
+        for rank, each in enumerate(self._ranks.gather(own)):
+            if isinstance(each, _Failure):
+                raise _raised_by_all(each.kind(f"on rank {rank}: {each.message}"))
+            intents.append(each)
+        for what, first in intents[0].facts.items():
+            for rank, each in enumerate(intents):
+                if (other := each.facts[what]) != first:
+                    raise _difference(what, f"{first} on rank 0, and {other} on rank {rank}")
+        for where in sorted({each.memory for each in intents}):
+            together = [each for each in intents if each.memory == where]
+            needed, free = sum(each.needed for each in together), min(e.free for e in together)
+            if needed > max(free, memory.ALWAYS_FITS):
+                message = memory.refusal(self._simulator, task, how, needed, free)
+                message = f"for the {len(together)} ranks on {' '.join(where)}, {message}"
+                raise _raised_by_all(memory.InsufficientMemoryError(message))
+
+    @contextlib.contextmanager
+    def agreeing(
+        self, task: Task, tensors: Sequence[Tensor], step: str, gradient: str | None
+    ) -> Iterator[Sequence[Tensor]]:
+        with _locks[self._ranks.name]:
+            self._compare(task, tensors, step, gradient)
+            with torch.no_grad():
+                firsts = [*map(self._ranks.first, tensors)]
+                are_close = [*map(_is_close, tensors, firsts)]
+            if task.program.shots is not None:
+                are_close.pop()  # the seed
+            for rank, verdicts in enumerate(self._ranks.gather(are_close)):
+                if not all(verdicts):
+                    is_input = verdicts.index(False) < len(task.program.input_sizes)
+                    what = "values" if is_input else "upstream gradients"
+                    raise _difference(what, f"those on rank {rank} are not rank 0's")
+            yield firsts
+
+    def tell(self, error: Exception) -> None:
+        kind = next((each for each in _ERRORS if isinstance(error, each)), None)
+        if kind is None or hasattr(error, _AGREED):
+            return
+        _raised_by_all(error)
+        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+
+        def post() -> None:
+            with torch.cuda.device(gpu):
+                self._ranks.gather(_Failure(kind, str(error)))
+
+        # In a thread of its own, which the caller's transforms do not reach. If there is no group
+        # or no answer, the caller's own error still says more.
+        with _locks[self._ranks.name], ThreadPoolExecutor(1) as pool:
+            pool.submit(post).exception()

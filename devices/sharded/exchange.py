@@ -1,0 +1,66 @@
+"""Trades global wires for local ones, in place."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, distributed
+
+from qtorch.devices.sharded.ranks import Ranks
+
+
+def piece_bytes(device: torch.device) -> int:
+    """Return how much of a part travels at once. On a CPU, that stays in the cache."""
+    return (4 if device.type == "cpu" else 256) << 20
+
+
+def _by_wires(numbers: Tensor, strides: Sequence[int]) -> Tensor:
+    """Return a view with an axis for each stride, and then those between them."""
+    bounds = [numbers.numel(), *sorted(strides, reverse=True)]
+    sizes = [outer // (2 * inner) for outer, inner in itertools.pairwise(bounds)]
+    steps = [2 * stride for stride in bounds[1:]]
+    return numbers.as_strided((*[2] * len(strides), *sizes, bounds[-1]), (*strides, *steps, 1))
+
+
+def _pieces(view: Tensor, axis: int, most: int) -> Iterator[Tensor]:
+    """Cut a view along the axes from `axis` on, into pieces of `most` numbers or fewer."""
+    if view.numel() <= most or axis == view.dim():
+        yield view
+        return
+    for piece in view.split(max(1, view.shape[axis] * most // view.numel()), axis):
+        yield from _pieces(piece, axis + 1, most)
+
+
+class Exchange:
+    """A Swap of (bit of the rank, local wire) pairs, among the ranks that differ in those bits."""
+
+    def __init__(self, ranks: Ranks, pairs: Sequence[tuple[int, int]]) -> None:
+        self._ranks, self._pairs = ranks, pairs
+
+    def _peers(self) -> dict[int, tuple[int, ...]]:
+        """Return each one's values of the bits, which are those of the wires in what it gets."""
+        own, peers = self._ranks.rank, {}
+        for values in itertools.product((0, 1), repeat=len(self._pairs)):
+            peer = own
+            for (bit, _), value in zip(self._pairs, values, strict=True):
+                peer = peer & ~(1 << bit) | value << bit
+            peers[peer] = values
+        return {peer: peers[peer] for peer in sorted(peers) if peer != own}
+
+    def __call__(self, numbers: Tensor, strides: Sequence[int]) -> None:
+        group, peers = self._ranks.group, self._peers()
+        counts = [int(rank in peers) for rank in range(self._ranks.size)]
+        view = _by_wires(numbers, [strides[wire] for _, wire in self._pairs])
+        most = piece_bytes(numbers.device) // numbers.itemsize
+        buffers = numbers.new_empty(2, min(most, numbers.numel()))
+        for piece in _pieces(view, len(self._pairs), most):
+            parts = [piece[values] for values in peers.values()]
+            size = len(parts) * parts[0].numel()
+            sent, received = (each[:size].view(len(parts), *parts[0].shape) for each in buffers)
+            for row, part in zip(sent, parts, strict=True):
+                row.copy_(part)
+            distributed.all_to_all_single(received, sent, counts, counts, group)
+            for row, part in zip(received, parts, strict=True):
+                part.copy_(row)

@@ -1,0 +1,144 @@
+"""Decides which wires are local when. It is the same on every rank.
+
+A rank holds the amplitudes in which the global wires spell its number. Only what flips a wire needs
+it to be local, so diagonal gates, controls and Zs cause no exchange.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from qtorch.devices import program as ir
+from qtorch.devices.dense.schedule import partition
+from qtorch.devices.dense.simulator import turns_to_z
+
+Term = tuple[int, int, float, ir.Word]
+"""(readout, output, weight, word)."""
+
+
+@dataclass
+class Round:
+    """What happens between two exchanges: gates, and then readouts."""
+
+    local: list[int]
+    """The wire that each of a rank's own stands for."""
+    spread: list[int]
+    """The wire that each bit of a rank's number stands for, the lowest first."""
+    swaps: list[tuple[int, int]]
+    """The (bit, local place) pairs that traded wires as it began."""
+    gates: list[ir.Gate] = field(default_factory=list)
+    terms: list[Term] = field(default_factory=list)
+    whole: list[int] = field(default_factory=list)
+    """The readouts of probabilities and of amplitudes."""
+
+
+def _flipped(gate: ir.Dense) -> Iterable[int]:
+    rows, columns = np.nonzero(gate.matrix)
+    mask = np.bitwise_or.reduce(rows ^ columns)
+    return (wire for bit, wire in enumerate(reversed(gate.targets)) if mask >> bit & 1)
+
+
+def _needs(gate: ir.Gate) -> frozenset[int]:
+    """Return the wires that must be local."""
+    if isinstance(gate, ir.Dense):
+        return frozenset(_flipped(gate))
+    if isinstance(gate, ir.Block) and all(turn.axis == "Z" for turn in gate.turns):
+        return frozenset(() if len(gate.controls) < ir.WIDEST_PHASE else gate.targets)
+    return frozenset(gate.wires if isinstance(gate, ir.InputMatrix) else gate.targets)
+
+
+def _inverse(block: ir.Block) -> ir.Block:
+    ((axis, angle),) = block.turns
+    return ir.Block(block.target, (ir.Turn(axis, ir.Angle(-angle.offset)),))
+
+
+class Schedule:
+    """The rounds of a program of gates, on a number of ranks that is a power of two.
+
+    If the wires are too few for its widest gate and all ranks, the last ranks hold only zeros.
+    """
+
+    def __init__(self, program: ir.Program, n_ranks: int) -> None:
+        (segment,), self._n_wires = program.segments, program.n_wires
+        widest = max((len(_needs(gate)) for gate in segment.gates), default=1)
+        self.n_local = max(program.n_wires - (n_ranks.bit_length() - 1), widest, 1)
+        self.rounds: list[Round] = []
+        self._add_gates(segment.gates)
+        by_needs: dict[frozenset[int], list[Term]] = defaultdict(list)
+        for index, readout in enumerate(program.readouts):
+            if not isinstance(readout, ir.Expectations):
+                self.rounds[-1].whole.append(index)
+                continue
+            for output, terms in enumerate(readout.sums):
+                for weight, word in terms or ((0.0, ()),):
+                    needs = frozenset(wire for wire, letter in word if letter != "Z")
+                    by_needs[needs].append((index, output, weight, word))
+        wide = [by_needs.pop(needs) for needs in [*by_needs] if len(needs) > self.n_local]
+        self._add_terms(by_needs)
+        self._add_wide_terms([term for terms in wide for term in terms])
+
+    @property
+    def n_exchanges(self) -> int:
+        return sum(bool(each.swaps) for each in self.rounds)
+
+    @property
+    def traffic(self) -> float:
+        """How many times its own part each rank sends in a run."""
+        return sum(1 - 0.5 ** len(each.swaps) for each in self.rounds)
+
+    def _fetch(self, wires: frozenset[int], uses: dict[int, deque[int]]) -> Round:
+        """Return a round that has these wires, in place of those whose next use is the latest."""
+
+        def urgency(wire: int) -> tuple[bool, float]:
+            return wire in wires, -uses[wire][0] if uses.get(wire) else -np.inf
+
+        if not self.rounds:
+            ordered = sorted(range(self._n_wires), key=urgency)
+            count = self._n_wires - self.n_local
+            self.rounds.append(Round(sorted(ordered[count:]), ordered[:count], []))
+        last = self.rounds[-1]
+        local, spread = list(last.local), list(last.spread)
+        bits = [bit for bit, wire in enumerate(spread) if wire in wires]
+        places = sorted(range(self.n_local), key=lambda place: urgency(local[place]))
+        swaps = list(zip(bits, places, strict=False))
+        for bit, place in swaps:
+            spread[bit], local[place] = local[place], spread[bit]
+        if swaps or last.terms or last.whole:
+            self.rounds.append(Round(local, spread, swaps))
+        return self.rounds[-1]
+
+    def _add_gates(self, gates: Sequence[ir.Gate]) -> None:
+        groups = [*partition(gates, [*map(_needs, gates)], self.n_local)] or [(frozenset(), [])]
+        uses: dict[int, deque[int]] = defaultdict(deque)
+        for index, (wires, _) in enumerate(groups):
+            for wire in wires:
+                uses[wire].append(index)
+        for wires, group in groups:
+            self._fetch(wires, uses).gates += group
+            for wire in wires:
+                uses[wire].popleft()
+
+    def _add_terms(self, by_needs: dict[frozenset[int], list[Term]]) -> None:
+        while True:
+            last, wanted = self.rounds[-1], frozenset[int]()
+            local = set(last.local)
+            for needs in [*by_needs]:
+                if needs <= local:
+                    last.terms += by_needs.pop(needs)
+                elif len(wanted | needs) <= self.n_local:
+                    wanted |= needs
+            if not by_needs:
+                return
+            self._fetch(wanted, {})
+
+    def _add_wide_terms(self, terms: Sequence[Term]) -> None:
+        """Words that flip more wires than a rank has are turned into Zs, one after another."""
+        turns: list[ir.Block] = []
+        for index, output, weight, word in terms:
+            undoing, turns = [*map(_inverse, turns)], turns_to_z(dict(word))
+            self._add_gates(undoing + turns)
+            self.rounds[-1].terms.append((index, output, weight, tuple((w, "Z") for w, _ in word)))

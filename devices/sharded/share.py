@@ -1,0 +1,175 @@
+"""One rank's share of a schedule, as an ordinary Program.
+
+The programs of all ranks differ in their numbers alone. So a kernel lays all parts out alike, and
+they can trade amplitudes as those lie in memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import program as ir
+from qtorch.devices.sharded.schedule import Round, Schedule
+
+_NOT = np.array([[0, 1], [1, 0]], complex)
+
+
+class Places(NamedTuple):
+    """Where a rank's numbers lie in an array of the whole program."""
+
+    array: int
+    firsts: tuple[int, ...]
+    steps: tuple[int, ...] = ()
+    """What each bit of a number's index adds, the highest first."""
+
+    def indices(self, device: torch.device) -> Tensor:
+        indices = torch.tensor(self.firsts, device=device)
+        for step in reversed(self.steps):
+            indices = torch.cat([indices, indices + step])
+        return indices
+
+
+def _scaled(angle: ir.Angle, factor: float) -> ir.Angle:
+    terms = tuple((source, entry, factor * weight) for source, entry, weight in angle.terms)
+    return ir.Angle(factor * angle.offset, terms)
+
+
+class _View:
+    """A round as a rank sees it, to which each global wire is a constant."""
+
+    def __init__(self, round_: Round, rank: int) -> None:
+        self._local = round_.local
+        self._places = {wire: place for place, wire in enumerate(round_.local)}
+        self.bits = {wire: rank >> bit & 1 for bit, wire in enumerate(round_.spread)}
+
+    def _own(self, wires: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self._places[wire] for wire in wires if wire in self._places)
+
+    def _sign(self, wires: Sequence[int]) -> int:
+        return 1 - 2 * (sum(self.bits.get(wire, 0) for wire in wires) & 1)
+
+    def gates(self, gate: ir.Gate) -> Iterator[ir.Gate]:
+        if isinstance(gate, ir.Phase):
+            wires = tuple(sorted(self._own(gate.wires)))
+            yield ir.Phase(wires, _scaled(gate.angle, self._sign(gate.wires)))
+        elif isinstance(gate, ir.Flip) and gate.control in self.bits:
+            matrix = np.linalg.matrix_power(_NOT, self.bits[gate.control])
+            yield ir.Dense(self._own(gate.targets), matrix)
+        elif isinstance(gate, ir.Flip):
+            yield ir.Flip(*self._own(gate.wires))
+        else:
+            is_on = all(self.bits.get(wire, bit) == bit for wire, bit in gate.controls)
+            controls = tuple((self._places[w], b) for w, b in gate.controls if w in self._places)
+            if isinstance(gate, ir.Block):
+                yield from self._turns(gate, controls, is_on)
+            elif isinstance(gate, ir.Dense):
+                yield self._dense(gate, controls, is_on)
+            else:
+                yield gate._replace(targets=self._own(gate.targets), controls=controls)
+
+    def _turns(self, block: ir.Block, controls: ir.Controls, is_on: bool) -> Iterator[ir.Gate]:
+        if block.target in self._places:
+            turns = tuple(ir.Turn(axis, _scaled(angle, is_on)) for axis, angle in block.turns)
+            yield ir.Block(self._places[block.target], turns, controls)
+            return
+        # They are about Z, and each control's projector is (1 + Z) / 2 or (1 - Z) / 2.
+        factor = is_on * self._sign(block.targets) / 2 ** len(controls)
+        for count in range(len(controls) + 1):
+            for chosen in itertools.combinations(sorted(controls), count):
+                wires, sign = tuple(w for w, _ in chosen), math.prod(1 - 2 * b for _, b in chosen)
+                yield from (ir.Phase(wires, _scaled(t.angle, sign * factor)) for t in block.turns)
+
+    def _dense(self, gate: ir.Dense, controls: ir.Controls, is_on: bool) -> ir.Dense:
+        targets = self._own(gate.targets)
+        block = tuple(self.bits.get(wire, slice(None)) for wire in gate.targets)
+        matrix = gate.matrix.reshape((2,) * 2 * len(block))[block + block]
+        matrix = matrix.reshape(size := 1 << len(targets), size)
+        matrix = np.array(matrix if is_on else np.eye(size), complex)
+        if targets:
+            return ir.Dense(targets, matrix, controls)
+        if not controls:
+            return ir.Dense((0,), matrix * np.eye(2))
+        wire, bit = controls[0]
+        return ir.Dense((wire,), np.diag(np.where(np.arange(2) == bit, matrix[0], 1)), controls[1:])
+
+    def word(self, weight: float, word: ir.Word) -> tuple[float, ir.Word]:
+        own = sorted((self._places[wire], letter) for wire, letter in word if wire in self._places)
+        return weight * self._sign([wire for wire, _ in word]), tuple(own)
+
+    def probabilities(self, array: int, wires: Sequence[int]) -> tuple[ir.Readout, Places]:
+        steps = {wire: 1 << bit for bit, wire in enumerate(reversed(wires))}
+        first = sum(self.bits.get(wire, 0) * step for wire, step in steps.items())
+        places = Places(array, (first,), tuple(steps[w] for w in wires if w in self._places))
+        if own := self._own(wires):
+            return ir.Probabilities(own), places
+        return ir.Expectations((((1.0, ()),),)), places
+
+    def amplitudes(self, array: int) -> Places:
+        n_wires = len(self._local) + len(self.bits)
+        first = sum(bit << n_wires - wire for wire, bit in self.bits.items())
+        return Places(array, (first,), (*[1 << n_wires - wire for wire in self._local], 1))
+
+
+def _readouts(whole: ir.Program, round_: Round, view: _View) -> Iterator[tuple[ir.Readout, Places]]:
+    for index in round_.whole:
+        if isinstance(readout := whole.readouts[index], ir.Probabilities):
+            yield view.probabilities(index, readout.wires)
+        else:
+            yield ir.Amplitudes(len(round_.local)), view.amplitudes(index)
+    by_readout: dict[int, dict[int, list[tuple[float, ir.Word]]]] = defaultdict(dict)
+    for index, output, weight, word in round_.terms:
+        by_readout[index].setdefault(output, []).append(view.word(weight, word))
+    for index, sums in by_readout.items():
+        yield ir.Expectations(tuple(map(tuple, sums.values()))), Places(index, tuple(sums))
+
+
+def _keep(numbers: Tensor, strides: Sequence[int]) -> None:
+    pass
+
+
+def _clear(numbers: Tensor, strides: Sequence[int]) -> None:
+    numbers.zero_()
+
+
+class Share:
+    """A rank's program. Its outputs, put in their places, sum to the whole ones over the ranks."""
+
+    def __init__(
+        self,
+        whole: ir.Program,
+        schedule: Schedule,
+        rank: int,
+        exchange: Callable[[Sequence[tuple[int, int]]], ir.Swap],
+    ) -> None:
+        n_local, sizes = schedule.n_local, list(whole.input_sizes)
+        operations: list[ir.Operation] = []
+        readouts: list[ir.Readout] = []
+        self.outputs: list[Places] = []
+        self.start: Places | None = None
+        is_empty, taken = rank > 0, 0
+        if whole.start is not None:
+            self.start = _View(schedule.rounds[0], rank).amplitudes(whole.start)
+            is_empty, sizes[whole.start] = rank >> whole.n_wires - n_local > 0, 2 << n_local
+        for round_ in schedule.rounds:
+            view, is_first = _View(round_, rank), round_ is schedule.rounds[0]
+            if not is_first:
+                swap = exchange(round_.swaps) if round_.swaps else _keep
+                operations.append(ir.Handover(len(readouts) - taken, swap))
+                taken = len(readouts)
+            operations += [own for gate in round_.gates for own in view.gates(gate)]
+            if is_first:  # and not before its gates, which gain from wires that are still at 0
+                operations.append(ir.Handover(0, _clear if is_empty else _keep))
+            for readout, places in _readouts(whole, round_, view):
+                readouts.append(readout)
+                self.outputs.append(places)
+        self.program = ir.Program(
+            n_local, tuple(sizes), tuple(operations), tuple(readouts), whole.start
+        )

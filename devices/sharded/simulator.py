@@ -1,0 +1,204 @@
+"""The Simulator contract on all ranks at once. Each gets the whole of every result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.devices import kernels, memory, products, shots
+from qtorch.devices import program as ir
+from qtorch.devices.dense.branches import Tree
+from qtorch.devices.dense.simulator import ABILITIES, GATES, SWEPT, DenseSimulator, plan_trees
+from qtorch.devices.sharded import draws
+from qtorch.devices.sharded.agreement import Agreement
+from qtorch.devices.sharded.exchange import Exchange, piece_bytes
+from qtorch.devices.sharded.ranks import Ranks
+from qtorch.devices.sharded.schedule import Schedule
+from qtorch.devices.sharded.share import Share
+from qtorch.devices.simd import host
+from qtorch.devices.simd.simulator import SimdSimulator
+from qtorch.devices.simulator import Cost, Tally, Task
+from qtorch.devices.tensors import as_rows
+
+BYTES_PER_SECOND = {"cpu": 1e9, "cuda": 25e9}
+"""What a rank is taken to send: over Ethernet or loopback, and over 200 Gbit/s of InfiniBand."""
+
+_SHARDED = GATES | {ir.Product, ir.Expectations, ir.Probabilities}
+
+
+class _Memo(NamedTuple):
+    kernel: DenseSimulator
+    kept: object
+
+
+def schedule_of(program: ir.Program, n_ranks: int) -> Schedule:
+    return program.derive((Schedule, n_ranks), lambda: Schedule(program, n_ranks))
+
+
+def _share(program: ir.Program, ranks: Ranks, n_ranks: int, rank: int) -> Share:
+    return program.derive(
+        (Share, ranks.name, n_ranks, rank),
+        lambda: Share(program, schedule_of(program, n_ranks), rank, partial(Exchange, ranks)),
+    )
+
+
+def _own_task(task: Task, share: Share) -> Task:
+    return task.resized(task.rows, task.jets, share.program)._replace(shared=task.shared)
+
+
+def sent_bytes(task: Task, n_ranks: int) -> int:
+    """Return what each rank sends in a run of gates. A gradient sends up to 4 times as much."""
+    schedule = schedule_of(task.program, n_ranks)
+    part = task.state_bytes >> task.program.n_wires - schedule.n_local
+    return int(task.rows * part * schedule.traffic)
+
+
+def estimate_part(task: Task, gradient: str | None, n_ranks: int, kernel: DenseSimulator) -> Cost:
+    """Return one rank's cost for a program of gates, without the whole outputs."""
+    own = _own_task(task, _share(task.program, Ranks(None), n_ranks, 0))
+    seconds, needed = kernel.estimate_sweep(own, gradient)
+    rate = BYTES_PER_SECOND.get(task.device.type, BYTES_PER_SECOND["cpu"])
+    seconds += sent_bytes(task, n_ranks) * (4 if gradient else 1) / rate
+    return Cost(seconds, needed + 2 * min(piece_bytes(task.device), task.rows * own.state_bytes))
+
+
+def _direct_trees(program: ir.Program) -> list[Tree] | None:
+    """Return a tree per basis, unless some shots depend on a whole state."""
+    trees = program.derive(plan_trees, lambda: plan_trees(program))
+    return trees if all(t.n_steps == 1 and t.first.kinds <= _SHARDED for t in trees) else None
+
+
+def _gathers(program: ir.Program) -> bool:
+    """Return whether each rank holds the whole state at some point."""
+    if program.start is not None:
+        return True
+    if program.shots is not None:
+        return _direct_trees(program) is None
+    return not program.kinds | program.readout_kinds <= _SHARDED
+
+
+class ShardedSimulator(DenseSimulator):
+    """What is no gate and no readout of a kernel runs as on one device, on the gathered state."""
+
+    abilities = ABILITIES._replace(fuses_matrices=False)
+    usage = "qt.Sharded()"
+    team: Agreement
+
+    def __init__(self, group_name: str | None) -> None:
+        self.name = "Sharded()" if group_name is None else f"Sharded(group={group_name!r})"
+        self._ranks = Ranks(group_name)
+        self.team = Agreement(self, self._ranks)
+
+    def place(self, device: torch.device) -> torch.device:
+        return device if device.type == "meta" else self._ranks.place(device)
+
+    def subject(self, program: ir.Program) -> str:
+        if _gathers(program):
+            return f"{super().subject(program)}, whose whole state each rank gathers,"
+        return f"shards of {super().subject(program)}"
+
+    def remark(self, task: Task) -> str:
+        program, size = products.with_inputs(task).program, self._ranks.size
+        gates = tuple(each for each in program.operations if type(each) in GATES)
+        readouts = tuple(each for each in program.readouts if type(each) in SWEPT)
+        own = task._replace(program=replace(program, operations=gates, readouts=readouts))
+        schedule = schedule_of(own.program, size)
+        part = memory.format_bytes(task.state_bytes >> program.n_wires - schedule.n_local)
+        return (
+            f"memory is per rank: each of {size} holds {part} of a state"
+            + (", and gathers all of it" if _gathers(task.program) else "")
+            + f"\nexchanges in a run: {schedule.n_exchanges}, in which each rank sends "
+            f"{memory.format_bytes(sent_bytes(own, size))}; with a gradient, up to 4 times that"
+        )
+
+    def estimate_sweep(self, task: Task, gradient: str | None) -> Cost:
+        seconds, needed = estimate_part(task, gradient, self._ranks.size, kernels.dense_for(task))
+        # Beside each whole array are the rank's indices into it, and copies to compare.
+        needed += task.output_bytes * (5 if gradient else 2)
+        if task.program.start is not None:
+            needed += task.rows * task.state_bytes * (5 if gradient else 4)
+        return Cost(seconds, needed)
+
+    def estimate(self, task: Task, gradient: str | None) -> Cost:
+        if task.program.shots is None or _gathers(task.program):
+            return super().estimate(task, gradient)
+        rows, costs = min(task.rows, self.rows_at_once(task.program)), []
+        for tree in _direct_trees(task.program) or ():
+            own = products.with_inputs(task.resized(rows, 1, tree.first))
+            costs.append(estimate_part(own, None, self._ranks.size, kernels.dense_for(own)))
+        needed = max(cost.bytes for cost in costs) + draws.WORKING_BYTES + shots.result_bytes(task)
+        return Cost(sum(cost.seconds for cost in costs) * task.rows / rows, needed)
+
+    def _kernel(self, task: Task) -> DenseSimulator:
+        """Return one that all ranks have, and that lays a part out alike on all of them."""
+        if task.device.type == "cpu":
+            processors = self._ranks.gather(host.processor())
+            return SimdSimulator(host.Processor(*map(min, zip(*processors, strict=True))))
+        own = kernels.dense_for(task)
+        return own if len(set(self._ranks.gather(own.name))) == 1 else kernels.GENERAL
+
+    def _own(self, task: Task, inputs: Sequence[Tensor]) -> tuple[Share, Task, list[Tensor]]:
+        share = _share(task.program, self._ranks, self._ranks.size, self._ranks.rank)
+        given = list(inputs)
+        if (start := share.start) is not None:
+            whole = as_rows(task, inputs, task.program.input_sizes)[start.array]
+            given[start.array] = whole.detach().index_select(2, start.indices(task.device))
+        return share, _own_task(task, share), given
+
+    def forward_gates(
+        self, task: Task, inputs: Sequence[Tensor], keep: bool = False
+    ) -> tuple[list[Tensor], object]:
+        (share, own, given), kernel = self._own(task, inputs), self._kernel(task)
+        parts, kept = kernel.forward_gates(own, given, keep)
+        outputs = [torch.zeros(s, dtype=task.dtype, device=task.device) for s in task.shapes]
+        for places, part in zip(share.outputs, parts, strict=True):
+            whole = outputs[places.array].view(task.rows, task.jets, -1)
+            whole.index_add_(2, places.indices(task.device), part)
+        return [*map(self._ranks.total, outputs)], None if kept is None else _Memo(kernel, kept)
+
+    def backward_gates(
+        self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
+    ) -> list[Tensor]:
+        if memo is None:
+            return self._backward(task, inputs, cotangents, _Memo(self._kernel(task), None))
+        # Autograd comes straight here with a memo, so the ranks have yet to compare.
+        with self.team.agreeing(task, [*inputs, *cotangents], "a resumed gradient", None) as given:
+            return self._backward(task, given[: len(inputs)], given[len(inputs) :], memo)
+
+    def _backward(
+        self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: _Memo
+    ) -> list[Tensor]:
+        share, own, given = self._own(task, inputs)
+        rows = as_rows(task, cotangents, task.program.output_sizes)
+        weights = [
+            rows[places.array].detach().index_select(2, places.indices(task.device))
+            for places in share.outputs
+        ]
+        gradients = memo.kernel.backward_gates(own, given, weights, memo.kept)
+        if (start := share.start) is not None:
+            part = gradients[start.array]
+            gradients[start.array] = whole = part.new_zeros(inputs[start.array].shape)
+            whole.view(*part.shape[:2], -1).index_add_(2, start.indices(task.device), part)
+        return [*map(self._ranks.total, gradients)]
+
+    def _draw_parts(
+        self, task: Task, inputs: Sequence[Tensor], counts: np.ndarray, random: np.random.Generator
+    ) -> Tally:
+        task, inputs = products.as_inputs(task, inputs)
+        (share, own, given), (readout,) = self._own(task, inputs), task.program.readouts
+        (part,), _ = self._kernel(task).forward_gates(own, given)
+        width = len(ir.read_wires(readout))
+        return draws.draw(self._ranks, part.flatten(1), share.outputs[0], width, counts, random)
+
+    def draw(
+        self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
+    ) -> Iterator[Tally]:
+        if (trees := _direct_trees(task.program)) is None:
+            return super().draw(task, inputs, random)
+        return (tree.draw(self, task, inputs, random, self._draw_parts) for tree in trees)

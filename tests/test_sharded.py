@@ -1,0 +1,108 @@
+"""One state on several processes. Each of them runs on_ranks.py under pytest."""
+
+import math
+import pickle
+import time
+
+import pytest
+import torch
+from processes import finish, start
+
+import qtorch as qt
+from qtorch.compiler.compile import compile_for
+from qtorch.devices.dense.simulator import GATES
+from qtorch.devices.sharded.schedule import Schedule
+
+JOIN = """
+import datetime, sys, torch
+if {backend!r} == "nccl":
+    torch.cuda.set_device({rank})
+torch.set_num_threads(1)
+torch.distributed.init_process_group(
+    {backend!r}, {store!r}, datetime.timedelta(seconds={timeout}), {size}, {rank}
+)
+"""
+
+
+def launch(code, size, folder, backend="gloo", timeout=120):
+    options = {"backend": backend, "store": (folder / "store").as_uri(), "timeout": timeout}
+    return [start(JOIN.format(rank=rank, size=size, **options) + code) for rank in range(size)]
+
+
+def run_tests(files, size, folder, backend="gloo"):
+    arguments = ["-qx", "-pno:cacheprovider", "--assert=plain", *[f"tests/{f}" for f in files]]
+    code = f"import pytest; sys.stdout = sys.stderr; sys.exit(pytest.main({arguments}))"
+    processes = launch(code, size, folder, backend)
+    try:
+        assert all(" passed" in finish(each)[1] for each in processes)
+    finally:
+        for each in processes:
+            each.kill()
+
+
+def test_two_ranks_and_the_conformance_suite(tmp_path):
+    run_tests(["on_ranks.py", "test_conformance.py"], 2, tmp_path)
+
+
+def test_four_ranks(tmp_path):
+    run_tests(["on_ranks.py"], 4, tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.multi_gpu)])
+def test_on_gpus(size, tmp_path):
+    run_tests(["test_conformance.py"], size, tmp_path, "nccl")
+
+
+def test_when_a_rank_dies_the_other_fails(tmp_path):
+    code = """
+import os, qtorch as qt
+from qtorch.devices.sharded.exchange import Exchange
+if torch.distributed.get_rank():
+    Exchange.__call__ = lambda *_: os._exit(0)
+try:
+    qt.QNode(qt.Circuit(2).ry(1, 0).cry(1, 0, 1).cry(1, 1, 0), qt.probs(), qt.Sharded())()
+except RuntimeError:
+    print("failed")
+"""
+    began = time.monotonic()
+    assert [finish(each)[0] for each in launch(code, 2, tmp_path)] == ["failed\n", ""]
+    assert time.monotonic() - began < 120
+
+
+def schedule(circuit, measurement, n_ranks):
+    program = qt.QNode(circuit, measurement)._evaluator.program
+    return Schedule(compile_for(program, GATES), n_ranks)
+
+
+@pytest.mark.parametrize(("n_wires", "n_ranks"), [(10, 4), (24, 2), (32, 8), (40, 256)])
+def test_a_layer_of_a_ring_takes_two_exchanges_at_most(n_wires, n_ranks):
+    circuit, depth = qt.Circuit(n_wires), 10
+    for _ in range(depth):
+        for wire in range(n_wires):
+            circuit.ry(0.3, wire).rz(0.4, wire)
+        for wire in range(n_wires):
+            circuit.cx(wire, (wire + 1) % n_wires)
+    found = schedule(circuit, qt.expval([qt.Z(wire) for wire in range(n_wires)]), n_ranks)
+    assert found.n_local == n_wires - math.log2(n_ranks)
+    assert 0 < found.n_exchanges <= 2 * depth
+
+
+def test_diagonal_gates_controls_and_zs_take_no_exchange():
+    circuit = qt.Circuit(6)
+    for wire in range(2, 6):
+        circuit.ry(0.3, wire).crz(0.2, wire, 0).cry(0.5, 1, wire).cx(0, wire).rzz(0.1, 1, wire)
+    circuit.unitary(torch.diag(torch.arange(8.0).mul(1j).exp()), [0, 1, 2]).rx(0.2, 2)
+    assert schedule(circuit, (qt.probs(), qt.expval(qt.Z(0) @ qt.X(3))), 4).n_exchanges == 0
+
+
+def test_without_a_process_group_it_is_built_and_stored_but_does_not_run():
+    f = pickle.loads(pickle.dumps(qt.QNode(qt.Circuit(2).h(0), qt.probs(), qt.Sharded())))
+    assert f.simulator == qt.Sharded()
+    for call in (f, f.explain):
+        with pytest.raises(ValueError, match=r"needs a process group.*torchrun"):
+            call()
+    with pytest.raises(TypeError, match="must be None or a process group"):
+        qt.Sharded(4)
+    with pytest.raises(ValueError, match="it cannot run noise"):
+        qt.QNode(qt.Circuit(2).bit_flip(0.1, 0), qt.probs(), qt.Sharded())
