@@ -35,7 +35,7 @@ def _through_torch(workload: Workload, dtype: str, forward: Callable[[Any, Any],
     return step if w.is_cpu else finished_step
 
 
-def qtorch(workload: Workload, dtype: str, simulator: str = "auto") -> Step:
+def qtorch_node(workload: Workload, simulator: Any = "auto") -> Any:
     import qtorch as qt
 
     x = qt.Parameter("x", workload.qubits)
@@ -47,7 +47,11 @@ def qtorch(workload: Workload, dtype: str, simulator: str = "auto") -> Step:
         circuit = (
             qt.NoiseModel().add("depolarizing", workload.noise, workload.noisy_gate).apply(circuit)
         )
-    f = qt.QNode(circuit, qt.expval([qt.Z(wire) for wire in range(workload.qubits)]), simulator)
+    return qt.QNode(circuit, qt.expval([qt.Z(wire) for wire in range(workload.qubits)]), simulator)
+
+
+def qtorch(workload: Workload, dtype: str, simulator: Any = "auto") -> Step:
+    f = qtorch_node(workload, simulator)
     forward = (lambda x, w: f(w=w)) if workload.hessian else (lambda x, w: f(x=x, w=w))
     return _through_torch(workload, dtype, forward)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import multiprocessing
 import resource
 import sys
@@ -47,10 +49,30 @@ def contestants_for(workload: Job) -> Mapping[str, Callable[[Any, str], Step]]:
     return CONTESTANTS if workload.qubits <= DENSE_WIRES else {"qtorch": CONTESTANTS["qtorch"]}
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
+
+
+def _is_steady(count: int, total: float) -> bool:
+    return total >= SECONDS_OF_RUNS and (count >= FEWEST_RUNS or total >= SLOW_SECONDS)
+
+
+def time_steps(step: Step, count: int | None = None) -> Timing:
+    """Time a first step and `count` more, or by default as many as a steady figure takes."""
+    start = time.perf_counter()
+    step()
+    first, best, total = time.perf_counter() - start, math.inf, 0.0
+    for done in itertools.count(1):
+        start = time.perf_counter()
+        derivatives = step()
+        seconds = time.perf_counter() - start
+        best, total = min(best, seconds), total + seconds
+        if _is_steady(done, total) if count is None else done == count:
+            break
+    peak = peak_bytes()
+    return Timing(best, first, peak, [np.array(each.tolist()) for each in derivatives])
 
 
 def _child(name: str, workload: Job, dtype: str, pipe: Connection) -> None:
@@ -59,20 +81,7 @@ def _child(name: str, workload: Job, dtype: str, pipe: Connection) -> None:
     except (Unsupported, ModuleNotFoundError) as reason:
         pipe.send(str(reason))
         return
-    times: list[float] = []
-    total = 0.0
-    while (
-        len(times) < 2
-        or total < SECONDS_OF_RUNS
-        or (len(times) <= FEWEST_RUNS and total < SLOW_SECONDS)
-    ):
-        start = time.perf_counter()
-        derivatives = step()
-        times.append(time.perf_counter() - start)
-        total += times[-1] * (len(times) > 1)
-    pipe.send(
-        Timing(min(times[1:]), times[0], _peak_bytes(), [np.array(d.tolist()) for d in derivatives])
-    )
+    pipe.send(time_steps(step))
 
 
 def measure(name: str, workload: Job, dtype: str, timeout: float) -> Timing | str:

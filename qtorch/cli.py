@@ -1,4 +1,4 @@
-"""The command `qtorch`, which runs and draws OpenQASM files."""
+"""The command `qtorch`, which runs and draws OpenQASM files, and checks an installation."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ import torch
 
 import qtorch
 from qtorch.bridges.qasm.reader import load_qasm, unused_name
+from qtorch.check.report import check
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import counts, probs
 from qtorch.drawing.text import draw
@@ -34,7 +35,8 @@ def _assignment(text: str) -> tuple[str, float]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("qtorch", description="Run and draw OpenQASM 2 and 3 files.")
+    about = "Run and draw OpenQASM 2 and 3 files, or check the simulators on this machine."
+    parser = argparse.ArgumentParser("qtorch", description=about)
     parser.add_argument("--version", action="version", version=f"qtorch {qtorch.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     about = (
@@ -47,6 +49,11 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--json", action="store_true", help="print JSON")
     picture = commands.add_parser("draw", help="print a file's diagram")
     picture.add_argument("--width", type=int, metavar="N", help="default: the terminal's")
+    about = (
+        "Compare each simulator's values and derivatives with plain autograd's, on each device, "
+        "and time it. The exit status is 1 if any is wrong. Under torchrun, it checks qt.Sharded."
+    )
+    commands.add_parser("check", help="prove and time the simulators here", description=about)
     for command in (run, picture):
         command.add_argument("file", metavar="FILE")
         command.add_argument(
@@ -118,6 +125,8 @@ def _as_text(report: dict[str, Any]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if arguments.command == "check":
+        return 0 if check(qtorch.__version__) else 1
     try:
         circuit = load_qasm(arguments.file, inputs=dict(arguments.set), measurements=True)
         if arguments.command == "draw":

@@ -1,0 +1,1 @@
+"""`qtorch check`, which proves and times the simulators on this machine."""

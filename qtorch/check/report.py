@@ -1,0 +1,170 @@
+"""Runs each simulator against the reference, times it, and prints a line about it."""
+
+from __future__ import annotations
+
+import math
+import os
+import platform
+import time
+from collections.abc import Callable, Iterator
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, distributed
+
+from qtorch.check.reference import Job
+from qtorch.devices import hardware
+from qtorch.devices.registry import find_simulator
+from qtorch.devices.simd import host
+from qtorch.qnode.options import MPS, Choice, Sharded, Trajectories
+
+CPU = torch.device("cpu")
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3}
+TRAJECTORIES = 1000
+
+_LINE = "{:<25} {:<7} {:<7} {:<8} {:<22} {:<22} {}"
+
+
+class Subject(NamedTuple):
+    simulator: Choice
+    checked: tuple[Job, ...]
+    """The first also gives the Hessian, and is the small step."""
+    large: Job
+    order: int = 2
+    sampling_error: float = 0.0
+
+
+def _subjects(device: torch.device) -> Iterator[Subject]:
+    more = distributed.get_world_size().bit_length() - 1 if _is_under_torchrun() else 0
+    small = Job("gates", 4 + more, batch=2), Job("matrices", 3 + more)
+    dense = *small, Job("gates", 13)  # which is beyond one tile of the kernels
+    large = 20 if device == CPU else 24
+    if _is_under_torchrun():
+        yield Subject(Sharded(), dense, Job("gates", large + more, 4))
+        return
+    yield Subject("simd", dense, Job("gates", 20, 4))
+    if device.type == "cuda" and find_spec("triton"):
+        yield Subject("triton", dense, Job("gates", large, 4))
+    yield Subject("torch", dense, Job("gates", large - 4, 4))
+    yield Subject("sparse", small, Job("gates", 12, 4))
+    yield Subject("mps", small, Job("gates", 100, 2))
+    yield Subject(MPS(4), (Job("echoes", 6, 1),), Job("echoes", 30, 1), 1)
+    noisy = Job("noise", 3, batch=2)
+    yield Subject("density", (noisy, *small), Job("noise", 9, 4))
+    error = 4 / TRAJECTORIES**0.5
+    yield Subject(Trajectories(TRAJECTORIES), (noisy,), Job("noise", 10, 4), 1, error)
+
+
+def _derivatives(f: Callable[..., Tensor], x: Tensor, w: Tensor, order: int) -> list[Tensor]:
+    """Return the results, their mean's gradient by x and w, and its Hessian by w if asked."""
+    outputs = f(x=x.requires_grad_(), w=w.requires_grad_())
+    results = [outputs, *torch.autograd.grad(outputs.mean(), (x, w), create_graph=order > 1)]
+    if order > 1:
+        results += [torch.autograd.grad(g, w, retain_graph=True)[0] for g in results[2].flatten()]
+    return [result.detach() for result in results]
+
+
+@cache
+def _expected(job: Job, order: int) -> list[Tensor]:
+    return _derivatives(job.reference, *job.values(), order)
+
+
+def _compare(subject: Subject, device: torch.device) -> float:
+    """Return the largest error in the widest precision. Raise if any result is wrong."""
+    first, *others = subject.checked
+    widest, worst = hardware.widest_dtype(device), 0.0
+    runs = [(first, subject.order, widest, device), (first, 1, torch.float32, device)]
+    runs += [(job, 1, widest, device) for job in others]
+    if device != CPU:
+        runs.append((first, subject.order, widest, CPU))
+    for job, order, dtype, second in runs:
+        x, w = (v.to(dtype).to(d) for v, d in zip(job.values(), (device, second), strict=True))
+        actual = _derivatives(job.node(subject.simulator), x, w, order)
+        what = f"{job.kind} on {job.n_wires} wires in {dtype}, with x on {device}, w on {second}"
+        if [each.device for each in actual[:3]] != [device, device, second]:
+            raise ArithmeticError(f"{what}: a result or a gradient is on another device")
+        pairs = zip(actual, _expected(job, order), strict=True)
+        error = (
+            torch.cat([(own.cpu() - right).flatten() for own, right in pairs]).abs().max().item()
+        )
+        if not error <= TOLERANCES[dtype] + subject.sampling_error:
+            raise ArithmeticError(f"{what}: off by {error:.1e}")
+        if dtype == widest:
+            worst = max(worst, error)
+    return worst
+
+
+def _time(simulator: Choice, job: Job, device: torch.device) -> str:
+    f, best = job.node(simulator), math.inf
+    x, w = (value.float().to(device) for value in job.values())
+    for _ in range(4):  # and no count that depends on the clock, on which ranks would differ
+        start = time.perf_counter()
+        _derivatives(f, x, w, 1)[2].cpu()
+        best = min(best, time.perf_counter() - start)
+    return f"{job.n_wires} wires, {1e3 * best:,.2f} ms"
+
+
+def _is_under_torchrun() -> bool:
+    return distributed.is_available() and distributed.is_torchelastic_launched()
+
+
+def _join_ranks() -> torch.device:
+    if not torch.cuda.is_available():
+        distributed.init_process_group("gloo")
+        return CPU
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    distributed.init_process_group("nccl")
+    return hardware.as_device("cuda")
+
+
+def _describe(version: str) -> Iterator[str]:
+    names = ["torch", "numpy", "numba", *(["triton"] if find_spec("triton") else [])]
+    versions = ", ".join(f"{name} {import_module(name).__version__}" for name in names)
+    yield f"qtorch {version}, Python {platform.python_version()}, {versions}"
+    bits, threads = host.processor().vector_bits, torch.get_num_threads()
+    yield f"cpu: {platform.machine()}, {bits}-bit vectors, threads: {threads}"
+    for device in hardware.accelerators():
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "available"
+        yield f"{device}: {name}"
+    if not hardware.accelerators():
+        yield "There is no accelerator, so triton and mixed devices are not checked."
+    if _is_under_torchrun():
+        yield f"ranks: {distributed.get_world_size()}, on {distributed.get_backend()}"
+    else:
+        yield "To check qt.Sharded: torchrun --standalone --nproc-per-node 2 -m qtorch check"
+    yield "A step is the gradient in float32. The first run here also compiles the kernels."
+    yield ""
+    yield _LINE.format("simulator", "inputs", "runs on", "error", "small step", "large step", "")
+
+
+def check(version: str) -> bool:
+    """Print the report, and return whether all is right. Under torchrun, only rank 0 prints."""
+    devices = [_join_ranks()] if _is_under_torchrun() else [CPU, *hardware.accelerators()]
+
+    def say(line: str) -> None:
+        if not _is_under_torchrun() or distributed.get_rank() == 0:
+            print(line.rstrip(), flush=True)
+
+    for line in _describe(version):
+        say(line)
+    n_failed = 0
+    for device in devices:
+        for subject in _subjects(device):
+            name = str(subject.simulator)
+            try:
+                simulator, error = find_simulator(name), _compare(subject, device)
+                assert simulator is not None
+                jobs = subject.checked[0], subject.large
+                times = [_time(subject.simulator, job, device) for job in jobs]
+                place = simulator.place(device)
+                say(_LINE.format(name, str(device), str(place), f"{error:.0e}", *times, "ok"))
+            except Exception as failure:  # whatever it is, the others are still worth checking
+                say(f"{name:<25} {device!s:<7} FAILED: {type(failure).__name__}: {failure}")
+                n_failed += 1
+    say(f"\n{n_failed} FAILED" if n_failed else "\nAll agree with the reference.")
+    if _is_under_torchrun():
+        distributed.destroy_process_group()
+    return not n_failed
