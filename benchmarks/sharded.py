@@ -40,7 +40,7 @@ def _rank(rank: int, size: int, threads: int, workload: Workload, folder: Path) 
     build = partial(qtorch, dtype="float64", simulator=qt.Sharded() if size > 1 else "simd")
     build(replace(workload, qubits=12))()  # so that the kernels are loaded
     before = peak_bytes()
-    timing = time_steps(build(workload), 2)
+    timing = time_steps(build(workload), 3)
     torch.save(replace(timing, peak_bytes=timing.peak_bytes - before), folder / str(rank))
     distributed.destroy_process_group()
 

@@ -32,10 +32,13 @@ def matches_simd(circuit, measurements, leaves, order=2):
 )
 def test_values_gradients_and_hessians(n_wires, batch, monkeypatch):
     # Several pieces to an exchange, and ranks whose processors and threads differ.
-    monkeypatch.setattr("qtorch.devices.sharded.exchange.piece_bytes", lambda _: 3 << n_wires)
+    monkeypatch.setattr(
+        "qtorch.devices.sharded.exchange.piece_bytes", lambda _: 3 << max(n_wires, 6)
+    )
     own = qt.devices.simd.host.processor()
     processor = Processor(own.vector_bits, 256 << 10 if IS_LAST else 2 << 20)
     monkeypatch.setattr("qtorch.devices.simd.host.processor", lambda: processor)
+    monkeypatch.setattr("qtorch.devices.sharded.simulator._kernels", {})
     torch.set_num_threads(1 + IS_LAST)
     case = RandomCircuit(n_wires, 5 * n_wires, seed=n_wires)
     matches_simd(case.circuit(), case.measurements(n_wires < 9), (random(*batch, 2), random(3)))

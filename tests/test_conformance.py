@@ -67,11 +67,11 @@ def judge(case, simulator):
 
 
 def examples(count, **strategies):
-    """Hypothesis's `given`. Triton's interpreter, a hundred times slower, gets a quarter."""
+    """Hypothesis's `given`. Triton's interpreter and gloo, a hundred times slower, get a quarter."""
 
     def decorate(test):
         def run(simulator):
-            is_slow = simulator == "triton" and not ON_GPU_IF_ANY
+            is_slow = simulator in ("triton", qt.Sharded()) and not ON_GPU_IF_ANY
 
             @given(st.fixed_dictionaries(strategies))
             @settings(max_examples=max(count // 4, 3) if is_slow else count)

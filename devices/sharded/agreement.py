@@ -35,6 +35,8 @@ class _Intent(NamedTuple):
     """The host and the device."""
     needed: int
     free: int
+    checksum: bytes
+    """Of the tensors' numbers."""
 
 
 class _Failure(NamedTuple):
@@ -60,6 +62,16 @@ def _digest(task: Task) -> str:
     return hashlib.sha256(serial.dumps("", task.program).encode()).hexdigest()[:12]
 
 
+def _copied(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(
+        tensor.detach()
+    )
+
+
+def _checksum(copies: Sequence[Tensor]) -> bytes:
+    return b"".join(hashlib.sha256(each.numpy(force=True).data).digest() for each in copies)
+
+
 def _is_close(own: Tensor, first: Tensor) -> bool:
     if not own.numel():
         return True
@@ -78,7 +90,8 @@ class Agreement(Team):
                 f"this one has {n_wires}"
             )
 
-    def _compare(self, task: Task, tensors: Sequence[Tensor], step: str, how: str | None) -> None:
+    def _compare(self, task: Task, tensors: Sequence[Tensor], step: str, how: str | None) -> bool:
+        """Raise unless the calls match and fit. Return whether their numbers are the very same."""
         facts = {
             "steps": step + " with tangents" * (task.jets > 1),
             "circuits": task.program.derive(_digest, lambda: _digest(task)),
@@ -91,7 +104,7 @@ class Agreement(Team):
         needed = self._simulator.estimate(task, how).bytes if task.rows else 0
         where = socket.gethostname(), str(task.device)
         intents = []
-        own = _Intent(facts, where, needed, memory.free_bytes(task.device))
+        own = _Intent(facts, where, needed, memory.free_bytes(task.device), _checksum(tensors))
         for rank, each in enumerate(self._ranks.gather(own)):
             if isinstance(each, _Failure):
                 raise _raised_by_all(each.kind(f"on rank {rank}: {each.message}"))
@@ -107,24 +120,29 @@ class Agreement(Team):
                 message = memory.refusal(self._simulator, task, how, needed, free)
                 message = f"for the {len(together)} ranks on {' '.join(where)}, {message}"
                 raise _raised_by_all(memory.InsufficientMemoryError(message))
+        return all(each.checksum == own.checksum for each in intents)
+
+    def _take_firsts(self, task: Task, own: Sequence[Tensor]) -> list[Tensor]:
+        """Return rank 0's tensors. Raise if any rank's differ from them by more than rounding."""
+        firsts = [self._ranks.first(each.clone()) for each in own]
+        are_close = [*map(_is_close, own, firsts)]
+        if task.program.shots is not None:
+            are_close.pop()  # the seed
+        for rank, verdicts in enumerate(self._ranks.gather(are_close)):
+            if not all(verdicts):
+                is_input = verdicts.index(False) < len(task.program.input_sizes)
+                what = "values" if is_input else "upstream gradients"
+                raise _difference(what, f"those on rank {rank} are not rank 0's")
+        return firsts
 
     @contextlib.contextmanager
     def agreeing(
         self, task: Task, tensors: Sequence[Tensor], step: str, gradient: str | None
     ) -> Iterator[Sequence[Tensor]]:
         with _locks[self._ranks.name]:
-            self._compare(task, tensors, step, gradient)
-            with torch.no_grad():
-                firsts = [*map(self._ranks.first, tensors)]
-                are_close = [*map(_is_close, tensors, firsts)]
-            if task.program.shots is not None:
-                are_close.pop()  # the seed
-            for rank, verdicts in enumerate(self._ranks.gather(are_close)):
-                if not all(verdicts):
-                    is_input = verdicts.index(False) < len(task.program.input_sizes)
-                    what = "values" if is_input else "upstream gradients"
-                    raise _difference(what, f"those on rank {rank} are not rank 0's")
-            yield firsts
+            copies = [*map(_copied, tensors)]
+            are_same = self._compare(task, copies, step, gradient)
+            yield copies if are_same else self._take_firsts(task, copies)
 
     def tell(self, error: Exception) -> None:
         kind = next((each for each in _ERRORS if isinstance(error, each)), None)

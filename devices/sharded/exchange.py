@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
+from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -33,6 +36,12 @@ def _pieces(view: Tensor, axis: int, most: int) -> Iterator[Tensor]:
         yield from _pieces(piece, axis + 1, most)
 
 
+def _receive(work: Any, parts: Sequence[Tensor], received: Tensor) -> None:
+    work.wait()
+    for row, part in zip(received, parts, strict=True):
+        part.copy_(row)
+
+
 class Exchange:
     """A Swap of (bit of the rank, local wire) pairs, among the ranks that differ in those bits."""
 
@@ -54,13 +63,16 @@ class Exchange:
         counts = [int(rank in peers) for rank in range(self._ranks.size)]
         view = _by_wires(numbers, [strides[wire] for _, wire in self._pairs])
         most = piece_bytes(numbers.device) // numbers.itemsize
-        buffers = numbers.new_empty(2, min(most, numbers.numel()))
+        buffers = itertools.cycle(numbers.new_empty(2, 2, min(most, numbers.numel())))
+        under_way: deque[tuple[Any, list[Tensor], Tensor]] = deque()
         for piece in _pieces(view, len(self._pairs), most):
             parts = [piece[values] for values in peers.values()]
-            size = len(parts) * parts[0].numel()
-            sent, received = (each[:size].view(len(parts), *parts[0].shape) for each in buffers)
+            shape = len(parts), *parts[0].shape
+            sent, received = (each[: math.prod(shape)].view(shape) for each in next(buffers))
             for row, part in zip(sent, parts, strict=True):
                 row.copy_(part)
-            distributed.all_to_all_single(received, sent, counts, counts, group)
-            for row, part in zip(received, parts, strict=True):
-                part.copy_(row)
+            work = distributed.all_to_all_single(received, sent, counts, counts, group, True)
+            under_way.append((work, parts, received))
+            if len(under_way) == 2:  # one piece travels while the other is copied
+                _receive(*under_way.popleft())
+        _receive(*under_way.pop())

@@ -73,11 +73,10 @@ class Ranks:
         return everyone
 
     def first(self, tensor: Tensor) -> Tensor:
-        """Return a copy of rank 0's tensor."""
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
-        if copy.numel():
-            distributed.broadcast(copy, group=self.group, group_src=0)
-        return copy
+        """Overwrite a tensor with rank 0's, and return it."""
+        if tensor.numel():
+            distributed.broadcast(tensor, group=self.group, group_src=0)
+        return tensor
 
     def total(self, tensor: Tensor) -> Tensor:
         """Return the sum over the ranks, which may overwrite the tensor."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -30,6 +31,10 @@ BYTES_PER_SECOND = {"cpu": 1e9, "cuda": 25e9}
 """What a rank is taken to send: over Ethernet or loopback, and over 200 Gbit/s of InfiniBand."""
 
 _SHARDED = GATES | {ir.Product, ir.Expectations, ir.Probabilities}
+
+
+_kernels = WeakKeyDictionary[Any, dict[tuple[str, torch.dtype], DenseSimulator]]()
+"""What each group has agreed to run its parts on."""
 
 
 class _Memo(NamedTuple):
@@ -65,7 +70,7 @@ def estimate_part(task: Task, gradient: str | None, n_ranks: int, kernel: DenseS
     seconds, needed = kernel.estimate_sweep(own, gradient)
     rate = BYTES_PER_SECOND.get(task.device.type, BYTES_PER_SECOND["cpu"])
     seconds += sent_bytes(task, n_ranks) * (4 if gradient else 1) / rate
-    return Cost(seconds, needed + 2 * min(piece_bytes(task.device), task.rows * own.state_bytes))
+    return Cost(seconds, needed + 4 * min(piece_bytes(task.device), task.rows * own.state_bytes))
 
 
 def _direct_trees(program: ir.Program) -> list[Tree] | None:
@@ -137,11 +142,15 @@ class ShardedSimulator(DenseSimulator):
 
     def _kernel(self, task: Task) -> DenseSimulator:
         """Return one that all ranks have, and that lays a part out alike on all of them."""
-        if task.device.type == "cpu":
-            processors = self._ranks.gather(host.processor())
-            return SimdSimulator(host.Processor(*map(min, zip(*processors, strict=True))))
-        own = kernels.dense_for(task)
-        return own if len(set(self._ranks.gather(own.name))) == 1 else kernels.GENERAL
+        known = _kernels.setdefault(self._ranks.group, {})
+        if (key := (task.device.type, task.dtype)) not in known:
+            if task.device.type == "cpu":
+                processors = self._ranks.gather(host.processor())
+                known[key] = SimdSimulator(host.Processor(*map(min, zip(*processors, strict=True))))
+            else:
+                own = kernels.dense_for(task)
+                known[key] = own if len(set(self._ranks.gather(own.name))) == 1 else kernels.GENERAL
+        return known[key]
 
     def _own(self, task: Task, inputs: Sequence[Tensor]) -> tuple[Share, Task, list[Tensor]]:
         share = _share(task.program, self._ranks, self._ranks.size, self._ranks.rank)
