@@ -121,14 +121,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         panel.set(title=f"{title}: {accuracy:.0%}", xlabel="score")
         panel.legend(title="digit")
 
-    start = {name: value.clone() for name, value in ideal.state_dict().items()}
+    # Both start from the same noise-free training, and then take the same number of steps.
     train(ideal, x, y, arguments.steps, arguments.batch, 0.1)
+    start = {name: value.clone() for name, value in ideal.state_dict().items()}
+    train(ideal, x, y, arguments.steps, arguments.batch, 0.04)
     test(ideal, "trained and tested without noise")
     noisy.load_state_dict(ideal.state_dict())
     test(noisy, "trained without noise, tested under it")
     noisy.load_state_dict(start)
     noisy.quantum.simulator = qt.Trajectories(arguments.trajectories)
-    train(noisy, x, y, arguments.steps, arguments.batch, 0.1)
+    train(noisy, x, y, arguments.steps, arguments.batch, 0.04)
     test(noisy, "trained and tested under noise")
     arguments.output.mkdir(parents=True, exist_ok=True)
     figure.savefig(path := arguments.output / "noisy_classifier.png")

@@ -67,7 +67,7 @@ def judge(case, simulator):
 
 
 def examples(count, **strategies):
-    """Hypothesis's `given`. Triton's interpreter and gloo, a hundred times slower, get a quarter."""
+    """Hypothesis's `given`. Triton's interpreter and gloo, which are far slower, get a quarter."""
 
     def decorate(test):
         def run(simulator):

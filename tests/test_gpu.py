@@ -66,6 +66,18 @@ def test_matrices_evolutions_and_postselection(name):
     close(actual, expected, 1e-8, check_device=False)
 
 
+@pytest.mark.parametrize("name", ["auto", "triton", "sparse", "mps"])
+def test_excitations_expressions_and_coefficients_give_what_the_cpu_gives(name):
+    x, w = qt.Parameter("x", 2), qt.Parameter("w", 3)
+    circuit = qt.Circuit(6).x(0).x(3).fermionic_excitation(torch.tanh(x[0]) * w[0], [0, 3, 2, 5])
+    circuit.fermionic_excitation(w[1], [0, 1]).ecr(1, 4).id(2)
+    f = qt.QNode(circuit, qt.expval(x[1] * qt.Z(2) + w[2] * qt.Projector([1, 0], [0, 1])), name)
+    on_cpu, leaves = f.with_options(simulator="simd"), (random(3, 2), random(3))
+    actual = derivatives(lambda x, w: f(x=x, w=w), moved(leaves, ["cuda"] * 2), 2)
+    assert actual[0].is_cuda
+    close(actual, derivatives(lambda x, w: on_cpu(x=x, w=w), leaves, 2), check_device=False)
+
+
 @pytest.mark.filterwarnings("ignore::qtorch.TruncationWarning")
 @pytest.mark.parametrize("name", ["auto", qt.MPS(2)], ids=str)
 def test_light_cones_and_truncation_give_what_the_cpu_gives(always_cut, name):

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 import time
 
 import pytest
@@ -52,6 +53,12 @@ def test_four_ranks(tmp_path):
 @pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.multi_gpu)])
 def test_on_gpus(size, tmp_path):
     run_tests(["test_conformance.py"], size, tmp_path, "nccl")
+
+
+def test_the_command_checks_it_under_torchrun():
+    arguments = ["--standalone", "--nproc-per-node=2", "-m", "qtorch", "check"]
+    output, _ = finish(start(f"from torch.distributed import run; run.main({arguments})"))
+    assert re.findall(r"(?m)^(\S+) .* ms +ok$", output) == ["Sharded()"]
 
 
 def test_when_a_rank_dies_the_other_fails(tmp_path):

@@ -47,6 +47,18 @@ def assert_unbiased(make, given, count, largest=0.1, unseen=1e-9):
     return exact, errors
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_on_a_gpu(dynamic):
+    case = RandomProcess(3, 6, 1, dynamic=dynamic)
+
+    def make(name):
+        f = call(qt.QNode(case.circuit(), case.measurements(False), name))
+        return lambda *given: tuple(each.cpu() for each in f(*[leaf.cuda() for leaf in given]))
+
+    assert_unbiased(make, leaves(2), 300, largest=0.2, unseen=1e-3)
+
+
 def of_t_and_p(circuit, measurements, **options):
     def make(name):
         f = qt.QNode(circuit, measurements, name, **options)

@@ -1,0 +1,62 @@
+"""`qtorch check` passes here, and fails on each kind of fault that it is there to find."""
+
+import re
+
+import pytest
+import torch
+
+import qtorch as qt
+from qtorch.check import report
+from qtorch.check.reference import Job
+from qtorch.cli import main
+from qtorch.devices.registry import SIMULATORS
+from qtorch.devices.torch_ops.simulator import SIMULATOR as TORCH
+
+SUBJECTS = report._subjects
+
+
+@pytest.fixture
+def verdicts(monkeypatch, capsys):
+    def run(status, only=None):
+        def subjects(device):  # with a small job for the large one
+            wanted = [each for each in SUBJECTS(device) if only in (None, each.simulator)]
+            return [each._replace(large=each.checked[0]) for each in wanted]
+
+        monkeypatch.setattr(report, "_subjects", subjects)
+        assert main(["check"]) == status
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_every_simulator_passes(verdicts):
+    text = verdicts(0)
+    assert f"torch {torch.__version__}" in text
+    passed = {name.partition("(")[0] for name in re.findall(r"(?m)^(\S+) +cpu .* ms +ok$", text)}
+    assert passed == {*SIMULATORS, "MPS", "Trajectories"} - {"triton"}
+
+
+@pytest.mark.gpu
+def test_every_simulator_passes_on_a_gpu(capsys):
+    assert main(["check"]) == 0
+    assert re.search(r"triton +cuda:0 +cuda:0 .* ok", capsys.readouterr().out)
+
+
+def test_the_job_for_truncation_is_not_handed_to_the_exact_simulator():
+    x, w = (job := Job("echoes", 6, 1)).values()
+    assert job.node(qt.MPS(4)).explain(x=x, w=w).simulator == "MPS(max_bond=4)"
+
+
+@pytest.mark.parametrize(("jets", "factor"), [(1, 1 + 1e-7), (1, torch.nan), (2, 1 + 1e-7)])
+def test_a_wrong_gradient_or_hessian_fails(verdicts, monkeypatch, jets, factor):
+    def backward(self, task, *arguments):
+        return [each * factor if task.jets == jets else each for each in right(task, *arguments)]
+
+    right = TORCH.backward
+    monkeypatch.setattr(type(TORCH), "backward", backward)
+    assert re.search(r"torch +cpu +FAILED.*off by", verdicts(1, "torch"))
+
+
+def test_a_crash_is_reported(verdicts, monkeypatch):
+    monkeypatch.setattr(type(TORCH), "forward", lambda *_: 1 / 0)
+    assert "FAILED: ZeroDivisionError" in verdicts(1, "torch")
