@@ -18,7 +18,7 @@ class AngleMap:
     """Holds no tensors: one made under a transform or in inference mode could not be used again."""
 
     def __init__(self, angles: Sequence[Angle]) -> None:
-        self._offsets = np.array([angle.offset for angle in angles], float)
+        self.offsets = np.array([angle.offset for angle in angles], float)
         terms: dict[int, list[tuple[int, int, float]]] = defaultdict(list)
         for index, angle in enumerate(angles):
             for source, entry, weight in angle.terms:
@@ -41,11 +41,11 @@ class AngleMap:
         if self._is_gather:
             ((source, table),) = self._terms.items()
             return take(inputs[source], table[1]).to(dtype)
-        offsets = constant(self._offsets[None, None], dtype, device)
+        offsets = constant(self.offsets[None, None], dtype, device)
         result = torch.nn.functional.pad(offsets, (0, 0, 0, jets - 1))
         for source, angles, entries, weights in self._by_source(offsets):
             terms = inputs[source].index_select(-1, entries) * weights
-            blank = terms.new_zeros(*terms.shape[:-1], len(self._offsets))
+            blank = terms.new_zeros(*terms.shape[:-1], len(self.offsets))
             result = result + blank.index_add(-1, angles, terms)
         return result
 

@@ -16,7 +16,11 @@ import qtorch as qt
 from qtorch.devices import serial
 
 CASE = RandomCircuit(3, 25, seed=0)
-STORED = json.loads((Path(__file__).parent / "stored" / "programs_1.json").read_text())
+STORED = [
+    sample
+    for path in sorted((Path(__file__).parent / "stored").glob("programs_*.json"))
+    for sample in json.loads(path.read_text())
+]
 EMPTY = torch.empty(0, dtype=torch.float64)
 
 
@@ -85,8 +89,8 @@ def run_stored(sample, fields):
 
 
 @pytest.mark.parametrize("sample", STORED, ids=lambda sample: sample["text"]["simulator"])
-def test_format_1_runs(sample):
-    """The file has every record, and results by PennyLane. Never write it again."""
+def test_each_format_runs(sample):
+    """The results agreed with PennyLane's. Never write the files again."""
     for output, expected in zip(run_stored(sample, sample["text"]), sample["outputs"], strict=True):
         close(output.flatten(), torch.tensor(expected, dtype=torch.float64), sample["tolerance"])
     with pytest.raises(ValueError, match="exported in format 3.*upgrade qtorch"):

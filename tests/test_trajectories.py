@@ -165,6 +165,8 @@ NOISY = qt.Circuit(2).ry(T, 0).depolarizing(0.2, 0).cx(0, 1).amplitude_damping(0
 def test_seeds_generators_and_transforms(tmp_path):
     generator, t = torch.Generator(), random(3)
     f = qt.QNode(NOISY, qt.probs(), qt.Trajectories(20))
+    layer = qt.QuantumLayer(NOISY, qt.probs(), "t", simulator=qt.Trajectories(20))
+    exported = torch.export.export(layer, (t.detach(),)).module()  # before anything is cached
 
     def seeded(function):
         torch.manual_seed(5)
@@ -183,8 +185,7 @@ def test_seeds_generators_and_transforms(tmp_path):
     for other in (compiled, lambda t: checkpoint(plain, t, use_reentrant=False)):
         close(torch.autograd.grad(seeded(other)[:, 1].sum(), t)[0], jacobian[:, 1].sum(0))
     close(seeded(lambda t: pickle.loads(pickle.dumps(f))(t=t)), seeded(plain))
-    layer = qt.QuantumLayer(NOISY, qt.probs(), "t", simulator=qt.Trajectories(20))
-    close(seeded(torch.export.export(layer, (t.detach(),)).module()), seeded(plain))
+    close(seeded(exported), seeded(plain))
     assert f(t=torch.zeros(0)).shape == (0, 4) and f(t=t.float()).dtype == torch.float32
 
 

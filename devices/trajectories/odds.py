@@ -76,7 +76,9 @@ class Odds:
 
     def __init__(self, group: Group, inputs: Sequence[Tensor], floor: float) -> None:
         self.group = group
-        angles = group.angles.apply(inputs, 1, torch.float64, _CPU).numpy(force=True)
+        angles = group.angles.offsets[None, None]  # without torch, since an estimate may be traced
+        if group.angles.sources:
+            angles = group.angles.apply(inputs, 1, torch.float64, _CPU).numpy(force=True)
         self.is_spoiled = ~np.isfinite(angles).all((1, 2))
         p, q = np.nan_to_num(angles).clip(0, 1).reshape(len(angles), -1, 2).transpose(2, 0, 1)
         self._roots, count = np.sqrt(1 - p), group.weights.shape[1]
