@@ -6,7 +6,8 @@ import pickle
 
 import numpy as np
 import pytest
-import qiskit
+import qiskit.qasm2
+import qiskit.qasm3
 import torch
 import twin
 from qiskit.providers.fake_provider import GenericBackendV2
@@ -96,11 +97,25 @@ def test_aers_models_give_aers_density_matrix(kind):
     model = handmade_model() if kind == "handmade" else noise.NoiseModel.from_backend(backend)
     layer = [("sx", 0), ("rz", 0.4, 0), ("sx", 1), ("ecr", 0, 1), ("id", 2), ("ecr", 1, 2)]
     ours, theirs = both_circuits([*layer, ("x", 2), ("ecr", 2, 0), ("reset", 1), *layer])
+    # Qiskit's files spell out `ecr`, which must keep its name and so its errors.
+    read = [qt.from_qasm(version.dumps(theirs)) for version in (qiskit.qasm2, qiskit.qasm3)]
+    agree_with_aer(model, theirs, ours, *read)
+
+
+def agree_with_aer(model, theirs, *circuits):
     theirs.save_density_matrix()
     result = AerSimulator(method="density_matrix", noise_model=model).run(theirs).result()
-    noisy = pickle.loads(pickle.dumps(qt.NoiseModel.from_qiskit(model))).apply(ours)
     expected = torch.tensor(result.data()["density_matrix"].data)
-    close(qt.QNode(noisy, qt.density_matrix([2, 1, 0]))(), expected, 1e-8)
+    for circuit in circuits:
+        noisy = pickle.loads(pickle.dumps(qt.NoiseModel.from_qiskit(model))).apply(circuit)
+        close(qt.QNode(noisy, qt.density_matrix([2, 1, 0]))(), expected, 1e-8)
+
+
+def test_an_error_narrower_than_a_unitary_takes_its_first_wire():
+    model = noise.NoiseModel()
+    model.add_all_qubit_quantum_error(noise.pauli_error([("X", 0.3), ("I", 0.7)]), "unitary")
+    ours, theirs = both_circuits([("unitary", np.eye(4), [2, 0])])
+    agree_with_aer(model, theirs, ours)
 
 
 def test_aers_errors_of_measurement():
@@ -129,6 +144,14 @@ def aers(method, *arguments):
 def test_an_error_on_a_gate_that_qtorch_lacks_warns():
     with pytest.warns(UserWarning, match="no gate named 'csx'"):
         aers("add_all_qubit_quantum_error", noise.depolarizing_error(0.1, 2), "csx")
+
+
+def test_two_names_of_one_gate_with_different_errors_warn():
+    model = noise.NoiseModel()
+    for name, p in ("u2", 0.1), ("u3", 0.4):
+        model.add_all_qubit_quantum_error(noise.depolarizing_error(p, 1), name)
+    with pytest.warns(UserWarning, match="other errors for 'u2' never apply"):
+        qt.NoiseModel.from_qiskit(model)
 
 
 RELAXING = qt.QNode(qt.Circuit(1).thermal_relaxation(*T, 0), Z0)

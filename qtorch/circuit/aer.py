@@ -56,12 +56,17 @@ def require_model(model: Any) -> None:
 
 def gate_errors(model: Any, gates: Collection[str]) -> Iterator[GateError]:
     """Yield the errors of `gates`. A circuit has no delays, so theirs never apply."""
-    named, taken = set(model.noise_instructions), set[str]()
-    for name in (*gates, *_ALIASES):
-        if name in named and (gate := _ALIASES.get(name, name)) not in taken:
-            taken.add(gate)
-            for qubits, error in _by_qubits(model, name).items():
-                yield GateError(gate, qubits, _operators(error))
+    named, taken = set(model.noise_instructions), dict[str, str]()
+    for name in (name for name in (*gates, *_ALIASES) if name in named):
+        gate, errors = _ALIASES.get(name, name), _by_qubits(model, name)
+        if taken.setdefault(gate, name) == name:
+            yield from (GateError(gate, on, _operators(error)) for on, error in errors.items())
+        elif errors != _by_qubits(model, taken[gate]):
+            warnings.warn(
+                f"from_qiskit: {name!r} and {taken[gate]!r} are both {gate!r} here, which gets the "
+                f"errors of {taken[gate]!r}; the model's other errors for {name!r} never apply",
+                stacklevel=3,
+            )
     if unknown := sorted(named - {*gates, *_ALIASES, "delay"}):
         warnings.warn(
             f"from_qiskit: qtorch has no gate named {', '.join(map(repr, unknown))}, so the "

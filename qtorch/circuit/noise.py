@@ -37,6 +37,8 @@ class _Rule(NamedTuple):
         chosen = tuple(wire for wire in touched if self.wires is None or wire in self.wires)
         if not self.joint:
             return [(wire,) for wire in chosen]
+        if self.is_aers and self.names == ("unitary",):  # a narrower error takes the first wires
+            chosen = chosen[: self.channel.n_wires]
         is_kraus = self.channel._instructions[0].name == "kraus"
         return [chosen] if chosen and (not is_kraus or len(chosen) == self.channel.n_wires) else []
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from qtorch.bridges.qasm.source import MOST_GATES, MOST_NESTING, Fault, Node, sh
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.gates import GATES
 from qtorch.circuit.measurements import state
-from qtorch.circuit.parameter import Expression
+from qtorch.circuit.parameter import Expression, Parameter, as_expression
 from qtorch.qnode.qnode import QNode
 
 _LIBRARY = """
@@ -27,7 +27,6 @@ gate u3(a, b, c) q { u(a, b, c) q; }
 gate u2(b, c) q { u(pi / 2, b, c) q; }
 gate u1(a) q { p(a) q; }
 gate phase(a) q { p(a) q; }
-gate id q { }
 gate u0(a) q { }
 gate delay_(a) q { }
 gate CX c, t { cx c, t; }
@@ -57,6 +56,10 @@ _PERIODIC = ("rx", "ry", "rz", "p", "phase", "u1", "cp", "cphase", "u2", "u3", "
 _ROOT_QUBITS, _ROOT_COST = 6, 2000
 """A fractional power is computed from the gate's matrix."""
 
+_SHORT, _ROUNDING = 256, 1e-14
+_PROBES = (0.7431, -1.9173, 2.6209), (-2.2877, 1.1519, 0.4133)
+"""Gates with affine angles that agree at such angles agree at all."""
+
 
 class Primitive(NamedTuple):
     """What `Circuit._append` takes."""
@@ -81,6 +84,8 @@ class Definition(NamedTuple):
     scope: Mapping[str, Any] = CONSTANTS
     is_own: bool = False
     """Whether the program defines it."""
+    phase: float | None = None
+    """If that is the table's gate of its name, the global phase that it has beside it."""
 
 
 class Call(NamedTuple):
@@ -236,21 +241,51 @@ def _specified() -> dict[str, Definition]:
     return _built_in(_SPECIFIED, library())
 
 
+def _matrix(gates: Iterable[Primitive], wires: Sequence[int]) -> np.ndarray:
+    size, place = 1 << max(len(wires), 1), {wire: i for i, wire in enumerate(wires)}
+    circuit = Circuit(max(len(wires), 1)).prepare(torch.eye(size, dtype=torch.float64))
+    for gate in gates:
+        controls = tuple((place[wire], bit) for wire, bit in gate.controls)
+        own = tuple(place.get(wire, 0) for wire in gate.wires)
+        circuit._append(*gate._replace(wires=own, controls=controls))
+    return QNode(circuit, state(), "torch")().numpy().T
+
+
+def recognised(gate: Definition, version: int) -> Definition:
+    """Return the definition, with its `phase` if it spells out the table's gate of its name.
+
+    Qiskit writes `ecr` and `rzz` so, and a device's noise follows them by name.
+    """
+    known, wires = GATES.get(gate.name), tuple(range(gate.n_qubits))
+    shape = len(gate.parameters), gate.n_qubits
+    if not known or shape != (len(known.angles), len(known.wires)) or gate.cost > _SHORT:
+        return gate
+    call, symbols = Call(None, gate, [], [], len(wires), 1, 0), Parameter("t", 3)
+    ratios = []
+    try:
+        parts = expand(call, [*symbols][: shape[0]], wires, version)
+        terms = [term for p in parts for a in p.angles for term in as_expression(a)._affine()[1]]
+        if any(term[0] is not symbols for term in terms):
+            return gate
+        for angles in _PROBES:
+            own = _matrix(expand(call, angles[: shape[0]], wires, version), wires)
+            table = _matrix([Primitive(gate.name, angles[: shape[0]], wires)], wires)
+            ratios.append(own @ table.conj().T)
+    except (Fault, ValueError):  # which a call reports, in its place
+        return gate
+    factor = ratios[0][0, 0]
+    if abs(np.array(ratios) - factor * np.eye(1 << len(wires))).max() > _ROUNDING:
+        return gate
+    return gate._replace(phase=float(np.angle(factor)) if abs(factor - 1) > _ROUNDING else 0.0)
+
+
 def _root(
     token: Any, gates: Sequence[Primitive], wires: tuple[int, ...], exponent: float
 ) -> Primitive:
     """Return the principal power, whose eigenvalues' phases are those in (-pi, pi], scaled."""
-    size, place = 1 << max(len(wires), 1), {wire: i for i, wire in enumerate(wires)}
-    circuit = Circuit(max(len(wires), 1)).prepare(torch.eye(size, dtype=torch.float64))
-    for gate in gates:
-        if any(isinstance(angle, Expression) for angle in gate.angles):
-            raise Fault(
-                token, "a fractional power of a gate that depends on an input is not supported"
-            )
-        controls = tuple((place[wire], bit) for wire, bit in gate.controls)
-        own = tuple(place.get(wire, 0) for wire in gate.wires)
-        circuit._append(*gate._replace(wires=own, controls=controls))
-    matrix = QNode(circuit, state(), "torch")().numpy().T
+    if any(isinstance(angle, Expression) for gate in gates for angle in gate.angles):
+        raise Fault(token, "a fractional power of a gate that depends on an input is not supported")
+    matrix = _matrix(gates, wires)
     triangle, basis = scipy.linalg.schur(matrix, output="complex")
     phases = np.angle(triangle.diagonal())
     phases = exponent * np.where(phases < 1e-9 - np.pi, np.pi, phases)
@@ -290,6 +325,10 @@ def expand(
         yield Primitive("pauli_rot", [-2 * angles[0]], (0,), word="I")
     elif gate.body is None:
         yield Primitive(gate.name, angles, wires)
+    elif gate.phase is not None and not weigh:
+        yield Primitive(gate.name, angles, wires)
+        if gate.phase:
+            yield Primitive("pauli_rot", [-2 * gate.phase], (0,), word="I")
     else:
         scope = ChainMap(dict(zip(gate.parameters, angles, strict=True)), gate.scope)  # type: ignore[arg-type]
         for inner_call, places in gate.body:

@@ -270,7 +270,7 @@ class Program:
             raise Fault(name, f"gate {shown(name)} is already defined")
         gate = gates.define(Node(kind, [name, *parts]), self._gates, self._numbers, self.version)
         if known is None or kind == "gate":  # Qiskit declares delay as opaque
-            self._gates[gate.name] = gate
+            self._gates[gate.name] = gates.recognised(gate, self.version) if gate.body else gate
 
     _on_opaque = partialmethod(_on_gate, kind="opaque")
 
