@@ -249,7 +249,7 @@ def test_wires_that_a_decomposition_leaves_idle_keep_their_places(wires, shots):
 def test_bad_input():
     with pytest.raises(qml.exceptions.WireError, match="not found on the device"):
         qml.QNode(rx, qml.device("qtorch.qubit", ["a"]))(0.1)
-    with pytest.raises(ValueError, match="[Pp]ostselection"):
+    with pytest.raises(ValueError, match="postselect.*probability"):
         qml.QNode(lambda: qml.expval(qml.measure(0, postselect=1)), qml.device("qtorch.qubit"))()
     with pytest.raises(ValueError, match="simulator must be one of"):
         qml.device("qtorch.qubit", simulator="fast")

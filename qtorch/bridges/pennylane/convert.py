@@ -13,6 +13,7 @@ from pennylane.exceptions import DeviceError
 from qtorch.bridges.pennylane import operations
 from qtorch.bridges.pennylane.decomposition import decompose
 from qtorch.bridges.pennylane.deferred import expand
+from qtorch.bridges.pennylane.dynamic import Bit, has_outcomes, with_bits
 from qtorch.bridges.pennylane.execution import real_angles
 from qtorch.bridges.pennylane.preparations import normalizes, split_preparations
 from qtorch.bridges.pennylane.symbols import trace
@@ -56,10 +57,10 @@ def _prepare(circuit: Circuit, operation: Any, wires: Sequence[int]) -> None:
     circuit._prepare(operations.to_entries(amplitudes[:count], "amplitudes"), normalize, wires)
 
 
-def _default_order(tape: Any) -> list[Hashable]:
-    if all(isinstance(wire, (int, np.integer)) and wire >= 0 for wire in tape.wires):
-        return list(range(max(tape.wires, default=0) + 1))
-    return list(tape.wires)
+def _default_order(wires: list[Any]) -> list[Hashable]:
+    if all(isinstance(wire, (int, np.integer)) and wire >= 0 for wire in wires):
+        return list(range(max(wires, default=0) + 1))
+    return wires
 
 
 def _record(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -85,8 +86,7 @@ def convert(
     wire_order: Sequence[Hashable] | None,
 ) -> Circuit:
     tape = _record(function, args, kwargs)
-    if any(isinstance(operation, qml.ops.MidMeasure) for operation in tape.operations):
-        raise ValueError("from_pennylane: write mid-circuit measurements with Circuit.measure")
+    tape = with_bits(tape) if has_outcomes(tape) else tape
     if wire_order is None and isinstance(function, qml.QNode):
         wire_order = function.device.wires
     try:
@@ -95,11 +95,13 @@ def convert(
     except DeviceError as error:
         raise ValueError(f"from_pennylane: {error}") from None
     both = qml.tape.QuantumScript([*tape.operations, *decomposed.operations], tape.measurements)
-    order = _default_order(both) if wire_order is None else list(qml.wires.Wires(wire_order))
-    if missing := [wire for wire in both.wires if wire not in order]:
+    qubits = [wire for wire in both.wires if type(wire) is not Bit]
+    order = _default_order(qubits) if wire_order is None else list(qml.wires.Wires(wire_order))
+    if missing := [wire for wire in qubits if wire not in order]:
         raise ValueError(f"from_pennylane: wire {missing[0]!r} is not in the order {order}")
     circuit = Circuit(len(order)).declare(*_parameters([args, dict(kwargs)]))
     places = {wire: place for place, wire in enumerate(order)}
+    places |= {wire: wire.place for wire in both.wires if type(wire) is Bit}
     preparations, listed = split_preparations(decomposed.operations)
     for operation in preparations:
         _prepare(circuit, operation, [places[wire] for wire in operation.wires])

@@ -79,7 +79,7 @@ def decompose(tape: Any, wires: Any = None, split: Container[str] = ()) -> Any:
 def check_shifted(tape: Any) -> None:
     """Raise or warn where PennyLane's gradient will take a gate apart before the device can."""
     for operation in tape.operations if torch.is_grad_enabled() else ():
-        if operation.grad_method is not None or not any(map(is_variable, operation.data)):
+        if not any(map(is_variable, operation.data)) or operation.grad_method is not None:
             continue
         if find_rule(operations.base_of(operation)) or is_variable_preparation(operation):
             advice = 'use diff_method="best" without shots'

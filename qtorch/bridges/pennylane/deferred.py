@@ -15,7 +15,7 @@ from qtorch.bridges.pennylane.operations import require_values, to_tensor
 from qtorch.devices import torch_private
 
 SINGULAR = 1e-12
-"""An eigenvalue of I - A^H A below this counts as zero."""
+"""An eigenvalue below this counts as zero."""
 
 
 class Deferred(qml.operation.Operation):
@@ -112,13 +112,12 @@ def basis_rotation(matrix: Tensor, wires: list[Any]) -> list[Any]:
     return [*_givens(torch.linalg.solve(constant, matrix), wires), *_givens(constant, wires)]
 
 
-def _complement(matrix: Tensor) -> Tensor:
-    """Return sqrt(I - A^H A) by the Denman-Beavers iteration.
+def _square_root(matrix: Tensor) -> Tensor:
+    """Return the root of a positive matrix, by the Denman-Beavers iteration.
 
     Unlike an eigendecomposition, that has derivatives at repeated eigenvalues.
     """
-    identity = torch.eye(matrix.shape[-1]).to(matrix)
-    root, inverse = identity - matrix.mH @ matrix, identity
+    root, inverse = matrix, torch.eye(matrix.shape[-1]).to(matrix)
     values, vectors = torch.linalg.eigh(root.detach())
     known = torch_private.peek(values, torch.float64)
     smallest = SINGULAR if known is None else known.min()
@@ -129,12 +128,49 @@ def _complement(matrix: Tensor) -> Tensor:
     return root
 
 
+def _complement(matrix: Tensor) -> Tensor:
+    """Return sqrt(I - A^H A)."""
+    return _square_root(torch.eye(matrix.shape[-1]).to(matrix) - matrix.mH @ matrix)
+
+
 def block_encoding(matrix: Tensor, wires: list[Any]) -> list[Any]:
     matrix = matrix.to(torch.complex128)
     top = torch.cat([matrix, _complement(matrix.mH)], 1)
     block = torch.cat([top, torch.cat([_complement(matrix), -matrix.mH], 1)])
     rest = torch.eye((1 << len(wires)) - len(block)).to(block)
     return [qml.QubitUnitary(torch.block_diag(block, rest), wires)]
+
+
+class _Kraus(qml.operation.Channel):
+    """A QubitChannel that does not read its values, which torch.func hides."""
+
+    @staticmethod
+    def compute_kraus_matrices(*matrices: Tensor) -> list[Tensor]:
+        return list(matrices)
+
+
+def density_matrix(rho: Tensor, wires: list[Any]) -> list[Any]:
+    """Return a reset of the wires, and a channel that takes 0 to each column of sqrt(rho)."""
+    size = 1 << len(wires)
+    if rho.shape != (size, size):
+        raise ValueError(
+            f"QubitDensityMatrix on {len(wires)} wires needs shape {(size, size)}; got "
+            f"{tuple(rho.shape)}"
+        )
+    rho = rho.to(torch.complex128)
+    if (known := torch_private.peek(rho, torch.complex128)) is not None:
+        faults = {
+            "Hermitian": np.abs(known - known.conj().swapaxes(-1, -2)),
+            "of trace 1": np.abs(np.trace(known, 0, -2, -1) - 1),
+            "positive": -np.linalg.eigvalsh(known),
+        }
+        for rule, fault in faults.items():
+            if not fault.max() < 1e-6:
+                raise ValueError(f"QubitDensityMatrix: the matrix must be {rule}")
+    identity = torch.eye(size).to(rho)
+    kraus = _square_root(rho).mT[:, :, None] * identity[0]
+    resets = [qml.AmplitudeDamping(1.0, [wire]) for wire in wires]
+    return [*resets, _Kraus(*kraus, identity - identity[0].diag(), wires=wires)]
 
 
 def _relaxation(down: Tensor, up: Tensor, wires: list[Any]) -> list[Any]:

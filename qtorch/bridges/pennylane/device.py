@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,31 +13,26 @@ from autograd.tracer import isbox
 from pennylane import measurements as mp
 from pennylane.devices import Device, ExecutionConfig, preprocess
 from pennylane.devices.modifiers import simulator_tracking, single_tape_support
-from pennylane.exceptions import DeviceError
 from pennylane.math import Interface
 from torch import Tensor
 
-from qtorch.bridges.pennylane import interfaces, operations
+from qtorch.bridges.pennylane import dynamic, in_autograd, jacobians, operations
 from qtorch.bridges.pennylane.decomposition import NAME, check_shifted, decompose
 from qtorch.bridges.pennylane.execution import Executor, wire_order
 from qtorch.bridges.pennylane.metric import register_metrics
 from qtorch.bridges.pennylane.preparations import split_preparations
-from qtorch.bridges.pennylane.tracing import is_live, refuse_derivative
+from qtorch.bridges.pennylane.shots import SHADOWS, sampled
+from qtorch.bridges.pennylane.tracing import is_jax, is_live, is_variable, refuse_derivative
 from qtorch.qnode.options import Choice
 from qtorch.qnode.route import check_options
 
 _OUR_METHODS = ("best", "backprop", "adjoint", "device")
 _OTHER_INTERFACES = (Interface.TF, Interface.TF_AUTOGRAPH)
-_SHADOWS = (mp.ClassicalShadowMP, mp.ShadowExpvalMP)
 _PRECISIONS = {np.dtype(np.complex64): torch.float32, np.dtype(np.complex128): torch.float64}
 
 
-def _is_jax(value: Any) -> bool:
-    return type(value).__module__.startswith("jax")
-
-
 def _is_sampled(process: Any) -> bool:
-    return isinstance(process, (mp.SampleMeasurement, *_SHADOWS))
+    return isinstance(process, (mp.SampleMeasurement, *SHADOWS))
 
 
 def _refusing_eigenvectors(tape: Any) -> Any:
@@ -56,24 +52,30 @@ def _refusing_eigenvectors(tape: Any) -> Any:
     return tape.copy(operations=[*tape.operations, *refusals]) if refusals else tape
 
 
+def _runs_row_by_row(tape: Any) -> bool:
+    _, rest = split_preparations(tape.operations)
+    if tape.shots and any(dynamic.kind_of(each) == "postselect" for each in rest):
+        return True  # each row keeps another number of shots
+    if any(isinstance(process, SHADOWS) for process in tape.measurements):
+        return True
+    return any(each.batch_size is not None and operations.takes_matrix(each) for each in rest)
+
+
 @qml.transform
 def _prepare(tape: Any, wires: Any) -> tuple[Any, Any]:
     """Return the tapes to run. One transform does all steps, since each costs time on a call."""
-    if any(isinstance(operation, qml.ops.MidMeasure) for operation in tape.operations):
-        # The wires that deferring adds are not the user's, so the device need not have them.
+    if dynamic.has_outcomes(tape):
+        if any(type(process) is mp.StateMP for process in tape.measurements):
+            raise ValueError("a mid-circuit measurement leaves no state(); use density_matrix")
+        # The classical wires are not the user's, so the device need not have them.
         (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
-        (tape,), _ = qml.defer_measurements(tape, allow_postselect=False)
-        wires = None
+        tape, wires = dynamic.with_bits(tape), None
     tape = decompose(_refusing_eigenvectors(tape), wires)
     (tape,), _ = preprocess.device_resolve_dynamic_wires(tape, wires, allow_resets=False)
     (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
     (tape,), _ = preprocess.validate_measurements(tape, None, _is_sampled, NAME)
-    if tape.batch_size is not None:
-        _, rest = split_preparations(tape.operations)
-        if any(isinstance(process, _SHADOWS) for process in tape.measurements) or any(
-            each.batch_size is not None and operations.takes_matrix(each) for each in rest
-        ):
-            return qml.transforms.broadcast_expand(tape)
+    if tape.batch_size is not None and _runs_row_by_row(tape):
+        return qml.transforms.broadcast_expand(tape)
     return (tape,), lambda results: results[0]
 
 
@@ -87,7 +89,8 @@ class QtorchQubit(Device):
     drops terms of second derivatives.
 
     Args:
-        seed: For shots. "global" takes one from NumPy's global generator.
+        seed: For shots and trajectories: what `np.random.default_rng` takes, or a key of JAX's.
+            "global" takes one from NumPy's global generator.
         c_dtype: The precision to compute in: `np.complex128` or `np.complex64`.
         simulator: As for `qt.QNode`.
     """
@@ -106,8 +109,21 @@ class QtorchQubit(Device):
             raise TypeError(f"c_dtype must be complex64 or complex128; got {precision}")
         check_options(simulator)
         is_global = isinstance(seed, str) and seed == "global"
-        self._random = np.random.default_rng(np.random.randint(1 << 31) if is_global else seed)
+        if is_jax(seed):
+            self._key = seed
+        else:
+            self._random = np.random.default_rng(np.random.randint(1 << 31) if is_global else seed)
         self._executor = Executor(simulator, _PRECISIONS[precision])
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        """The generator for a key of JAX's, which is not read until something is drawn."""
+        import jax
+
+        if is_variable(self._key):
+            raise TypeError(f"{NAME} draws outside JAX, so its seed cannot be a traced key")
+        with jax.ensure_compile_time_eval():
+            return np.random.default_rng(np.asarray(jax.random.key_data(self._key)))
 
     @property
     def name(self) -> str:
@@ -126,21 +142,18 @@ class QtorchQubit(Device):
 
     def setup_execution_config(self, config: Any = None, circuit: Any = None) -> Any:
         config = config or ExecutionConfig()
-        if config.mcm_config.mcm_method not in (None, "deferred", "device"):
-            raise DeviceError(f'{NAME} offers mcm_method="deferred" alone')
+        # Every method gives the same distribution. Under this name PennyLane adds no transform.
         config = replace(config, mcm_config=replace(config.mcm_config, mcm_method="deferred"))
         if not self.supports_derivatives(config, circuit):
             if circuit is not None and config.gradient_method is qml.gradients.param_shift:
                 check_shifted(circuit)
             return config
-        asked = bool(config.use_device_jacobian_product)
         return replace(
             config,
             gradient_method="backprop",
             use_device_gradient=True,
             use_device_jacobian_product=False,
             grad_on_execution=False,
-            device_options={"device_vjp": asked, **config.device_options},
         )
 
     def preprocess_transforms(self, execution_config: Any = None) -> Any:
@@ -148,34 +161,47 @@ class QtorchQubit(Device):
         pipeline.add_transform(_prepare, wires=self.wires)
         return pipeline
 
-    def _run(self, tape: Any, by_products: bool, interface: Any) -> Any:
-        if tape.shots:
-            return self._executor.sampled(tape, self._random)
+    def _exact(self, tape: Any, interface: Any) -> list[Any]:
+        if self._executor.is_random:
+            self._executor.generator.manual_seed(int(self._random.integers(1 << 63)))
         parameters = tape.get_parameters(trainable_only=False)
-        if traced := [index for index, value in enumerate(parameters) if isbox(value)]:
-            results = interfaces.through_autograd(self._executor, tape, traced)
-        elif traced := [index for index, value in enumerate(parameters) if _is_jax(value)]:
-            results = interfaces.through_jax(self._executor, tape, traced, by_products)
-        else:
-            results = self._executor.exact(tape, tape.measurements, wire_order(tape))
-            has_tensor = any(isinstance(value, Tensor) for value in parameters)
-            is_torch = interface == Interface.TORCH or has_tensor
-            if not (is_torch or any(map(is_live, results))):
-                results = [operations.to_array(result)[()] for result in results]
-                if interface in (Interface.JAX, Interface.JAX_JIT):
-                    results = [qml.math.asarray(result, like="jax") for result in results]
-                elif interface == Interface.AUTOGRAD or any(
-                    isinstance(value, qml.numpy.tensor) for value in parameters
-                ):
-                    results = [qml.numpy.array(result) for result in results]
+        if any(map(isbox, parameters)):
+            return in_autograd.run(self._executor, tape)
+        if any(map(is_jax, parameters)):
+            from qtorch.bridges.pennylane import in_jax
+
+            return in_jax.run(self._executor, tape)
+        results = self._executor.exact(tape, tape.measurements, wire_order(tape))
+        has_tensor = any(isinstance(value, Tensor) for value in parameters)
+        if interface == Interface.TORCH or has_tensor or any(map(is_live, results)):
+            return results
+        results = [operations.to_array(result)[()] for result in results]
+        if interface in (Interface.JAX, Interface.JAX_JIT):
+            return [qml.math.asarray(result, like="jax") for result in results]
+        has_array = any(isinstance(value, qml.numpy.tensor) for value in parameters)
+        if interface == Interface.AUTOGRAD or has_array:
+            return [qml.numpy.array(result) for result in results]
+        return results
+
+    def _run(self, tape: Any, config: Any) -> Any:
+        if tape.shots:
+            discards = config.mcm_config.postselect_mode in (None, "hw-like")
+            return sampled(self._executor, tape, self._random, discards)
+        # With any other method PennyLane converts the results itself.
+        interface = config.interface if config.gradient_method == "backprop" else None
+        results = self._exact(tape, interface)
         return results[0] if len(results) == 1 else tuple(results)
 
     def execute(self, circuits: Any, execution_config: Any = None) -> Any:
         config = execution_config or ExecutionConfig()
-        by_products = bool(config.device_options.get("device_vjp"))
-        # With any other method PennyLane converts the results itself.
-        interface = config.interface if config.gradient_method == "backprop" else None
-        return tuple(self._run(tape, by_products, interface) for tape in circuits)
+        return tuple(self._run(tape, config) for tape in circuits)
+
+    def compute_derivatives(self, circuits: Any, execution_config: Any = None) -> Any:
+        return tuple(jacobians.jacobian(self._executor, tape) for tape in circuits)
+
+    def compute_vjp(self, circuits: Any, cotangents: Any, execution_config: Any = None) -> Any:
+        pairs = zip(circuits, cotangents, strict=True)
+        return tuple(jacobians.product(self._executor, tape, each) for tape, each in pairs)
 
 
 register_metrics(QtorchQubit)

@@ -2,147 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pennylane as qml
 import torch
-from pennylane.devices import qubit, qubit_mixed
+from cachetools import LRUCache
 from torch import Tensor
 
 from qtorch.autograd.placement import match_gpu_device
-from qtorch.bridges.pennylane import observables, operations
+from qtorch.bridges.pennylane import operations
 from qtorch.bridges.pennylane.deferred import DeferredChannel, expand
+from qtorch.bridges.pennylane.dynamic import Bit
 from qtorch.bridges.pennylane.measurements import Readings
-from qtorch.bridges.pennylane.operations import Step, to_array
-from qtorch.bridges.pennylane.preparations import split_preparations, start_state
-from qtorch.circuit.channels import NOISE
+from qtorch.bridges.pennylane.operations import Step
+from qtorch.bridges.pennylane.preparations import normalizes, split_preparations
+from qtorch.bridges.pennylane.tracing import is_traced
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.parameter import Parameter
-from qtorch.devices import memory, torch_private
-from qtorch.qnode.options import Choice
+from qtorch.devices import torch_private
+from qtorch.qnode.options import Choice, Trajectories
 from qtorch.qnode.qnode import QNode
 
 CACHED_NODES = 32
-_CPU = torch.device("cpu")
 
 
 def wire_order(tape: Any) -> list[Hashable]:
-    """Return the wires that the tape uses, in the order that `default.qubit` gives them."""
+    """Return the qubits that the tape uses, in the order that `default.qubit` gives them."""
     for process in tape.measurements:
         if type(process) is qml.measurements.StateMP and process.wires:
             return list(dict.fromkeys([*process.wires, *tape.wires]))
-    acted_on = list(tape.op_wires)
-    wires = list(dict.fromkeys([*acted_on, *tape.wires]))
+    acted_on = [wire for wire in tape.op_wires if type(wire) is not Bit]
+    wires = [wire for wire in dict.fromkeys([*acted_on, *tape.wires]) if type(wire) is not Bit]
     is_standard = all(set(some) == set(range(len(some))) for some in (acted_on, wires))
     return (list(range(len(wires))) if is_standard else wires) or [0]
 
 
-class Executor:
-    def __init__(self, simulator: Choice, dtype: torch.dtype) -> None:
-        self._simulator, self._dtype = simulator, dtype
-        self._nodes: dict[Hashable, QNode] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Executor, (self._simulator, self._dtype)
-
-    def _node(
-        self,
-        n_wires: int,
-        steps: Sequence[tuple[Step, tuple[str, ...]]],
-        values: dict[str, Tensor],
-        normalize: bool,
-        readings: Readings,
-    ) -> QNode:
-        parameters = {name: Parameter(name, value.shape[-1]) for name, value in values.items()}
-        circuit, entries = Circuit(n_wires), {name: iter(p) for name, p in parameters.items()}
-        if "start" in parameters:
-            circuit.prepare(parameters["start"], normalize=normalize)
-        for step, groups in steps:
-            operations.add_step(circuit, step, [next(entries[group]) for group in groups])
-        circuit.declare(*parameters.values())
-        return QNode(circuit, readings.measurements(), self._simulator)
-
-    def _stack(self, angles: Sequence[Any]) -> Tensor:
-        if not any(isinstance(angle, Tensor) for angle in angles):
-            return real_angles(torch.from_numpy(np.stack(angles, -1))).to(self._dtype)
-        try:
-            stacked = torch.stack(list(angles), -1)
-        except (TypeError, RuntimeError):  # arrays among them, or several devices
-            tensors = [a if isinstance(a, Tensor) else torch.from_numpy(a) for a in angles]
-            stacked = torch.stack(match_gpu_device(tensors), -1)
-        return real_angles(stacked).to(self._dtype)
-
-    def exact(self, tape: Any, processes: Sequence[Any], order: Sequence[Hashable]) -> list[Any]:
-        """Return each measurement's result as a tensor."""
-        places = {wire: place for place, wire in enumerate(order)}
-        preparations, listed = split_preparations(tape.operations)
-        values, normalize = {}, False
-        if preparations:
-            start, normalize = start_state(preparations, order)
-            values["start"] = start.to(self._dtype.to_complex())
-        steps = []
-        angles: dict[str, list[Any]] = {"numbers": [], "shared": [], "batched": []}
-        for operation in expand(listed):
-            step, given = operations.translate(operation, places)
-            groups = []
-            for angle in given:
-                is_tensor = isinstance(angle, Tensor)
-                angle = angle if is_tensor else np.array(angle)
-                groups.append("batched" if angle.ndim else "shared" if is_tensor else "numbers")
-                angles[groups[-1]].append(angle)
-            if step is not None:
-                steps.append((step, tuple(groups)))
-        values |= {name: self._stack(group) for name, group in angles.items() if group}
-        readings = Readings(processes, places, any(step.name in NOISE for step, _ in steps))
-        key = len(order), "start" in values, normalize, tuple(steps), readings.key
-        if key[-1] is None or any(isinstance(step.matrices, Tensor) for step, _ in steps):
-            node = self._node(len(order), steps, values, normalize, readings)
-        elif (cached := self._nodes.get(key)) is not None:
-            node = cached
-        else:
-            if len(self._nodes) >= CACHED_NODES:
-                self._nodes.clear()
-            node = self._nodes[key] = self._node(len(order), steps, values, normalize, readings)
-        return readings.answers(node(**values))
-
-    def sampled(self, tape: Any, random: np.random.Generator) -> Any:
-        """Simulate the state here, and let PennyLane draw from it in all of its formats."""
-        tape = tape.map_to_standard_wires()
-        order, is_batched = list(range(max(tape.num_wires, 1))), tape.batch_size is not None
-        module, dims = (qubit_mixed, 2) if is_noisy(tape) else (qubit, 1)
-        # PennyLane's draw holds several copies of the state, and of its probabilities.
-        needed = 96 * (tape.batch_size or 1) << len(order) * dims
-        memory.require(needed, _CPU, f"shots on {len(order)} qubits", "use fewer qubits")
-        with qml.QueuingManager.stop_recording():
-            (state,) = self.exact(tape, [qml.state()], order)
-            groups = [observables.sampled_as(process) for process in tape.measurements]
-        state = to_array(state, complex)
-        if is_batched:  # a batch of idle gates leaves no trace
-            state = np.broadcast_to(state, (tape.batch_size, *state.shape[-dims:]))
-        if dims == 1:
-            state = state / np.linalg.norm(state, axis=-1, keepdims=True)
-        grid = state.reshape(*state.shape[:-dims], *[2] * dims * len(order))
-        processes = [process for group in groups for process in group]
-        results = module.measure_with_samples(processes, grid, tape.shots, is_batched, random)
-        if tape.shots.has_partitioned_shots:
-            return tuple(_combined(groups, each) for each in results)
-        return _combined(groups, results)
-
-
-def _combined(groups: Sequence[Sequence[Any]], drawn: Sequence[Any]) -> Any:
-    """Return a tape's results from what was drawn for each of its measurements."""
-    results, left = [], iter(drawn)
-    for group in groups:
-        first = next(left)
-        results.append(first if len(group) == 1 else next(left) - first**2)
-    return results[0] if len(results) == 1 else tuple(results)
-
-
 def is_noisy(tape: Any) -> bool:
     channels = qml.operation.Channel, DeferredChannel
-    return any(isinstance(operation, channels) for operation in tape.operations)
+    return any(isinstance(operations.base_of(each), channels) for each in tape.operations)
 
 
 def real_angles(angles: Tensor) -> Tensor:
@@ -153,3 +53,109 @@ def real_angles(angles: Tensor) -> Tensor:
     if imaginary is not None and np.abs(imaginary).max(initial=0) > 1e-6:
         raise ValueError("an angle must be real, but one has an imaginary part")
     return angles.real
+
+
+class Translation:
+    """A tape's operations as steps, and their numbers in groups that each become a Parameter."""
+
+    def __init__(self, tape: Any, order: Sequence[Hashable]) -> None:
+        self.n_wires = len(order)
+        self.places = {wire: place for place, wire in enumerate(order)}
+        self.places |= {wire: wire.place for wire in tape.wires if type(wire) is Bit}
+        self.steps: list[tuple[Step, tuple[str, ...]]] = []
+        self.values: dict[str, Tensor] = {}
+        """The prepared amplitudes, and the groups of angles that are not in `traced`."""
+        preparations, listed = split_preparations(tape.operations)
+        for operation in preparations:
+            self._prepare(operation)
+        groups = defaultdict(list)
+        for operation in expand(listed):
+            step, angles = operations.translate(operation, self.places)
+            names = []
+            for angle in angles:
+                if isinstance(angle, Tensor):
+                    kind = "tensor"
+                elif is_traced(angle):
+                    kind = "traced"
+                else:
+                    kind, angle = "number", np.asarray(angle)
+                names.append(f"{kind}_rows" if angle.ndim else kind)
+                groups[names[-1]].append(angle)
+            if step is not None:
+                self.steps.append((step, tuple(names)))
+        self.traced = {name: group for name, group in groups.items() if name.startswith("traced")}
+        """The groups of angles that are Autograd's or JAX's."""
+        for name, group in groups.items():
+            if name.startswith("tensor"):
+                self.values[name] = real_angles(torch.stack(match_gpu_device(group), -1))
+            elif name.startswith("number"):
+                self.values[name] = real_angles(torch.from_numpy(np.stack(group, -1)))
+
+    def _prepare(self, operation: Any) -> None:
+        name, amplitudes = f"start{len(self.values)}", operations.to_tensor(operation.data[0])
+        amplitudes = amplitudes.reshape(-1) if operation.batch_size is None else amplitudes
+        self.values[name] = amplitudes.to(torch.complex128)
+        wires = tuple(self.places[wire] for wire in operation.wires)
+        self.steps.append((Step("prepare", wires, bit=normalizes(operation)), (name,)))
+
+    @property
+    def is_mixed(self) -> bool:
+        return any(step.name in operations.MIXING for step, _ in self.steps)
+
+    def circuit(self) -> Circuit:
+        sizes = {name: value.shape[-1] for name, value in self.values.items()}
+        sizes |= {name: len(group) for name, group in self.traced.items()}
+        parameters = {name: Parameter(name, size) for name, size in sizes.items()}
+        circuit, entries = Circuit(self.n_wires), {name: iter(p) for name, p in parameters.items()}
+        for step, names in self.steps:
+            if step.name == "prepare":
+                circuit.prepare(parameters[names[0]], bool(step.bit), step.wires)
+            else:
+                operations.add_step(circuit, step, [next(entries[name]) for name in names])
+        return circuit.declare(*parameters.values())
+
+
+class Executor:
+    def __init__(self, simulator: Choice, dtype: torch.dtype) -> None:
+        self.simulator, self._dtype = simulator, dtype
+        self.generator = torch.Generator()
+        """Draws trajectories, and the shots that PennyLane does not."""
+        self._nodes: LRUCache[Hashable, QNode] = LRUCache(CACHED_NODES)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Executor, (self.simulator, self._dtype)
+
+    @property
+    def is_random(self) -> bool:
+        return isinstance(self.simulator, Trajectories)
+
+    def _cast(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        real, wide = self._dtype, self._dtype.to_complex()
+        return {name: each.to(wide if each.is_complex() else real) for name, each in values.items()}
+
+    def bind(
+        self, translation: Translation, readings: Readings, shots: int | None = None
+    ) -> Callable[..., list[Any]]:
+        """Return a function from the traced groups of angles, as tensors, to the readings."""
+        steps = tuple(translation.steps)
+        key = translation.n_wires, steps, readings.key, shots
+        is_kept = key[2] is not None and not any(isinstance(s.matrices, Tensor) for s, _ in steps)
+        if (node := self._nodes.get(key) if is_kept else None) is None:
+            generator = self.generator if shots or self.is_random else None
+            arguments = translation.circuit(), readings.measurements(), self.simulator
+            node = QNode(*arguments, shots=shots, generator=generator)
+            if is_kept:
+                self._nodes[key] = node
+        names, values = list(translation.traced), self._cast(translation.values)
+
+        def run(*groups: Tensor) -> list[Any]:
+            traced = self._cast(dict(zip(names, map(real_angles, groups), strict=True)))
+            return readings.answers(node(**values, **traced))
+
+        return run
+
+    def exact(self, tape: Any, processes: Sequence[Any], order: Sequence[Hashable]) -> list[Any]:
+        """Return each measurement's result as a tensor."""
+        translation = Translation(tape, order)
+        readings = Readings(processes, translation.places, translation.is_mixed)
+        return self.bind(translation, readings)()

@@ -12,6 +12,7 @@ from pennylane import measurements as mp
 from torch import Tensor
 
 from qtorch.bridges.pennylane import observables
+from qtorch.bridges.pennylane.dynamic import register_at
 from qtorch.circuit import measurements as ours
 from qtorch.circuit.observables import Observable
 from qtorch.devices import states
@@ -25,6 +26,13 @@ def _sparse_moment(matrix: Any, wires: Sequence[int], is_variance: bool, state: 
     image = torch.zeros_like(parts).index_add(-2, rows, terms)
     mean = real_product(parts, image).sum((-2, -1))
     return real_product(image, image).sum((-2, -1)) - mean**2 if is_variance else mean
+
+
+def _of_places(measure: Any, wires: Sequence[int] | None) -> ours.Measurement:
+    """Return a measurement of qubits, or of the registers that classical wires are."""
+    if wires and wires[0] < 0:
+        return measure(register=[register_at(wire) for wire in wires])
+    return measure(wires)
 
 
 class Readings:
@@ -54,7 +62,8 @@ class Readings:
     def _ask(self, measurement: ours.Measurement, then: Any = None) -> Callable[..., Any]:
         index, observable = len(self._asked), measurement._observables
         self._asked.append(measurement)
-        self._keys.append((measurement._kind, measurement._wires, measurement._base))
+        places = measurement._wires, measurement._registers
+        self._keys.append((measurement._kind, *places, measurement._base))
         if isinstance(observable, Observable):
             self._keys.append(observables.fingerprint(observable))
         return lambda results, _: results[index] if then is None else then(results[index])
@@ -80,9 +89,11 @@ class Readings:
                 mean, square = ((probabilities * outcomes**k).sum(-1) for k in (1, 2))
                 return mean if kind is mp.ExpectationMP else square - mean**2
 
-            return self._ask(ours.probs(wires), moments)
+            return self._ask(_of_places(ours.probs, wires), moments)
         if kind is mp.ProbabilityMP and observable is None:
-            return self._ask(ours.probs(wires))
+            return self._ask(_of_places(ours.probs, wires))
+        if kind is mp.SampleMP:
+            return self._ask(_of_places(ours.sample, wires))
         if kind is mp.DensityMatrixMP or (kind is mp.StateMP and self._noisy):
             return self._ask(ours.density_matrix(wires))
         if kind is mp.StateMP and wires in (None, list(range(len(places)))):
@@ -99,7 +110,8 @@ class Readings:
 
     def _from_whole_state(self, process: Any) -> tuple[ours.Measurement, Any]:
         """Return the state to ask for, and a function by which PennyLane finishes, in torch."""
-        order, rotations = qml.wires.Wires(list(self._places)), process.diagonalizing_gates()
+        order = qml.wires.Wires([wire for wire, place in self._places.items() if place >= 0])
+        rotations = process.diagonalizing_gates()
 
         def rotated(state: Tensor) -> Tensor:
             for gate in rotations:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import pennylane as qml
 import torch
 from torch import Tensor
 
+from qtorch.bridges.pennylane.dynamic import register_at
 from qtorch.bridges.pennylane.tracing import is_live, is_symbolic
 from qtorch.circuit.arrays import as_unitary
 from qtorch.circuit.channels import CHANNELS, NOISE
@@ -26,6 +28,10 @@ EXCITATIONS = {"FermionicSingleExcitation", "FermionicDoubleExcitation"}
 _ROTATIONS |= EXCITATIONS
 _IDLE = {"Identity", "Barrier", "WireCut", "Snapshot", "Allocate", "Deallocate"}
 """The last two are resolved after decomposition."""
+
+_WITHOUT_MATRIX = {*_NAMES, *_ROTATIONS, *_IDLE, "Collapse"}
+MIXING = {*NOISE, "measure", "reset"}
+"""The steps after which there is no statevector."""
 
 MODIFIERS = (qml.ops.Adjoint, qml.ops.Controlled)
 _BY_MATRIX = {"QubitUnitary", "DiagonalQubitUnitary", "BlockEncode"}
@@ -54,6 +60,8 @@ class Step(NamedTuple):
     inverse: bool = False
     word: str = ""
     words: tuple[Word, ...] = ()
+    bit: int = 0
+    """The bit to postselect, or whether to normalise prepared amplitudes."""
 
 
 def base_of(operation: Any) -> Any:
@@ -63,8 +71,7 @@ def base_of(operation: Any) -> Any:
 
 
 def takes_matrix(operation: Any) -> bool:
-    base = base_of(operation)
-    return base.name not in _NAMES and base.name not in _ROTATIONS and base.name not in _IDLE
+    return base_of(operation).name not in _WITHOUT_MATRIX
 
 
 def is_supported(operation: Any) -> bool:
@@ -74,8 +81,6 @@ def is_supported(operation: Any) -> bool:
     base = base_of(operation)
     if isinstance(base, qml.operation.Channel):
         return True
-    if base.name == "Projector":
-        raise ValueError("a Projector cannot be a gate here, so postselection is not supported")
     has_matrix = base.has_matrix or base.has_sparse_matrix
     return has_matrix and (base.name in _BY_MATRIX or not base.has_decomposition)
 
@@ -148,6 +153,9 @@ def translate(operation: Any, places: Mapping[Hashable, int]) -> tuple[Step | No
         return Step(_NAMES[name], wires), operation.data
     if name in _IDLE:
         return None, ()
+    if name == "Collapse":
+        options = operation.hyperparameters
+        return Step(options["kind"], wires, bit=options["bit"]), ()
     if name == "U2":  # its decomposition wraps angles round
         return Step("u", wires), [np.pi / 2, *operation.data]
     if name == "GlobalPhase":
@@ -169,24 +177,42 @@ def translate(operation: Any, places: Mapping[Hashable, int]) -> tuple[Step | No
     step, angles = translate(operation.base, places)
     if step is None:
         return None, ()
-    if step.name in NOISE:
-        raise ValueError(f"{name}: a channel cannot be inverted or controlled")
     if isinstance(operation, qml.ops.Adjoint):
-        return step._replace(inverse=not step.inverse), angles
-    pairs = zip(operation.control_wires, operation.control_values, strict=True)
-    added = tuple((places[wire], int(bit)) for wire, bit in pairs)
-    return step._replace(controls=added + step.controls), angles
+        step = step._replace(inverse=not step.inverse)
+    else:
+        pairs = zip(operation.control_wires, operation.control_values, strict=True)
+        added = tuple((places[wire], int(bit)) for wire, bit in pairs)
+        step = step._replace(controls=added + step.controls)
+    is_modified = step.inverse or any(wire >= 0 for wire, _ in step.controls)
+    if is_modified and (step.name in MIXING or step.name == "postselect"):
+        what = "a channel" if step.name in NOISE else "a measurement"
+        raise ValueError(f"{name}: {what} cannot be inverted or controlled")
+    return step, angles
 
 
 def add_step(circuit: Circuit, step: Step, angles: Sequence[Any]) -> None:
+    if any(wire < 0 for wire, _ in step.controls):
+        controls = tuple(pair for pair in step.controls if pair[0] >= 0)
+        with ExitStack() as conditions:
+            for wire, bit in step.controls:
+                if wire < 0:
+                    conditions.enter_context(circuit.when(register_at(wire), bit))
+            add_step(circuit, step._replace(controls=controls), angles)
+    elif step.name == "measure":
+        circuit.measure(step.wires[0], register_at(step.wires[1]))
+    elif step.name == "postselect":
+        circuit.postselect(step.wires[0], step.bit)
+    else:
+        name, wires, _, controls, inverse, word, words, _ = step
+        circuit._append(name, angles, wires, _array(step), controls, inverse, word, words=words)
+
+
+def _array(step: Step) -> Any:
     matrices: Any = step.matrices
-    size = 1 << len(step.wires)
+    if matrices is None:
+        return None
     if isinstance(matrices, bytes):
+        size = 1 << len(step.wires)
         matrices = np.frombuffer(matrices, "<c16").reshape(-1, size, size)
         matrices = matrices if step.name == "kraus" else matrices[0]
-    if step.name == "kraus":
-        matrices = as_kraus(matrices, len(step.wires))
-    elif step.name == "unitary":
-        matrices = as_unitary(matrices, len(step.wires))
-    name, wires, _, controls, inverse, word, words = step
-    circuit._append(name, angles, wires, matrices, controls, inverse, word, words=words)
+    return (as_kraus if step.name == "kraus" else as_unitary)(matrices, len(step.wires))

@@ -11,14 +11,9 @@ from itertools import product
 from typing import Any
 
 import pennylane as qml
-import torch
 from pennylane import math
-from torch import Tensor
 
-from qtorch.autograd.placement import match_gpu_device
-from qtorch.bridges.pennylane.operations import to_tensor
 from qtorch.bridges.pennylane.tracing import is_variable, refuse_derivative
-from qtorch.devices import memory
 
 PREPARATIONS = (qml.StatePrep, qml.MottonenStatePreparation, qml.MultiplexerStatePreparation)
 _MARKERS = {"Identity", "Barrier", "WireCut", "Snapshot"}
@@ -101,24 +96,3 @@ def normalizes(preparation: Any) -> bool:
     """Whether to divide by the norm. At norm 1, PennyLane skips that and its derivative."""
     options = preparation.hyperparameters
     return bool(options["normalize"]) or options["pad_with"] is not None
-
-
-def start_state(preparations: Sequence[Any], order: Sequence[Hashable]) -> tuple[Tensor, bool]:
-    """Return the amplitudes, of shape ([batch,] 2**n), and whether they are to be normalised."""
-    rows, device = max(each.batch_size or 1 for each in preparations), torch.device("cpu")
-    subject = f"the prepared amplitudes of {len(order)} qubits"
-    memory.require(48 * rows << len(order), device, subject, "use fewer qubits")
-    whole = preparations[0] if len(preparations) == 1 else _joined(preparations)
-    shape = (-1,) if whole.batch_size is None else (whole.batch_size, -1)
-    return to_tensor(whole.state_vector(order)).reshape(shape), normalizes(whole)
-
-
-def _joined(preparations: Sequence[Any]) -> Any:
-    factors = match_gpu_device([to_tensor(each.data[0]) for each in preparations])
-    state = factors[0].new_ones(1)
-    for preparation, factor in zip(preparations, factors, strict=True):
-        if normalizes(preparation):
-            factor = factor / torch.linalg.vector_norm(factor, dim=-1, keepdim=True)
-        state = (state[..., :, None] * factor[..., None, :]).flatten(-2)
-    with qml.QueuingManager.stop_recording():
-        return qml.StatePrep(state, [wire for each in preparations for wire in each.wires])

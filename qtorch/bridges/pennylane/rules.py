@@ -14,6 +14,7 @@ from torch import Tensor
 
 from qtorch.bridges.pennylane import deferred, preparations
 from qtorch.bridges.pennylane.deferred import Deferred, DeferredChannel
+from qtorch.bridges.pennylane.dynamic import Collapse
 from qtorch.bridges.pennylane.operations import PauliEvolution, base_of, to_array
 from qtorch.bridges.pennylane.tracing import is_symbolic, is_variable, refuse_derivative
 
@@ -136,6 +137,33 @@ def _block_encoding(operation: Any) -> list[Any]:
     return [*refuse_derivative(matrix, 1 - largest**2 < 2 * deferred.SINGULAR, message), *parts]
 
 
+def _density_matrix(operation: Any) -> list[Any]:
+    (rho,), parts = operation.data, _defer(DeferredChannel, deferred.density_matrix, operation)
+    if not is_variable(rho) or is_symbolic(rho):
+        return parts
+    smallest = math.linalg.svd(math.detach(rho))[1][..., -1]
+    message = (
+        "QubitDensityMatrix has no derivative by a matrix with an eigenvalue of 0; prepare a pure "
+        "state with StatePrep, or mix in a little of the identity"
+    )
+    return [*refuse_derivative(rho, smallest < 2 * deferred.SINGULAR, message), *parts]
+
+
+def _postselection(operation: Any) -> list[Any]:
+    (bits,) = operation.data
+    if len(bits) != len(operation.wires):
+        raise ValueError("as a gate, a Projector postselects bits, and cannot be onto a vector")
+    pairs = zip(operation.wires, bits, strict=True)
+    return [Collapse([wire], "postselect", int(bit)) for wire, bit in pairs]
+
+
+def _pulse(operation: Any) -> list[Any]:
+    """Return the matrix that PennyLane integrates, in JAX and with the tolerances it was given."""
+    if not operation.has_matrix:
+        raise ValueError("a pulse needs its values and times: qml.evolve(H)(values, times)")
+    return [qml.QubitUnitary(operation.matrix(), operation.wires)]
+
+
 def _pauli_error(operation: Any) -> list[Any]:
     """Return a phase flip between the Clifford gates that turn the word into one Z, and back."""
     letters = zip(operation.wires, operation.hyperparameters["operators"], strict=True)
@@ -171,6 +199,12 @@ _RULES: dict[type, Callable[[Any], list[Any]]] = {
     qml.ThermalRelaxationError: partial(_defer, DeferredChannel, deferred.thermal_relaxation),
 }
 _KINDS: Any = tuple(_RULES)
+_RULES_AT_ANY_VALUES: dict[type, Callable[[Any], list[Any]]] = {
+    qml.ops.Exp: _exponential,
+    qml.QubitDensityMatrix: _density_matrix,
+    qml.Projector: _postselection,
+    qml.pulse.ParametrizedEvolution: _pulse,
+}
 
 
 def _loses_phases(operation: Any) -> bool:
@@ -183,8 +217,9 @@ def _loses_phases(operation: Any) -> bool:
 
 def find_rule(operation: Any) -> Callable[[Any], list[Any]] | None:
     """Return the rule for an operation, or None where PennyLane's own serves."""
-    if isinstance(operation, qml.ops.Exp):
-        return _exponential
+    for kind, rule in _RULES_AT_ANY_VALUES.items():
+        if isinstance(operation, kind):
+            return rule
     if not isinstance(operation, _KINDS):
         return None
     if isinstance(operation, qml.ops.Pow) and isinstance(operation.base, qml.ops.Exp):

@@ -23,6 +23,15 @@ def is_symbolic(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == object
 
 
+def is_jax(value: Any) -> bool:
+    return type(value).__module__.startswith("jax")
+
+
+def is_traced(value: Any) -> bool:
+    """Whether it must reach torch through Autograd or JAX. Under `jit`, so must JAX's constants."""
+    return isbox(value) or is_jax(value)
+
+
 def is_variable(value: Any) -> bool:
     """Whether a derivative by the value may be asked for."""
     if is_live(value) or isbox(value) or is_symbolic(value):

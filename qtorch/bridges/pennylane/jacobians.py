@@ -1,0 +1,52 @@
+"""A tape's derivatives by its trainable parameters, in the formats of PennyLane's Device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, func
+
+from qtorch.bridges.pennylane.decomposition import decompose
+from qtorch.bridges.pennylane.execution import Executor, wire_order
+from qtorch.bridges.pennylane.function import with_values
+from qtorch.bridges.pennylane.operations import to_array, to_tensor
+
+
+def _as_function(executor: Executor, tape: Any) -> tuple[Any, tuple[Tensor, ...]]:
+    def function(*values: Tensor) -> tuple[Tensor, ...]:
+        bound = decompose(with_values(tape, dict(zip(tape.trainable_params, values, strict=True))))
+        return tuple(executor.exact(bound, bound.measurements, wire_order(tape)))
+
+    values = [to_tensor(value).detach() for value in tape.get_parameters()]
+    if any(value.is_complex() for value in values):
+        raise ValueError("the device's Jacobians are by real parameters; differentiate a QNode")
+    return function, tuple(value.to(torch.float64) for value in values)
+
+
+def _squeezed(results: Any) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def jacobian(executor: Executor, tape: Any) -> Any:
+    """Return an array for each measurement and parameter, without the tuples that hold one."""
+    function, point = _as_function(executor, tape)
+    if not point:
+        return _squeezed([() for _ in tape.measurements])
+    has_complex = any(process.numeric_type is complex for process in tape.measurements)
+    transform = func.jacfwd if has_complex else func.jacrev
+    rows = transform(function, tuple(range(len(point))))(*point)
+    return _squeezed([_squeezed([to_array(block) for block in row]) for row in rows])
+
+
+def product(executor: Executor, tape: Any, cotangents: Any) -> tuple[Any, ...]:
+    """Return the real part of the cotangents times the Jacobian, for each parameter."""
+    function, point = _as_function(executor, tape)
+    if not point:
+        return ()
+    results, pull = func.vjp(function, *point)[:2]
+    if len(results) == 1 and not isinstance(cotangents, tuple | list):
+        cotangents = (cotangents,)
+    pairs = zip(cotangents, results, strict=True)
+    given = tuple(to_tensor(each).to(y).conj().reshape(y.shape) for each, y in pairs)
+    return tuple(map(to_array, pull(given)))

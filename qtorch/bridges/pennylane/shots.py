@@ -1,0 +1,172 @@
+"""A tape's results with shots. PennyLane turns the drawn bits into each of its formats."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import pennylane as qml
+import torch
+from pennylane import measurements as mp
+from pennylane.devices import qubit, qubit_mixed
+
+from qtorch.bridges.pennylane import observables
+from qtorch.bridges.pennylane.decomposition import decompose
+from qtorch.bridges.pennylane.dynamic import Bit, Collapse, kind_of
+from qtorch.bridges.pennylane.execution import Executor, Translation, is_noisy, wire_order
+from qtorch.bridges.pennylane.measurements import Readings
+from qtorch.bridges.pennylane.operations import base_of, to_array
+from qtorch.devices import memory
+
+SHADOWS = (mp.ClassicalShadowMP, mp.ShadowExpvalMP)
+_SMALL_STATE = 1 << 20
+"""Up to this size PennyLane draws from the whole state, which then serves every basis."""
+
+Results = list[list[Any]]
+"""For each measurement, its result for each entry of the shot vector."""
+
+
+def _from_state(
+    executor: Executor, tape: Any, processes: Sequence[Any], random: np.random.Generator
+) -> Results:
+    order, is_batched = wire_order(tape), tape.batch_size is not None
+    is_mixed = is_noisy(tape) or any(type(wire) is Bit for wire in tape.wires)
+    module, dims = (qubit_mixed, 2) if is_mixed else (qubit, 1)
+    # PennyLane's draw holds several copies of the state, and of its probabilities.
+    needed = 96 * (tape.batch_size or 1) << len(order) * dims
+    memory.require(needed, torch.device("cpu"), f"shots on {len(order)} qubits", "use fewer qubits")
+    (state,) = executor.exact(tape, [qml.state()], order)
+    state = to_array(state, complex)
+    if is_batched:  # a batch of idle gates leaves no trace
+        state = np.broadcast_to(state, (tape.batch_size, *state.shape[-dims:]))
+    if not is_mixed:
+        state = state / np.linalg.norm(state, axis=-1, keepdims=True)
+    grid = state.reshape(*state.shape[:-dims], *[2] * dims * len(order))
+    if order != list(range(len(order))):
+        places = {wire: place for place, wire in enumerate(order)}
+        processes = [process.map_wires(places) for process in processes]
+    results = module.measure_with_samples(list(processes), grid, tape.shots, is_batched, random)
+    by_shots = results if tape.shots.has_partitioned_shots else [results]
+    return [list(each) for each in zip(*by_shots, strict=True)]
+
+
+class _Basis:
+    """Measurements that turn their common wires alike, and so share shots."""
+
+    def __init__(self) -> None:
+        self.turns: dict[Hashable, tuple[int, ...]] = {}
+        self.gates: list[Any] = []
+        self.members: list[tuple[int, Any, Any]] = []
+        """A result's index, and a measurement that adds to it with a weight, or is it."""
+
+    def accepts(self, turns: dict[Hashable, tuple[int, ...]], gates: Sequence[Any]) -> bool:
+        if any(self.turns.get(wire, turn) != turn for wire, turn in turns.items()):
+            return False
+        self.gates += [gate for gate in gates if gate.wires[0] not in self.turns]
+        self.turns |= turns
+        return True
+
+
+def _bases(processes: Sequence[Any], order: Sequence[Hashable]) -> list[_Basis]:
+    bases: list[_Basis] = []
+    for index, whole in enumerate(processes):
+        parts = [(None, whole)]
+        if type(whole) is mp.ExpectationMP and isinstance(whole.obs, qml.ops.Sum):
+            weights, terms = whole.obs.terms()
+            means = [qml.expval(term if term.wires else qml.I(order[:1])) for term in terms]
+            parts = list(zip(weights, means, strict=True))
+        for weight, process in parts:
+            gates = process.diagonalizing_gates()
+            turns = {
+                wire: tuple(gate.hash for gate in gates if wire in gate.wires)
+                for wire in process.wires or order
+            }
+            if (basis := next((b for b in bases if b.accepts(turns, gates)), None)) is None:
+                bases.append(basis := _Basis())
+                basis.accepts(turns, gates)
+            basis.members.append((index, weight, process))
+    return bases
+
+
+def _measuring_postselections(tape: Any) -> tuple[list[Any], dict[Bit, int]]:
+    """Return the operations with a measurement for each postselection, and the bits to keep."""
+    listed, kept = [], {}
+    last = min((wire.place for wire in tape.wires if type(wire) is Bit), default=0)
+    for operation in tape.operations:
+        if kind_of(operation) == "postselect":
+            bit = Bit(last - 1 - len(kept))
+            kept[bit] = operation.hyperparameters["bit"]
+            operation = Collapse([*operation.wires, bit], "measure")
+        listed.append(operation)
+    return listed, kept
+
+
+def _bits(
+    executor: Executor, tape: Any, order: Sequence[Hashable], wires: Sequence[Hashable]
+) -> np.ndarray:
+    """Return all shots of these wires, of shape ([batch,] shots, len(wires))."""
+    qubits = [wire for wire in wires if type(wire) is not Bit]
+    classical = [wire for wire in wires if type(wire) is Bit]
+    translation = Translation(tape, order)
+    processes = [mp.SampleMP(wires=qml.wires.Wires(some)) for some in (qubits, classical) if some]
+    readings = Readings(processes, translation.places, translation.is_mixed)
+    with torch.no_grad():
+        parts = executor.bind(translation, readings, tape.shots.total_shots)()
+    columns = {wire: column for column, wire in enumerate(qubits + classical)}
+    bits = to_array(torch.cat(parts, -1), np.int64)[..., [columns[wire] for wire in wires]]
+    if tape.batch_size is None:
+        return bits
+    if bits.ndim == 2:  # a batch of idle gates leaves no trace
+        return np.broadcast_to(bits, (tape.batch_size, *bits.shape))
+    return bits
+
+
+def _from_bits(executor: Executor, tape: Any, processes: Sequence[Any], discards: bool) -> Results:
+    order, bins = wire_order(tape), list(tape.shots.bins())
+    listed, kept = _measuring_postselections(tape) if discards else (tape.operations, {})
+    results: Results = [[0.0] * len(bins) for _ in processes]
+    for basis in _bases(processes, order):
+        turned = [*listed, *decompose(qml.tape.QuantumScript(basis.gates)).operations]
+        wires = [*basis.turns, *kept]
+        bits = _bits(executor, tape.copy(operations=turned), order, wires)
+        for entry, (first, last) in enumerate(bins):
+            drawn = bits[..., first:last, :]
+            if kept:
+                drawn = drawn[(drawn[:, len(basis.turns) :] == list(kept.values())).all(-1)]
+            for index, weight, process in basis.members:
+                read = process.wires or qml.wires.Wires(order)
+                result = process.process_samples(drawn[..., [*map(wires.index, read)]], read)
+                total = results[index]
+                total[entry] = result if weight is None else total[entry] + weight * result
+    return results
+
+
+def sampled(executor: Executor, tape: Any, random: np.random.Generator, discards: bool) -> Any:
+    """With `discards`, shots that fail a postselection are dropped. Otherwise none fails."""
+    size = (4 if is_noisy(tape) else 2) ** len(wire_order(tape))
+    is_dynamic = any(kind_of(base_of(operation)) for operation in tape.operations)
+    is_small = size <= _SMALL_STATE and not is_dynamic and isinstance(executor.simulator, str)
+    with qml.QueuingManager.stop_recording():
+        groups = [observables.sampled_as(process) for process in tape.measurements]
+        processes = [process for group in groups for process in group]
+        if is_small:
+            drawn = _from_state(executor, tape, processes, random)
+        else:
+            executor.generator.manual_seed(int(random.integers(1 << 63)))
+            plain = [process for process in processes if not isinstance(process, SHADOWS)]
+            drawn = _from_bits(executor, tape, plain, discards)
+            for index, process in enumerate(processes):
+                if isinstance(process, SHADOWS):
+                    drawn[index:index] = _from_state(executor, tape, [process], random)
+    results = tuple(_combined(groups, each) for each in zip(*drawn, strict=True))
+    return results if tape.shots.has_partitioned_shots else results[0]
+
+
+def _combined(groups: Sequence[Sequence[Any]], drawn: Sequence[Any]) -> Any:
+    """Return a tape's results from what was drawn for each of its measurements."""
+    results, left = [], iter(drawn)
+    for group in groups:
+        first = next(left)
+        results.append(first if len(group) == 1 else next(left) - first**2)
+    return results[0] if len(results) == 1 else tuple(results)
