@@ -132,6 +132,22 @@ def test_a_noisy_ring_of_200_with_an_angle_for_each_gate(diff_method):
     close(derivatives(lambda w: f(w=w), leaves, 1), derivatives(closed, leaves, 1))
 
 
+def test_batches_without_a_gradient_need_the_memory_of_one():
+    circuit = qt.Circuit(40 * 22)
+    for part in range(40):
+        block = qt.Circuit(22)
+        for layer, wire in np.ndindex(6, 22):
+            block.ry(T, wire).cx(wire, (wire + 1 + (part + 7 * layer) % 21) % 22)
+        circuit.append(block.ry(0.1 * part, 0), range(22 * part, 22 * part + 22))
+    f = qt.QNode(circuit, qt.expval([qt.Z(22 * part) for part in range(40)]), "simd")
+    assert is_cut(f, t=0.3) and f.explain(t=0.3).bytes < 4 * 16 << 22
+
+
+def test_a_probability_outside_every_cone_is_still_checked():
+    with pytest.raises(ValueError, match="between 0 and 1; got 3"):
+        qt.QNode(qt.Circuit(6).h(0).bit_flip(T, 4), qt.probs([0]))(t=3.0)
+
+
 def test_cones_of_one_shape_are_one_batch():
     w = qt.Parameter("w", (2, 2, 300))
     terms = [(1.0, "ZZ", [i, (i + 1) % 300]) for i in range(300)]

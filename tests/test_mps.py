@@ -107,6 +107,18 @@ def test_too_much_entanglement_is_refused_with_the_sizes_and_the_way_out():
         MemoryError, match=r"70 qubits .* need .*would need .*qt.MPS\(max_bond=...\)"
     ):
         f(w=w)
+    with pytest.raises(MemoryError, match='70 qubits .*"mps" would need|matrix-product.*would need'):
+        qt.fidelity_kernel(bricks(70, 40), "w", w[None])
+    field = qt.pauli_sum((1.0, word, [i, i + 1]) for i in range(39) for word in ("XX", "ZY"))
+    for simulator in ("auto", qt.MPS(8)):
+        with pytest.raises(MemoryError, match="its 40 wires, and qt.templates.trotter"):
+            qt.QNode(qt.Circuit(40).evolve(field, 0.3), qt.expval(qt.Z(3)), simulator)()
+
+
+@pytest.mark.filterwarnings("ignore::qtorch.TruncationWarning")
+def test_a_truncated_row_does_not_depend_on_its_batch():
+    f, w = qt.QNode(bricks(60, 6), energy(60), qt.MPS(2)), random(30, 6, 2, 60).detach()
+    close(f(w=w[0]), f(w=w)[0])
 
 
 def step(f, w):

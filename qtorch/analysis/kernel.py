@@ -65,6 +65,8 @@ def fidelity_kernel(circuit: Circuit, wrt: str, a: Any, b: Any = None, /, **valu
 
     # One simulator for all blocks, since each has its own form of a state.
     simulator = bind(max(len(a), len(b))).candidates[0].simulator
+    if not (one := bind(1)).runner.is_small:
+        evaluator.require(one, ())
     evaluator = node.with_options(simulator=simulator.name)._evaluator
 
     def simulate(samples: Tensor, *fixed: Tensor) -> Tensor:

@@ -26,6 +26,8 @@ class Budget(NamedTuple):
     shared_bytes: int
     """What making the inputs takes, beside `row_bytes` for each row."""
     row_bytes: int
+    kept_bytes: int = 0
+    """What the call's other programs keep for a gradient."""
 
     def input_bytes(self, task: Task) -> int:
         return task.jets * (self.shared_bytes + task.rows * self.row_bytes)
@@ -36,7 +38,8 @@ class Budget(NamedTuple):
             rows = task.rows * math.prod(size for _, size in under.batches)
             task = task._replace(rows=max(rows, 1), shared=frozenset())
         gradient = self.gradient if under.is_recorded else None
-        memory.require_for(self.simulator, task, gradient, self.input_bytes(task))
+        further = self.input_bytes(task) + (task.jets * self.kept_bytes if gradient else 0)
+        memory.require_for(self.simulator, task, gradient, further)
 
     def watch(
         self, tensors: Sequence[Tensor], under: Transforms, are_gradients: bool = False

@@ -135,8 +135,10 @@ class Cones:
         self.is_watched = any(stage.is_watched for stage in self._stages)
         pairs = zip(self._stages, chosen.parts, strict=True)
         stage, largest = max(pairs, key=lambda pair: pair[1].costs[1].bytes)
-        others = chosen.costs[1].bytes - largest.costs[1].bytes + self.input_bytes
-        self.budget = stage.budget._replace(shared_bytes=stage.budget.shared_bytes + others)
+        self.budget = stage.budget._replace(
+            shared_bytes=stage.budget.shared_bytes + self.input_bytes,
+            kept_bytes=chosen.costs[1].bytes - largest.costs[1].bytes,
+        )
 
     def run(
         self,

@@ -168,10 +168,10 @@ class Evaluator:
         except TypeError:  # a size that torch.compile left symbolic cannot be hashed
             bound = self.bind(tensors, weak)
         if not bound.runner.is_small and bound.runner.task.device.type != "meta":
-            self._require(bound, tensors)
+            self.require(bound, tensors)
         return self._run(bound, tensors) if bound.direct is None else run(bound.direct, tensors)
 
-    def _require(self, bound: Bound, tensors: Sequence[Tensor]) -> None:
+    def require(self, bound: Bound, tensors: Sequence[Tensor]) -> None:
         """Refuse a job before its inputs are made."""
         gradient = _needs_gradient(tensors)
         try:

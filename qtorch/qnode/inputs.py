@@ -112,9 +112,10 @@ class Inputs:
         return [(k, None if np.array_equal(at, np.arange(sizes[k])) else at) for k, at in picks]
 
     def are_ready(self, tensors: Sequence[Tensor], extent: Extent) -> bool:
-        """Return whether the tensors are the sources as they stand."""
+        """Return whether the tensors are the sources as they stand, with no range to check."""
         return (
             len(tensors) == len(self._sources)
+            and not self._limits
             and all(source.kind == "parameter" for source in self._sources)
             and all(
                 each.dtype == extent.dtype

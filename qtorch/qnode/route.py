@@ -28,6 +28,10 @@ from qtorch.qnode.options import Choice
 GROUP_SECONDS = 2e-4
 """What it takes to gather a batch of cones' angles, or to put the results together."""
 
+WIDEST_MATRIX = 14
+"""No machine holds the matrix of a gate on many more wires."""
+
+_EVOLUTIONS = ir.Evolution, ir.Product
 _WORDS = {
     **dict.fromkeys((*get_args(ir.Channel), ir.Misreading), "noise"),
     ir.Postselection: "postselect",
@@ -160,6 +164,7 @@ class Route:
         self._wanted = diff_method if program.shifts is None else SHIFT
         # Processes that run together cannot each choose by their own estimates.
         self._team = team_of(choice)
+        self._truncates = not (is_exact(choice) or samples_noise(choice))
         self._simulators = [] if self._team else [*SIMULATORS.values()]
         if name not in SIMULATORS and (named := find_simulator(name)):
             self._simulators.insert(0, named)
@@ -216,12 +221,14 @@ class Route:
             own = job._replace(program=group.program, rows=job.rows * group.runs)
             parts.append(self._weigh_whole(own._replace(shared=group.shared(job.shared)), False)[0])
         sizes = (each.runs * sum(each.program.input_sizes) for each in found.groups)
-        gathered = Cost(
-            seconds, 4 * (job.rows * sum(sizes) * job.dtype.itemsize + job.output_bytes)
-        )
+        gathered = 4 * (job.rows * sum(sizes) * job.dtype.itemsize + job.output_bytes)
+        # The batches run one after another, but each keeps something for a gradient.
         costs = [
-            Cost(sum(cost.seconds for cost in own), sum(cost.bytes for cost in own))
-            for own in zip([gathered] * 2, *[part.costs for part in parts], strict=True)
+            Cost(
+                seconds + sum(part.costs[index].seconds for part in parts),
+                gathered + total(part.costs[index].bytes for part in parts),
+            )
+            for index, total in enumerate((max, sum))
         ]
         dearest = max(parts, key=lambda part: part.costs[1])
         assert dearest.task is not None
@@ -239,7 +246,14 @@ class Route:
         candidates = self._weigh_whole(job, is_thorough)
         if self._team:
             return candidates
-        return _in_order(candidates + self._weigh_cut(job, candidates[0].seconds_to_beat))
+        if not self._truncates:
+            return _in_order(candidates + self._weigh_cut(job, candidates[0].seconds_to_beat))
+        # Cones truncate otherwise than the whole, so a row's result must not depend on its batch.
+        alone = job._replace(rows=1, shared=frozenset())
+        whole = self._weigh_whole(alone, False)[0]
+        if _in_order([whole, *self._weigh_cut(alone, whole.seconds_to_beat)])[0] is whole:
+            return candidates
+        return self._weigh_cut(job, math.inf) + candidates
 
 
 def _in_order(candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -264,6 +278,12 @@ def alternatives(candidates: Sequence[Candidate], gradient: bool) -> str:
     first = candidates[0]
     assert first.task is not None
     approximate, task = [], first.task
+    spans = [len(op.targets) for op in task.program.operations if type(op) in _EVOLUTIONS]
+    if max(spans, default=0) > WIDEST_MATRIX:
+        return (
+            f"{sizes}; an evolve of terms that do not commute needs the whole state of its "
+            f"{max(spans)} wires, and qt.templates.trotter approximates it by gates"
+        )
     for family in FAMILIES.values() if first.simulator.abilities.is_exact else ():
         if _lacking(family.abilities, SHIFT, task.program):
             continue
