@@ -145,6 +145,7 @@ FAULTS = {
     "steps differ": lambda: node()(t=T.clone().requires_grad_(IS_LAST)),
     "upstream gradients differ": lambda: node()(t=random(2))[int(IS_LAST)].backward(),
     "'t'.*shape": lambda: node()(t=torch.ones(2 + IS_LAST)),
+    "'t' has no value": lambda: node()(**({} if IS_LAST else {"t": T})),
     "shape": lambda: torch.func.jacrev(lambda t: node()(t=t))(torch.ones(2 + IS_LAST)),
     f"{SIZE} ranks need a circuit of at least": lambda: qt.QNode(
         qt.Circuit(SIZE // 2), qt.probs(), SHARDED

@@ -72,7 +72,7 @@ def test_a_jacobian_under_autograd_simulates_forwards_once(mocker):
 def _dynamic(t, postselect=None):
     qml.RY(t[..., 0], "a"), qml.CRX(t[..., 1], ["a", 1]), qml.H(2)
     first = qml.measure("a", reset=True)
-    qml.cond(first, qml.IsingXY, qml.CRY)(t[..., 2], [2, 1])
+    qml.cond(first, qml.SingleExcitationPlus, qml.CRY)(t[..., 2], [2, 1])
     second = qml.measure(1, postselect=postselect)
     qml.cond(first + second == 1, qml.RX)(t[..., 0], "a"), qml.CRY(1.0, [2, 1])
     finals = qml.expval(qml.Z("a") @ qml.X(2) + qml.Y(2) + 0.5), qml.probs([1, "a"])

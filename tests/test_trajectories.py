@@ -246,3 +246,14 @@ BAD = {
 def test_bad_input(message):
     with pytest.raises(ValueError, match=message):
         BAD[message]()
+
+
+def test_a_constant_term_adds_no_noise_to_a_gradient():
+    circuit = qt.Circuit(1).ry(qt.Parameter("t"), 0).amplitude_damping(0.3, 0)
+    results = []
+    for offset in (0, 100):
+        f, t = qt.QNode(circuit, qt.expval(qt.Z(0) + offset), qt.Trajectories(9)), torch.ones(4)
+        torch.manual_seed(0)
+        value = f(t=t.requires_grad_())
+        results.append((value - offset, *torch.autograd.grad(value.sum(), t)))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)

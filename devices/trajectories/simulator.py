@@ -273,7 +273,8 @@ def _require_slopes(task: Task, program: ir.Program, inputs: Sequence[Tensor]) -
         refuse_where(
             values >= 1,
             values,
-            "qt.Trajectories can differentiate the strength of a damping only below 1; got {}",
+            "qt.Trajectories can differentiate the strength of a damping only below 1; got {}. A "
+            "thermal_relaxation rounds to that when its time is some 20 times t1 or t2",
         )
 
 

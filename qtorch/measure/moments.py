@@ -42,15 +42,22 @@ def _read_projector(term: Term) -> tuple[ir.Word, np.ndarray, np.ndarray]:
     return basis, first + np.arange(len(weights)), weights
 
 
-def _from_words(sums: Sequence[Sequence[Term]], is_variance: bool, is_list: bool) -> Output:
+def _from_words(
+    sums: Sequence[Sequence[Term]], is_variance: bool, is_list: bool, adds_constants: bool
+) -> Output:
     """For variances, the first half of `sums` are the observables and the second their squares.
 
-    A term with a projector is read off the distribution of its wires.
+    A term with a projector is read off the distribution of its wires. With `adds_constants`, the
+    simulator does not see multiples of the identity, which would only add noise to its gradient.
     """
     columns: dict[tuple[int, tuple[int, ...]], list[tuple[float, ir.Word]]] = defaultdict(list)
     for index, terms in enumerate(sums):
         for term in [term for term in terms if not term.matrices] or [Term(0.0)]:
             columns[index, term.coefficients].append(term[:2])
+    offsets = np.zeros(len(columns))
+    for index, column in enumerate(columns.values() if adds_constants else ()):
+        offsets[index] = sum(weight for weight, word in column if not word)
+        column[:] = [(weight if word else 0.0, word) for weight, word in column]
     readout = ir.Expectations(tuple(map(tuple, columns.values())))
     keys, size, starts = list(columns), len(columns), dict[ir.Word, int]()
     parts = [(np.arange(size), np.ones(size), np.arange(size))]
@@ -62,11 +69,14 @@ def _from_words(sums: Sequence[Sequence[Term]], is_variance: bool, is_list: bool
         keys.append((index, term.coefficients))
     entries, weights, targets = map(np.concatenate, zip(*parts, strict=True))
     owners, table = np.array([key[0] for key in keys]), product_table([key[1] for key in keys])
-    has_coefficients = bool(table.any())
-    if not (is_variance or has_coefficients or starts):
+    has_coefficients, has_offsets = bool(table.any()), bool(offsets.any())
+    offsets = np.pad(offsets, (0, size - len(offsets)))
+    if not (is_variance or has_coefficients or has_offsets or starts):
         return Output(readout, is_scalar=not is_list)
 
     def finish(values: Tensor, coefficients: Tensor, batch: Any) -> Tensor:
+        if has_offsets:
+            values = values + constant(offsets, values.dtype, values.device)
         if starts:
             values = take(values, entries)
             values = values * constant(weights, values.dtype, values.device)
@@ -162,4 +172,4 @@ def plan_observables(request: Request, setting: Setting) -> Output:
     sums += map(list, squares)
     if setting.is_random and setting.is_skewed and setting.shots is None:
         sums = [[*map(_by_distribution_if_long, terms)] for terms in sums]
-    return _from_words(sums, is_variance, is_list)
+    return _from_words(sums, is_variance, is_list, setting.is_random and setting.normed)

@@ -176,7 +176,12 @@ class QuantumLayer(nn.Module):
         return [tensor if name is None else getattr(self, name) for name, tensor in pairs]
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
-        return self._qnode._evaluate(self._values(inputs, named))
+        try:
+            values = self._values(inputs, named)
+        except Exception as error:
+            self._qnode._evaluator.give_up(error)
+            raise
+        return self._qnode._evaluate(values)
 
     @Member
     def explain(self, /, *inputs: Any, **named: Any) -> Explanation:

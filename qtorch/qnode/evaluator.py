@@ -146,9 +146,13 @@ class Evaluator:
         try:
             return self._evaluate(values, weak)
         except Exception as error:
-            if self._team and not torch.compiler.is_compiling():
-                self._team.tell(error)
+            self.give_up(error)
             raise
+
+    def give_up(self, error: Exception) -> None:
+        """Make any other processes that are in this call raise too."""
+        if self._team and not torch.compiler.is_compiling():
+            self._team.tell(error)
 
     def _evaluate(self, values: Sequence[Any], weak: tuple[int, ...]) -> Sequence[Any]:
         tensors: Sequence[Tensor] = values

@@ -153,10 +153,15 @@ class QNode:
         return tuple(results) if evaluator.several else results[0]
 
     def __call__(self, /, *positional: Any, **values: Any) -> Any:
-        if positional:
-            example = ", ".join(f"{name}=..." for name in self._evaluator.names)
-            raise TypeError(f"a QNode takes its values by name, as in f({example})")
-        return self._evaluate(self._values(values))
+        try:
+            if positional:
+                example = ", ".join(f"{name}=..." for name in self._evaluator.names)
+                raise TypeError(f"a QNode takes its values by name, as in f({example})")
+            given = self._values(values)
+        except Exception as error:
+            self._evaluator.give_up(error)
+            raise
+        return self._evaluate(given)
 
     def _copy_circuit(self) -> Circuit:
         """A copy of the circuit, as it was when the QNode was made."""
