@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
+import interfaces
 import matrices
 import molecules
 import numpy as np
 import sampled
 import wide
 from contestants import CONTESTANTS, Step, Unsupported
-from workloads import Job, Matrices, Molecule, Sampled, Wide
+from workloads import Hosted, Job, Matrices, Molecule, Sampled, Wide
 
 DENSE_WIRES = 32
 SECONDS_OF_RUNS, FEWEST_RUNS = 2.0, 3
@@ -42,6 +43,8 @@ def contestants_for(workload: Job) -> Mapping[str, Callable[[Any, str], Step]]:
         return matrices.CONTESTANTS
     if isinstance(workload, Sampled):
         return sampled.CONTESTANTS
+    if isinstance(workload, Hosted):
+        return interfaces.CONTESTANTS
     if isinstance(workload, Wide):
         return wide.CONTESTANTS
     if isinstance(workload, Molecule):

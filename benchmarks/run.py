@@ -17,7 +17,7 @@ import numpy as np
 import wide
 from contestants import CONTESTANTS, NETWORK, OWN_RIVALS
 from measure import Timing, contestants_for, measure
-from workloads import MAIN, MATRICES, NOISY, OTHER_CIRCUITS, SCALING, WIDE, WORKLOADS, Sampled
+from workloads import HOSTED, MAIN, MATRICES, NOISY, OTHER_CIRCUITS, SCALING, WIDE, WORKLOADS, Sampled
 
 SUITES = {
     "main": MAIN,
@@ -26,6 +26,7 @@ SUITES = {
     "matrices": MATRICES,
     "hundreds": WIDE,
     "noise": NOISY,
+    "interfaces": HOSTED,
 }
 PEERS = [
     name

@@ -89,6 +89,19 @@ class Sampled:
 
 
 @dataclass(frozen=True)
+class Hosted:
+    """The layered circuit as a PennyLane program, with JAX or Autograd in the place of torch.
+
+    Under `jax.jit`, the batch is a "broadcast" or a "vmap". Under Autograd, a step is the whole
+    "jacobian" by w, or the gradient of a circuit whose structure is "changing" at each call.
+    """
+
+    layered: Workload
+    kind: str
+    device: str = "cpu"
+
+
+@dataclass(frozen=True)
 class Matrices:
     """Layers of random 4x4 unitaries, on neighbours in a brick pattern or on random pairs.
 
@@ -208,15 +221,11 @@ OTHER_CIRCUITS = {
 NOISY: dict[str, Workload | Sampled] = {
     "noisy": Workload(6, 6, 32, noise=0.01),
     "density": Workload(8, 4, 1, noise=0.01, noisy_gate="cx"),
-    **{
-        f"{name}{suffix}": Sampled(*size, channel, is_trained=is_trained)
-        for name, channel in (("trajectories", "depolarizing"), ("damping", "amplitude_damping"))
-        for suffix, size, is_trained in (
-            ("", (16, 4, 200), False),
-            ("-trained", (16, 4, 200), True),
-            ("-20-trained", (20, 4, 100), True),
-        )
-    },
+    "trajectories": Sampled(16, 4, 200),
+    "trajectories-trained": Sampled(16, 4, 200, is_trained=True),
+    "trajectories-20-trained": Sampled(20, 4, 100, is_trained=True),
+    "damping": Sampled(16, 4, 200, "amplitude_damping"),
+    "damping-trained": Sampled(16, 4, 200, "amplitude_damping", is_trained=True),
 }
 SCALING = {f"{qubits}-qubits": Workload(qubits, 4, 1, "ring") for qubits in range(4, 21, 4)}
 MATRICES = {
@@ -233,7 +242,15 @@ WIDE: dict[str, Workload | Wide] = {
         ("chain", Workload(n, 4, 8)),
     )
 }
-Job = Workload | Sampled | Matrices | Molecule | Wide
+HOSTED = {
+    "jax-broadcast": Hosted(Workload(8, 4, 1024), "broadcast"),
+    "jax-vmap": Hosted(Workload(8, 4, 1024), "vmap"),
+    "autograd-jacobian": Hosted(Workload(8, 4, 1), "jacobian"),
+    "autograd-changing": Hosted(Workload(8, 4, 1), "changing"),
+}
+SLOW = {"damping-20-trained": Sampled(20, 4, 100, "amplitude_damping", is_trained=True)}
+"""In no suite, since it takes minutes."""
+Job = Workload | Sampled | Hosted | Matrices | Molecule | Wide
 WORKLOADS: dict[str, Job] = {
     **MAIN,
     **OTHER_CIRCUITS,
@@ -242,4 +259,6 @@ WORKLOADS: dict[str, Job] = {
     **MATRICES,
     **MOLECULES,
     **WIDE,
+    **HOSTED,
+    **SLOW,
 }

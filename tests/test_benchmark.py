@@ -1,5 +1,6 @@
 """The benchmark's circuits and checks. Nothing here is timed."""
 
+import interfaces
 import matrices
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import run as benchmark
 import wide
 from contestants import CONTESTANTS
 from measure import Timing
-from workloads import MAIN, OTHER_CIRCUITS, Matrices, Wide, Workload
+from workloads import MAIN, OTHER_CIRCUITS, Hosted, Matrices, Wide, Workload
 
 
 @pytest.mark.parametrize(
@@ -41,6 +42,14 @@ def test_cones_cut_by_hand_are_those_of_the_ring():
     workload = Wide(12, 2, is_ring=True)
     ours, theirs = (f(workload, "float64")()[0] for f in (wide.qtorch, wide.by_hand))
     np.testing.assert_allclose(ours, theirs, atol=1e-12)
+
+
+def test_a_changing_structure_keeps_its_gradient():
+    job = Hosted(Workload(3, 1, 1), "changing")
+    step = interfaces.CONTESTANTS["qtorch"](job, "float64")
+    for _ in range(2):
+        expected = CONTESTANTS["qtorch"](job.layered, "float64")()[1]
+        np.testing.assert_allclose(step()[0], expected, atol=1e-12)
 
 
 def test_each_scrambled_layer_reaches_one_wire_further():
