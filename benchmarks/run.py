@@ -17,7 +17,17 @@ import numpy as np
 import wide
 from contestants import CONTESTANTS, NETWORK, OWN_RIVALS
 from measure import Timing, contestants_for, measure
-from workloads import HOSTED, MAIN, MATRICES, NOISY, OTHER_CIRCUITS, SCALING, WIDE, WORKLOADS, Sampled
+from workloads import (
+    HOSTED,
+    MAIN,
+    MATRICES,
+    NOISY,
+    OTHER_CIRCUITS,
+    SCALING,
+    WIDE,
+    WORKLOADS,
+    Sampled,
+)
 
 SUITES = {
     "main": MAIN,

@@ -107,7 +107,9 @@ def test_too_much_entanglement_is_refused_with_the_sizes_and_the_way_out():
         MemoryError, match=r"70 qubits .* need .*would need .*qt.MPS\(max_bond=...\)"
     ):
         f(w=w)
-    with pytest.raises(MemoryError, match='70 qubits .*"mps" would need|matrix-product.*would need'):
+    with pytest.raises(
+        MemoryError, match='70 qubits .*"mps" would need|matrix-product.*would need'
+    ):
         qt.fidelity_kernel(bricks(70, 40), "w", w[None])
     field = qt.pauli_sum((1.0, word, [i, i + 1]) for i in range(39) for word in ("XX", "ZY"))
     for simulator in ("auto", qt.MPS(8)):

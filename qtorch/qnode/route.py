@@ -223,12 +223,12 @@ class Route:
         sizes = (each.runs * sum(each.program.input_sizes) for each in found.groups)
         gathered = 4 * (job.rows * sum(sizes) * job.dtype.itemsize + job.output_bytes)
         # The batches run one after another, but each keeps something for a gradient.
+        forward, step = zip(*[part.costs for part in parts], strict=True)
         costs = [
             Cost(
-                seconds + sum(part.costs[index].seconds for part in parts),
-                gathered + total(part.costs[index].bytes for part in parts),
-            )
-            for index, total in enumerate((max, sum))
+                seconds + sum(c.seconds for c in forward), gathered + max(c.bytes for c in forward)
+            ),
+            Cost(seconds + sum(c.seconds for c in step), gathered + sum(c.bytes for c in step)),
         ]
         dearest = max(parts, key=lambda part: part.costs[1])
         assert dearest.task is not None

@@ -79,7 +79,7 @@ class Translation:
                     kind = "traced"
                 else:
                     kind, angle = "number", np.asarray(angle)
-                names.append(f"{kind}_rows" if angle.ndim else kind)
+                names.append(f"{kind}_rows" if getattr(angle, "ndim", 0) else kind)
                 groups[names[-1]].append(angle)
             if step is not None:
                 self.steps.append((step, tuple(names)))

@@ -91,7 +91,7 @@ def _bases(processes: Sequence[Any], order: Sequence[Hashable]) -> list[_Basis]:
 
 def _measuring_postselections(tape: Any) -> tuple[list[Any], dict[Bit, int]]:
     """Return the operations with a measurement for each postselection, and the bits to keep."""
-    listed, kept = [], {}
+    listed, kept = [], dict[Bit, int]()
     last = min((wire.place for wire in tape.wires if type(wire) is Bit), default=0)
     for operation in tape.operations:
         if kind_of(operation) == "postselect":
