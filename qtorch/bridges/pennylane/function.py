@@ -93,17 +93,18 @@ def _only_angles_are_traced(tape: Any) -> bool:
 class TapeFunction:
     """From a vector of what Autograd or JAX traces in a tape, to a vector of the results.
 
-    `point` is that vector in their `library`, and `size` is the length of the other.
+    `point` is that vector in their `library`, and `size` is the length of the other. `stack` joins
+    its arguments along a new last axis.
     """
 
-    def __init__(self, executor: Executor, tape: Any, library: Any) -> None:
+    def __init__(self, executor: Executor, tape: Any, library: Any, stack: Any) -> None:
         order = wire_order(tape)
         self._run: Callable[..., list[Any]]
         if _only_angles_are_traced(tape):  # then no call has to go through the tape again
             translation = Translation(tape, order)
             readings = Readings(tape.measurements, translation.places, translation.is_mixed)
             self._run = executor.bind(translation, readings)
-            arrays = [library.array(group).T for group in translation.traced.values()]
+            arrays = [stack(*group) for group in translation.traced.values()]
         else:
             parameters = tape.get_parameters(trainable_only=False)
             traced = {index: value for index, value in enumerate(parameters) if is_traced(value)}

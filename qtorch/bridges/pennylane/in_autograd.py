@@ -8,13 +8,34 @@ from typing import Any
 import autograd.numpy as anp
 import numpy as np
 import torch
-from autograd.extend import defvjp, primitive
+from autograd.extend import defvjp, defvjp_argnums, primitive
 from autograd.tracer import isbox
 from torch import Tensor
 
 from qtorch.bridges.pennylane.execution import Executor
 from qtorch.bridges.pennylane.function import TapeFunction
 from qtorch.bridges.pennylane.operations import to_array
+
+
+@primitive
+def _stack(*angles: Any) -> np.ndarray:
+    """One node, where Autograd's own stack adds one for each angle to every backward pass."""
+    return np.stack(angles, -1)
+
+
+def _unstack(places: Any, _: Any, angles: Any, __: Any) -> Any:
+    """Decompositions hand on some angles as complex numbers. The others' cotangents stay real."""
+    is_complex = [anp.iscomplexobj(angles[place]) for place in places]
+
+    def pull(cotangent: Any) -> list[Any]:
+        real = anp.real(cotangent)
+        pairs = zip(places, is_complex, strict=True)
+        return [(cotangent if wide else real)[..., place] for place, wide in pairs]
+
+    return pull
+
+
+defvjp_argnums(_stack, _unstack)
 
 
 def _to_tensor(vector: Any) -> Tensor:
@@ -53,5 +74,5 @@ def _apply(function: Callable[[Tensor], Tensor], point: Any) -> Any:
 
 
 def run(executor: Executor, tape: Any) -> list[Any]:
-    function = TapeFunction(executor, tape, anp)
+    function = TapeFunction(executor, tape, anp, _stack)
     return function.results(_apply(function, function.point))

@@ -102,7 +102,7 @@ batching.primitive_batchers[_primitive] = _map
 
 
 def run(executor: Executor, tape: Any) -> list[Any]:
-    function = TapeFunction(executor, tape, jnp)
+    function = TapeFunction(executor, tape, jnp, lambda *angles: jnp.array(angles).T)
     call = Call(lambda vector: (function(vector),), ((function.size,),))
     (vector,) = _primitive.bind(jnp.asarray(function.point, float), call=call)
     return function.results(vector)
