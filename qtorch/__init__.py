@@ -9,9 +9,10 @@ from qtorch.analysis.metric import metric_tensor
 from qtorch.autograd.function import TorchInterface
 from qtorch.autograd.placement import match_gpu_device
 from qtorch.bridges.observable import observable
-from qtorch.bridges.pennylane import from_pennylane
+from qtorch.bridges.pennylane import from_pennylane, to_pennylane
 from qtorch.bridges.qasm.reader import from_qasm, load_qasm
 from qtorch.bridges.qasm.writer import to_qasm
+from qtorch.bridges.qiskit import from_qiskit, to_qiskit
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.fermions import molecular_hamiltonian
 from qtorch.circuit.measurements import (
@@ -65,6 +66,7 @@ __all__ = [
     "fidelity_kernel",
     "from_pennylane",
     "from_qasm",
+    "from_qiskit",
     "load_qasm",
     "match_gpu_device",
     "metric_tensor",
@@ -77,6 +79,8 @@ __all__ = [
     "sample",
     "state",
     "templates",
+    "to_pennylane",
     "to_qasm",
+    "to_qiskit",
     "var",
 ]

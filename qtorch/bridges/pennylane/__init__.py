@@ -1,15 +1,20 @@
-"""PennyLane: the device `qtorch.qubit`, and circuits from quantum functions.
+"""PennyLane: the device `qtorch.qubit`, and circuits from and to quantum functions.
 
 Only this file may be imported without PennyLane.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
 from qtorch.circuit.circuit import Circuit
+
+
+def _require_pennylane(owner: str) -> None:
+    if find_spec("pennylane") is None:
+        raise ModuleNotFoundError(f"{owner} needs PennyLane: install the extra `pennylane`")
 
 
 def from_pennylane(
@@ -28,8 +33,27 @@ def from_pennylane(
     >>> from_pennylane(qml.BasicEntanglerLayers, qt.Parameter("w", (2, 3)), wires=range(3))
     Circuit(n_wires=3, gates=12, parameters={'w': (2, 3)})
     """
-    if find_spec("pennylane") is None:
-        raise ModuleNotFoundError("from_pennylane needs PennyLane: install the extra `pennylane`")
+    _require_pennylane("from_pennylane")
     from qtorch.bridges.pennylane.convert import convert
 
     return convert(function, args, kwargs, wire_order)
+
+
+def to_pennylane(circuit: Circuit) -> Callable[..., Any]:
+    """Return a quantum function that applies the circuit, and takes its Parameters by name.
+
+    Wire i has the label i. The values may be any library's arrays, with one batch dimension in
+    front at most. If the circuit has registers, the function returns each one's measurement values
+    in a dictionary, with bit 0 first.
+
+    >>> import pennylane as qml, qtorch as qt
+    >>> function = to_pennylane(Circuit(2).h(0).crx(2 * qt.Parameter("t"), 0, 1))
+    >>> qml.tape.make_qscript(function)(t=0.25).operations
+    [H(0), CRX(0.5, wires=[0, 1])]
+    """
+    if not isinstance(circuit, Circuit):
+        raise TypeError(f"to_pennylane: expected a Circuit; got {type(circuit).__name__}")
+    _require_pennylane("to_pennylane")
+    from qtorch.bridges.pennylane.export import export
+
+    return export(circuit)

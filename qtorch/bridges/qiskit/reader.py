@@ -1,0 +1,233 @@
+"""Builds a Circuit from a QuantumCircuit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from qiskit import circuit as qc
+from qiskit.circuit import library
+from qiskit.exceptions import QiskitError
+from qiskit.quantum_info import Clifford, Operator, SparsePauliOp
+from qiskit.synthesis import synth_permutation_basic
+
+from qtorch.bridges.observable import observable
+from qtorch.bridges.qasm.reader import unused_name
+from qtorch.bridges.qiskit import conditions
+from qtorch.bridges.qiskit.conditions import Bit, Case
+from qtorch.bridges.qiskit.conventions import SHARED, STANDARD, reversed_qubits
+from qtorch.bridges.qiskit.parameters import Symbols, as_identifier
+from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.observables import pauli_sum
+
+WIDEST_MATRIX = 10
+
+
+def _is_standard(operation: Any) -> bool:
+    return STANDARD.get(operation.name, 0) is getattr(operation, "base_class", None)
+
+
+def _has_plain_base(gate: Any) -> bool:
+    """Whether a ControlledGate is its base under its controls, and binding has reached that."""
+    base = gate.base_gate
+    if not base.num_qubits or gate.num_qubits != gate.num_ctrl_qubits + base.num_qubits:
+        return False
+    if isinstance(base, library.UnitaryGate) or not base.params:
+        return True
+    return _is_standard(base) and len(gate.params) == len(base.params)
+
+
+class _Reader:
+    def __init__(self, circuit: Circuit, symbols: Symbols) -> None:
+        self.circuit, self._symbols = circuit, symbols
+        self._used: set[int] = set()
+        self._phase: Any = 0.0
+
+    def add_all(self, source: Any, wires: Sequence[int], clbits: Sequence[Bit]) -> None:
+        places = dict(zip(source.qubits, wires, strict=True))
+        bits = dict(zip(source.clbits, clbits, strict=True))
+        self._add_phase(source.global_phase)
+        for index, each in enumerate(source.data):
+            own = [places[qubit] for qubit in each.qubits]
+            try:
+                self._add(each.operation, own, [bits[bit] for bit in each.clbits], bits)
+            except (QiskitError, TypeError, ValueError) as error:
+                cause = getattr(error, "message", error)
+                place = f"instruction {index} ({each.name!r} on qubits {own})"
+                raise ValueError(f"{place}: {cause}") from None
+
+    def _add_phase(self, phase: Any) -> None:
+        if not self.circuit._condition:  # under which it cannot be seen
+            self._phase += self._symbols.angle(phase)
+
+    def finished(self) -> Circuit:
+        """Return the circuit, with all global phases as one last gate."""
+        if not isinstance(self._phase, float) or self._phase:
+            self.circuit.pauli_rot(-2 * self._phase, "I", 0)
+        return self.circuit
+
+    def _add(
+        self, operation: Any, wires: list[int], clbits: list[Bit], bits: Mapping[Any, Bit]
+    ) -> None:
+        circuit, name = self.circuit, operation.name
+        if isinstance(operation, qc.Barrier | qc.Delay):
+            return
+        if isinstance(operation, qc.ControlFlowOp):
+            self._add_blocks(operation, wires, clbits, bits)
+        elif isinstance(operation, qc.Reset):
+            if wires[0] in self._used:
+                circuit.reset(*wires)
+        elif isinstance(operation, library.GlobalPhaseGate):
+            self._add_phase(*operation.params)
+        elif self._add_whole(operation, wires, clbits):
+            self._used.update(wires)
+        elif isinstance(operation, Clifford):
+            self.add_all(operation.to_circuit(), wires, clbits)
+        elif isinstance(operation, library.PermutationGate):
+            self.add_all(synth_permutation_basic(operation.pattern), wires, clbits)
+        elif getattr(operation, "definition", None) is not None:
+            self.add_all(operation.definition, wires, clbits)
+        elif isinstance(operation, qc.Gate) and hasattr(operation, "__array__"):
+            circuit.unitary(self._matrix(operation), wires)
+            self._used.update(wires)
+        else:
+            raise ValueError(f"{name!r} has no definition, and no meaning here")
+
+    def _add_whole(self, operation: Any, wires: list[int], clbits: list[Bit]) -> bool:
+        """Add it as one instruction, or as a block of modified ones. Return whether it is such."""
+        circuit = self.circuit
+        if operation.name in SHARED and _is_standard(operation):
+            getattr(circuit, operation.name)(*map(self._symbols.angle, operation.params), *wires)
+        elif isinstance(operation, qc.Measure):
+            circuit.measure(*wires, *clbits[0])
+        elif isinstance(operation, library.UnitaryGate):
+            circuit.unitary(reversed_qubits(operation.to_matrix()), wires)
+        elif operation.name == "kraus":
+            circuit.kraus(np.array([*map(reversed_qubits, operation.params)]), wires)
+        elif isinstance(operation, library.PauliEvolutionGate):
+            self._add_evolution(operation, wires)
+        elif self._is_start(operation, wires):
+            circuit.prepare(np.array(operation.params, complex), True, wires[::-1])
+        elif isinstance(operation, qc.AnnotatedOperation):
+            circuit.append(self._modified(operation.base_op, operation.modifiers), wires)
+        elif isinstance(operation, qc.ControlledGate) and _has_plain_base(operation):
+            control = qc.ControlModifier(operation.num_ctrl_qubits, operation.ctrl_state)
+            circuit.append(self._modified(operation.base_gate, [control]), wires)
+        else:
+            return False
+        return True
+
+    def _is_start(self, operation: Any, wires: Sequence[int]) -> bool:
+        return (
+            operation.name == "state_preparation"
+            and len(operation.params) == 1 << len(wires)
+            and self._used.isdisjoint(wires)
+            and not self.circuit._condition
+        )
+
+    def _matrix(self, operation: Any) -> np.ndarray:
+        if operation.num_qubits > WIDEST_MATRIX:
+            raise ValueError(f"it is read from its matrix, on at most {WIDEST_MATRIX} qubits")
+        if any(getattr(each, "parameters", None) for each in operation.params):
+            raise ValueError("it is read from its matrix, so its parameters need values")
+        return reversed_qubits(Operator(operation).data)
+
+    def _modified(self, base: Any, modifiers: Sequence[Any]) -> Circuit:
+        if not base.num_qubits:
+            raise ValueError("a modified gate needs a qubit")
+        inner, wires = _Reader(Circuit(base.num_qubits), self._symbols), range(base.num_qubits)
+        inner._used.update(wires)
+        inner._add(base, list(wires), [], {})
+        block = inner.finished()
+        for count, modifier in enumerate(modifiers, 1):
+            if isinstance(modifier, qc.ControlModifier):
+                places = range(modifier.num_ctrl_qubits)
+                block = block.control([modifier.ctrl_state >> place & 1 for place in places])
+            elif isinstance(modifier, qc.InverseModifier):
+                block = block.inverse()
+            elif modifier.power == int(modifier.power):
+                once, block = block.inverse() if modifier.power < 0 else block, Circuit(block.n_wires)
+                for _ in range(abs(int(modifier.power))):
+                    block.append(once)
+            else:
+                matrix = self._matrix(qc.AnnotatedOperation(base, modifiers[:count]))
+                block = Circuit(block.n_wires).unitary(matrix, range(block.n_wires))
+        return block
+
+    def _add_evolution(self, gate: Any, wires: Sequence[int]) -> None:
+        """Add exp(-i time H) itself, as Qiskit's Operator has it, and not its Trotter steps."""
+        parts = gate.operator if isinstance(gate.operator, list) else [gate.operator]
+        parts = [
+            each if isinstance(each, SparsePauliOp) else SparsePauliOp.from_sparse_observable(each)
+            for each in parts
+        ]
+        total = sum(map(observable, parts), pauli_sum([]))
+        block = Circuit(len(wires)).evolve(total, self._symbols.angle(gate.time))
+        self.circuit.append(block, wires)
+
+    def _add_blocks(
+        self, operation: Any, wires: list[int], clbits: list[Bit], bits: Mapping[Any, Bit]
+    ) -> None:
+        runs: list[tuple[Case, Any]] = []
+        if isinstance(operation, qc.IfElseOp):
+            found = conditions.cases(operation.condition, bits, self.circuit.registers)
+            for cases, block in zip(found, operation.blocks, strict=False):
+                runs += [(case, block) for case in cases]
+        elif isinstance(operation, qc.SwitchCaseOp):
+            for condition, block in conditions.of_switch(operation):
+                cases, _ = conditions.cases(condition, bits, self.circuit.registers)
+                runs += [(case, block) for case in cases]
+        elif isinstance(operation, qc.ForLoopOp):
+            values, variable, body = operation.params
+            is_read = variable is not None and variable in body.parameters
+            runs = [((), body.assign_parameters({variable: v}) if is_read else body) for v in values]
+        elif isinstance(operation, qc.BoxOp):
+            runs = [((), operation.body)]
+        else:
+            raise ValueError("a loop needs a fixed range here")
+        self._run(runs, wires, clbits)
+
+    def _run(self, runs: Sequence[tuple[Case, Any]], wires: list[int], clbits: list[Bit]) -> None:
+        written: set[Bit] = set()
+        for case, block in runs:
+            if any(n == name and i in (None, bit) for n, i, *_ in case for name, bit in written):
+                raise ValueError("a block measures into a bit that a further case of it reads")
+            first = len(self.circuit._instructions)
+            with ExitStack() as stack:
+                for register, index, value, equal in case:
+                    stack.enter_context(self.circuit.when(register, value, index, equal=equal))
+                self.add_all(block, wires, clbits)
+            added = self.circuit._instructions[first:]
+            written |= {(each.register, each.bit) for each in added if each.name == "measure"}
+
+
+def _declare_bits(circuit: Circuit, source: Any) -> list[Bit]:
+    """Add the registers. A bit belongs to the first that has it, or else to one named "bits"."""
+    bits: dict[Any, Bit] = {}
+    groups = [(each.name, list(each)) for each in source.cregs]
+    for name, members in [*groups, ("bits", source.clbits)]:
+        if new := [bit for bit in members if bit not in bits]:
+            name = unused_name(as_identifier(name), circuit.registers)
+            circuit.register(name, len(new))
+            bits |= {bit: (name, index) for index, bit in enumerate(new)}
+    return [bits[bit] for bit in source.clbits]
+
+
+def read(source: Any) -> Circuit:
+    if not isinstance(source, qc.QuantumCircuit):
+        raise TypeError(f"from_qiskit: expected a QuantumCircuit; got {type(source).__name__}")
+    try:
+        if not source.num_qubits:
+            raise ValueError("the circuit has no qubits")
+        symbols = Symbols(source.parameters)
+        circuit = Circuit(source.num_qubits).declare(*symbols.parameters.values())
+        clbits = _declare_bits(circuit, source)
+        reader = _Reader(circuit, symbols)
+        reader.add_all(source, range(source.num_qubits), clbits)
+    except ValueError as error:
+        raise ValueError(f"from_qiskit: {error}") from None
+    if not any(each.name == "measure" or each.condition for each in circuit._instructions):
+        circuit._registers.clear()  # which would rule out state()
+    return reader.finished()

@@ -1,0 +1,177 @@
+"""Writes a Circuit as a QuantumCircuit."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from qiskit import circuit as qc
+from qiskit.circuit import library
+from qiskit.circuit.classical import expr
+from qiskit.quantum_info import SparsePauliOp
+from qiskit.synthesis import MatrixExponential
+
+from qtorch.bridges import angles
+from qtorch.bridges.qasm.reader import unused_name
+from qtorch.bridges.qiskit.conventions import SHARED, STANDARD, reversed_qubits
+from qtorch.bridges.values import Values
+from qtorch.circuit.blueprint import Affine, Clause, Instruction, scaled
+from qtorch.circuit.channels import NOISE
+from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.gates import GATES, Not
+from qtorch.compiler.evolutions import split
+
+_FUNCTIONS: angles.Functions = {
+    **{name: operator.methodcaller(name) for name in ("sin", "cos", "tan", "exp", "log", "sign")},
+    **{f"a{name}": operator.methodcaller(f"arc{name}") for name in ("sin", "cos", "tan")},
+    "abs": abs,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "pow": operator.pow,
+    "sqrt": lambda value: value**0.5,
+}
+
+
+def _steps(instruction: Instruction) -> Iterator[Instruction]:
+    """Yield a gate of the table as the Pauli rotations and the NOTs that define it."""
+    steps, sign = GATES[instruction.name].steps, -1 if instruction.inverse else 1
+    for step in steps[::sign]:
+        letters = list(zip(instruction.wires, step.pattern, strict=True))
+        controls = (*instruction.controls, *[(w, int(p)) for w, p in letters if p in "01"])
+        wires, word = zip(*[(w, p) for w, p in letters if p in "XYZ"], strict=True)
+        if isinstance(step, Not):
+            yield Instruction("x", (), wires, controls)
+            continue
+        parts = [scaled(a, w) for a, w in zip(instruction.angles, step.weights, strict=False) if w]
+        angle = step.offset + sum(p[0] for p in parts), tuple(t for p in parts for t in p[1])
+        yield Instruction("pauli_rot", (scaled(angle, sign),), wires, controls, word="".join(word))
+
+
+def _common_factor(given: Sequence[Affine]) -> tuple[Affine, list[float]]:
+    """Return a time, and the numbers by which it is multiplied to give each of the angles."""
+    rows = []
+    for offset, terms in given:
+        rows.append(row := defaultdict[Any, float](float, {None: offset}))
+        for key, index, weight in terms:
+            row[key, index] += weight
+    columns = {column for row in rows for column in row}
+    if len(columns) == 1:
+        return (1.0, ()), [offset for offset, _ in given]
+    table = np.array([[row[column] for column in columns] for row in rows])
+    first = int(abs(table).max(1).argmax())
+    weights = table @ table[first] / (table[first] @ table[first] or 1)
+    if not np.allclose(np.outer(weights, table[first]), table, 1e-13, 1e-300):
+        raise ValueError(
+            "terms that do not commute may have a symbolic time in Qiskit, but no symbolic "
+            "weights; give those values, or use qt.templates.trotter"
+        )
+    return given[first], weights.tolist()
+
+
+class _Writer:
+    def __init__(self, circuit: Circuit, values: Mapping[str, Any]) -> None:
+        self._values = Values(circuit, values)
+        self._symbols = {
+            name: qc.ParameterVector(name, math.prod(shape)) if shape else [qc.Parameter(name)]
+            for name, shape in circuit._shapes.items()
+        }
+        sizes = circuit.registers
+        self._registers = {name: qc.ClassicalRegister(size, name) for name, size in sizes.items()}
+        qubits = qc.QuantumRegister(circuit.n_wires, unused_name("q", sizes))
+        self.written = qc.QuantumCircuit(qubits, *self._registers.values())
+
+    def _angle(self, affine: Affine) -> Any:
+        return angles.compute(affine, lambda key, i: self._symbols[str(key)][i], _FUNCTIONS)
+
+    def _condition(self, clause: Clause) -> Any:
+        name, index, value, equal = clause
+        register = self._registers[name]
+        if index is not None:
+            return register[index], value == equal
+        return (register, value) if equal else expr.not_equal(register, value)
+
+    def add(self, instruction: Instruction) -> None:
+        name, wires, written = instruction.name, instruction.wires, self.written
+        if name in NOISE or name == "postselect":
+            what = "noise" if name in NOISE else "postselection"
+            raise ValueError(f"a circuit for Qiskit has no {what}")
+        with ExitStack() as stack:
+            for clause in instruction.condition:
+                stack.enter_context(written.if_test(self._condition(clause)))
+            if name == "measure":
+                written.measure(wires[0], self._registers[instruction.register][instruction.bit])
+            elif name == "reset":
+                written.reset(wires[0])
+            elif name == "prepare":
+                amplitudes = self._values.amplitudes(instruction).astype(complex)
+                written.append(library.StatePreparation(amplitudes), wires[::-1])
+            else:
+                for part in split(self._values.bound(instruction)):
+                    self._add_gate(part)
+
+    def _add_gate(self, instruction: Instruction) -> None:
+        name, affines, wires, controls, inverse = instruction[:5]
+        if name in SHARED:
+            gate = STANDARD[name](*map(self._angle, affines))
+        elif name in GATES:
+            for step in _steps(instruction):
+                self._add_gate(step)
+            return
+        elif name == "unitary":
+            gate = library.UnitaryGate(reversed_qubits(instruction.matrices[0]), check_input=False)
+        elif name == "evolve":
+            time, weights = _common_factor(affines)
+            terms = [
+                ("".join(letter for _, letter in word), [place for place, _ in word], weight / 2)
+                for word, weight in zip(instruction.words, weights, strict=True)
+            ]
+            total = SparsePauliOp.from_sparse_list(terms, len(wires))
+            exact = MatrixExponential()  # the default is one Trotter step
+            gate = library.PauliEvolutionGate(total, self._angle(time), synthesis=exact)
+        elif set(instruction.word) == {"I"}:
+            self._add_phase(scaled(affines[0], 0.5 if inverse else -0.5), controls)
+            return
+        else:
+            gate, wires = self._rotation(instruction)
+        self._append(gate.inverse() if inverse else gate, wires, controls)
+
+    def _rotation(self, instruction: Instruction) -> tuple[Any, tuple[int, ...]]:
+        pairs = zip(instruction.wires, instruction.word, strict=True)
+        wires, letters = zip(*[pair for pair in pairs if pair[1] != "I"], strict=True)
+        (angle,), word = instruction.angles, "".join(letters)
+        if (name := f"r{word.lower()}") in STANDARD:
+            return STANDARD[name](self._angle(angle)), wires
+        time = self._angle(scaled(angle, 0.5))
+        return library.PauliEvolutionGate(SparsePauliOp(word[::-1]), time), wires
+
+    def _add_phase(self, phase: Affine, controls: Sequence[tuple[int, int]]) -> None:
+        if not controls:
+            self.written.global_phase += self._angle(phase)
+            return
+        *others, (wire, bit) = controls
+        if not bit:
+            self._add_phase(phase, others)
+        self._append(library.PhaseGate(self._angle(scaled(phase, 2 * bit - 1))), [wire], others)
+
+    def _append(self, gate: Any, wires: Sequence[int], controls: Sequence[tuple[int, int]]) -> None:
+        if controls:
+            state = sum(bit << place for place, (_, bit) in enumerate(controls))
+            gate = gate.control(len(controls), ctrl_state=state, annotated=True)
+        self.written.append(gate, [*[wire for wire, _ in controls], *wires], copy=False)
+
+
+def write(circuit: Circuit, values: Mapping[str, Any]) -> Any:
+    place = ""
+    try:
+        writer = _Writer(circuit, values)
+        for index, instruction in enumerate(circuit._instructions):
+            place = f"instruction {index} ({instruction.name}): "
+            writer.add(instruction)
+    except ValueError as error:
+        raise ValueError(f"to_qiskit: {place}{error}") from None
+    return writer.written
