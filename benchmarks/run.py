@@ -6,7 +6,7 @@ import argparse
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -29,7 +29,14 @@ from workloads import (
     Sampled,
 )
 
-SUITES = {
+HEADLINE = {
+    **dict.fromkeys(("small", "medium", "large", "scrambled", "hessian"), "float64"),
+    **dict.fromkeys(("su4", "h8", "cone", "density", "jax-vmap"), "float64"),
+    "trajectories": "float32",
+}
+"""The README's table: a job of each kind, in a precision that its best peer has."""
+SUITES: dict[str, Collection[str]] = {
+    "headline": HEADLINE,
     "main": MAIN,
     "circuits": OTHER_CIRCUITS,
     "scaling": SCALING,
@@ -222,11 +229,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         (name, dtype): race(name, dtype, peers, arguments.timeout, arguments.device)
         for dtype in arguments.dtypes
         for name in names
+        if arguments.workloads != ["headline"] or dtype == HEADLINE[name]
     }
-    print_ratios(results, PEERS + WIDE_PEERS, "Fastest peer")
+    print_ratios(results, [*PEERS, *WIDE_PEERS, NETWORK], "Fastest peer")
     print_precision_gains(results)
     if arguments.network:
-        print_ratios(results, [NETWORK], NETWORK)
+        print_ratios(results, PEERS, "Fastest statevector peer")
     print_plugin_ratios(results)
     if "main" in arguments.workloads and arguments.device == "cpu":
         print_share_of_limit(["medium", "wide", "large"], arguments.timeout)
