@@ -89,19 +89,31 @@ SOURCES = {
     "excitations": lambda: library.excitation_preserving(3, mode="fsim", reps=1),
     "evolution": lambda: _of(library.PauliEvolutionGate(H, 2 * A + 1)),
     "sparse evolution": lambda: _of(library.PauliEvolutionGate(SparseObservable("1+"), A)),
-    "expressions": lambda: _of(library.UGate((A * B[0]).sin() / (2 + B[1] ** 2), abs(A) ** 0.7, (B[2] - 1 / 3).arctan().exp())),
+    "expressions": lambda: _of(
+        library.UGate(
+            (A * B[0]).sin() / (2 + B[1] ** 2), abs(A) ** 0.7, (B[2] - 1 / 3).arctan().exp()
+        )
+    ),
     "fourier": lambda: _of(library.QFTGate(4)),
     "permutation": lambda: _of(library.PermutationGate([2, 0, 3, 1])),
     "clifford": lambda: _of(random_clifford(3, 0).to_instruction()),
     "diagonal": lambda: _of(library.DiagonalGate(np.exp(1j * np.arange(4)))),
     "open controls": lambda: _of(library.MCXGate(4, ctrl_state=0b0011)),
     "several targets": lambda: _of(library.MCMTGate(library.RYGate(0.4), 2, 2)),
-    "controlled matrix": lambda: _of(library.UnitaryGate(random_unitary(4, 0)).control(2, ctrl_state=1, annotated=False)),
-    "controlled block": lambda: _of(_block().control(1, annotated=False)).assign_parameters({B[2]: 2 * A}),
-    "modifiers": lambda: _of(library.RXXGate(A).control(2, ctrl_state=2, annotated=True).power(-2, True)),
+    "controlled matrix": lambda: _of(
+        library.UnitaryGate(random_unitary(4, 0)).control(2, ctrl_state=1, annotated=False)
+    ),
+    "controlled block": lambda: _of(_block().control(1, annotated=False)).assign_parameters(
+        {B[2]: 2 * A}
+    ),
+    "modifiers": lambda: _of(
+        library.RXXGate(A).control(2, ctrl_state=2, annotated=True).power(-2, True)
+    ),
     "root": lambda: _of(library.ECRGate().power(0.3, True).control(1, annotated=True)),
     "initialize": _initialized,
-    "transpiled": lambda: transpile(library.real_amplitudes(3), GenericBackendV2(5, seed=0), seed_transpiler=0),
+    "transpiled": lambda: transpile(
+        library.real_amplitudes(3), GenericBackendV2(5, seed=0), seed_transpiler=0
+    ),
 }
 
 
@@ -142,7 +154,11 @@ def test_matrices_evolutions_and_start_states(seed):
     values = dict(zip(case.names, case.leaves(), strict=True))
     written = qt.to_qiskit(case.circuit(), **values)
     close(theirs(written), case.state(*values.values()).detach())
-    close(theirs(transpile(written, basis_gates=["u", "cx"], optimization_level=0)), theirs(written), 1e-7)
+    close(
+        theirs(transpile(written, basis_gates=["u", "cx"], optimization_level=0)),
+        theirs(written),
+        1e-7,
+    )
 
 
 def test_functions_that_qiskit_lacks_and_a_symbolic_time():
@@ -155,9 +171,15 @@ def test_functions_that_qiskit_lacks_and_a_symbolic_time():
 
 def _frequencies(circuit, register):
     """Return Aer's, each with a standard error of at most 0.0036."""
-    plain = transpile(circuit, basis_gates=["u", "cx", "if_else", "switch_case", "for_loop", "reset"], optimization_level=0)
+    plain = transpile(
+        circuit,
+        basis_gates=["u", "cx", "if_else", "switch_case", "for_loop", "reset"],
+        optimization_level=0,
+    )
     counts = AerSimulator().run(plain, shots=20_000, seed_simulator=0).result().get_counts()
-    return np.bincount([int(key, 2) for key in counts], list(counts.values()), 1 << register) / 20_000
+    return (
+        np.bincount([int(key, 2) for key in counts], list(counts.values()), 1 << register) / 20_000
+    )
 
 
 def test_measurements_and_control_flow():
@@ -212,7 +234,9 @@ def _looping(circuit):
 
 
 REFUSED = {
-    r"instruction 1 \('magic' on qubits \[1\]\): 'magic' has no": lambda c: c.append(qc.Gate("magic", 1, []), [1]),
+    r"instruction 1 \('magic' on qubits \[1\]\): 'magic' has no": lambda c: c.append(
+        qc.Gate("magic", 1, []), [1]
+    ),
     r"instruction 1 \('h' on .*no definition": lambda c: c.append(qc.Gate("h", 1, []), [1]),
     r"instruction 1 \('while_loop'.*fixed range": _looping,
     "measures into a bit that a further case": _remeasured,

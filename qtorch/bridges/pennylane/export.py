@@ -61,6 +61,19 @@ def _parts(instruction: Instruction) -> Iterator[Instruction]:
         yield from split(instruction)
 
 
+def _as_inexact(value: Any) -> Tensor:
+    tensor = value if isinstance(value, Tensor) else torch.as_tensor(np.asarray(value))
+    return tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.double()
+
+
+def _of_one_kind(given: list[Any]) -> list[Any]:
+    """Return the angles as tensors if any is one, since some of PennyLane's gates cannot mix."""
+    like = next((each for each in given if isinstance(each, Tensor)), None)
+    if like is None:
+        return given
+    return [each if isinstance(each, Tensor) else like.new_tensor(each) for each in given]
+
+
 def _depolarizing(p: Any, wires: Any) -> Any:
     identity, *others = ("".join(word) for word in product("IXYZ", repeat=len(wires)))
     weights = {identity: math.sqrt(1 - p), **dict.fromkeys(others, math.sqrt(p / len(others)))}
@@ -85,10 +98,7 @@ class _Call:
             self._values[name] = math.stack(value) if isinstance(value, list | tuple) else value
         is_torch = any(isinstance(value, Tensor) for value in self._values.values())
         if is_torch:
-            self._values = {
-                key: value if isinstance(value, Tensor) else torch.as_tensor(np.asarray(value))
-                for key, value in self._values.items()
-            }
+            self._values = {key: _as_inexact(value) for key, value in self._values.items()}
         self._functions = _TORCH_FUNCTIONS if is_torch else _FUNCTIONS
         self.bits: dict[str, list[Any]] = {n: [0] * size for n, size in circuit._registers.items()}
 
@@ -112,12 +122,13 @@ class _Call:
     def _operation(self, instruction: Instruction) -> Any:
         name, wires = instruction.name, list(instruction.wires)
         given = [angles.compute(each, self._entry, self._functions) for each in instruction.angles]
+        given = _of_one_kind(given)
         if name in GATES:
             theirs = GATES[name].pennylane
             gate = getattr(qml, theirs.removeprefix("Adjoint(").rstrip(")"))(*given, wires=wires)
             return qml.adjoint(gate) if theirs.startswith("Adjoint") else gate
         if name == "depolarizing" and len(wires) > 1:
-            return _depolarizing(*given, wires)
+            return _depolarizing(given[0], wires)
         if name in CHANNELS:
             return getattr(qml, CHANNELS[name].pennylane)(*given, wires=wires)
         if name == "pauli_rot":

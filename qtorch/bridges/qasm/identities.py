@@ -84,8 +84,8 @@ def write(formula: Formula, arguments: Sequence[str]) -> str:
     if name == "softplus" and formula[3][0] < _SMALLEST_THRESHOLD:
         name = f"softplus with a threshold below {_SMALLEST_THRESHOLD}"
     if name not in _IDENTITIES:
-        raise ValueError(f"to_qasm: OpenQASM has no {name}; give its Parameters values")
+        raise ValueError(f"OpenQASM has no {name}; give its Parameters values")
     text = _IDENTITIES[name].format(*[f"({argument})" for argument in arguments])
     if len(text) > _LONGEST:
-        raise ValueError("to_qasm: an expression is too long to write; give its Parameters values")
+        raise ValueError("an expression is too long to write; give its Parameters values")
     return text

@@ -8,15 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from qtorch.bridges.qasm import gates, identities, synthesis
 from qtorch.bridges.qasm.expressions import CONSTANTS
-from qtorch.circuit import formula, origins
-from qtorch.circuit.arrays import own_dims
+from qtorch.bridges.values import Values
 from qtorch.circuit.blueprint import Affine, Clause, Instruction, Key
 from qtorch.circuit.channels import NOISE
-from qtorch.circuit.checks import as_matrix, as_tensor
 from qtorch.circuit.circuit import Circuit
 from qtorch.compiler.blocks import constant_matrix
 from qtorch.compiler.evolutions import split
@@ -24,7 +21,6 @@ from qtorch.compiler.lower import combine
 from qtorch.compiler.modify import control
 from qtorch.compiler.rotations import lower_rotations
 from qtorch.compiler.translate import lower_gate
-from qtorch.devices import torch_private
 from qtorch.devices.program import (
     Angle,
     Block,
@@ -37,7 +33,6 @@ from qtorch.devices.program import (
     Phase,
     Turn,
 )
-from qtorch.qnode.arrays import NORM_TOLERANCE
 
 _BOTH = {name: name for name in ("h", "x", "y", "z", "s", "sdg", "t", "tdg", "rx", "ry", "rz")}
 _BOTH |= {name: name for name in ("cx", "cy", "cz", "ch", "crz", "ccx", "reset")}
@@ -59,17 +54,9 @@ _WIDEST_EVOLUTION = 8
 
 def _number(value: float) -> str:
     if not math.isfinite(value):
-        raise ValueError(f"to_qasm: an angle must be finite; got {value}")
+        raise ValueError(f"an angle must be finite; got {value}")
     text = repr(float(value))
     return text if "." in text else text.replace("e", ".0e")
-
-
-def _array(value: Any, what: str) -> np.ndarray:
-    tensor = as_tensor(value, what)
-    array = torch_private.peek(tensor, torch.complex128 if tensor.is_complex() else torch.float64)
-    if array is None:
-        raise ValueError(f"to_qasm: {what} has no numbers")
-    return array
 
 
 def _without_evolution(gate: Operation) -> Operation:
@@ -78,20 +65,20 @@ def _without_evolution(gate: Operation) -> Operation:
         return gate
     if any(angle.terms for angle in gate.angles):
         raise ValueError(
-            "to_qasm: special_unitary, and an evolve whose terms do not commute, need values for "
+            "special_unitary, and an evolve whose terms do not commute, need values for "
             "their Parameters; qt.templates.trotter keeps them symbolic"
         )
     if len(gate.targets) > _WIDEST_EVOLUTION:
         raise ValueError(
-            f"to_qasm: terms that do not commute may evolve on {_WIDEST_EVOLUTION} wires; got "
+            f"terms that do not commute may evolve on {_WIDEST_EVOLUTION} wires; got "
             f"{len(gate.targets)}. qt.templates.trotter approximates them by gates"
         )
     return Dense(gate.targets, constant_matrix(gate), gate.controls)
 
 
 class _Writer:
-    def __init__(self, circuit: Circuit, version: int, values: Mapping[Key, np.ndarray]) -> None:
-        self._circuit, self._version, self._values = circuit, version, values
+    def __init__(self, circuit: Circuit, version: int, values: Mapping[str, Any]) -> None:
+        self._circuit, self._version, self._values = circuit, version, Values(circuit, values)
         self._taken: set[str] = set()
         self._atoms: list[str] = []
         """The text of each thing, such as an input, that an Angle's terms refer to."""
@@ -146,16 +133,9 @@ class _Writer:
 
     def _term(self, key: Key, entry: int) -> Angle:
         if isinstance(key, tuple):
-            function, operands = key[0], [*map(self._angle, key[1:])]
-            if not any(operand.terms for operand in operands):
-                return Angle(formula.of_numbers(function, [each.offset for each in operands]))
-            return self._atom(identities.write(key, [*map(self._text, operands)]))
-        if key not in self._values:
-            return self._atom(self._inputs[str(key)][entry])
-        value = self._values[key]
-        if value.dtype.kind == "c" or (isinstance(key, int) and value.size != 1):
-            raise ValueError(f"to_qasm: an angle must be one real number; got shape {value.shape}")
-        return Angle(float(value.flat[entry]))
+            operands = [self._text(self._angle(each)) for each in key[1:]]
+            return self._atom(identities.write(key, operands))
+        return self._atom(self._inputs[str(key)][entry])
 
     def _angle(self, affine: Affine) -> Angle:
         offset, terms = affine
@@ -173,7 +153,7 @@ class _Writer:
         """Return the turn as rotations and CNOTs, since OpenQASM 2 has no modifiers."""
         wires, bits = zip(*block.controls, strict=True)
         if len(wires) > _MOST_CONTROLS_IN_2:
-            raise ValueError(f"to_qasm: a gate with {len(wires)} controls needs OpenQASM 3")
+            raise ValueError(f"a gate with {len(wires)} controls needs OpenQASM 3")
         angles = np.zeros([2] * len(wires))
         angles[bits] = turn.angle.offset
         if turn.axis != "X":
@@ -210,38 +190,23 @@ class _Writer:
                         yield self._line(name, [turn.angle], gate.targets, gate.controls)
 
     def _statements(self, instruction: Instruction) -> Iterable[str]:
-        name, affines, wires, controls, inverse, condition = instruction[:6]
+        name, _, wires, controls, inverse, condition = instruction[:6]
         if name in NOISE:
-            raise ValueError(f"to_qasm: OpenQASM has no noise, and this circuit has {name}")
+            raise ValueError(f"OpenQASM has no noise, and this circuit has {name}")
         if name == "measure":
             measure = f"measure q[{wires[0]}]"
             bit = f"{self._registers[instruction.register]}[{instruction.bit}]"
             return [f"{measure} -> {bit};" if self._version == 2 else f"{bit} = {measure};"]
         if name == "postselect":
-            raise ValueError("to_qasm: OpenQASM has no postselection, and this circuit has some")
+            raise ValueError("OpenQASM has no postselection, and this circuit has some")
         if name == "prepare":
-            return self._lines(self._start(instruction), True)
-        if name == "unitary" and instruction.tensor is not None:
-            size = 1 << len(wires)
-            matrix = self._array(instruction, "the entries").reshape(size, size)
-            constant = as_matrix(matrix, len(wires), "to_qasm", "unitary")
-            instruction = instruction._replace(constant=np.array(constant, "<c16").tobytes())
+            return self._lines(synthesis.state(self._values.amplitudes(instruction), wires), True)
+        instruction = self._values.bound(instruction)
         if name in (standard := _STANDARD[self._version]) and not (controls or inverse):
-            return [self._line(standard[name], [*map(self._angle, affines)], wires)]
-        if name == "special_unitary" and instruction.tensor is not None:
-            angles = tuple((float(t), ()) for t in self._array(instruction, "the angles"))
-            instruction = instruction._replace(angles=angles, tensor=None)
+            return [self._line(standard[name], [*map(self._angle, instruction.angles)], wires)]
         parts = split(instruction)
         gates = [gate for i in parts for gate in lower_gate(i, [*map(self._angle, i.angles)])]
         return self._lines(lower_rotations(map(_without_evolution, gates)), not condition)
-
-    def _array(self, instruction: Instruction, what: str) -> np.ndarray:
-        """Return an instruction's numbers, flat."""
-        values = None if instruction.tensor is None else self._values.get(instruction.tensor)
-        is_live = isinstance(instruction.tensor, int)
-        if values is None or (is_live and values.ndim != own_dims(instruction)):
-            raise ValueError(f"to_qasm: {what} of {instruction.name} need a value, without a batch")
-        return values.ravel()[list(instruction.entries) or slice(None)]
 
     def _conditioned(self, text: str, condition: Sequence[Clause]) -> str:
         for name, index, value, equal in reversed(condition):
@@ -253,13 +218,6 @@ class _Writer:
             else:
                 text = f"if ({register} == {value}) {'' if equal else '{ } else '}{{ {text} }}"
         return text
-
-    def _start(self, instruction: Instruction) -> Iterable[Gate]:
-        wires, normalize = instruction.wires, instruction.normalize
-        norm = np.linalg.norm(amplitudes := self._array(instruction, "the amplitudes"))
-        if not (0 < norm < math.inf if normalize else abs(norm - 1) <= NORM_TOLERANCE):
-            raise ValueError(f"to_qasm: the amplitudes of prepare have norm {norm:.6g}")
-        return synthesis.state(np.pad(amplitudes, (0, (1 << len(wires)) - len(amplitudes))), wires)
 
     def text(self) -> str:
         circuit, is_2 = self._circuit, self._version == 2
@@ -308,19 +266,8 @@ def to_qasm(circuit: Circuit, version: int | None = None, /, **values: Any) -> s
     """
     if not isinstance(circuit, Circuit):
         raise TypeError(f"to_qasm: expected a Circuit; got {type(circuit).__name__}")
-    origins.require_fresh(origins.find(circuit._tensors))
-    arrays: dict[Key, np.ndarray] = {
-        i: _array(t, "a live tensor") for i, t in enumerate(circuit._tensors)
-    }
-    for name, value in values.items():
-        if name not in circuit._shapes:
-            message = f"to_qasm: there is no Parameter {name!r}, only {[*circuit._shapes]}"
-            if name == "version":
-                message += "; give the version by position, as in to_qasm(circuit, 3)"
-            raise ValueError(message)
-        array = arrays[name] = _array(value, f"the value of Parameter {name!r}")
-        if array.shape != (shape := circuit._shapes[name]):
-            raise ValueError(f"to_qasm: Parameter {name!r} has shape {shape}; got {array.shape}")
+    if "version" in values and "version" not in circuit._shapes:
+        raise ValueError("to_qasm: give the version by position, as in to_qasm(circuit, 3)")
     reason = _needs_version_3(circuit, values)
     if version is None:
         version = 3 if reason or any(each.controls for each in circuit._instructions) else 2
@@ -328,4 +275,7 @@ def to_qasm(circuit: Circuit, version: int | None = None, /, **values: Any) -> s
         raise ValueError(f"to_qasm: the version must be 2 or 3; got {version!r}")
     if version == 2 and reason:
         raise ValueError(f"to_qasm: this circuit needs OpenQASM 3, since {reason}")
-    return _Writer(circuit, int(version), arrays).text()
+    try:
+        return _Writer(circuit, int(version), values).text()
+    except ValueError as error:
+        raise ValueError(f"to_qasm: {error}") from None

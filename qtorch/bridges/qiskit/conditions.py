@@ -65,9 +65,10 @@ def _value(node: Any, held: Mapping[Any, int]) -> int:
 
 def _as_comparison(node: Any) -> tuple[Any, int, bool] | None:
     """Return a variable, a value, and whether they must be equal, if that is all that it says."""
-    if isinstance(node, expr.Binary) and node.op.name in ("EQUAL", "NOT_EQUAL"):
-        if isinstance(node.left, expr.Var) and isinstance(node.right, expr.Value):
-            return node.left, int(node.right.value), node.op.name == "EQUAL"
+    if not isinstance(node, expr.Binary) or node.op.name not in ("EQUAL", "NOT_EQUAL"):
+        return None
+    if isinstance(node.left, expr.Var) and isinstance(node.right, expr.Value):
+        return node.left, int(node.right.value), node.op.name == "EQUAL"
     return None
 
 

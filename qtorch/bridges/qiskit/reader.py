@@ -101,7 +101,7 @@ class _Reader:
         if operation.name in SHARED and _is_standard(operation):
             getattr(circuit, operation.name)(*map(self._symbols.angle, operation.params), *wires)
         elif isinstance(operation, qc.Measure):
-            circuit.measure(*wires, *clbits[0])
+            circuit.measure(wires[0], *clbits[0])
         elif isinstance(operation, library.UnitaryGate):
             circuit.unitary(reversed_qubits(operation.to_matrix()), wires)
         elif operation.name == "kraus":
@@ -148,7 +148,10 @@ class _Reader:
             elif isinstance(modifier, qc.InverseModifier):
                 block = block.inverse()
             elif modifier.power == int(modifier.power):
-                once, block = block.inverse() if modifier.power < 0 else block, Circuit(block.n_wires)
+                once, block = (
+                    block.inverse() if modifier.power < 0 else block,
+                    Circuit(block.n_wires),
+                )
                 for _ in range(abs(int(modifier.power))):
                     block.append(once)
             else:
@@ -182,7 +185,9 @@ class _Reader:
         elif isinstance(operation, qc.ForLoopOp):
             values, variable, body = operation.params
             is_read = variable is not None and variable in body.parameters
-            runs = [((), body.assign_parameters({variable: v}) if is_read else body) for v in values]
+            runs = [
+                ((), body.assign_parameters({variable: v}) if is_read else body) for v in values
+            ]
         elif isinstance(operation, qc.BoxOp):
             runs = [((), operation.body)]
         else:
