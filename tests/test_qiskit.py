@@ -214,7 +214,7 @@ def test_dynamic_circuits_go_and_come_back(seed):
 
 def test_a_channel_loose_bits_and_odd_names():
     circuit = QuantumCircuit([qc.Qubit(), qc.Qubit(), qc.Clbit()])
-    circuit.rx(qc.Parameter("2 φ"), 0)
+    circuit.rx(qc.Parameter("2 \N{GREEK PHI SYMBOL}"), 0)
     circuit.append(Kraus([np.eye(4) * 0.6, 0.8 * np.eye(4)[[1, 0, 3, 2]]]), [1, 0])
     circuit.measure(1, 0)
     f = qt.QNode(qt.from_qiskit(circuit), qt.probs(register="bits"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,6 +19,7 @@ _FUNCTIONS |= {"Abs": "abs", "sign": "sign", "Pow": "pow"}
 
 def as_identifier(name: str) -> str:
     """Return the name with an underscore for each character that Python's names cannot have."""
+    name = unicodedata.normalize("NFKC", name)  # as Python does to a keyword argument
     kept = "".join(letter if f"_{letter}".isidentifier() else "_" for letter in name)
     return re.sub(r"^(?=\d)|^$", "_", kept)
 
