@@ -38,7 +38,7 @@ from qtorch.parallel.module import DataParallel
 from qtorch.qnode.options import MPS, Sharded, Trajectories
 from qtorch.qnode.qnode import QNode
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "MPS",

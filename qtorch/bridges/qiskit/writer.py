@@ -132,7 +132,6 @@ class _Writer:
             ]
             total = SparsePauliOp.from_sparse_list(terms, len(wires))
             exact = MatrixExponential()  # the default is one Trotter step
-            exact.preserve_order = True  # which transpile reads before Qiskit 2.6
             gate = library.PauliEvolutionGate(total, self._angle(time), synthesis=exact)
         elif set(instruction.word) == {"I"}:
             self._add_phase(scaled(affines[0], 0.5 if inverse else -0.5), controls)
