@@ -113,12 +113,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         with torch.no_grad():
             scores = model(test_x)
         accuracy, error = (scores * test_y > 0).double().mean(), (scores - test_y).square().mean()
-        print(f"{title}: accuracy {accuracy:.3f}, squared error {error:.3f}")
+        result = f"accuracy {accuracy:.3f}, squared error {error:.3f}"
+        print(f"{title}: {result}")
         panel = next(panels)
         for label, digit in ((1, "3"), (-1, "6")):
             panel.hist(scores[test_y == label], np.linspace(-2, 2, 33), alpha=0.6, label=digit)
         panel.axvline(0, color="gray", linestyle=":")
-        panel.set(title=f"{title}: {accuracy:.0%}", xlabel="score")
+        panel.set(title=f"{title}\n{result}", xlabel="score")
         panel.legend(title="digit")
 
     # Both start from the same noise-free training, and then take the same number of steps.
