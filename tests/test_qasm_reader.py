@@ -245,7 +245,7 @@ ERRORS = {
 ERRORS_3 = {
     "while (c) { }": "3:1: 'while' is not supported",
     "def f() { }": "'def' is not supported",
-    "if (c || c) x q;": "the operator '|' is not supported",
+    "rx(c || c) q;": "the operator '||' is supported only in a condition",
     "input int n;": "type 'int' is not supported",
     "rx(1/2) q;": "write 1.0/2",
     "h $0;": "not with declared ones",

@@ -10,6 +10,8 @@ import numpy as np
 from qtorch.bridges.qasm.source import Fault, shown
 from qtorch.circuit.parameter import Expression, apply
 
+CASTS = ("bool", "bit", "int", "uint", "float", "angle")
+
 _FINE_ANGLE = 32
 """From this size on, an angle that has no value yet is not rounded: its steps are below 2e-9."""
 _EXACT_ANGLE = 48
@@ -117,6 +119,25 @@ class Type(NamedTuple):
         except (OverflowError, FloatingPointError):
             raise Fault(token, f"this number is too large for {self}") from None
         raise Fault(self.name, f"the type {shown(self.name)} is not supported")
+
+    def cast(self, value: Any) -> Any:
+        """Return `type(value)`. As in C, a float loses its fraction toward zero."""
+        if self.size is not None and not (isinstance(self.size, int) and self.size >= 1):
+            raise Fault(self.name, "the size of a type must be an integer of at least 1")
+        if self.name == "angle" and isinstance(value, int) and value:
+            raise Fault(
+                self.name, "an integer cannot be cast to an angle; write radians as a float"
+            )
+        if not self.is_integer:
+            return self.convert(self.name, value)
+        if isinstance(_unwrapped(value), Expression):
+            raise Fault(self.name, f"a Parameter cannot be cast to {self}; give the input a value")
+        if self.name == "bool":
+            return int(as_real(value) != 0)
+        if isinstance(value, FixedAngle) or (self.name == "bit" and isinstance(value, float)):
+            kind = "a float" if isinstance(value, float) else "an angle"
+            raise Fault(self.name, f"{kind} cannot be cast to {self}")
+        return self._integer(self.name, int(value))
 
     def _integer(self, token: Any, value: int) -> int:
         size = 1 if self.size is None and self.name in ("bit", "bool") else self.size

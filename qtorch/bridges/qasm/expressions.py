@@ -7,14 +7,35 @@ import operator
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
-from qtorch.bridges.qasm.classical import FixedAngle, angle_operation, as_real, fixed_angle
-from qtorch.bridges.qasm.source import Fault, shown
+from qtorch.bridges.qasm.classical import (
+    CASTS,
+    FixedAngle,
+    Type,
+    angle_operation,
+    as_real,
+    fixed_angle,
+)
+from qtorch.bridges.qasm.source import Fault, Node, shown
 from qtorch.circuit.parameter import Expression, apply
 
 CONSTANTS: dict[str, float] = {"pi": math.pi, "π": math.pi, "true": 1, "false": 0}
 CONSTANTS |= {"tau": math.tau, "\N{GREEK SMALL LETTER TAU}": math.tau, "euler": math.e, "ℇ": math.e}
+
+LOGIC = (
+    "OR",
+    "AND",
+    "NOT",
+    "BIT_OR",
+    "BIT_XOR",
+    "BIT_AND",
+    "BIT_NOT",
+    "SHIFT",
+    "EQUALITY",
+    "ORDER",
+)
+"""The types of the operators that only a condition may have. Elsewhere 2^3 mostly means 8."""
 
 _FUNCTIONS = {name: name for name in ("sin", "cos", "tan", "asin", "acos", "atan", "exp", "log")}
 _FUNCTIONS |= {"abs": "abs", "sqrt": "sqrt", "floor": "floor", "ceiling": "ceil"}
@@ -36,8 +57,27 @@ _INTEGER_BITS = 4096
 _QISKIT_LOOP_VARIABLE = re.compile(r"_loop_i_\d+")
 
 
-def _literal(token: Any) -> int | float:
-    return int(token) if token.isdigit() and len(token) < 1000 else float(token)
+def literal(text: str) -> int | float:
+    if text[:2].lower() in ("0b", "0o", "0x"):
+        return int(text, 0)
+    return int(text) if text.replace("_", "").isdigit() and len(text) < 1000 else float(text)
+
+
+def only_in_conditions(token: Any) -> Fault:
+    hint = "; a power is **" if token == "^" else ""
+    return Fault(token, f"the operator {shown(token)} is supported only in a condition{hint}")
+
+
+def _leaf(token: Any, scope: Mapping[str, Any], is_integer: bool) -> Any:
+    if token.type == "NUMBER":
+        return literal(token)
+    if token.type == "BITS" and is_integer:
+        return int(token[1:-1], 2)
+    if token.type == "INDEXED":
+        raise Fault(token, f"{shown(token)} takes an index here only as a register in a condition")
+    if token.type != "NAME" or token not in scope:
+        raise Fault(token, f"{shown(token)} is not a known number or parameter")
+    return scope[token]
 
 
 def _is_finite(value: Any) -> bool:
@@ -83,6 +123,10 @@ def _divide(token: Any, left: int, right: int, is_real: bool, truncate: bool) ->
 
 
 def _binary(token: Any, left: Any, right: Any) -> Any:
+    if token == "%":
+        if not all(isinstance(each, int) and each >= 0 for each in (left, right)):
+            raise Fault(token, "'%' takes integers that are not negative")
+        return left % right
     if (result := angle_operation(token, left, right)) is not None:
         return result
     if token in ("^", "**") and isinstance(left, int) and isinstance(right, int) and right >= 0:
@@ -92,6 +136,48 @@ def _binary(token: Any, left: Any, right: Any) -> Any:
     return _BINARY[token](as_real(left), as_real(right))
 
 
+def _operate(
+    scope: Mapping[str, Any], is_real: bool, truncate: bool, token: Any, *operands: Any
+) -> Any:
+    try:
+        if not operands:
+            value = _leaf(token, scope, truncate)
+        elif token.type in LOGIC:
+            raise only_in_conditions(token)
+        elif token in CASTS:
+            value = Type(token, (*operands, None)[1]).cast(operands[0])
+        elif len(operands) == 1:
+            value = _unary(token, *operands)
+        elif token == "/" and all(isinstance(each, int) for each in operands):
+            value = _divide(token, operands[0], operands[1], is_real, truncate)
+        else:
+            value = _binary(token, *operands)
+        if not _is_finite(value):
+            raise OverflowError
+    except ZeroDivisionError:
+        raise Fault(token, "this divides by zero") from None
+    except OverflowError:
+        raise Fault(token, "this number is too large") from None
+    except ValueError as error:
+        unreal = f"{shown(token)} has no real value here"
+        raise Fault(token, str(error) if "affine" in str(error) else unreal) from None
+    _check_size(token, value)
+    return value
+
+
+class Indexed(str):
+    """A name with an index or a slice, as one token of an expression."""
+
+    type = "INDEXED"
+
+    def __new__(cls, operand: Node) -> Self:
+        return super().__new__(cls, operand.parts[0])
+
+    def __init__(self, operand: Node) -> None:
+        self.operand = operand
+        self.line, self.column = operand.parts[0].line, operand.parts[0].column
+
+
 class Postfix:
     """Tokens, each with its number of operands."""
 
@@ -99,7 +185,7 @@ class Postfix:
         self.token, self.steps, self.depth = token, [(token, 0)], 0
 
     def applied(self, function: Any) -> Postfix:
-        if function not in _UNARY:
+        if not (function in _UNARY or function in CASTS or function.type in LOGIC):
             raise Fault(function, f"there is no function {shown(function)}")
         self.steps.append((function, 1))
         return self
@@ -114,38 +200,23 @@ class Postfix:
     def names(self) -> list[Any]:
         return [token for token, arity in self.steps if not arity and token.type == "NAME"]
 
+    def operator(
+        self, scope: Mapping[str, Any], version: int, truncate: bool
+    ) -> Callable[..., Any]:
+        """Return the function that gives a step's value from its token and its operands."""
+        is_real = version == 2 or any(map(_QISKIT_LOOP_VARIABLE.fullmatch, self.names()))
+        return partial(_operate, scope, is_real, truncate)
+
     def evaluate(self, scope: Mapping[str, Any], version: int, truncate: bool = False) -> Any:
         """Return an integer, a float, a FixedAngle or, if it depends on an input, an Expression.
 
         With `truncate`, OpenQASM 3's division of integers rounds toward zero and is not refused.
         """
-        is_real = version == 2 or any(map(_QISKIT_LOOP_VARIABLE.fullmatch, self.names()))
+        operate = self.operator(scope, version, truncate)
         stack: list[Any] = []
         for token, arity in self.steps:
-            if not arity and token.type == "NAME" and token not in scope:
-                raise Fault(token, f"{shown(token)} is not a known number or parameter")
-            try:
-                if not arity:
-                    value = scope[token] if token.type == "NAME" else _literal(token)
-                elif arity == 1:
-                    value = _unary(token, stack.pop())
-                else:
-                    right, left = stack.pop(), stack.pop()
-                    if token == "/" and isinstance(left, int) and isinstance(right, int):
-                        value = _divide(token, left, right, is_real, truncate)
-                    else:
-                        value = _binary(token, left, right)
-                if not _is_finite(value):
-                    raise OverflowError
-            except ZeroDivisionError:
-                raise Fault(token, "this divides by zero") from None
-            except OverflowError:
-                raise Fault(token, "this number is too large") from None
-            except ValueError as error:
-                unreal = f"{shown(token)} has no real value here"
-                raise Fault(token, str(error) if "affine" in str(error) else unreal) from None
-            _check_size(token, value)
-            stack.append(value)
+            first = len(stack) - arity
+            stack[first:] = [operate(token, *stack[first:])]
         return stack[0]
 
     def integer(self, scope: Mapping[str, Any], version: int) -> int:

@@ -86,6 +86,8 @@ class Definition(NamedTuple):
     """Whether the program defines it."""
     phase: float | None = None
     """If that is the table's gate of its name, the global phase that it has beside it."""
+    last_angle: float | None = None
+    """What its last parameter is, if a call may leave it out."""
 
 
 class Call(NamedTuple):
@@ -103,7 +105,7 @@ def too_many(token: Any) -> Fault:
     return Fault(token, f"this expands to more than {MOST_GATES:,} gates")
 
 
-def _plural(count: int, noun: str) -> str:
+def plural(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
@@ -132,8 +134,9 @@ def resolve(
     if gate.body is None and gate.is_own:
         raise Fault(token, f"gate {shown(token)} is opaque, so it cannot be simulated")
     angles, modifiers = angles or [], [_modifier(each, scope, version) for each in listed]
-    if len(angles) != len(gate.parameters):
-        wanted = _plural(len(gate.parameters), "parameter")
+    is_short = gate.last_angle is not None and len(angles) == len(gate.parameters) - 1
+    if len(angles) != len(gate.parameters) and not is_short:
+        wanted = plural(len(gate.parameters), "parameter")
         raise Fault(token, f"gate {shown(token)} takes {wanted}; got {len(angles)}")
     if (depth := gate.depth + 1 + len(modifiers)) > MOST_NESTING:
         raise Fault(token, f"gates and modifiers are nested more than {MOST_NESTING} deep here")
@@ -150,7 +153,7 @@ def resolve(
         else:
             cost += _ROOT_COST
     if len(operands) != n_qubits:
-        wanted = _plural(n_qubits, "qubit")
+        wanted = plural(n_qubits, "qubit")
         raise Fault(token, f"gate {shown(token)} takes {wanted}; got {len(operands)}")
     steps = sum(len(angle.steps) for angle in angles)
     cost = min(cost + (steps + n_qubits) // 16 + steps**2 // 4096, MOST_GATES + 1)
@@ -221,7 +224,7 @@ def define(
     return Definition(str(name), parameters, len(qubits), known, cost, depth, scope, True)
 
 
-def _built_in(text: str, gates: Mapping[str, Definition]) -> dict[str, Definition]:
+def built_in(text: str, gates: Mapping[str, Definition]) -> dict[str, Definition]:
     """Return the gates of `text`. As version 2, their calls keep the phases that they name."""
     from qtorch.bridges.qasm.grammar import parse  # here, so that qtorch loads without Lark
 
@@ -233,12 +236,12 @@ def _built_in(text: str, gates: Mapping[str, Definition]) -> dict[str, Definitio
 def library() -> dict[str, Definition]:
     gates = {name: Definition(name, gate.angles, len(gate.wires)) for name, gate in GATES.items()}
     gates["gphase"] = Definition("gphase", ("angle",), 0)
-    return gates | _built_in(_LIBRARY, gates)
+    return gates | built_in(_LIBRARY, gates)
 
 
 @cache
 def _specified() -> dict[str, Definition]:
-    return _built_in(_SPECIFIED, library())
+    return built_in(_SPECIFIED, library())
 
 
 def _matrix(gates: Iterable[Primitive], wires: Sequence[int]) -> np.ndarray:
@@ -330,6 +333,8 @@ def expand(
         if gate.phase:
             yield Primitive("pauli_rot", [-2 * gate.phase], (0,), word="I")
     else:
+        if len(angles) < len(gate.parameters):
+            angles = [*angles, gate.last_angle]
         scope = ChainMap(dict(zip(gate.parameters, angles, strict=True)), gate.scope)  # type: ignore[arg-type]
         for inner_call, places in gate.body:
             values = evaluate_angles(inner_call, scope, version)

@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from typing import Any
 
 from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken
 
-from qtorch.bridges.qasm.expressions import Postfix
+from qtorch.bridges.qasm.classical import CASTS
+from qtorch.bridges.qasm.expressions import LOGIC, Indexed, Postfix, only_in_conditions
 from qtorch.bridges.qasm.source import MOST_NESTING, Fault, Node, shown
 
 _COMMON = r"""
 start: _statement*
-_statement: header | include | qreg | creg | gate | opaque | _action | ";"
+_statement: header | include | qreg | creg | gate | opaque | _item
+_item: _action | _empty
+_empty: ";"
 _action: call | measure | reset | barrier | branch
 
 header: OPENQASM NUMBER ";"
 include: INCLUDE STRING ";"
 qreg: "qreg" NAME size ";"
 creg: "creg" NAME size ";"
-gate: "gate" NAME ["(" names ")"] names "{" (call | barrier | ";")* "}"
+gate: "gate" NAME ["(" names ")"] names "{" (call | barrier | _empty)* "}"
 opaque: "opaque" NAME ["(" names ")"] names ";"
 measure: MEASURE operand ["->" operand] ";"
 reset: RESET operand ";"
 barrier: BARRIER operands ";"
-body: _action | "{" (_action | ";")* "}"
+body: _action | "{" _item* "}"
 
 size: "[" sum "]"
 names: (NAME ("," NAME)* ","?)?
@@ -36,8 +40,8 @@ operands: (operand ("," operand)* ","?)?
 ?unary: power | (PLUS | MINUS) unary -> signed
 ?power: atom | atom POWER unary -> binary
 ?atom: (NUMBER | NAME) -> leaf
-     | NAME "(" sum ")" -> function
-     | "(" sum ")"
+     | NAME "(" enclosed ")" -> function
+     | "(" enclosed ")"
 
 OPENQASM: "OPENQASM"
 INCLUDE: "include"
@@ -45,13 +49,16 @@ MEASURE: "measure"
 RESET: "reset"
 BARRIER: "barrier"
 IF: "if"
-EQUAL: "=="
+EQUALITY: "==" | "!="
+ORDER: /[<>]=?/
 PLUS: "+"
 MINUS: "-"
 TIMES: "*"
 OVER: "/"
 NAME: /[^\W\d]\w*/
-NUMBER: /([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?/
+DIGITS: /[0-9]+(_[0-9]+)*/
+DECIMAL: (DIGITS ("." DIGITS?)? | "." DIGITS) (/[eE][-+]?/ DIGITS)?
+NUMBER: /0[bB][01]+(_[01]+)*|0o[0-7]+(_[0-7]+)*|0[xX][0-9a-fA-F]+(_[0-9a-fA-F]+)*/ | DECIMAL
 STRING: /"[^"\n]*"|'[^'\n]*'/
 %ignore /(\s|\u200b)+/
 COMMENT.2: /\/\/[^\n]*|\/\*(?s:.*?)(\*\/|\Z)/
@@ -60,16 +67,25 @@ COMMENT.2: /\/\/[^\n]*|\/\*(?s:.*?)(\*\/|\Z)/
 
 _GRAMMARS = {
     2: r"""
+%extend _action: ASSIGNMENT | HASH_PRAGMA
 call: NAME ["(" expressions ")"] operands ";"
 operand: NAME [size]
 branch: IF "(" condition ")" body
-condition: clause
-clause: operand EQUAL sum -> comparison
+?condition: bits (EQUALITY | ORDER) sum -> binary
+bits: NAME -> leaf
+    | NAME size -> indexed
+?enclosed: sum
+ASSIGNMENT.1: /\w+ *(\[[0-9]+\])? *=/
+HASH_PRAGMA: /#pragma\b[^\n]*/
 POWER: "^" | "**"
 """,
     3: r"""
 %extend _action: assignment | loop | box | delay | UNSUPPORTED
-%extend _statement: qubit | bit | input | constant | alias
+%extend _statement: qubit | bit | input | constant | alias | timing
+%extend _item: pragma
+%extend _empty: _ANNOTATION
+%extend body: _ANNOTATION body -> annotated
+pragma: PRAGMA
 qubit: "qubit" [size] NAME ";"
 bit: "bit" [size] NAME ["=" MEASURE operand] ";"
 input: "input" type NAME ";"
@@ -77,22 +93,49 @@ constant: "const" type NAME "=" sum ";"
 alias: "let" NAME "=" operand ("++" operand)* ";"
 type: NAME [size]
 assignment: operand "=" MEASURE operand ";"
-delay: DELAY "[" NUMBER [NAME] "]" operands ";"
-box: BOX body
+timing: ("duration" | "stretch") NAME ["=" sum] ";"
+delay: DELAY size operands ";"
+// Not `size`, or the name after every size would be lexed as the start of a statement.
+box: BOX ["[" sum "]"] body
 loop: FOR [type] NAME "in" (("[" range "]") | set) body
 call: [modifiers] NAME ["(" expressions ")"] operands ";"
 modifiers: modifier+
 modifier: (INV | POW | CTRL | NEGCTRL) ["(" sum ")"] "@"
-operand: NAME [size | "[" range "]" | "[" set "]"] | PHYSICAL
-range: sum ":" sum [":" sum]
+operand: NAME [size | slice] | PHYSICAL
+?slice: "[" range "]" | "[" set "]"
+range: [sum] COLON [sum] | [sum] COLON sum ":" [sum]
 set: "{" expressions "}"
-branch: IF "(" condition ")" body ["else" body]
-condition: clause ("&&" clause)*
-clause: operand (EQUAL | UNEQUAL) sum -> comparison
-      | [NOT] operand -> truth
-POWER: "**"
-UNEQUAL: "!="
+branch: IF "(" enclosed ")" body ["else" body]
+
+?enclosed: conjunction | enclosed OR conjunction -> binary
+?conjunction: bit_or | conjunction AND bit_or -> binary
+?bit_or: bit_xor | bit_or BIT_OR bit_xor -> binary
+?bit_xor: bit_and | bit_xor BIT_XOR bit_and -> binary
+?bit_and: equality | bit_and BIT_AND equality -> binary
+?equality: order | equality EQUALITY order -> binary
+?order: shift | order ORDER shift -> binary
+?shift: sum | shift SHIFT sum -> binary
+%extend product: product MODULO unary -> binary
+%extend unary: (NOT | BIT_NOT) unary -> signed
+%extend atom: (TIME | BITS) -> leaf
+            | NAME (size | slice) -> indexed
+            | NAME size "(" enclosed ")" -> cast
+
+OR: "||"
+AND: "&&"
 NOT: "!"
+BIT_OR: "|"
+BIT_XOR: "^"
+BIT_AND: "&"
+BIT_NOT: "~"
+SHIFT.1: "<<" | ">>"
+MODULO: "%"
+POWER: "**"
+COLON: ":"
+TIME.1: DECIMAL /\s*(dt|[mu\u00b5\u03bcnp]?s)\b/
+BITS: /"[01]+(_[01]+)*"/
+PRAGMA.1: /#?pragma\b[^\n]*/
+_ANNOTATION: /@[^\W\d][^\n]*/
 BOX: "box"
 FOR: "for"
 DELAY: "delay"
@@ -102,11 +145,37 @@ CTRL: "ctrl"
 NEGCTRL: "negctrl"
 PHYSICAL: /\$[0-9]{1,9}/
 UNSUPPORTED.1: /(while|switch|def|defcal|defcalgrammar|cal|break|continue|end|extern|return)\b/
-             | /(output|array|bool|int|uint|float|angle|complex|duration|stretch|#?pragma)\b/
+             | /(output|array|bool|int|uint|float|angle|complex)\b/
 """,
 }
 
+_PRAGMAS = r"""
+braket: "braket" (verbatim | unitary | noise | kraus | result) ";"?
+verbatim: "verbatim"
+unitary: "unitary" "(" matrix ")" operands
+noise: "noise" NAME "(" expressions ")" operands
+kraus: "noise" "kraus" "(" matrix ("," matrix)* ")" operands
+result: "result" "state_vector"
+      | "result" ("probability" | "density_matrix") operands
+      | "result" "amplitude" BITS ("," BITS)*
+      | "result" ("expectation" | "variance" | "sample") _observable
+      | "result" "adjoint_gradient" "expectation" "(" _observable ")" names
+_observable: _term ((PLUS | MINUS) _term)*
+_term: MINUS? (NUMBER TIMES)? _factor ("@" _factor)*
+_factor: ("x" | "y" | "z" | "h" | "i") ("(" operand ")" | "all")
+       | "hermitian" "(" matrix ")" operands
+matrix: "[" row ("," row)* "]"
+row: "[" entry ("," entry)* "]"
+entry: MINUS? PART ((PLUS | MINUS) MINUS? PART)?
+PART: DECIMAL /[ \t]*im/?
+"""
+"""Braket's. Each is parsed apart from the program, since it ends with its line."""
+
 _DESCRIPTIONS = {"NAME": "a name", "NUMBER": "a number", "STRING": "a file name in quotes"}
+_DESCRIPTIONS |= {"PART": "a number", "BITS": "bits in quotes"}
+_DESCRIPTIONS |= dict.fromkeys(("EQUALITY", "ORDER"), "a comparison")
+_UNLISTED = {"$END", "PHYSICAL", "UNSUPPORTED", "POWER", "MODULO", "TIME", "_ANNOTATION"}
+_NOISY = re.compile(r"@[\w.]*(noise|crosstalk)", re.IGNORECASE)
 
 
 class _Builder(Transformer[Token, Any]):
@@ -118,20 +187,31 @@ class _Builder(Transformer[Token, Any]):
     def _listed(self, parts: list[Any]) -> list[Any]:
         return parts
 
-    start = names = expressions = operands = modifiers = condition = body = _listed
+    start = names = expressions = operands = modifiers = body = _listed
+
+    def _only(self, parts: list[Any]) -> Any:
+        return parts[0]
+
+    size = annotated = braket = _only
 
     def call(self, parts: list[Any]) -> Node:
         *modifiers, name, angles, operands = parts
         return Node("call", [(modifiers and modifiers[0]) or [], name, angles, operands])
 
-    def size(self, parts: list[Postfix]) -> Postfix:
-        return parts[0]
+    def indexed(self, parts: list[Any]) -> Postfix:
+        return Postfix(Indexed(Node("operand", parts)))
+
+    def cast(self, parts: list[Any]) -> Postfix:
+        name, size, value = parts
+        if name not in CASTS:
+            raise Fault(name, f"there is no cast to {shown(name)}")
+        return self.binary([value, name, size])
 
     def leaf(self, parts: list[Token]) -> Postfix:
         return Postfix(parts[0])
 
     def signed(self, parts: list[Any]) -> Postfix:
-        return parts[1].applied(parts[0]) if parts[0] == "-" else parts[1]
+        return parts[1] if parts[0] == "+" else parts[1].applied(parts[0])
 
     def function(self, parts: list[Any]) -> Postfix:
         return parts[1].applied(parts[0])
@@ -147,35 +227,83 @@ def _refuse(token: Token) -> Token:
     raise Fault(token, f"{shown(token)} is not supported")
 
 
+def _refuse_assignment(token: Token) -> Token:
+    raise Fault(token, f"{shown(token)} assigns to classical bits, which is not supported")
+
+
+def _refuse_pragma(token: Token) -> Token:
+    raise Fault(token, f"{shown(token)} is not supported in OpenQASM 2")
+
+
+def _check_annotation(token: Token) -> Token:
+    """An annotation is a hint to a compiler, unless it asks for noise."""
+    if _NOISY.match(token):
+        raise Fault(token, f"the annotation {shown(token)} asks for noise, and is not supported")
+    if token.partition("//")[0].rstrip().endswith(";"):
+        raise Fault(token, "an annotation takes its whole line; put the statement on the next")
+    return token
+
+
 def _check_comment(token: Token) -> Token:
     if token.startswith("/*") and (len(token) < 4 or not token.endswith("*/")):
         raise Fault(token, "this comment is never closed")
     return token
 
 
+_CHECKS = {
+    2: {"ASSIGNMENT": _refuse_assignment, "HASH_PRAGMA": _refuse_pragma},
+    3: {"UNSUPPORTED": _refuse, "_ANNOTATION": _check_annotation},
+}
+
+
+def _lark(grammar: str, start: str, checks: dict[str, Any]) -> Lark:
+    checks = {"COMMENT": _check_comment, **checks}
+    return Lark(grammar, parser="lalr", start=start, transformer=_Builder(), lexer_callbacks=checks)
+
+
 @cache
 def _parser(version: int) -> Lark:
-    callbacks = {"COMMENT": _check_comment, **({"UNSUPPORTED": _refuse} if version == 3 else {})}
-    grammar = _COMMON + _GRAMMARS[version]
-    return Lark(grammar, parser="lalr", transformer=_Builder(), lexer_callbacks=callbacks)
+    return _lark(_COMMON + _GRAMMARS[version], "start", _CHECKS[version])
 
 
-def parse(text: str, version: int) -> list[Node]:
-    parser = _parser(version)
+@cache
+def _pragma_parser() -> Lark:
+    return _lark(_COMMON + _GRAMMARS[3] + _PRAGMAS, "braket", {})
+
+
+def _wanted(parser: Lark, names: set[str]) -> str:
+    if "MEASURE" in names and len(names) > 1:
+        return "a statement"
+    if "NUMBER" in names and "NAME" in names:
+        names = names - {*LOGIC, "BITS"}
+    elif "POWER" in names:
+        names = names - {*LOGIC}
+    options = {
+        _DESCRIPTIONS.get(name) or repr(parser.get_terminal(name).pattern.value)
+        for name in names - _UNLISTED
+    }
+    return " or ".join(sorted(options)) or "nothing more"
+
+
+def _parse(parser: Lark, text: str, whole: str) -> Any:
     try:
-        statements: Any = parser.parse(text)
+        return parser.parse(text)
     except UnexpectedCharacters as error:
         if error.char in "|&<>~%^":
             raise Fault(error, f"the operator {shown(error.char)} is not supported here") from None
         hint = "" if " " <= error.char <= "~" else "; if the file shows another, save it as UTF-8"
         raise Fault(error, f"unexpected character {shown(error.char)}{hint}") from None
     except UnexpectedToken as error:
-        found = "the end of the file" if error.token.type == "$END" else shown(error.token)
-        names = error.accepts or error.expected
-        options = sorted(
-            _DESCRIPTIONS.get(name) or repr(parser.get_terminal(name).pattern.value)
-            for name in names - {"$END", "PHYSICAL", "UNSUPPORTED", "POWER"}
-        )
-        wanted = "a statement" if "MEASURE" in names and len(options) > 1 else " or ".join(options)
-        raise Fault(error.token, f"expected {wanted}, but found {found}") from None
-    return statements
+        token, names = error.token, set(error.accepts or error.expected)
+        if token.type in LOGIC and "POWER" in names:
+            raise only_in_conditions(token) from None
+        found = f"the end of the {whole}" if token.type == "$END" else shown(token)
+        raise Fault(token, f"expected {_wanted(parser, names)}, but found {found}") from None
+
+
+def parse(text: str, version: int) -> list[Node]:
+    return _parse(_parser(version), text, "file")
+
+
+def parse_pragma(text: str) -> Node:
+    return _parse(_pragma_parser(), text, "line")

@@ -9,9 +9,9 @@ from functools import partialmethod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qtorch.bridges.qasm import gates, source
-from qtorch.bridges.qasm.classical import Type
-from qtorch.bridges.qasm.expressions import CONSTANTS, Postfix
+from qtorch.bridges.qasm import conditions, dialects, gates, pragmas, source
+from qtorch.bridges.qasm.classical import Type, as_real
+from qtorch.bridges.qasm.expressions import CONSTANTS, Indexed, Postfix
 from qtorch.bridges.qasm.source import MOST_BITS, MOST_GATES, MOST_NESTING, Fault, Node, shown
 from qtorch.circuit.blueprint import Clause
 from qtorch.circuit.parameter import Parameter
@@ -20,9 +20,9 @@ _STANDARD_FILES = ("qelib1.inc", "stdgates.inc")
 
 
 class Action(NamedTuple):
-    """A gate's call, "measure" or "reset", on single qubits."""
+    """A gate's call, what a pragma applies, "measure" or "reset", on single qubits."""
 
-    what: gates.Call | str
+    what: gates.Call | gates.Primitive | str
     wires: tuple[int, ...]
     arguments: Sequence[Any]
     """The angles, or the register and the bit."""
@@ -46,6 +46,8 @@ class Program:
         self.actions: list[Action] = []
         self.registers: dict[str, int] = {}
         self.inputs: dict[str, Parameter | None] = {}
+        self.has_result_pragmas = False
+        self._durations: set[str] = set()
         self._folder, self._given = folder, inputs
         self._gates = dict(gates.library())
         self._numbers: ChainMap[str, Any] = ChainMap({}, CONSTANTS)
@@ -66,12 +68,20 @@ class Program:
             if self._bytes > source.MOST_BYTES:
                 raise Fault(None, f"the program is larger than {source.MOST_BYTES >> 20} MiB")
             text = source.tidy(text if isinstance(text, str) else source.decode(text))
-            self.version = self.version or source.guess_version(text)
+            if not self.version:
+                self._choose_language(text)
             self._statements = 0
             self._run(parse(text, self.version))
         except Fault as fault:
             raise fault.located(name) from None
         self._files.pop()
+
+    def _choose_language(self, text: str) -> None:
+        self.version = source.guess_version(text)
+        if self.version == 3:  # in 2, other makers give some of these names other matrices
+            self._gates |= dialects.braket()
+            if dialects.is_brakets(text):
+                self._gates["U"] = self._gates["u"]
 
     def _run(self, statements: Sequence[Node]) -> None:
         for node in statements:
@@ -94,7 +104,7 @@ class Program:
     def _add(
         self,
         token: Any,
-        what: gates.Call | str,
+        what: gates.Call | gates.Primitive | str,
         wires: tuple[int, ...],
         arguments: Sequence[Any] = (),
     ) -> None:
@@ -121,25 +131,33 @@ class Program:
     def _value(self, kind: Type, expression: Postfix) -> Any:
         if kind.is_integer:
             return kind.convert(expression.token, self._integer(expression))
+        return kind.convert(expression.token, self._number(expression))
+
+    def _number(self, expression: Postfix) -> Any:
         self._spend(expression.token, len(expression.steps) // 16)
-        return kind.convert(expression.token, expression.evaluate(self._numbers, self.version))
+        return expression.evaluate(self._numbers, self.version)
 
     def _claim(self, name: Any) -> str:
-        if name in self._bits or name in self._numbers.maps[0]:
+        if name in self._bits or name in self._numbers.maps[0] or name in self._durations:
             raise Fault(name, f"{shown(name)} is already declared")
         if not name.isidentifier():
             raise Fault(name, f"{shown(name)} is not a valid name")
         return str(name)
 
-    def _range(self, node: Node, size: int = 0) -> range:
-        """Return a range with both of its ends. A negative end counts back from `size`."""
-        first, *middle, last = (self._integer(part) for part in node.parts if part is not None)
-        first, last = (end + size if -size <= end < 0 else end for end in (first, last))
-        step = middle[0] if middle else 1
+    def _range(self, node: Node, size: int | None = None) -> range:
+        """Return a range with both of its ends. In a slice of `size`, they may be left out."""
+        start, colon, *middle, stop = node.parts
+        step = self._integer(middle[0]) if middle else 1
+        if size is None and None in (start, stop):
+            raise Fault(colon, "a loop's range needs both of its ends")
+        first, last = (0, -1) if step > 0 else (-1, 0)
+        first = first if start is None else self._integer(start)
+        last = last if stop is None else self._integer(stop)
+        if size is not None:
+            first, last = (end + size if -size <= end < 0 else end for end in (first, last))
         if step == 0 or abs(last - first) > abs(step) * MOST_GATES:
-            raise Fault(
-                node.parts[0].token, f"a range needs a step, and at most {MOST_GATES:,} values"
-            )
+            token = colon if start is None else start.token
+            raise Fault(token, f"a range needs a step, and at most {MOST_GATES:,} values")
         return range(first, last + (1 if step > 0 else -1), step)
 
     def _operand(self, node: Node, is_quantum: bool = True) -> _Bits:
@@ -219,6 +237,10 @@ class Program:
     def _on_include(self, token: Any, quoted: Any) -> None:
         if (name := quoted[1:-1]) in _STANDARD_FILES:
             return
+        if name in dialects.INCLUDES and not dialects.is_replaced(quoted, name, self._folder):
+            own = {name: gate for name, gate in self._gates.items() if gate.is_own}
+            self._gates |= dialects.included(name) | own
+            return
         path = source.find_include(quoted, name, self._folder)
         self._includes += 1
         if str(path) in self._files or self._includes > source.MOST_INCLUDES:
@@ -262,14 +284,29 @@ class Program:
         self._numbers[own] = value if declared.name == "float" else declared.convert(name, value)
 
     def _on_constant(self, kind: Node, name: Any, expression: Postfix) -> None:
-        self._numbers[self._claim(name)] = self._value(self._type(kind), expression)
+        if kind.parts[0] in ("duration", "stretch"):
+            self._on_timing(name, expression)
+        else:
+            self._numbers[self._claim(name)] = self._value(self._type(kind), expression)
+
+    def _on_timing(self, name: Any, duration: Postfix | None) -> None:
+        self._check_duration(duration)
+        self._durations.add(self._claim(name))
+
+    def _check_duration(self, duration: Postfix | None) -> None:
+        """Time changes no state, so its value is never needed."""
+        for name in duration.names() if duration else ():
+            self._spend(name, 1)
+            if name not in self._durations and name not in self._numbers:
+                raise Fault(name, f"{shown(name)} is not a known duration or number")
 
     def _on_gate(self, name: Any, *parts: Any, kind: str = "gate") -> None:
         known, keywords = self._gates.get(name), ("U", "CX") if self.version == 2 else ("U",)
         if known is not None and (known.is_own or name in keywords):
             raise Fault(name, f"gate {shown(name)} is already defined")
         gate = gates.define(Node(kind, [name, *parts]), self._gates, self._numbers, self.version)
-        if known is None or kind == "gate":  # Qiskit declares delay as opaque
+        is_brakets = self.version == 3 and name in dialects.braket()
+        if known is None or kind == "gate" or is_brakets:  # Qiskit declares delay as opaque
             self._gates[gate.name] = gates.recognised(gate, self.version) if gate.body else gate
 
     _on_opaque = partialmethod(_on_gate, kind="opaque")
@@ -303,52 +340,53 @@ class Program:
         for wires in self._broadcast(token, [self._operand(qubits)], 1):
             self._add(token, "reset", wires)
 
-    def _on_barrier(self, token: Any, *parts: Any) -> None:
-        self._spend(token, 1 + len([*map(self._operand, parts[-1])]) // 16)
+    def _on_barrier(self, token: Any, operands: Sequence[Node]) -> None:
+        self._spend(token, 1 + len([*map(self._operand, operands)]) // 16)
 
-    _on_delay = _on_barrier
+    def _on_delay(self, token: Any, duration: Postfix, operands: Sequence[Node]) -> None:
+        self._check_duration(duration)
+        self._on_barrier(token, operands)
 
-    def _clause(self, node: Node) -> Clause | bool:
-        if node.kind == "truth":
-            negation, operand = node.parts
-            equal, value = negation is not None, 0
+    def _on_pragma(self, token: Any) -> None:
+        self._spend(token, 1 + len(token) // 16)
+        kind, applied = pragmas.read(
+            token, lambda node: self._operand(node).places, lambda e: as_real(self._number(e))
+        )
+        self.has_result_pragmas |= kind == "result"
+        if applied is not None:
+            self._add(token, applied, applied.wires)
+
+    def _word(self, token: Any) -> conditions.Word | None:
+        """Return the bits that a token of a condition names, or None if it is a number."""
+        is_own_number = any(token in scope for scope in self._numbers.maps[:-1])
+        is_number = is_own_number or (token in CONSTANTS and token not in self._bits)
+        if isinstance(token, Indexed):
+            operand = token.operand
+        elif token.type == "NAME" and not is_number:
+            operand = Node("operand", [token, None])
         else:
-            operand, comparison, expression = node.parts
-            equal, value = comparison == "==", self._integer(expression)
-        bits, token = self._operand(operand, False), operand.parts[0]
-        is_whole = operand.parts[1] is None
-        if not is_whole and bits.is_array:
-            raise Fault(token, "a condition on a slice of a register is not supported")
-        if not (bits.places and 0 <= value < 1 << len(bits.places)):
-            return equal == (value == 0)
-        if len(bits.places) == 1 and not equal:
-            equal, value = True, 1 - value
-        return str(bits.register), None if is_whole else bits.places[0], value, equal
-
-    def _run_if(self, token: Any, clauses: Sequence[Clause | bool], body: Sequence[Node]) -> None:
-        outer, count = self._condition, len(self.actions)
-        self._condition += tuple(clause for clause in clauses if not isinstance(clause, bool))
-        if len(self._condition) > MOST_NESTING:
-            raise Fault(token, f"more than {MOST_NESTING} conditions hold here")
-        with self._nested(token):
-            self._run(body)
-        self._condition = outer
-        if False in clauses:
-            del self.actions[count:]
+            return None
+        register, places, _ = self._operand(operand, False)
+        return conditions.Word(str(register), places, operand.parts[1] is None, len(places))
 
     def _on_branch(
-        self, token: Any, parts: Sequence[Node], body: Sequence[Node], otherwise: Any = None
+        self, token: Any, condition: Postfix, body: Sequence[Node], otherwise: Any = None
     ) -> None:
-        self._spend(token, len(parts))
-        clauses = [*map(self._clause, parts)]
-        self._run_if(token, clauses, body)
-        for index, clause in enumerate(clauses if otherwise else ()):  # by the first that fails
-            opposite = not clause if isinstance(clause, bool) else (*clause[:3], not clause[3])
-            self._run_if(token, [*clauses[:index], opposite], otherwise)
+        cases = conditions.cases(condition, self._word, self._numbers, self.version, self._spend)
+        self._spend(token, len(cases) + len(condition.steps) // 16)
+        outer = self._condition
+        for clauses, holds in sorted(cases, key=lambda case: not case[1]):
+            self._condition = outer + clauses
+            if len(self._condition) > MOST_NESTING:
+                raise conditions.too_many_clauses(token)
+            with self._nested(token):
+                self._run(body if holds else otherwise or ())
+        self._condition = outer
         if self._remeasured and self.actions:
             self._remeasured = self._is_tested(*self.actions[-1].arguments[:2])
 
-    def _on_box(self, token: Any, body: Sequence[Node]) -> None:
+    def _on_box(self, token: Any, duration: Postfix | None, body: Sequence[Node]) -> None:
+        self._check_duration(duration)
         with self._nested(token):
             self._run(body)
 

@@ -48,6 +48,8 @@ def _apply(circuit: Circuit, program: Program, action: Action, weigh: Any) -> No
         if isinstance(what, gates.Call):
             for gate in gates.expand(what, arguments, wires, program.version, weigh):
                 circuit._append(*gate)
+        elif isinstance(what, gates.Primitive):
+            circuit._append(*what)
         elif what == "reset":
             circuit.reset(*wires)
         else:

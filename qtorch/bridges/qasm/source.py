@@ -25,7 +25,9 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "latin_1"]
 """Latin-1 takes any bytes, so it stands for every code page in which comments are written."""
 
 _HEADER = re.compile(r"\bOPENQASM\s+([0-9]{1,9})")
-_SIGNS_OF_3 = re.compile(r"stdgates\.inc|(^|;)[ \t]*(qubit|bit|input)\b[ \t]*[\[\w]", re.MULTILINE)
+_SIGNS_OF_3 = re.compile(
+    r"stdgates\.inc|#pragma\b|(^|;)[ \t]*(qubit|bit|input)\b[ \t]*[\[\w]", re.MULTILINE
+)
 _COMMENTS = re.compile(r"//[^\n]*|/\*.*?(\*/|\Z)", re.DOTALL)
 
 
@@ -72,9 +74,13 @@ def tidy(text: str) -> str:
     return re.sub("\r+\n?", lambda end: "\n" if end[0][-1] == "\n" else "\n" * len(end[0]), text)
 
 
+def without_comments(text: str) -> str:
+    return _COMMENTS.sub(" ", text)
+
+
 def guess_version(text: str) -> int:
     """Without a header, a program is OpenQASM 2 unless it declares something in the way of 3."""
-    code = _COMMENTS.sub(" ", text)
+    code = without_comments(text)
     if header := _HEADER.search(code):
         return 3 if header[1] == "3" else 2
     return 3 if _SIGNS_OF_3.search(code) else 2

@@ -1,0 +1,130 @@
+"""Braket's pragmas. Any other might change the result, so it is refused."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from qtorch.bridges.qasm.expressions import Postfix, literal
+from qtorch.bridges.qasm.gates import Primitive, plural
+from qtorch.bridges.qasm.source import Fault, Node, shown
+from qtorch.circuit.checks import as_kraus, as_matrix
+from qtorch.circuit.parameter import Expression
+
+_KNOWN = re.compile(r"braket\s+(verbatim|result|unitary|noise)\b")
+_I, _X, _Y, _Z = np.array(
+    [[[1, 0], [0, 1]], [[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]]
+)
+
+
+def _pauli_channel(x: float, y: float, z: float) -> list[np.ndarray]:
+    if x + y + z > 1 + 1e-12:
+        raise ValueError(f"the probabilities of pauli_channel add up to {x + y + z:g}, above 1")
+    return [max(1 - x - y - z, 0) ** 0.5 * _I, x**0.5 * _X, y**0.5 * _Y, z**0.5 * _Z]
+
+
+def _two_qubit_dephasing(p: float) -> list[np.ndarray]:
+    errors = [(p / 3) ** 0.5 * np.kron(*pair) for pair in ((_I, _Z), (_Z, _I), (_Z, _Z))]
+    return [(1 - p) ** 0.5 * np.eye(4), *errors]
+
+
+def _generalized_amplitude_damping(gamma: float, p: float) -> list[np.ndarray]:
+    """Return damping toward 0 with probability `p`, and else toward 1."""
+    damping = np.array([[[1, 0], [0, (1 - gamma) ** 0.5]], [[0, gamma**0.5], [0, 0]]])
+    return [*(p**0.5 * damping), *((1 - p) ** 0.5 * _X @ damping @ _X)]
+
+
+_NOISE: dict[str, tuple[int, int, str | Callable[..., list[np.ndarray]]]] = {
+    "bit_flip": (1, 1, "bit_flip"),
+    "phase_flip": (1, 1, "phase_flip"),
+    "depolarizing": (1, 1, "depolarizing"),
+    "amplitude_damping": (1, 1, "amplitude_damping"),
+    "phase_damping": (1, 1, "phase_damping"),
+    "two_qubit_depolarizing": (1, 2, "depolarizing"),
+    "pauli_channel": (3, 1, _pauli_channel),
+    "two_qubit_dephasing": (1, 2, _two_qubit_dephasing),
+    "generalized_amplitude_damping": (2, 1, _generalized_amplitude_damping),
+}
+"""The numbers of probabilities and of qubits, and qtorch's channel or the Kraus operators."""
+
+
+def _entry(node: Node) -> complex:
+    total, sign = 0j, 1
+    for token in node.parts:
+        if token.type in ("PLUS", "MINUS"):
+            sign *= -1 if token == "-" else 1
+        else:
+            number = complex(literal(token.removesuffix("im").strip()))
+            total, sign = total + sign * number * (1j if token.endswith("im") else 1), 1
+    return total
+
+
+def _matrix(node: Node) -> list[list[complex]]:
+    return [[*map(_entry, row.parts)] for row in node.parts]
+
+
+def _noise(name: Any, strengths: Sequence[Any], wires: tuple[int, ...]) -> Primitive:
+    if name not in _NOISE:
+        raise ValueError(f"there is no noise {shown(name)}, only {', '.join(_NOISE)} and kraus")
+    n_strengths, n_wires, channel = _NOISE[name]
+    if (len(strengths), len(wires)) != (n_strengths, n_wires):
+        wanted = f"{plural(n_strengths, 'parameter')} and {plural(n_wires, 'qubit')}"
+        raise ValueError(f"{name} takes {wanted}; got {len(strengths)} and {len(wires)}")
+    if isinstance(channel, str):
+        return Primitive(channel, strengths, wires)
+    for strength in strengths:
+        if isinstance(strength, Expression):
+            raise ValueError(f"{name} needs numbers; give the inputs in it their values")
+        if not 0 <= strength <= 1:
+            raise ValueError(f"{name} takes probabilities from 0 to 1; got {strength}")
+    return Primitive("kraus", (), wires, as_kraus(channel(*strengths), n_wires))
+
+
+def _operands(parts: Sequence[Any]) -> Iterator[Node]:
+    for part in parts:
+        if isinstance(part, Node) and part.kind == "operand":
+            yield part
+        elif isinstance(part, list):
+            yield from _operands(part)
+
+
+def _instruction(
+    node: Node, wires_of: Callable[[Node], Sequence[int]], value_of: Callable[[Postfix], Any]
+) -> Primitive | None:
+    if node.kind in ("verbatim", "result"):
+        for operand in _operands(node.parts):
+            if operand.parts != ["all", None]:
+                wires_of(operand)
+        return None
+    *given, operands = node.parts
+    wires = tuple(wire for operand in operands for wire in wires_of(operand))
+    if not wires or len(set(wires)) < len(wires):
+        raise ValueError("it needs qubits, and each of them once")
+    if node.kind == "noise":
+        return _noise(given[0], [*map(value_of, given[1])], wires)
+    if node.kind == "kraus":
+        return Primitive("kraus", (), wires, as_kraus([*map(_matrix, given)], len(wires)))
+    matrix = as_matrix(_matrix(given[0]), len(wires), "unitary", "unitary")
+    return Primitive("unitary", (), wires, matrix)
+
+
+def read(
+    token: Any, wires_of: Callable[[Node], Sequence[int]], value_of: Callable[[Postfix], Any]
+) -> tuple[str, Primitive | None]:
+    """Return the kind of a pragma's line, and the gate or the noise that it applies, if any."""
+    from qtorch.bridges.qasm.grammar import parse_pragma  # here, so that qtorch loads without Lark
+
+    text = token.partition("pragma")[2].strip()
+    if not (known := _KNOWN.match(text)):
+        raise Fault(
+            token,
+            f"the pragma {shown(text)} is not supported, only Braket's verbatim, result, unitary "
+            "and noise",
+        )
+    try:
+        return known[1], _instruction(parse_pragma(text), wires_of, value_of)
+    except (Fault, ValueError, OverflowError) as error:
+        raise Fault(token, f"in the pragma {shown(text)}: {error}") from None
