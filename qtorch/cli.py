@@ -10,12 +10,13 @@ import shutil
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import qtorch
-from qtorch.bridges.qasm.reader import load_qasm, unused_name
+from qtorch.bridges.qasm.reader import as_circuit, load_program, unused_name
 from qtorch.check.report import check
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import counts, probs
@@ -128,11 +129,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command == "check":
         return 0 if check(qtorch.__version__) else 1
     try:
-        circuit = load_qasm(arguments.file, inputs=dict(arguments.set), measurements=True)
+        program = load_program(Path(arguments.file), dict(arguments.set))
+        circuit = as_circuit(program, trainable=False, measurements=True)
         if arguments.command == "draw":
             columns = max(shutil.get_terminal_size((100, 0)).columns, 20)
             text = draw(circuit, columns if arguments.width is None else arguments.width)
         else:
+            if program.has_result_pragmas:
+                note = "these are the outcomes, and not what the file's result pragmas ask for"
+                print(f"qtorch: note: {note}", file=sys.stderr)
             report = _run(circuit, arguments.shots, arguments.seed)
             text = json.dumps(report) if arguments.json else _as_text(report)
     except (OSError, ValueError, MemoryError) as error:

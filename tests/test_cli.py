@@ -45,6 +45,13 @@ def test_exact_probabilities(run):
     assert "others  0.5 " in run("qreg q[6]; h q;")
 
 
+def test_a_result_pragma_is_not_passed_over_in_silence(tmp_path, capsys):
+    (path := tmp_path / "b.qasm").write_text("v $0; v $0;\n#pragma braket result expectation x($0)")
+    assert main(["run", str(path)]) == 0
+    printed = capsys.readouterr()
+    assert printed.out.split() == ["qubits:", "1", "1"] and "result pragmas" in printed.err
+
+
 def test_counts_per_register_repeat_with_a_seed(run):
     options = "--shots", "1000", "--json", "--seed"
     first, again, other = (json.loads(run(PROGRAM, *options, seed)) for seed in "112")

@@ -322,11 +322,15 @@ SEEDS = [
     for int i in [ 0 : 1 : n ] { inv @ g ( i ** t ) r [ i ] ; } c [ 0 ] = measure q [ 1 ] ;
     if ( ! c [ 0 ] && c != 2 ) { ctrl ( 2 ) @ h q [ 0 ] , q [ 1 ] , q [ 2 ] ; }
     else { b = measure q [ 0 ] ; } delay [ 3 ns ] q ; measure q ;""",
+    """OPENQASM 3 ; input float t ; qubit [ 3 ] q ; bit [ 2 ] c ; bit b ; stretch s ;
+    box [ s ] { ms ( t , float [ 32 ] ( 0b1 ) ) q [ 0 ] , q [ 1 ] ; } c = measure q [ 1 : ] ;
+    if ( int [ 2 ] ( c ) < 1 || ( ~ c << 1 ^ b ) == "10" && int ( c [ : ] ) % 2 ) v q ;
+    #pragma braket noise pauli_channel ( 0 , 0.5 , 0 ) q [ 0 ]""",
 ]
 WORDS = [*sorted({*" ".join(SEEDS).split()}), "$1", "0", "-1", "1e308", "9" * 400, "é", "²", "\0"]
 
 
-@pytest.mark.parametrize("seed", SEEDS, ids=["2", "3"])
+@pytest.mark.parametrize("seed", SEEDS, ids=["2", "3", "Braket"])
 @given(random=st.integers(0, 2**31).map(Random))
 @settings(max_examples=20)
 def test_fuzzed_programs_load_or_get_a_located_error(seed, random):

@@ -52,6 +52,10 @@ def angles(text, **options):
             [pi, 5 * pi / 4, 3 * pi / 8, pi / 2, 10],
         ),
         ("gate g(t) a, b { cry(t) a, b; } g(3 * pi) $, q[1];", [3 * pi]),
+        ("ry(0b1_01) $; ry(0o17 + 0xfE) $; ry(1_000) $; ry(1_0.2_5e-0_1) $;", [5, 269, 1e3, 1.025]),
+        ('const bit[4] b = "01_10"; ry(b) $; ry(007 % 4) $;', [6, 3]),
+        ("ry(float(3) / 2) $; ry(int(-2.7)) $; ry(uint[2](3.9) + bool(0.1)) $;", [1.5, -2, 4]),
+        ("ry(angle(3 * pi)) $; ry(angle[2](1.0)) $; ry(float[16](2049)) $;", [pi, pi / 2, 2048]),
     ],
 )
 def test_numbers_follow_their_types(text, expected):
@@ -102,11 +106,31 @@ def test_qiskits_loop_variables_are_real_numbers():
         ("-1:-2:-4", [3, 1]),
         ("{-1, 0}", [3, 0]),
         ("3 / 2", [1]),
+        ("1:", [1, 2, 3]),
+        (":-2", [0, 1, 2]),
+        (":", [0, 1, 2, 3]),
+        ("1:2:", [1, 3]),
+        (":-1:", [3, 2, 1, 0]),
+        (":-1:2", [3, 2]),
     ],
 )
 def test_slices(index, wires):
     for text in (f"x q[{index}];", f"let r = q[0:1] ++ q[-2:-1]; x r[{index}];"):
         assert [gate[2][0] for gate in gates(read(text))] == wires
+
+
+def test_annotations_and_durations_change_nothing():
+    text = """@bind port[3:2]
+        bit[1] output; stretch s; const duration d = 1_000dt; duration e = 2 * d + 1.5 us;
+        @reversible
+        gate g a, b { @vendor.hint {"a": 1}
+            ctrl @x a, b; }
+        @noswap
+        box[e + s] { delay[d / 2] q; g q[0], q[1]; }
+        for int k in {2}
+            @hint
+            box[10ns] { h q[k]; }"""
+    assert gates(read(text)) == gates(read("ctrl @ x q[0], q[1]; h q[2];"))
 
 
 def test_slices_of_bits():
@@ -141,6 +165,18 @@ def test_slices_of_bits():
         ("x q[-5:1];", "before the start of 'q'"),
         ("x q[3:-4:-5];", "before the start of 'q'"),
         ("x q[0:0:1];", "needs a step"),
+        ("x q[::2];", "but found ':'"),
+        ("for int i in [1:] x q;", "needs both of its ends"),
+        ("ry(2 ^ 3) q;", "only in a condition; a power is **"),
+        ("ry(pi / (2 ^ 3)) q;", "only in a condition; a power is **"),
+        ("x q[-1 % 4];", "takes integers that are not negative"),
+        ("ry(int(3) / 2) q;", "3/2 is an integer division"),
+        ("ry(int[2](2.5)) q;", "needs 3 bits"),
+        ("ry(angle[4](4)) q;", "an integer cannot be cast to an angle"),
+        ("ry(int(angle(1.0))) q;", "an angle cannot be cast to int"),
+        ("input float t; ry(int(t)) q;", "a Parameter cannot be cast to int"),
+        ("ry(10ns) q;", "'10ns' is not a known number"),
+        ("box[later] { }", "'later' is not a known duration"),
     ],
 )
 def test_what_has_no_single_meaning_is_refused(text, message):

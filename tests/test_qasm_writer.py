@@ -1,6 +1,7 @@
 """What `to_qasm` writes must give the same state in Qiskit and in qtorch."""
 
 import numpy as np
+import pennylane as qml
 import pytest
 import torch
 from hypothesis import given, settings
@@ -47,6 +48,18 @@ def test_start_states_inverses_controls_and_live_tensors(version, n_wires, bits,
     start = random(2**block.n_wires, dtype=torch.complex128).detach()
     start[1] = 0
     check(qt.Circuit(block.n_wires).prepare(start, True).append(block), version)
+
+
+def test_pennylane_reads_openqasm_3_without_its_include():
+    circuit, values = RandomCircuit(3, 6, 1).circuit().control([1, 0]), numbers()
+    for name, gate in GATES.items():
+        angles = qt.Parameter("w", 3)[: len(gate.angles)] if gate.angles else ()
+        getattr(circuit, name)(*angles, *(2, 0, 4, 1)[: len(gate.wires)])
+    text = qt.to_qasm(circuit, x=values["x"]).replace('include "stdgates.inc";', "")
+    entries = {f"w_{index}": value for index, value in enumerate(values["w"].tolist())}
+    tape = qml.tape.make_qscript(qml.from_qasm3(text))(**entries)
+    theirs = qml.matrix(tape, wire_order=[f"q[{wire}]" for wire in range(5)])
+    close(torch.tensor(theirs[:, 0]), qt.QNode(circuit, qt.state())(**values))
 
 
 def test_parameters_without_values_become_inputs():

@@ -146,9 +146,10 @@ def _cast(token: Any, value: Word | _Table, size: Any = None) -> Word | _Table:
     if token == "bool":
         return _truth(token, value)
     is_signed = isinstance(value, Word) and value.is_signed
+    size = 1 if size is None and token == "bit" else size
     if token in ("int", "uint", "bit") and not is_signed:
         if size is None and (token == "int" or value.width is not None):
-            return value if token == "bit" else value._replace(width=None)
+            return value._replace(width=None)
         if isinstance(size, int) and value.width is not None:
             if size >= value.width + int(token == "int"):
                 return value._replace(width=None if token == "int" else size)

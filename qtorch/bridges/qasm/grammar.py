@@ -274,10 +274,8 @@ def _pragma_parser() -> Lark:
 def _wanted(parser: Lark, names: set[str]) -> str:
     if "MEASURE" in names and len(names) > 1:
         return "a statement"
-    if "NUMBER" in names and "NAME" in names:
+    if "PLUS" in names:
         names = names - {*LOGIC, "BITS"}
-    elif "POWER" in names:
-        names = names - {*LOGIC}
     options = {
         _DESCRIPTIONS.get(name) or repr(parser.get_terminal(name).pattern.value)
         for name in names - _UNLISTED
@@ -295,7 +293,7 @@ def _parse(parser: Lark, text: str, whole: str) -> Any:
         raise Fault(error, f"unexpected character {shown(error.char)}{hint}") from None
     except UnexpectedToken as error:
         token, names = error.token, set(error.accepts or error.expected)
-        if token.type in LOGIC and "POWER" in names:
+        if token.type in LOGIC and "PLUS" in names and "NAME" not in names:
             raise only_in_conditions(token) from None
         found = f"the end of the {whole}" if token.type == "$END" else shown(token)
         raise Fault(token, f"expected {_wanted(parser, names)}, but found {found}") from None

@@ -73,14 +73,9 @@ def _build(program: Program, actions: Sequence[Action], weigh: Any) -> Circuit:
     return circuit
 
 
-def _read(
-    text: str | bytes,
-    name: str,
-    folder: Path | None,
-    trainable: bool,
-    inputs: Mapping[str, Any] | None,
-    measurements: bool,
-) -> Any:
+def _checked(
+    text: str | bytes, name: str, folder: Path | None, inputs: Mapping[str, Any] | None
+) -> Program:
     numbers = {}
     for key, given in (inputs or {}).items():
         value = given.item() if isinstance(given, torch.Tensor) and not given.ndim else given
@@ -92,6 +87,15 @@ def _read(
         raise ValueError(f"{name}: there is no input {unknown[0]!r}, only {list(program.inputs)}")
     if not program.n_qubits:
         raise Fault(None, "the program declares no qubits").located(name)
+    return program
+
+
+def load_program(path: Path, inputs: Mapping[str, Any] | None) -> Program:
+    return _checked(source.read_file(path), str(path), path.parent, inputs)
+
+
+def as_circuit(program: Program, trainable: bool, measurements: bool) -> Any:
+    """Return what `from_qasm` does."""
     actions, values = _essential(program.actions, measurements), list[float]()
     if not trainable:
         return _build(program, actions, None)
@@ -129,7 +133,7 @@ def from_qasm(
         raise TypeError(
             f"from_qasm takes a program's text, and load_qasm a path; got {type(text).__name__}"
         )
-    return _read(text, "<text>", None, trainable, inputs, measurements)
+    return as_circuit(_checked(text, "<text>", None, inputs), trainable, measurements)
 
 
 def load_qasm(
@@ -140,5 +144,4 @@ def load_qasm(
     measurements: bool = False,
 ) -> Any:
     """As `from_qasm`, for a file in UTF-8, UTF-16 or Latin-1. It may include files beside it."""
-    path = Path(path)
-    return _read(source.read_file(path), str(path), path.parent, trainable, inputs, measurements)
+    return as_circuit(load_program(Path(path), inputs), trainable, measurements)

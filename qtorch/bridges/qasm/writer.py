@@ -273,10 +273,9 @@ class _Writer:
         for each in circuit._instructions:
             lines += [self._conditioned(text, each.condition) for text in self._statements(each)]
         if (phase := self._phase).terms or phase.offset:
-            opposite = combine(0.0, (-1 if is_2 else -0.5,), (phase,))
-            # rz(t) and u1(t) differ by just a global phase, as Qiskit and qtorch read them.
-            pair = [self._line("rz", [phase], [0]), self._line("u1", [opposite], [0])]
-            lines[first:first] = pair if is_2 else [f"gphase({self._text(opposite)});"]
+            # rz(t) and p(t) differ by just a global phase. PennyLane reads gphase negated.
+            opposite, p = combine(0.0, (-1,), (phase,)), _STANDARD[self._version]["p"]
+            lines[first:first] = [self._line("rz", [phase], [0]), self._line(p, [opposite], [0])]
         return "\n".join(lines) + "\n"
 
 
