@@ -10,7 +10,7 @@ import numpy as np
 from qtorch.bridges.qasm.source import Fault, shown
 from qtorch.circuit.parameter import Expression, apply
 
-CASTS = ("bool", "bit", "int", "uint", "float", "angle")
+CASTS = frozenset({"bool", "bit", "int", "uint", "float", "angle"})
 
 _FINE_ANGLE = 32
 """From this size on, an angle that has no value yet is not rounded: its steps are below 2e-9."""
