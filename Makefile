@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint resolve benchmark
+.PHONY: demo test lint docs resolve benchmark
 
 demo: $(VENV)/installed-demos
 	$(BIN)/python demos/transfer_learning.py $(ARGS)
@@ -16,6 +16,9 @@ lint: $(VENV)/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+
+docs: $(VENV)/installed-docs
+	$(BIN)/mkdocs build
 
 resolve: $(VENV)/installed-test
 	.ci/resolve $(BIN)/uv $(VENV)/resolved

@@ -33,7 +33,8 @@ class QuantumLayer(nn.Module):
         init: How weights start: "uniform" (0 to 2 pi), "normal" (mean 0, deviation 0.01), "zeros",
             a number or a tensor, a function such as `torch.nn.init.normal_` that fills a tensor, or
             a dictionary with one of these for some weights' names.
-        device, dtype: Of the weights. The other options are QNode's.
+        device: Of the weights.
+        dtype: Of the weights. The other options are QNode's.
 
     >>> import qtorch as qt
     >>> x, w = qt.Parameter("x", 2), qt.Parameter("w", 2)
