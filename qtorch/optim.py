@@ -18,19 +18,20 @@ _OWN_ATTRIBUTES = ("_circuit", "_layer", "_names")
 
 
 class NaturalGradient(torch.optim.Optimizer):
-    """Steps along (g + damping I)^-1 gradient, where g is the exact Fubini-Study metric.
+    """An optimiser that steps by `-lr (g + damping I)^-1 gradient`, for the Fubini-Study metric g.
 
-    The metric is that of all the weights together, with no block approximation. A weight that is
-    only in a layer's observables does not move the state, and takes a plain gradient step.
+    The metric is exact, and that of all the weights together, with no block approximation. It is a
+    pure state's, so a circuit with noise or measurements is refused. A weight that is only in a
+    layer's observables does not move the state, and takes a plain gradient step.
 
     Args:
         model: A QuantumLayer, or a Circuit.
-        weights: With a Circuit, the tensor to train for each Parameter's name.
+        weights: With a Circuit, the tensor to train for each Parameter's name, as in `{"w": w}`.
         damping: With 0, the pseudo-inverse is used.
 
-    >>> import qtorch as qt
-    >>> layer = QuantumLayer(Circuit(1).ry(qt.Parameter("w"), 0), qt.expval(qt.Z(0)), init=1.0)
-    >>> optimizer = NaturalGradient(layer, lr=0.25)
+    >>> circuit = qt.Circuit(1).ry(qt.Parameter("w"), 0)
+    >>> layer = qt.QuantumLayer(circuit, qt.expval(qt.Z(0)), init=1.0)
+    >>> optimizer = qt.NaturalGradient(layer, lr=0.25)
     >>> for _ in range(5):
     ...     optimizer.zero_grad()
     ...     layer().backward()
@@ -82,6 +83,7 @@ class NaturalGradient(torch.optim.Optimizer):
         )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Raise, since there is one metric. Give other weights an optimiser of their own."""
         if self.param_groups:
             raise ValueError("NaturalGradient has one metric; give other weights another optimiser")
         super().add_param_group(param_group)

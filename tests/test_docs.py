@@ -1,4 +1,4 @@
-"""The examples in the docstrings, the README and docs/ run, and the gate list is the table."""
+"""The examples in the docstrings, the README and docs/ run, and the reference misses nothing."""
 
 import doctest
 import importlib
@@ -6,20 +6,23 @@ import pkgutil
 import re
 
 import pytest
+import torch
 from processes import ROOT
 
 import qtorch
 from qtorch.circuit.channels import CHANNELS
 from qtorch.circuit.gates import GATES
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 
 
 def test_docstrings():
     names = [module.name for module in pkgutil.walk_packages(qtorch.__path__, "qtorch.")]
-    results = [doctest.testmod(importlib.import_module(name)) for name in names]
+    assumed = {"qt": qtorch, "torch": torch}  # as docs/reference.md says
+    results = [doctest.testmod(importlib.import_module(name), extraglobs=assumed) for name in names]
     assert sum(result.failed for result in results) == 0
-    assert sum(result.attempted for result in results) > 20
+    assert sum(result.attempted for result in results) > 100
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -32,15 +35,26 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
         assert (page.parent / target).exists(), target
 
 
-def test_the_reference_lists_every_gate_and_public_name():
-    text = (ROOT / "docs" / "reference.md").read_text()
+def test_the_lists_of_gates_and_channels_are_the_tables():
     for gate in GATES.values():
         row = f"| `{gate.name}({', '.join(gate.angles + gate.wires)})` | {gate.summary} |"
-        assert row in text
+        assert row in (DOCS / "reference.md").read_text()
     for channel in CHANNELS.values():
         row = f"| `{channel.name}(p, wire)` | {channel.summary} |"
-        assert row in (ROOT / "docs" / "noise.md").read_text()
-    for name in qtorch.templates.__all__:
-        assert f"| `{name}(" in (ROOT / "docs" / "templates.md").read_text()
-    for name in qtorch.__all__:
-        assert f"qt.{name}" in text
+        assert row in (DOCS / "noise.md").read_text()
+
+
+def test_the_reference_has_every_public_name_once():
+    text = "".join(page.read_text() for page in DOCS.glob("reference/*.md"))
+    assert sorted(re.findall(r"^::: qtorch\.(\S+)", text, re.MULTILINE)) == sorted(qtorch.__all__)
+
+
+@pytest.mark.parametrize("module", [qtorch, qtorch.templates], ids=lambda module: module.__name__)
+def test_public_names_have_docstrings_without_which_the_reference_omits_them(module):
+    for name in module.__all__:
+        value = getattr(module, name)
+        assert value.__doc__, name
+        if isinstance(value, type) and value is not qtorch.TorchInterface:
+            for key, member in vars(value).items():
+                if not key.startswith("_") and key != "extra_repr":
+                    assert member.__doc__ or f"`{key}`" in value.__doc__, f"{name}.{key}"

@@ -24,14 +24,18 @@ _MANY = 1 << 16
 
 
 def fidelity_kernel(circuit: Circuit, wrt: str, a: Any, b: Any = None, /, **values: Any) -> Tensor:
-    """Return |<psi(a[i])|psi(b[j])>|**2, of shape (len(a), len(b)), differentiably.
+    """Return the matrix of `|<psi(a[i])|psi(b[j])>|**2`, of shape `(len(a), len(b))`.
 
-    `a` and `b` are batches of values for the Parameter `wrt`, and `b` defaults to `a`. It takes one
-    simulation per sample and a matrix product. If the states do not fit in memory, it works in
-    blocks and simulates some again. For a noisy circuit it returns trace(rho(a[i]) rho(b[j])).
+    `a` and `b` are batches of values for the Parameter `wrt`, and `b` defaults to `a`. For a noisy
+    circuit it is `trace(rho(a[i]) rho(b[j]))`. It is differentiable by the samples and by `values`.
 
-    >>> import qtorch as qt
-    >>> fidelity_kernel(Circuit(1).ry(qt.Parameter("x"), 0), "x", torch.tensor([0, torch.pi / 2]))
+    It takes one simulation per sample and a matrix product. If the states do not fit in memory, the
+    shorter side is held and the longer one streams past it. If that does not fit either, or for a
+    gradient, states are simulated again; a gradient then uses checkpoints, which `torch.func`
+    refuses.
+
+    >>> circuit = qt.Circuit(1).ry(qt.Parameter("x"), 0)
+    >>> qt.fidelity_kernel(circuit, "x", torch.tensor([0, torch.pi / 2]))
     tensor([[1.0000, 0.5000],
             [0.5000, 1.0000]])
     """

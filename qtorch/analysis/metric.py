@@ -15,13 +15,11 @@ from qtorch.qnode.qnode import QNode
 
 
 def metric_tensor(circuit: Circuit, wrt: str, /, **values: Any) -> Tensor:
-    """Return the Fubini-Study metric, Re(<d_i psi|d_j psi> - <d_i psi|psi><psi|d_j psi>).
+    """Return the Fubini-Study metric, `Re(<d_i psi|d_j psi> - <d_i psi|psi><psi|d_j psi>)`.
 
-    The result's shape is the batch shape followed by the shape of `wrt`, twice.
+    The shape is `(*batch, *shape, *shape)`, where `shape` is that of the Parameter `wrt`.
 
-    >>> import qtorch as qt
-    >>> t = qt.Parameter("t")
-    >>> metric_tensor(Circuit(1).ry(t, 0), "t", t=torch.tensor(0.3))
+    >>> qt.metric_tensor(qt.Circuit(1).ry(qt.Parameter("t"), 0), "t", t=torch.tensor(0.3))
     tensor(0.2500)
     """
     node = state_node(circuit)

@@ -14,9 +14,8 @@ def match_gpu_device(tensors: Iterable[Tensor]) -> list[Tensor]:
     accelerator. The moves are differentiable. A tensor that need not move comes back as the same
     object.
 
-    >>> import torch
     >>> a, b = torch.ones(2), torch.zeros(3)
-    >>> [x is y for x, y in zip(match_gpu_device((a, b)), (a, b))]
+    >>> [x is y for x, y in zip(qt.match_gpu_device((a, b)), (a, b))]
     [True, True]
     """
     if isinstance(tensors, Tensor):

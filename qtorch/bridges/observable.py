@@ -41,12 +41,13 @@ def observable(op: Any, *, wire_order: Sequence[Hashable] | None = None) -> Obse
     """Return a PennyLane operator, or a Qiskit SparsePauliOp or Pauli, as an observable.
 
     Qiskit's qubit i is wire i. Trainable torch tensors in a PennyLane operator stay trainable.
+    See docs/observables.md#from-other-libraries.
 
     Args:
         wire_order: The PennyLane label of each wire. Without it, labels must be wires' numbers.
 
     >>> import pennylane as qml
-    >>> observable(0.5 * qml.X("a") @ qml.Z("b"), wire_order=["b", "a"])
+    >>> qt.observable(0.5 * qml.X("a") @ qml.Z("b"), wire_order=["b", "a"])
     0.5 * Z(0) @ X(1)
     """
     libraries = {kind.__module__.partition(".")[0] for kind in type(op).__mro__}

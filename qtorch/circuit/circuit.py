@@ -27,19 +27,23 @@ AngleLike = float | Expression | Tensor | np.ndarray
 
 @storage.loadable
 class Circuit(Recorder):
-    """A list of gates on wires 0..n_wires - 1, of which wire 0 is the most significant bit.
+    """A list of gates on the wires 0 to `n_wires - 1`, which all start at 0.
 
     Each gate is a method that takes its angles and then its wires, and returns the circuit. An
     angle is a number, an expression of Parameter entries, or a live tensor, whose shape is a batch
-    shape.
+    shape. Wire 0 is the most significant bit.
 
-    >>> t = Parameter("t")
-    >>> Circuit(2).h(0).cx(0, 1).rz(2 * t + 0.5, 1)
+    The plain gates, such as `h`, `rx` and `cx`, are listed in docs/reference.md#gates, and the
+    one-wire channels in docs/noise.md#channels.
+
+    >>> t = qt.Parameter("t")
+    >>> qt.Circuit(2).h(0).cx(0, 1).rz(2 * t + 0.5, 1)
     Circuit(n_wires=2, gates=3, parameters={'t': ()})
     """
 
     @property
     def n_wires(self) -> int:
+        """The number of wires."""
         return self._n_wires
 
     @property
@@ -54,16 +58,31 @@ class Circuit(Recorder):
 
     @property
     def instructions(self) -> tuple[records.Record, ...]:
-        """What has been added, in order, as read-only records.
+        """What has been added, in order, as read-only records with these fields.
 
-        >>> (gate,) = Circuit(2).crz(2 * Parameter("t"), 0, 1).instructions
+        - `name`, `wires`: the method that added it, and its wires.
+        - `angles`: numbers, expressions of Parameters, or tensors. For a channel, its strength. For
+          `evolve`, the time times each term's weight.
+        - `controls`: the `(wire, bit)` pairs that `control` added.
+        - `inverse`: whether it is inverted. A gate with one angle is inverted by the angle instead.
+        - `condition`: `(register, index or None, value, equal)` for each `when` around it.
+        - `word`: that of `pauli_rot`, or a tuple of `evolve`'s.
+        - `array`: that of `unitary`, `kraus` or `prepare`. For a `fermionic_excitation`, the wires
+          that give its sign.
+        - `bit`: `measure`'s `(register, index)`, or `postselect`'s bit. For a
+          `fermionic_excitation`, 1 if it is negated.
+        - `normalize`: that of `prepare`.
+
+        `word`, `array` and `bit` are None where they do not apply.
+
+        >>> (gate,) = qt.Circuit(2).crz(2 * qt.Parameter("t"), 0, 1).instructions
         >>> gate.name, gate.angles, gate.wires
         ('crz', (2 * t,), (0, 1))
         """
         return tuple(records.describe(self._blueprint(), self._tensors))
 
     def declare(self, *parameters: Parameter) -> Circuit:
-        """Accept values for Parameters even if no gate uses them. Using one declares it."""
+        """Accept values for Parameters even if no gate uses them. Their gradient is then zero."""
         for parameter in parameters:
             if not isinstance(parameter, Parameter):
                 raise TypeError(f"declare: expected a Parameter; got {type(parameter).__name__}")
@@ -73,10 +92,16 @@ class Circuit(Recorder):
     def prepare(
         self, amplitudes: Any, normalize: bool = False, wires: int | Sequence[int] | None = None
     ) -> Circuit:
-        """Start `wires`, or all, from 2**len(wires) real or complex amplitudes.
+        """Start `wires`, or all, from `2**len(wires)` real or complex amplitudes.
 
-        They are a Parameter, a part of one or a tensor, and their norm must be 1 unless
-        `normalize` is set. This must come before any gate on those wires.
+        They are numbers, a tensor, a Parameter or a part of one, and their norm must be 1 to 1e-4
+        unless `normalize` is set. The first of `wires` is the most significant bit.
+
+        It may stand anywhere before the first gate on those wires, and a circuit may have several.
+        The whole start state is then a tensor for each sample.
+
+        >>> qt.QNode(qt.Circuit(2).prepare([3, 4], normalize=True, wires=1), qt.probs())()
+        tensor([0.3600, 0.6400, 0.0000, 0.0000], dtype=torch.float64)
         """
         wires = as_wires(range(self._n_wires) if wires is None else wires, "prepare", self._n_wires)
         given = arrays.as_amplitudes(amplitudes, len(wires))
@@ -94,10 +119,9 @@ class Circuit(Recorder):
     def postselect(self, wire: int, bit: int) -> Circuit:
         """Keep the part of the state in which a wire holds `bit`, and scale it back to norm 1.
 
-        A call raises if that outcome has probability 0.
+        A call raises if that outcome has probability 0. See docs/matrices.md#postselection.
 
-        >>> import qtorch as qt
-        >>> qt.QNode(Circuit(2).h(0).cx(0, 1).postselect(0, 1), qt.probs([1]))()
+        >>> qt.QNode(qt.Circuit(2).h(0).cx(0, 1).postselect(0, 1), qt.probs([1]))()
         tensor([0., 1.], dtype=torch.float64)
         """
         wires = as_wires((wire,), "postselect", self._n_wires)
@@ -108,7 +132,11 @@ class Circuit(Recorder):
         return self._append("postselect", (), wires, bit=bit)
 
     def pauli_rot(self, angle: AngleLike, word: str, wires: int | Sequence[int]) -> Circuit:
-        """exp(-i angle P / 2), where P has one of the letters I, X, Y and Z on each of `wires`."""
+        """Apply `exp(-i angle P / 2)`, where P has one of I, X, Y and Z on each of `wires`.
+
+        >>> qt.QNode(qt.Circuit(2).pauli_rot(0.3, "XY", [0, 1]), qt.expval(qt.Z(1)))()
+        tensor(0.9553, dtype=torch.float64)
+        """
         wires = as_wires(wires, "pauli_rot", self._n_wires)
         if not isinstance(word, str):
             raise TypeError(f"pauli_rot: the word must be a string such as 'XYZ'; got {word!r}")
@@ -122,16 +150,23 @@ class Circuit(Recorder):
     def unitary(self, matrix: Any, wires: int | Sequence[int]) -> Circuit:
         """Apply a unitary matrix, for which the first of `wires` is the most significant bit.
 
-        It is numbers, a tensor, a Parameter or a part of one. Dimensions in front are a batch.
+        On k wires it has the shape `(*batch, 2**k, 2**k)`. It is numbers, a tensor, a Parameter or
+        a part of one. See docs/matrices.md#trainable-matrices.
+
+        >>> qt.QNode(qt.Circuit(1).unitary([[0, 1], [1, 0]], 0), qt.probs())()
+        tensor([0., 1.], dtype=torch.float64)
         """
         wires = as_wires(wires, "unitary", self._n_wires)
         given = arrays.as_unitary(matrix, len(wires))
         return self._append("unitary", (), wires, given, is_weak=isinstance(matrix, Sequence))
 
     def special_unitary(self, theta: Any, wires: int | Sequence[int]) -> Circuit:
-        """exp(i sum(theta[j] P[j])), over the 4**len(wires) - 1 words IX, IY, IZ, XI, ... ZZ.
+        """Apply `exp(i sum(theta[j] P[j]))`, over the `4**len(wires) - 1` Pauli words but I.
 
-        >>> Circuit(2).special_unitary(Parameter("theta", 15), [0, 1])
+        Their order is PennyLane's: IX, IY, IZ, XI, ... ZZ. `theta` is an array of any angles, or a
+        tensor.
+
+        >>> qt.Circuit(2).special_unitary(qt.Parameter("theta", 15), [0, 1])
         Circuit(n_wires=2, gates=1, parameters={'theta': (15,)})
         """
         wires = as_wires(wires, "special_unitary", self._n_wires)
@@ -140,10 +175,11 @@ class Circuit(Recorder):
         return self._append("special_unitary", angles, wires, tensor, is_weak=is_weak)
 
     def evolve(self, observable: Observable, time: AngleLike) -> Circuit:
-        """exp(-i time observable), to rounding, on any number of wires.
+        """Apply `exp(-i time observable)`, to rounding, on any number of wires.
 
-        >>> import qtorch as qt
-        >>> circuit = Circuit(2).evolve(qt.X(0) @ qt.X(1) + qt.Z(0), Parameter("t"))
+        For its cost and limits, see docs/matrices.md#time-evolution.
+
+        >>> circuit = qt.Circuit(2).evolve(qt.X(0) @ qt.X(1) + qt.Z(0), qt.Parameter("t"))
         >>> qt.QNode(circuit, qt.expval(qt.Z(1)))(t=0.5)
         tensor(0.5780, dtype=torch.float64)
         """
@@ -159,9 +195,14 @@ class Circuit(Recorder):
         return self.append(block._append("evolve", angles, wires, None, controls, words=words))
 
     def fermionic_excitation(self, angle: AngleLike, wires: Sequence[int]) -> Circuit:
-        """exp(angle (T - T^H) / 2), under the Jordan-Wigner map along this circuit's wires.
+        """Apply `exp(angle (T - T^H) / 2)`, under the Jordan-Wigner map along the circuit's wires.
 
-        T is a^H_q a_p for wires [p, q], and a^H_r a^H_s a_p a_q for [p, q, r, s].
+        T is `a^H_q a_p` for the wires `[p, q]`, and `a^H_r a^H_s a_p a_q` for `[p, q, r, s]`. The
+        gate also involves the wires between them that give its sign. `append` moves those along,
+        and adds none.
+
+        >>> qt.QNode(qt.Circuit(2).x(0).fermionic_excitation(torch.pi / 3, [0, 1]), qt.probs())()
+        tensor([0.0000, 0.2500, 0.7500, 0.0000], dtype=torch.float64)
         """
         modes = as_wires(wires, "fermionic_excitation", self._n_wires)
         if len(modes) not in (2, 4):
@@ -170,16 +211,28 @@ class Circuit(Recorder):
         return self._append("fermionic_excitation", (angle,), wires, word=word, bit=bit)
 
     def kraus(self, matrices: Any, wires: int | Sequence[int]) -> Circuit:
-        """Apply the channel rho -> sum(K rho K^H). The operators must preserve the trace."""
+        """Apply the channel `rho -> sum(K rho K^H)`, for matrices K of `2**len(wires)` rows.
+
+        They must preserve the trace to 1e-5. Trainable ones are checked again at each call, to
+        1e-4, so parametrize them.
+
+        >>> decay = [[[1, 0], [0, 0.8]], [[0, 0.6], [0, 0]]]
+        >>> qt.QNode(qt.Circuit(1).x(0).kraus(decay, 0), qt.probs())()
+        tensor([0.3600, 0.6400], dtype=torch.float64)
+        """
         wires = as_wires(wires, "kraus", self._n_wires)
         return self._append("kraus", (), wires, as_kraus(matrices, len(wires)))
 
     def depolarizing(
         self, p: AngleLike, wires: int | Sequence[int] | None = None, *, wire: int | None = None
     ) -> Circuit:
-        """With probability `p`, apply one of the 4**len(wires) - 1 Pauli words that are not I.
+        """With probability `p`, apply one of the `4**k - 1` Pauli words on k wires that are not I.
 
-        All are equally likely. `wire` is another name for `wires`.
+        All are equally likely, so Qiskit Aer's parameter is `p * 4**k / (4**k - 1)`. `wire` is
+        another name for `wires`.
+
+        >>> qt.QNode(qt.Circuit(1).depolarizing(0.3, 0), qt.probs())()
+        tensor([0.8000, 0.2000], dtype=torch.float64)
         """
         if (wires is None) == (wire is None):
             raise TypeError("depolarizing takes (p, wires), with one wire or a list of them")
@@ -189,10 +242,11 @@ class Circuit(Recorder):
     def thermal_relaxation(
         self, t1: AngleLike, t2: AngleLike, time: AngleLike, wire: int
     ) -> Circuit:
-        """Shrink the probability of 1 by exp(-time / t1), and coherences by exp(-time / t2).
+        """Scale the probability of 1 by `exp(-time / t1)`, and coherences by `exp(-time / t2)`.
 
-        >>> import qtorch as qt
-        >>> qt.QNode(Circuit(1).h(0).thermal_relaxation(50, 70, 7, 0), qt.expval(qt.X(0)))()
+        `t2` is at most `2 * t1`.
+
+        >>> qt.QNode(qt.Circuit(1).h(0).thermal_relaxation(50, 70, 7, 0), qt.expval(qt.X(0)))()
         tensor(0.9048, dtype=torch.float64)
         """
         wires = as_wires((wire,), "thermal_relaxation", self._n_wires)
@@ -207,7 +261,14 @@ class Circuit(Recorder):
     ) -> Circuit:
         """Misread each bit that is measured on `wires` with probability `p` or, if 1, `p_of_one`.
 
-        Without `wires`, it holds for all that have no readout error of their own.
+        Without `wires`, it holds for all that have no readout error of their own. The integer 1 in
+        second place is no wire, and gets a warning.
+
+        It acts in whichever basis a wire is measured, and on mid-circuit measurements. It does not
+        touch `density_matrix`, `purity` or `entropy`.
+
+        >>> qt.QNode(qt.Circuit(1).x(0).readout_error(0.01, 0.05), qt.probs())()
+        tensor([0.0500, 0.9500], dtype=torch.float64)
         """
         chosen = () if wires is None else as_wires(wires, "readout_error", self._n_wires)
         self._refuse_second_readout_error(chosen)
@@ -221,7 +282,7 @@ class Circuit(Recorder):
         return self._append("readout_error", (p, p if p_of_one is None else p_of_one), chosen)
 
     def register(self, name: str, size: int = 1) -> Circuit:
-        """Add a classical register, which starts at 0. Its bit i is worth 2**i."""
+        """Add a classical register, which starts at 0. Bit i is worth `2**i`, as in OpenQASM."""
         if not isinstance(name, str):
             raise TypeError(f"a register's name must be a string; got {name!r}")
         if not name.isidentifier():
@@ -233,7 +294,10 @@ class Circuit(Recorder):
         return self
 
     def measure(self, wire: int, register: str, index: int = 0) -> Circuit:
-        """Measure a wire, which collapses, into a register's bit. A new register has one bit."""
+        """Measure a wire, which collapses, into a register's bit. A new register has one bit.
+
+        See docs/noise.md#mid-circuit-measurement.
+        """
         wires = as_wires((wire,), "measure", self._n_wires)
         self._require_open_condition()
         if index == 0 and not (isinstance(register, str) and register in self._registers):
@@ -251,11 +315,14 @@ class Circuit(Recorder):
     ) -> Iterator[Circuit]:
         """Run what is added in this block only if the register, or its bit `index`, is `value`.
 
-        With `equal=False`, run it only if not. Blocks nest.
+        With `equal=False`, run it only if not. Blocks nest. A measurement into a bit that the
+        condition reads must end the block.
 
-        >>> circuit = Circuit(2).h(0).measure(0, "m")
+        >>> circuit = qt.Circuit(2).h(0).measure(0, "m")
         >>> with circuit.when("m", 1):
         ...     _ = circuit.x(1)
+        >>> qt.QNode(circuit, qt.probs())()
+        tensor([0.5000, 0.0000, 0.0000, 0.5000], dtype=torch.float64)
         """
         bit = self._bit(register, 0 if index is None else index, "when")
         size = self._registers[register] if index is None else 1
@@ -278,10 +345,11 @@ class Circuit(Recorder):
 
         `values` replace the other's Parameters of those names, all at once. Each is numbers or
         expressions in the Parameter's shape, or a live tensor that ends in it. The remaining
-        Parameters, and the registers, are the same ones as those of their names here.
+        Parameters, and the registers, are the same ones as those of their names here. See
+        docs/expressions.md#substitution.
 
-        >>> block, x = Circuit(1).ry(Parameter("t"), 0), Parameter("x", 2)
-        >>> Circuit(2).append(block, 1, t=x[0] * x[1]).instructions[0].angles
+        >>> block, x = qt.Circuit(1).ry(qt.Parameter("t"), 0), qt.Parameter("x", 2)
+        >>> qt.Circuit(2).append(block, 1, t=x[0] * x[1]).instructions[0].angles
         (x[0] * x[1],)
         """
         if not isinstance(other, Circuit):
@@ -318,7 +386,11 @@ class Circuit(Recorder):
         return self
 
     def inverse(self) -> Circuit:
-        """Return a new circuit that undoes this one."""
+        """Return a new circuit that undoes this one, which must be unitary.
+
+        >>> [(g.name, g.angles) for g in qt.Circuit(1).h(0).rx(0.3, 0).inverse().instructions]
+        [('rx', (-0.3,)), ('h', ())]
+        """
         transforms.require_unitary(self._instructions, "inverse")
         other = copy.copy(self)
         other._instructions = [*map(transforms.inverted, reversed(self._instructions))]
@@ -327,7 +399,10 @@ class Circuit(Recorder):
     def control(self, bits: int | Sequence[int] = 1) -> Circuit:
         """Return a new circuit with control wires in front of this one's wires.
 
-        `bits` is their number, or the bit that each must hold: `control([1, 0])` adds two.
+        `bits` is their number, or the bit that each must hold.
+
+        >>> qt.Circuit(1).x(0).control([1, 0]).instructions[0].controls
+        ((0, 1), (1, 0))
         """
         transforms.require_unitary(self._instructions, "control")
         if not isinstance(bits, Sequence):

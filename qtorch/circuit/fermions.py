@@ -105,13 +105,18 @@ def _hopping_words(n: int) -> tuple[np.ndarray, ...]:
 
 
 def molecular_hamiltonian(core: Any, one: Any, two: Any) -> Observable:
-    """Return core + sum(one[p, q] a^H_p a_q) + sum(two[p, q, r, s] a^H_p a^H_r a_s a_q) / 2.
+    """Return a molecule's Hamiltonian on `2 n` wires, from its integrals over n spatial orbitals.
 
-    The integrals are real, over n spatial orbitals, and in chemists' order. `two` may be packed by
-    its fourfold or eightfold symmetry, as PySCF and FCIDUMP readers give it. Orbital i is the wires
-    i and i + n, one for each spin.
+    It is `core + sum(one[p, q] a^H_p a_q) + sum(two[p, q, r, s] a^H_p a^H_r a_s a_q) / 2`, over
+    both spins. Orbital i is the wires i and i + n, one for each spin.
 
-    >>> molecular_hamiltonian(0.5, [[-1.0]], [1.0])
+    The integrals are real constants in chemists' order, and n is at most 32. `one` has the shape
+    `(n, n)`. `two` has `(n, n, n, n)` or `(n * n, n * n)`, or is packed by its fourfold or
+    eightfold symmetry. So the results of PySCF's `ao2mo`, `get_h2eff` and `fcidump.read` go in as
+    they come. Integrals in another order are refused, with the transposition that fixes them. A
+    word is left out if its weight is under 1e-14 of the largest integral.
+
+    >>> qt.molecular_hamiltonian(0.5, [[-1.0]], [1.0])
     -0.25 + 0.25 * Z(0) + 0.25 * Z(1) + 0.25 * Z(0) @ Z(1)
     """
     core, one, two = map(_integrals, (core, one, two), ("core", "one", "two"))

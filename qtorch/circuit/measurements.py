@@ -86,57 +86,104 @@ def _of_wires(kind: str, wires: Wires, register: Registers = None) -> Measuremen
 
 
 def expval(observables: Observable | Iterable[Observable]) -> Measurement:
-    """Measure <psi|O|psi>. The result has the batch shape, and a list adds a last axis."""
+    """Measure `<psi|O|psi>`. The result has the batch shape, and a list adds a last axis.
+
+    >>> qt.QNode(qt.Circuit(1).ry(0.3, 0), qt.expval([qt.Z(0), qt.X(0)]))()
+    tensor([0.9553, 0.2955], dtype=torch.float64)
+    """
     return _of_observables("expval", observables)
 
 
 def var(observables: Observable | Iterable[Observable]) -> Measurement:
-    """Measure <O**2> - <O>**2. The result has the batch shape, and a list adds a last axis."""
+    """Measure `<O**2> - <O>**2`. The result has the batch shape, and a list adds a last axis.
+
+    >>> qt.QNode(qt.Circuit(1).ry(0.3, 0), qt.var(qt.Z(0)))()
+    tensor(0.0873, dtype=torch.float64)
+    """
     return _of_observables("var", observables)
 
 
 def probs(wires: Wires = None, *, register: Registers = None) -> Measurement:
-    """Measure the distribution of `wires`, or of all: shape (*batch, 2**len(wires)).
+    """Measure the distribution of `wires`, or of all: shape `(*batch, 2**len(wires))`.
 
     The first wire given is the most significant bit of the index. With `register`, the index is
     that classical register's value; of several, the first is the most significant.
+
+    >>> qt.QNode(qt.Circuit(3).x(0), qt.probs([2, 0]))()
+    tensor([0., 1., 0., 0.], dtype=torch.float64)
     """
     return _of_wires("probs", wires, register)
 
 
 def state() -> Measurement:
-    """Return the complex amplitudes, global phase included: shape (*batch, 2**n_wires)."""
+    """Measure the complex amplitudes, global phase included: shape `(*batch, 2**n_wires)`.
+
+    >>> qt.QNode(qt.Circuit(1).h(0).rz(0.6, 0), qt.state())()
+    tensor([0.6755-0.2090j, 0.6755+0.2090j], dtype=torch.complex128)
+    """
     return Measurement("state")
 
 
 def sample(wires: Wires = None, *, register: Registers = None) -> Measurement:
-    """Draw the bits of `wires`, or of all: int64, of shape (*batch, shots, len(wires)).
+    """Draw the bits of `wires`, or of all: int64, of shape `(*batch, shots, len(wires))`.
 
-    Samples have no derivative. While torch is tracking one, they come as floating-point numbers,
-    so that an attempt to differentiate them can raise an error.
+    It needs `shots`, and takes `register` as `probs` does. Samples have no derivative. While torch
+    is tracking one, they come as floating-point numbers, so that an attempt to differentiate them
+    can raise an error.
+
+    >>> qt.QNode(qt.Circuit(3).x(0), qt.sample(), shots=2)()
+    tensor([[1, 0, 0],
+            [1, 0, 0]])
     """
     return _of_wires("sample", wires, register)
 
 
 def counts(wires: Wires = None, *, register: Registers = None) -> Measurement:
-    """Count the outcomes that occur, as in {"00": 493, "11": 507}. A batch gives nested lists."""
+    """Count the outcomes that occur, in a dictionary. A batch gives nested lists of them.
+
+    It needs `shots`, and takes `register` as `probs` does. Its memory grows with the outcomes that
+    occur, however many shots there are.
+
+    >>> qt.QNode(qt.Circuit(2).x(0), qt.counts(), shots=100)()
+    {'10': 100}
+    """
     return _of_wires("counts", wires, register)
 
 
 def density_matrix(wires: Wires = None) -> Measurement:
-    """Return the reduced density matrix of `wires`, or of all: complex, (*batch, 2**k, 2**k)."""
+    """Measure the reduced density matrix of k `wires`, or of all: complex, `(*batch, 2**k, 2**k)`.
+
+    Like `purity` and `entropy`, it works on every circuit, without shots.
+
+    >>> qt.QNode(qt.Circuit(2).h(0).cry(1.0, 0, 1), qt.density_matrix(0))().real
+    tensor([[0.5000, 0.4388],
+            [0.4388, 0.5000]], dtype=torch.float64)
+    """
     return _of_wires("density_matrix", wires)
 
 
 def purity(wires: Wires = None) -> Measurement:
-    """Measure trace(rho**2) of the reduced density matrix. The result has the batch shape."""
+    """Measure `trace(rho**2)` of the reduced density matrix. The result has the batch shape.
+
+    >>> qt.QNode(qt.Circuit(2).h(0).cx(0, 1), qt.purity(0))()
+    tensor(0.5000, dtype=torch.float64)
+    """
     return _of_wires("purity", wires)
 
 
 def entropy(wires: Wires = None, base: float | None = None) -> Measurement:
-    """Measure -trace(rho log(rho)) of the reduced density matrix, in nats or to another `base`.
+    """Measure `-trace(rho log(rho))` of the reduced density matrix, in nats or to another `base`.
 
-    Of a pure state, this is the entanglement entropy between `wires` and the rest.
+    The result has the batch shape. Of a pure state, it is the entanglement entropy between `wires`
+    and the rest.
+
+    Its derivatives are those at `rho + 1e-13` (`1e-7` in float32), so they are finite at pure
+    states, and right at repeated eigenvalues. Where the rank of `rho` changes, a derivative that is
+    truly infinite comes out as a large number. Where an eigenvalue is below 1e-7, orders from 4 on
+    raise.
+
+    >>> qt.QNode(qt.Circuit(2).ry(1.0, 0).cx(0, 1), qt.entropy(0, base=2))()
+    tensor(0.7777, dtype=torch.float64)
     """
     if base is not None and ((as_number(base, "entropy: the base") or 0) <= 0 or base == 1):
         raise ValueError(f"entropy: the base must be a positive number other than 1; got {base!r}")

@@ -81,7 +81,7 @@ def _channel(name: str, strength: Any) -> Circuit:
 
 @storage.loadable
 class NoiseModel:
-    """Adds channels after chosen gates, and readout errors.
+    """Rules that add channels after chosen gates, and readout errors, to a copy of a circuit.
 
     Strengths are numbers, Parameters or tensors, as angles are, and so they can be trained.
 
@@ -89,8 +89,8 @@ class NoiseModel:
         readout_error: The probability that a measured bit is misread, or a pair: that of reading 0
             as 1, and that of reading 1 as 0.
 
-    >>> model = NoiseModel(readout_error=0.02).add("depolarizing", 0.01, after="cx")
-    >>> model.apply(Circuit(2).h(0).cx(0, 1))
+    >>> model = qt.NoiseModel(readout_error=0.02).add("depolarizing", 0.01, after="cx")
+    >>> model.apply(qt.Circuit(2).h(0).cx(0, 1))
     Circuit(n_wires=2, gates=5, parameters={})
     """
 
@@ -108,18 +108,20 @@ class NoiseModel:
         on: int | Sequence[int] | None = None,
         joint: bool = False,
     ) -> NoiseModel:
-        """Add a channel on each wire of the gates named by `after`, or of all gates.
+        """Add a channel on each wire of some gates, and return the model.
 
         Args:
-            strength: For "kraus", its matrices, and for "thermal_relaxation", (t1, t2, time).
-                "readout_error" takes what the constructor does, and `wires` alone.
-            after: It may also name "measure" and "reset".
+            channel: The name of the circuit's method, such as `"bit_flip"`.
+            strength: For `"kraus"`, its matrices, and for `"thermal_relaxation"`, `(t1, t2, time)`.
+                `"readout_error"` takes what the constructor does, and `wires` alone.
+            after: The gates' names, or None for all gates. It may name `"measure"` and `"reset"`.
+                `"unitary"` also covers `special_unitary` and `evolve`.
             wires: Only these get the channel.
             on: Only a gate on these wires, in this order, gets it.
-            joint: Whether "depolarizing" acts on a gate's wires together. Kraus operators on
+            joint: Whether `"depolarizing"` acts on a gate's wires together. Kraus operators on
                 several wires always do, and follow the gates that have so many.
 
-        >>> NoiseModel().add("depolarizing", 0.02, after="cx", on=[0, 1], joint=True)
+        >>> qt.NoiseModel().add("depolarizing", 0.02, after="cx", on=[0, 1], joint=True)
         NoiseModel(depolarizing)
         """
         if channel not in NOISE:
@@ -157,7 +159,10 @@ class NoiseModel:
 
     @classmethod
     def from_qiskit(cls, model: Any) -> NoiseModel:
-        """Return the noise of a `qiskit_aer.noise.NoiseModel`, whose qubit i is wire i."""
+        """Return the noise of a `qiskit_aer.noise.NoiseModel`, whose qubit i is wire i.
+
+        For what it keeps and refuses, see docs/noise.md#noise-models.
+        """
         aer.require_model(model)
         result = cls()
         for gate, qubits, operators in aer.gate_errors(model, (*_GATE_NAMES, *sorted(COLLAPSES))):

@@ -165,28 +165,32 @@ def _pauli(letter: str, wire: int) -> Observable:
 
 
 def X(wire: int) -> Observable:
-    """Return the Pauli X matrix on a wire."""
+    """Return the Pauli X matrix, `[[0, 1], [1, 0]]`, on a wire."""
     return _pauli("X", wire)
 
 
 def Y(wire: int) -> Observable:
-    """Return the Pauli Y matrix on a wire."""
+    """Return the Pauli Y matrix, `[[0, -i], [i, 0]]`, on a wire."""
     return _pauli("Y", wire)
 
 
 def Z(wire: int) -> Observable:
-    """Return the Pauli Z matrix on a wire.
+    """Return the Pauli Z matrix, `[[1, 0], [0, -1]]`, on a wire.
 
-    >>> 0.5 * Z(0) @ Z(1) - X(2)
+    >>> 0.5 * qt.Z(0) @ qt.Z(1) - qt.X(2)
     0.5 * Z(0) @ Z(1) + -1 * X(2)
     """
     return _pauli("Z", wire)
 
 
 def Hermitian(matrix: Any, wires: int | Sequence[int]) -> Observable:
-    """Return a Hermitian matrix, for which the first of `wires` is the most significant bit.
+    """Return the observable of a Hermitian matrix of shape `(2**k, 2**k)` on k wires.
 
-    A matrix that requires grad is differentiated, except by parameter shift.
+    The first of `wires` is the most significant bit. A matrix that requires grad is differentiated,
+    except by parameter shift.
+
+    >>> qt.QNode(qt.Circuit(1).h(0), qt.expval(qt.Hermitian([[1, 2], [2, 0]], 0)))()
+    tensor(2.5000, dtype=torch.float64)
     """
     wires = as_wires(wires, "Hermitian")
     checked = as_matrix(matrix, len(wires), "Hermitian", "Hermitian")
@@ -198,7 +202,9 @@ def Hermitian(matrix: Any, wires: int | Sequence[int]) -> Observable:
 def Projector(bits: str | Sequence[int], wires: int | Sequence[int]) -> Observable:
     """Return the projector on the states in which each of `wires` holds its one of `bits`.
 
-    >>> Projector([0, 1], [2, 0])
+    `bits` are given as `[0, 1]` or `"01"`. For wide ones, see docs/observables.md#projectors.
+
+    >>> qt.Projector([0, 1], [2, 0])
     Projector('10', [0, 2])
     """
     wires = as_wires(wires, "Projector")
@@ -229,11 +235,11 @@ def _as_word(letters: Any, wires: Any) -> Word:
 
 
 def pauli_sum(terms: Iterable[tuple[Coefficient, str, int | Sequence[int]]]) -> Observable:
-    """Return the sum of (weight, letters, wires) terms, with one of I, X, Y and Z for each wire.
+    """Return the sum of `(weight, letters, wires)` terms, with one of I, X, Y and Z for each wire.
 
-    A weight is a number, a tensor or an expression of Parameters.
+    A weight is a number, a tensor or an expression of Parameters. An empty word is the identity.
 
-    >>> pauli_sum([(0.5, "XZ", [2, 0]), (-1, "", [])])
+    >>> qt.pauli_sum([(0.5, "XZ", [2, 0]), (-1, "", [])])
     0.5 * Z(0) @ X(2) + -1
     """
     found, pairs = [], dict[tuple[int, str], tuple[int, str]]()

@@ -282,10 +282,11 @@ class Entries(_Indexed):
 class Parameter(Entries, Source):
     """A named array of angles or amplitudes, whose value is given when the circuit runs.
 
-    Entries combine with numbers, tensors and each other into expressions, by arithmetic and by
-    torch's pointwise functions. A value's dimensions in front of `shape` are batch dimensions.
+    It is indexed, sliced and iterated like an array, and a single entry is an angle. A value has
+    the shape `(*batch, *shape)`. Entries combine with numbers, tensors and each other, by
+    arithmetic and by the pointwise functions in docs/expressions.md.
 
-    >>> w = Parameter("w", (6, 4))
+    >>> w = qt.Parameter("w", (6, 4))
     >>> 2 * w[0, 1] + 0.5
     2 * w[0, 1] + 0.5
     >>> torch.tanh(w[0, 0]) * w[1, 2]
@@ -307,10 +308,12 @@ class Parameter(Entries, Source):
 
     @property
     def name(self) -> str:
+        """The Python identifier under which a call gives its value."""
         return self._key
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of its value for one sample."""
         return self._shape
 
     @property

@@ -13,7 +13,7 @@ from qtorch.circuit.parameter import Expression, Parameter, as_expression, entry
 
 
 class Record(NamedTuple):
-    """One call of a Circuit's method `name`. docs/reference.md describes the fields."""
+    """One call of a Circuit's method `name`. `Circuit.instructions` describes the fields."""
 
     name: str
     angles: tuple[Any, ...]

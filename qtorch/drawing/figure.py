@@ -57,7 +57,12 @@ def _draw_element(axes: Any, element: Element, x: float, top: float) -> None:
 
 
 def plot(circuit: Circuit, width: float = 12.0) -> Figure:
-    """Return a Matplotlib figure of the circuit, wrapped to `width` inches."""
+    """Return a Matplotlib figure of the circuit, wrapped to `width` inches.
+
+    It needs the `plot` extra. A notebook shows a circuit of up to 400 gates and wires by itself.
+
+    >>> figure = qt.plot(qt.Circuit(2).h(0).cx(0, 1))
+    """
     if find_spec("matplotlib") is None:
         raise ModuleNotFoundError("plot needs matplotlib, which the extra `plot` installs")
     from matplotlib.figure import Figure

@@ -28,10 +28,11 @@ def _cells(column: Sequence[Element], n_wires: int, n_rows: int, width: int) -> 
 
 
 def draw(circuit: Circuit, width: int = 100) -> str:
-    """Return a diagram whose lines are at most `width` characters long.
+    """Return a text diagram whose lines are at most `width` characters long.
 
-    >>> import qtorch as qt
-    >>> print(draw(Circuit(2).h(0).cx(0, 1).rz(2 * qt.Parameter("t"), 1)))
+    More than 8 registers get no rows, and are named beside their gates.
+
+    >>> print(qt.draw(qt.Circuit(2).h(0).cx(0, 1).rz(2 * qt.Parameter("t"), 1)))
     0: ─H──●──────────
            │
     1: ────X──RZ(2*t)─

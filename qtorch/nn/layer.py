@@ -24,22 +24,32 @@ _MEMBERS = ("circuit", "explain", "standard_error")
 
 @storage.loadable
 class QuantumLayer(nn.Module):
-    """A QNode whose Parameters, but for `inputs`, are the module's weights, under their own names.
+    """A QNode as an `nn.Module`, whose weights are its Parameters but for `inputs`.
 
-    `forward` takes the inputs in the order given here, or by name.
+    Each weight is an `nn.Parameter` under its own name. One that is a `unitary`'s matrix is
+    complex, and starts unitary. `simulator`, `diff_method`, `shots` and `generator` are QNode's
+    options, and can be assigned in the same way.
+
+    Live tensors in the circuit or its observables are registered as `tensor_0`, `tensor_1` and so
+    on: an `nn.Parameter` as a parameter, and a tensor that needs no gradient as a buffer, which is
+    a copy in the layer's precision. A tensor computed from one that requires grad is refused, since
+    it would go stale.
 
     Args:
-        inputs: The Parameter, or Parameters, whose values `forward` takes.
-        init: How weights start: "uniform" (0 to 2 pi), "normal" (mean 0, deviation 0.01), "zeros",
-            a number or a tensor, a function such as `torch.nn.init.normal_` that fills a tensor, or
-            a dictionary with one of these for some weights' names.
-        device: Of the weights.
-        dtype: Of the weights. The other options are QNode's.
+        inputs: The Parameter, or Parameters, whose values `forward` takes, or their names.
+        init: How weights start: `"uniform"` (0 to 2 pi), `"normal"` (mean 0, deviation 0.01),
+            `"zeros"`, a number, a tensor, or a function such as `torch.nn.init.normal_` that fills
+            a tensor or returns one. A dictionary gives one of these to each weight that it names,
+            and `"uniform"` to the rest.
+        device: The weights' device.
+        dtype: The weights' real floating-point type.
 
-    >>> import qtorch as qt
+    Attributes:
+        circuit (Circuit): A copy of the circuit, whose live tensors are the layer's own.
+
     >>> x, w = qt.Parameter("x", 2), qt.Parameter("w", 2)
     >>> circuit = qt.Circuit(2).ry(x[0] + w[0], 0).ry(x[1] + w[1], 1).cx(0, 1)
-    >>> layer = QuantumLayer(circuit, qt.expval([qt.Z(0), qt.Z(1)]), inputs="x")
+    >>> layer = qt.QuantumLayer(circuit, qt.expval([qt.Z(0), qt.Z(1)]), inputs="x")
     >>> layer
     QuantumLayer(n_wires=2, gates=3, inputs=[x: (2,)], weights=[w: (2,)], expval([Z(0), Z(1)]))
     >>> layer(torch.rand(32, 2)).shape
@@ -153,7 +163,17 @@ class QuantumLayer(nn.Module):
         return replica
 
     def reset_parameters(self) -> None:
-        """Initialise the weights again."""
+        """Initialise the weights again.
+
+        Hugging Face's `from_pretrained` initialises only the modules that a model's `_init_weights`
+        knows, so add the layer there. That fills the weights which a checkpoint lacks, and spares
+        those that it has. It does not fill `tensor_0` and its like: keep those in the checkpoint.
+
+        >>> def _init_weights(self, module):
+        ...     super()._init_weights(module)
+        ...     if isinstance(module, qt.QuantumLayer):
+        ...         module.reset_parameters()
+        """
         for name, initializer in self._initializers.items():
             initializer.fill(name, getattr(self, name))
 
@@ -177,6 +197,7 @@ class QuantumLayer(nn.Module):
         return [tensor if name is None else getattr(self, name) for name, tensor in pairs]
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        """Return the measurements, as a QNode does, for the `inputs` in their order or by name."""
         try:
             values = self._values(inputs, named)
         except Exception as error:
@@ -186,12 +207,12 @@ class QuantumLayer(nn.Module):
 
     @Member
     def explain(self, /, *inputs: Any, **named: Any) -> Explanation:
-        """Return how a call with these inputs would run, without running it."""
+        """Return how a call with these inputs would run, as `QNode.explain` does."""
         return self._qnode._evaluator.explain(self._values(inputs, named))
 
     @Member
     def standard_error(self, /, *inputs: Any, **named: Any) -> Any:
-        """Return the standard deviation that shots and trajectories give each result."""
+        """Return each result's standard deviation, as `QNode.standard_error` does."""
         return self._qnode._standard_error(self._values(inputs, named))
 
     def _current_circuit(self) -> Circuit:

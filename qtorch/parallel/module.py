@@ -14,15 +14,17 @@ from qtorch.parallel.replicas import run_replicas
 
 
 class DataParallel(nn.Module):
-    """Splits each batch over replicas of `module`, one per device, that run in threads.
+    """An `nn.Module` that splits each batch over replicas of `module`, which run in threads.
 
-    Tensor arguments are split along their first dimension, and results are joined on the first
-    device, to which `module` is moved. Gradients of every order reach its own weights.
+    `module` is moved to the first device, and is the attribute `module`. The first replica updates
+    its buffers, and gradients of every order reach its own weights. For transforms, `torch.compile`
+    and randomness, see docs/devices.md#scaling-out.
 
     Args:
-        devices: A device may be repeated. The default is all GPUs or, without any, the CPU.
+        devices: One for each replica. A device may be repeated. The default is all GPUs or, without
+            any, the CPU.
 
-    >>> model = DataParallel(nn.Linear(3, 2), ["cpu", "cpu"])
+    >>> model = qt.DataParallel(torch.nn.Linear(3, 2), ["cpu", "cpu"])
     >>> model(torch.ones(5, 3)).shape
     torch.Size([5, 2])
     """
@@ -47,6 +49,15 @@ class DataParallel(nn.Module):
             module.to(self.devices[0])  # so that the first replica shares its buffers
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Return the replicas' results, joined along their first dimension on the first device.
+
+        That dimension must be the batch. Scalars become a vector with one entry per replica, with a
+        warning unless the `DataParallel` is compiled. With one device, the module is simply called.
+
+        Tensors and arrays among the arguments, also in tuples, lists, dictionaries and dataclasses,
+        are split evenly along their first dimension. One with no dimensions or with one row goes to
+        every replica. Devices that would get no rows stay idle.
+        """
         parts, sizes = scatter((args, kwargs), self.devices)
         if len(self.devices) == 1:
             return self.module(*parts[0][0], **parts[0][1])

@@ -16,10 +16,10 @@ class MPS:
     """A `simulator` that keeps at most `max_bond` singular values at each bond of the state.
 
     If the circuit's structure needs no more, it is `"mps"`, which is exact. Otherwise it warns with
-    a `TruncationWarning` when it discards anything, and has first derivatives only.
+    a `TruncationWarning` when it discards anything, and has first derivatives only. See
+    docs/wide.md#truncating.
 
-    >>> import qtorch as qt
-    >>> qt.QNode(qt.Circuit(2).h(0).cx(0, 1), qt.probs(), MPS(max_bond=2))()
+    >>> qt.QNode(qt.Circuit(2).h(0).cx(0, 1), qt.probs(), qt.MPS(max_bond=2))()
     tensor([0.5000, 0.0000, 0.0000, 0.5000], dtype=torch.float64)
     """
 
@@ -44,11 +44,11 @@ class Trajectories:
     """A `simulator` that averages over `count` random histories of the noise, for each sample.
 
     It holds statevectors, where a density matrix is their square. Values and first derivatives are
-    unbiased, and their error falls as 1 / sqrt(count). `standard_error` of a QNode estimates it.
+    unbiased, and their error falls as `1 / sqrt(count)`. `standard_error` of a QNode estimates it.
+    See docs/noise.md#trajectories.
 
-    >>> import qtorch as qt
-    >>> f = qt.QNode(qt.Circuit(1).bit_flip(0.1, 0), qt.expval(qt.Z(0)), Trajectories(100_000))
-    >>> round(f().item(), 1)
+    >>> circuit = qt.Circuit(1).bit_flip(0.1, 0)
+    >>> round(qt.QNode(circuit, qt.expval(qt.Z(0)), qt.Trajectories(100_000))().item(), 1)
     0.8
     """
 
@@ -73,10 +73,10 @@ class Sharded:
     """A `simulator` that holds one state in equal parts on the ranks of a process group.
 
     Every rank builds the same QNode and passes the same values, and each gets the whole result and
-    the whole gradient. `group` is one of torch.distributed's, and by default all processes.
+    the whole gradient. `group` is one of torch.distributed's, and by default all processes. See
+    docs/sharded.md.
 
-    >>> import qtorch as qt
-    >>> qt.QNode(qt.Circuit(34).h(0), qt.expval(qt.X(0)), Sharded()).simulator
+    >>> qt.QNode(qt.Circuit(34).h(0), qt.expval(qt.X(0)), qt.Sharded()).simulator
     Sharded()
     """
 

@@ -62,24 +62,27 @@ def _option(name: str) -> Any:
 
 @storage.loadable
 class QNode:
-    """Calls a circuit with a value for each Parameter, by name, and returns its measurements.
+    """A circuit and its measurements, as a function that is differentiable to every order.
 
-    The Parameters are the circuit's and the observables'. Dimensions in front of a Parameter's
-    shape are batch dimensions, and they broadcast. Results have the precision and the device of the
-    values, and are differentiable to every order. A tuple of measurements gives a tuple. Gates
-    added to the circuit later do not change the QNode.
+    It takes a snapshot: gates that are added to the circuit later do not change it.
+
+    The options `simulator`, `diff_method`, `shots` and `generator` can be read and assigned, as in
+    `f.shots = 7`. In a subclass they may be its own attributes, so there an assignment only warns.
 
     Args:
-        simulator: "simd" or "sparse" (CPU), "triton" (CUDA), "torch", "mps" or "density" (any
-            device), or "auto": the fastest of these that fits on the values' device.
-            `MPS(max_bond)` and `Trajectories(count)` approximate, and `Sharded()` spans processes.
-        diff_method: "adjoint", "parameter-shift", "backprop", or "auto": adjoint where it applies.
+        measurements: One, such as `qt.probs()`, or a tuple, which gives a tuple of results.
+        simulator: `"auto"` is the fastest exact one that fits on the values' device. The others are
+            `"simd"`, `"triton"`, `"torch"`, `"sparse"`, `"mps"`, `"density"`, `qt.MPS(max_bond)`,
+            `qt.Trajectories(count)` and `qt.Sharded()`. See docs/simulators.md.
+        diff_method: `"adjoint"`, `"parameter-shift"` or `"backprop"`. `"auto"` is the first, or
+            with shots the second. See docs/derivatives.md.
         shots: Estimate results from this many shots. None gives exact results.
         generator: Where shots and trajectories get their randomness, if not from torch's own.
 
-    >>> import qtorch as qt
-    >>> t = qt.Parameter("t")
-    >>> f = QNode(qt.Circuit(1).rx(t, 0), qt.expval(qt.Z(0)))
+    Attributes:
+        circuit (Circuit): A copy of the circuit, as it was when the QNode was made.
+
+    >>> f = qt.QNode(qt.Circuit(1).rx(qt.Parameter("t"), 0), qt.expval(qt.Z(0)))
     >>> f(t=torch.tensor([0.0, 0.3]))
     tensor([1.0000, 0.9553])
     """
@@ -153,6 +156,22 @@ class QNode:
         return tuple(results) if evaluator.several else results[0]
 
     def __call__(self, /, *positional: Any, **values: Any) -> Any:
+        """Return the measurements, for a value of each Parameter by name: `(*batch, *output)`.
+
+        The Parameters are the circuit's and the observables'. Values are tensors, NumPy arrays,
+        numbers or nested lists. Dimensions in front of a Parameter's shape are batch dimensions,
+        and they broadcast.
+
+        Results are on the values' device, in the precision of the widest floating-point tensor or
+        array. Integers alone give torch's default dtype, and no tensors at all gives float64. Half
+        precision is computed in float32.
+
+        >>> x, w = qt.Parameter("x"), qt.Parameter("w", 2)
+        >>> circuit = qt.Circuit(2).rx(x, 0).ry(w[0], 1).crz(2 * w[1], 0, 1)
+        >>> f = qt.QNode(circuit, (qt.expval(qt.Z(0) @ qt.X(1)), qt.probs([1])))
+        >>> [result.shape for result in f(x=torch.rand(5, 1), w=torch.rand(3, 2))]
+        [torch.Size([5, 3]), torch.Size([5, 3, 2])]
+        """
         try:
             if positional:
                 example = ", ".join(f"{name}=..." for name in self._evaluator.names)
@@ -172,9 +191,7 @@ class QNode:
     def with_options(self, **options: Any) -> QNode:
         """Return a new QNode with another `simulator`, `diff_method`, `shots` or `generator`.
 
-        >>> import qtorch as qt
-        >>> f = QNode(qt.Circuit(1).x(0), qt.probs())
-        >>> f.with_options(shots=10)
+        >>> qt.QNode(qt.Circuit(1).x(0), qt.probs()).with_options(shots=10)
         QNode(Circuit(n_wires=1, gates=1, parameters={}), probs(), shots=10)
         """
         if unknown := options.keys() - OPTIONS:
@@ -184,8 +201,10 @@ class QNode:
     def explain(self, /, **values: Any) -> Explanation:
         """Return how a call with these values would run, without running it.
 
-        >>> import qtorch as qt
-        >>> QNode(qt.Circuit(1).bit_flip(0.1, 0), qt.probs()).explain().simulator
+        The result has `simulator`, `diff_method` and `bytes`: an estimate of the memory, with the
+        gradient's if a value requires grad. It prints as the tables in docs/simulators.md.
+
+        >>> qt.QNode(qt.Circuit(1).bit_flip(0.1, 0), qt.probs()).explain().simulator
         'density'
         """
         return self._evaluator.explain(self._values(values))
@@ -212,11 +231,12 @@ class QNode:
     def standard_error(self, /, **values: Any) -> Any:
         """Return the standard deviation that shots and trajectories give each result of a call.
 
-        It comes from 32 further calls, which without shots share the trajectories of one. So it is
-        itself uncertain, by about 13%. It is 0 for exact results.
+        It has the results' shapes, and says nothing of their gradients. It comes from 32 further
+        calls, each with all shots or, without shots, a 32nd of the trajectories. So it is itself
+        uncertain, by about 13%. It is 0 for exact results, and if no trajectory met an error.
 
-        >>> import qtorch as qt
-        >>> f = QNode(qt.Circuit(1).bit_flip(0.5, 0), qt.expval(qt.Z(0)), qt.Trajectories(10_000))
+        >>> circuit = qt.Circuit(1).bit_flip(0.5, 0)
+        >>> f = qt.QNode(circuit, qt.expval(qt.Z(0)), qt.Trajectories(10_000))
         >>> round(f.standard_error().item(), 2)
         0.01
         """
@@ -225,11 +245,10 @@ class QNode:
     def jacobian(self, wrt: str, /, **values: Any) -> Any:
         """Return each output's derivative by the Parameter `wrt`, for each row of the batch.
 
-        The shape is the batch shape, then the output's, then the Parameter's.
+        The shape is `(*batch, *output, *shape)`, where `shape` is the Parameter's.
 
-        >>> import qtorch as qt
         >>> w = qt.Parameter("w", 2)
-        >>> f = QNode(qt.Circuit(1).rx(w[0] + 2 * w[1], 0), qt.expval(qt.Z(0)))
+        >>> f = qt.QNode(qt.Circuit(1).rx(w[0] + 2 * w[1], 0), qt.expval(qt.Z(0)))
         >>> f.jacobian("w", w=torch.tensor([0.3, 0.0]))
         tensor([-0.2955, -0.5910])
         """
@@ -239,10 +258,9 @@ class QNode:
     def hessian(self, wrt: str, /, **values: Any) -> Any:
         """Return each output's second derivatives by the Parameter `wrt`, for each row.
 
-        The shape is the batch shape, then the output's, then the Parameter's twice.
+        The shape is `(*batch, *output, *shape, *shape)`, where `shape` is the Parameter's.
 
-        >>> import qtorch as qt
-        >>> f = QNode(qt.Circuit(1).rx(qt.Parameter("t"), 0), qt.expval(qt.Z(0)))
+        >>> f = qt.QNode(qt.Circuit(1).rx(qt.Parameter("t"), 0), qt.expval(qt.Z(0)))
         >>> f.hessian("t", t=torch.tensor(0.3))
         tensor(-0.9553)
         """

@@ -1,7 +1,8 @@
 """Common circuits, with PennyLane's definitions. Each function adds to a circuit and returns it.
 
-Features and weights are Parameters, parts or expressions of them, tensors (with any batch
-dimensions in front), arrays or lists. `wires` are all of the circuit's by default.
+Features and weights are Parameters, parts or expressions of them, tensors, arrays or lists. A
+tensor may have batch dimensions in front of the shape given here. `wires` are all of the circuit's
+by default.
 """
 
 from qtorch.templates.chemistry import excitations, uccsd

@@ -14,9 +14,10 @@ from qtorch.templates.arguments import as_array, as_count, blank_block, entry
 def excitations(n_wires: int, occupied: Sequence[int]) -> list[list[int]]:
     """Return the double and then the single excitations out of `occupied` that keep the spin.
 
-    They are in the order of PennyLane's `qchem.excitations`.
+    Of n orbitals, orbital i is the wires i and i + n. The order is that of PennyLane's
+    `qchem.excitations`.
 
-    >>> excitations(4, [0, 2])
+    >>> qt.templates.excitations(4, [0, 2])
     [[0, 2, 1, 3], [0, 1], [2, 3]]
     """
     n, is_odd = divmod(as_count(n_wires, "excitations: n_wires"), 2)
@@ -46,10 +47,9 @@ def uccsd(
 ) -> Circuit:
     """Flip the `occupied` wires, and apply `fermionic_excitation(w[k], excitations[k])` in order.
 
-    The default is `excitations(circuit.n_wires, occupied)`.
+    The default is `excitations(circuit.n_wires, occupied)`. See docs/chemistry.md.
 
-    >>> import qtorch as qt
-    >>> uccsd(Circuit(4), qt.Parameter("w", 3), [0, 2])
+    >>> qt.templates.uccsd(qt.Circuit(4), qt.Parameter("w", 3), [0, 2])
     Circuit(n_wires=4, gates=5, parameters={'w': (3,)})
     """
     block, wires = blank_block(circuit, None, "uccsd")

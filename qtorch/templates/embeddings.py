@@ -26,10 +26,11 @@ from qtorch.templates.arguments import (
 
 
 def angle_embedding(circuit: Circuit, x: Any, wires: Wires = None, axis: str = "X") -> Circuit:
-    """Rotate wire i about `axis` by x[i]. There may be fewer features than wires.
+    """Rotate wire i about `axis` by `x[i]`, for `x` of shape `(features,)`.
 
-    >>> import qtorch as qt
-    >>> angle_embedding(Circuit(3), qt.Parameter("x", 3), axis="Y")
+    There may be fewer features than wires.
+
+    >>> qt.templates.angle_embedding(qt.Circuit(3), qt.Parameter("x", 3), axis="Y")
     Circuit(n_wires=3, gates=3, parameters={'x': (3,)})
     """
     block, wires = blank_block(circuit, wires, "angle_embedding")
@@ -45,7 +46,13 @@ def angle_embedding(circuit: Circuit, x: Any, wires: Wires = None, axis: str = "
 
 
 def amplitude_embedding(circuit: Circuit, x: Any, normalize: bool = True) -> Circuit:
-    """Start from x as the first amplitudes, and zeros for the rest. It must come first."""
+    """Start from `x` as the first amplitudes, and zeros for the rest. It must come first.
+
+    `x` has the shape `(features,)`, with at most `2**n_wires` features.
+
+    >>> qt.QNode(qt.templates.amplitude_embedding(qt.Circuit(2), [1, 2, 2]), qt.probs())()
+    tensor([0.1111, 0.4444, 0.4444, 0.0000], dtype=torch.float64)
+    """
     block, wires = blank_block(circuit, None, "amplitude_embedding")
     if isinstance(x, Entries) and len(x.shape) == 1 and 0 < len(x) <= 1 << block.n_wires:
         return circuit.append(block._prepare(x, normalize, wires))
@@ -60,7 +67,13 @@ def amplitude_embedding(circuit: Circuit, x: Any, normalize: bool = True) -> Cir
 
 
 def basis_embedding(circuit: Circuit, bits: Any, wires: Wires = None) -> Circuit:
-    """Flip wire i if bits[i] is 1. An integer stands for its binary digits, highest first."""
+    """Flip wire i if `bits[i]` is 1. An integer stands for its binary digits, highest first.
+
+    A Parameter's values are not checked: others than 0 and 1 give that power of X.
+
+    >>> qt.QNode(qt.templates.basis_embedding(qt.Circuit(3), 6), qt.counts(), shots=10)()
+    {'110': 10}
+    """
     block, wires = blank_block(circuit, wires, "basis_embedding")
     if isinstance(bits, (int, np.integer)):
         if not 0 <= bits < 1 << len(wires):
@@ -86,9 +99,12 @@ def iqp_embedding(
     repeats: int = 1,
     pairs: Sequence[Sequence[int]] | None = None,
 ) -> Circuit:
-    """`repeats` times: h and rz(x[i]) on each wire, then rzz(x[i] * x[j]) on `pairs` of wires.
+    """Add `h` and `rz(x[i])` on each wire, then `rzz(x[i] * x[j])` on `pairs`, `repeats` times.
 
-    The default is all pairs.
+    `x` has the shape `(wires,)`. The default is all pairs of wires.
+
+    >>> qt.templates.iqp_embedding(qt.Circuit(3), qt.Parameter("x", 3))
+    Circuit(n_wires=3, gates=9, parameters={'x': (3,)})
     """
     block, wires = blank_block(circuit, wires, "iqp_embedding")
     x = as_array(x, [len(wires)], "iqp_embedding: x")

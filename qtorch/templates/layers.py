@@ -23,7 +23,15 @@ from qtorch.templates.embeddings import angle_embedding
 def basic_entangling_layers(
     circuit: Circuit, w: Any, wires: Wires = None, axis: str = "X"
 ) -> Circuit:
-    """For w of shape (layers, wires): a rotation of each wire, then a ring of cx."""
+    """Add layers of a rotation on each wire and a ring of `cx`, for `w` of `(layers, wires)`.
+
+    >>> print(qt.draw(qt.templates.basic_entangling_layers(qt.Circuit(3), [[1, 2, 3]])))
+    0: ─RX(1)──●─────X─
+               │     │
+    1: ─RX(2)──X──●──┼─
+                  │  │
+    2: ─RX(3)─────X──●─
+    """
     block, wires = blank_block(circuit, wires, "basic_entangling_layers")
     n, rotate = len(wires), rotation_about(block, axis, "basic_entangling_layers")
     w = as_array(w, ["layers", n], "basic_entangling_layers: w")
@@ -46,9 +54,13 @@ def _strong_layer(block: Circuit, w: Any, layer: int, reach: int | None = None) 
 def strongly_entangling_layers(
     circuit: Circuit, w: Any, wires: Wires = None, ranges: Sequence[int] | None = None
 ) -> Circuit:
-    """For w of shape (layers, wires, 3): rot on each wire, then cx from wire i to i + range.
+    """Add layers of `rot` on each wire and `cx` from wire i to i + range, around the ring.
 
-    The range of layer l is ranges[l], or else l % (wires - 1) + 1.
+    `w` has the shape `(layers, wires, 3)`. The range of layer l is `ranges[l]`, or else
+    `l % (wires - 1) + 1`.
+
+    >>> qt.templates.strongly_entangling_layers(qt.Circuit(4), qt.Parameter("w", (2, 4, 3)))
+    Circuit(n_wires=4, gates=16, parameters={'w': (2, 4, 3)})
     """
     block, wires = blank_block(circuit, wires, "strongly_entangling_layers")
     w = as_array(w, ["layers", len(wires), 3], "strongly_entangling_layers: w")
@@ -67,7 +79,14 @@ def strongly_entangling_layers(
 def data_reuploading(
     circuit: Circuit, x: Any, w: Any, wires: Wires = None, axis: str = "X"
 ) -> Circuit:
-    """Strongly entangling layers, with the angle embedding of x before each of them."""
+    """Add strongly entangling layers, with the angle embedding of `x` before each of them.
+
+    `x` has the shape `(features,)`, and `w` has `(layers, wires, 3)`.
+
+    >>> x, w = qt.Parameter("x", 2), qt.Parameter("w", (3, 2, 3))
+    >>> qt.templates.data_reuploading(qt.Circuit(2), x, w)
+    Circuit(n_wires=2, gates=18, parameters={'x': (2,), 'w': (3, 2, 3)})
+    """
     block, wires = blank_block(circuit, wires, "data_reuploading")
     w = as_array(w, ["layers", len(wires), 3], "data_reuploading: w")
     for layer in range(w.shape[-3]):
@@ -76,7 +95,13 @@ def data_reuploading(
 
 
 def qft(circuit: Circuit, wires: Wires = None) -> Circuit:
-    """The quantum Fourier transform, with its final swaps."""
+    """Add the quantum Fourier transform, with its final swaps.
+
+    On n wires it takes `|j>` to `sum(exp(2 pi i j k / 2**n) |k>) / sqrt(2**n)`, summed over k.
+
+    >>> qt.QNode(qt.templates.qft(qt.Circuit(2).x(1)), qt.probs())()
+    tensor([0.2500, 0.2500, 0.2500, 0.2500], dtype=torch.float64)
+    """
     block, wires = blank_block(circuit, wires, "qft")
     n = len(wires)
     for wire in range(n):
@@ -103,9 +128,13 @@ def _suzuki(count: int, order: int, share: float) -> list[tuple[int, float]]:
 def trotter(
     circuit: Circuit, hamiltonian: Observable, time: Any, steps: int = 1, order: int = 1
 ) -> Circuit:
-    """Approximate exp(-i time H) by a Trotter-Suzuki product of order 1, or of an even order.
+    """Add `exp(-i time hamiltonian)` as a Trotter-Suzuki product of order 1, 2, 4, 6, 8 or 10.
 
     Terms act in the order in which they were added. `time` is anything that an angle can be.
+
+    >>> circuit = qt.templates.trotter(qt.Circuit(1), qt.X(0) + qt.Z(0), 0.5, order=2)
+    >>> [(gate.word, *gate.angles) for gate in circuit.instructions]
+    [('X', 0.5), ('Z', 0.5), ('Z', 0.5), ('X', 0.5)]
     """
     block, _ = blank_block(circuit, None, "trotter")
     terms = weighted_words(hamiltonian, "trotter", block._as_factor)
@@ -123,10 +152,15 @@ def trotter(
 def qaoa(
     circuit: Circuit, cost: Observable, gamma: Any, beta: Any, mixer: Observable | None = None
 ) -> Circuit:
-    """h on each wire, and then exp(-i gamma[l] cost) and exp(-i beta[l] mixer) for each layer l.
+    """Add `h` on each wire, then `exp(-i gamma[l] cost)` and `exp(-i beta[l] mixer)` per layer l.
 
-    The default mixer is the sum of X on all wires. With another, prepare the start yourself: no h
-    is added. Terms that do not commute act in their order.
+    `gamma` and `beta` have the shape `(layers,)`. The default mixer is the sum of X on all wires.
+    With another, prepare the start yourself: no `h` is added. Terms that do not commute act in
+    their order.
+
+    >>> gamma, beta = qt.Parameter("gamma", 3), qt.Parameter("beta", 3)
+    >>> qt.templates.qaoa(qt.Circuit(2), qt.Z(0) @ qt.Z(1), gamma, beta)
+    Circuit(n_wires=2, gates=11, parameters={'gamma': (3,), 'beta': (3,)})
     """
     block, wires = blank_block(circuit, None, "qaoa")
     gamma = as_array(gamma, ["layers"], "qaoa: gamma")

@@ -23,14 +23,15 @@ def from_pennylane(
     """Return the circuit that `function(*args, **kwargs)` applies, without its measurements.
 
     `function` is a quantum function, a template or a QNode; an operator or a tape is taken as it
-    is. Pass a `qt.Parameter` for each argument that should stay variable.
+    is. Pass a `qt.Parameter` for each argument that should stay variable. See
+    docs/pennylane.md#2-convert-the-circuit.
 
     Args:
         wire_order: The label of each wire. By default it is a QNode's device's, integers keep their
             numbers, and other labels are numbered as they appear.
 
-    >>> import pennylane as qml, qtorch as qt
-    >>> from_pennylane(qml.BasicEntanglerLayers, qt.Parameter("w", (2, 3)), wires=range(3))
+    >>> import pennylane as qml
+    >>> qt.from_pennylane(qml.BasicEntanglerLayers, qt.Parameter("w", (2, 3)), wires=range(3))
     Circuit(n_wires=3, gates=12, parameters={'w': (2, 3)})
     """
     _require_pennylane("from_pennylane")
@@ -46,8 +47,8 @@ def to_pennylane(circuit: Circuit) -> Callable[..., Any]:
     front at most. If the circuit has registers, the function returns each one's measurement values
     in a dictionary, with bit 0 first.
 
-    >>> import pennylane as qml, qtorch as qt
-    >>> function = to_pennylane(Circuit(2).h(0).crx(2 * qt.Parameter("t"), 0, 1))
+    >>> import pennylane as qml
+    >>> function = qt.to_pennylane(qt.Circuit(2).h(0).crx(2 * qt.Parameter("t"), 0, 1))
     >>> qml.tape.make_qscript(function)(t=0.25).operations
     [H(0), CRX(0.5, wires=[0, 1])]
     """

@@ -17,10 +17,10 @@ def from_qiskit(circuit: Any) -> Circuit:
     """Return a Qiskit QuantumCircuit as a Circuit with the same state, global phase included.
 
     Qubit i is wire i. A ParameterVector becomes the Parameter of its name and length, and any other
-    parameter a Parameter of shape (). Classical registers keep their names.
+    parameter a Parameter of shape (). Classical registers keep their names. See docs/qiskit.md.
 
     >>> from qiskit.circuit.library import real_amplitudes
-    >>> from_qiskit(real_amplitudes(3, reps=1, parameter_prefix="w"))
+    >>> qt.from_qiskit(real_amplitudes(3, reps=1, parameter_prefix="w"))
     Circuit(n_wires=3, gates=8, parameters={'w': (6,)})
     """
     _require_qiskit("from_qiskit")
@@ -35,9 +35,8 @@ def to_qiskit(circuit: Circuit, /, **values: Any) -> Any:
     Wire i is qubit i. A Parameter without a value stays symbolic: as a Parameter if its shape is
     (), and otherwise as a ParameterVector of its entries in row-major order.
 
-    >>> import qtorch as qt
     >>> w, t = qt.Parameter("w", 2), qt.Parameter("t")
-    >>> written = to_qiskit(Circuit(2).rx(t * w[0], 0).crz(w[1], 0, 1), t=0.5)
+    >>> written = qt.to_qiskit(qt.Circuit(2).rx(t * w[0], 0).crz(w[1], 0, 1), t=0.5)
     >>> [parameter.name for parameter in written.parameters]
     ['w[0]', 'w[1]']
     """
