@@ -104,7 +104,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     dynamics.plot(times, data[:, 0, -n_spins:], ".")
     dynamics.set(title="Measured (dots) and learned (lines)", xlabel="time", ylabel="each spin's Z")
     names = [f"{letters} {wires[0]}" for letters, wires in chain_terms(n_spins)]
-    found.bar(names, errors, log=True)
+    found.bar(names, errors)
+    found.ticklabel_format(axis="y", scilimits=(0, 0))
     found.tick_params("x", rotation=90)
     found.set(title="Error of each coupling", xlabel="term and its first spin")
     arguments.output.mkdir(parents=True, exist_ok=True)

@@ -76,7 +76,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     curves.plot(bonds, found, "o", label="UCCSD")
     curves.plot(bonds, exact, "k", label="exact diagonalisation")
     curves.set(title=f"{arguments.molecule} in STO-3G", ylabel="energy, hartree")
-    gaps.semilogy(bonds, mean_field - exact, "--", bonds, abs(errors), "o")
+    gaps.semilogy(bonds, mean_field - exact, "--", label="Hartree-Fock")
+    gaps.semilogy(bonds, abs(errors), "o", label="UCCSD")
     gaps.axhline(CHEMICAL_ACCURACY, color="grey", linestyle=":", label="1.6 millihartree")
     gaps.set(title="Above the exact energy", ylabel="hartree")
     for axes in (curves, gaps):

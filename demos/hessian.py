@@ -81,13 +81,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         ("Newton", newton_direction),
     ):
         ends[name], energies = descend(energy, direction, start, arguments.steps)
-        progress.semilogy([max(value - exact, 1e-15) for value in energies], ".-", label=name)
+        progress.semilogy([max(abs(value - exact), 1e-15) for value in energies], ".-", label=name)
         print(f"{name}: error {abs(energies[-1] - exact):.1e} after {arguments.steps} steps")
     for name, w in (("at the start", start), ("after Newton's method", ends["Newton"])):
         spectrum.plot(torch.linalg.eigvalsh(functional.hessian(energy, w)), "o-", label=name)
     spectrum.axhline(0, color="grey", linewidth=0.5)
     spectrum.set(title="Spectrum of the Hessian", xlabel="index", ylabel="eigenvalue")
-    progress.set(title=f"Ising ring of {WIRES} spins", xlabel="step", ylabel="energy - exact")
+    progress.set(title=f"Ising ring of {WIRES} spins", xlabel="step", ylabel="|energy - exact|")
     spectrum.legend()
     progress.legend()
     arguments.output.mkdir(parents=True, exist_ok=True)

@@ -77,8 +77,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     figure = Figure((10, 4.2), layout="constrained")
     descent, profile = figure.subplots(1, 2)
-    descent.semilogy(1 - np.minimum.accumulate(history) / exact)
-    descent.axhline(0.01, color="gray", linestyle=":")
+    descent.semilogy(1 - np.minimum.accumulate(history) / exact, label="best so far")
+    descent.axhline(0.01, color="gray", linestyle=":", label="1%")
+    descent.legend()
     descent.set(title="Relative error of the energy", xlabel="evaluation")
     with torch.no_grad():
         x = qt.QNode(circuit, qt.expval([*map(qt.X, range(n_spins))]))(**energy.state_dict())
