@@ -94,6 +94,8 @@ SOURCES = {
             (A * B[0]).sin() / (2 + B[1] ** 2), abs(A) ** 0.7, (B[2] - 1 / 3).arctan().exp()
         )
     ),
+    "cancelled symbols": lambda: _of(library.UGate(A - A + B[0], B[0] - B[0] + A, 0 * A + B[1])),
+    "controlled cu": lambda: _of(library.CUGate(A, B[0], 0.3, 0.2).control(2, annotated=False)),
     "fourier": lambda: _of(library.QFTGate(4)),
     "permutation": lambda: _of(library.PermutationGate([2, 0, 3, 1])),
     "clifford": lambda: _of(random_clifford(3, 0).to_instruction()),
@@ -233,7 +235,17 @@ def _looping(circuit):
         circuit.measure(0, 0)
 
 
+class _Noise(qc.Annotation):
+    namespace = "samples.inject_noise"
+
+
+def _noisy_box(circuit):
+    with circuit.box([_Noise()]):
+        circuit.x(0)
+
+
 REFUSED = {
+    r"instruction 1 \('box'.*inject_noise' asks for noise": _noisy_box,
     r"instruction 1 \('magic' on qubits \[1\]\): 'magic' has no": lambda c: c.append(
         qc.Gate("magic", 1, []), [1]
     ),

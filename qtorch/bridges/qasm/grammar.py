@@ -175,7 +175,7 @@ _DESCRIPTIONS = {"NAME": "a name", "NUMBER": "a number", "STRING": "a file name 
 _DESCRIPTIONS |= {"PART": "a number", "BITS": "bits in quotes"}
 _DESCRIPTIONS |= dict.fromkeys(("EQUALITY", "ORDER"), "a comparison")
 _UNLISTED = {"$END", "PHYSICAL", "UNSUPPORTED", "POWER", "MODULO", "TIME", "_ANNOTATION"}
-_NOISY = re.compile(r"@[\w.]*(noise|crosstalk)", re.IGNORECASE)
+NOISY = re.compile(r"@[\w.]*(noise|crosstalk)", re.IGNORECASE)
 
 
 class _Builder(Transformer[Token, Any]):
@@ -237,7 +237,7 @@ def _refuse_pragma(token: Token) -> Token:
 
 def _check_annotation(token: Token) -> Token:
     """An annotation is a hint to a compiler, unless it asks for noise."""
-    if _NOISY.match(token):
+    if NOISY.match(token):
         raise Fault(token, f"the annotation {shown(token)} asks for noise, and is not supported")
     if token.partition("//")[0].rstrip().endswith(";"):
         raise Fault(token, "an annotation takes its whole line; put the statement on the next")

@@ -53,9 +53,9 @@ class Symbols:
             return _real(value)
         if unknown := [each.name for each in value.parameters if each not in self._entries]:
             raise ValueError(f"its definition has {unknown[0]!r}, which the circuit lacks")
-        if value.is_symbol():
-            return self._entries[next(iter(value.parameters))]
         entries = {each.name: self._entries[each] for each in value.parameters}
+        if value.is_symbol():  # as `t - t + s` is too, for which sympify() gives either name
+            return entries[str(value)]
         return _from_sympy(value.sympify(), entries)
 
 

@@ -14,6 +14,7 @@ from qiskit.quantum_info import Clifford, Operator, SparsePauliOp
 from qiskit.synthesis import synth_permutation_basic
 
 from qtorch.bridges.observable import observable
+from qtorch.bridges.qasm.grammar import NOISY
 from qtorch.bridges.qasm.reader import unused_name
 from qtorch.bridges.qiskit import conditions
 from qtorch.bridges.qiskit.conditions import Bit, Case
@@ -36,7 +37,8 @@ def _has_plain_base(gate: Any) -> bool:
         return False
     if isinstance(base, library.UnitaryGate) or not base.params:
         return True
-    return _is_standard(base) and len(gate.params) == len(base.params)
+    # A controlled CUGate has a U as its base, and its phase as a fourth parameter.
+    return _is_standard(base) and len(gate.params) == len(base.params) <= 3
 
 
 class _Reader:
@@ -189,6 +191,9 @@ class _Reader:
                 ((), body.assign_parameters({variable: v}) if is_read else body) for v in values
             ]
         elif isinstance(operation, qc.BoxOp):
+            for each in operation.annotations:
+                if NOISY.match(f"@{each.namespace}"):
+                    raise ValueError(f"the annotation {each.namespace!r} asks for noise")
             runs = [((), operation.body)]
         else:
             raise ValueError("a loop needs a fixed range here")
