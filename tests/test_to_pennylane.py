@@ -60,6 +60,16 @@ def test_noise():
     close(torch.tensor(actual), qt.QNode(circuit, qt.density_matrix())(**values))
 
 
+@pytest.mark.parametrize("device", ["default.mixed", "qtorch.qubit"])
+def test_a_joint_depolarizing_is_trained(device):
+    circuit = qt.Circuit(2).ry(1, 0).depolarizing(qt.Parameter("p"), [0, 1])
+    f, slope = node(circuit, lambda _: qml.expval(qml.Z(0)), device), -16 / 15 * np.cos(1)
+    p = torch.tensor(0.2, dtype=torch.float64, requires_grad=True)
+    np.testing.assert_allclose(torch.autograd.grad(f(p=p), p)[0], slope)
+    np.testing.assert_allclose(qml.grad(lambda p: f(p=p))(qml.numpy.array(0.2)), slope)
+    np.testing.assert_allclose(jax.grad(lambda p: f(p=p))(0.2), slope, 1e-5)
+
+
 def test_measurements_conditions_and_postselection():
     circuit = qt.Circuit(3).register("c", 3).ry(qt.Parameter("t"), 0).h(1).crx(1.0, 1, 2)
     circuit.postselect(2, 0).measure(0, "c", 0).measure(1, "c", 1).reset(0)
@@ -85,3 +95,18 @@ def test_bad_input():
     }.items():
         with pytest.raises(ValueError, match=message):
             function(**values)
+
+
+def test_an_unknown_operation_is_refused_by_name_and_position():
+    class Mystery(qml.operation.Operation):
+        pass
+
+    def function():
+        qml.H(0)
+        qml.cond(qml.measure(0, reset=True), Mystery)(1)
+        return qml.probs()
+
+    with pytest.raises(ValueError, match="from_pennylane: operation 2: .*Mystery"):
+        qt.from_pennylane(function)
+    with pytest.raises(qml.exceptions.DeviceError, match="operation 2: .*Mystery"):
+        qml.QNode(function, qml.device("qtorch.qubit"))()

@@ -45,7 +45,9 @@ class Values:
     def _entry(self, key: Any, index: int) -> Expression:
         if (value := self._arrays.get(key)) is None:
             return entry_of(self._parameters[key], index)
-        if value.dtype.kind == "c" or (isinstance(key, int) and value.size != 1):
+        if value.dtype.kind == "c":
+            raise ValueError("an angle must be one real number; got a complex one")
+        if isinstance(key, int) and value.size != 1:
             raise ValueError(f"an angle must be one real number; got shape {value.shape}")
         if not np.isfinite(number := float(value.flat[index])):
             raise ValueError(f"an angle must be finite; got {number}")

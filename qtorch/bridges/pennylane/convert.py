@@ -11,7 +11,7 @@ import torch
 from pennylane.exceptions import DeviceError
 
 from qtorch.bridges.pennylane import operations
-from qtorch.bridges.pennylane.decomposition import decompose
+from qtorch.bridges.pennylane.decomposition import decompose, naming_position
 from qtorch.bridges.pennylane.deferred import expand
 from qtorch.bridges.pennylane.dynamic import Bit, has_outcomes, with_bits
 from qtorch.bridges.pennylane.execution import real_angles
@@ -85,13 +85,14 @@ def convert(
     kwargs: Mapping[str, Any],
     wire_order: Sequence[Hashable] | None,
 ) -> Circuit:
-    tape = _record(function, args, kwargs)
-    tape = with_bits(tape) if has_outcomes(tape) else tape
+    written = _record(function, args, kwargs)
+    tape = with_bits(written) if has_outcomes(written) else written
     if wire_order is None and isinstance(function, qml.QNode):
         wire_order = function.device.wires
     try:
-        # A NoiseModel follows the gates of an excitation, and the compiler finds it again.
-        decomposed = decompose(tape, split=operations.EXCITATIONS)
+        with naming_position(written):
+            # A NoiseModel follows the gates of an excitation, and the compiler finds it again.
+            decomposed = decompose(tape, split=operations.EXCITATIONS)
     except DeviceError as error:
         raise ValueError(f"from_pennylane: {error}") from None
     both = qml.tape.QuantumScript([*tape.operations, *decomposed.operations], tape.measurements)

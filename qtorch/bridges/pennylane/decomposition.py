@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import pennylane as qml
 import torch
 from pennylane.devices import preprocess
+from pennylane.exceptions import DeviceError
 
 from qtorch.bridges.pennylane import operations
 from qtorch.bridges.pennylane.deferred import Deferred, modified
@@ -74,6 +76,23 @@ def decompose(tape: Any, wires: Any = None, split: Container[str] = ()) -> Any:
         if any(map(is_variable_preparation, tape.operations)):
             return tape.copy(operations=resolve_preparations(tape.operations))
     return tape
+
+
+@contextmanager
+def naming_position(tape: Any) -> Iterator[None]:
+    """Add to a refusal which of the tape's operations it is about."""
+    try:
+        yield
+    except DeviceError as error:
+        for index, each in enumerate(tape.operations):
+            operation = each.base if isinstance(each, qml.ops.Conditional) else each
+            if isinstance(operation, qml.ops.MidMeasure):
+                continue
+            try:
+                decompose(qml.tape.QuantumScript([operation]))
+            except DeviceError:
+                raise DeviceError(f"operation {index}: {error}") from None
+        raise
 
 
 def check_shifted(tape: Any) -> None:

@@ -141,8 +141,12 @@ def block_encoding(matrix: Tensor, wires: list[Any]) -> list[Any]:
     return [qml.QubitUnitary(torch.block_diag(block, rest), wires)]
 
 
-class _Kraus(qml.operation.Channel):
-    """A QubitChannel that does not read its values, which torch.func hides."""
+class Kraus(qml.operation.Channel):
+    """A QubitChannel that does not read its values, which may be traced or trainable."""
+
+    def __init__(self, *matrices: Any, wires: Any, id: str | None = None) -> None:
+        super().__init__(*matrices, wires=wires, id=id)
+        self.name = "QubitChannel"  # by which default.mixed knows it
 
     @staticmethod
     def compute_kraus_matrices(*matrices: Tensor) -> list[Tensor]:
@@ -170,7 +174,7 @@ def density_matrix(rho: Tensor, wires: list[Any]) -> list[Any]:
     identity = torch.eye(size).to(rho)
     kraus = _square_root(rho).mT[:, :, None] * identity[0]
     resets = [qml.AmplitudeDamping(1.0, [wire]) for wire in wires]
-    return [*resets, _Kraus(*kraus, identity - identity[0].diag(), wires=wires)]
+    return [*resets, Kraus(*kraus, identity - identity[0].diag(), wires=wires)]
 
 
 def _relaxation(down: Tensor, up: Tensor, wires: list[Any]) -> list[Any]:

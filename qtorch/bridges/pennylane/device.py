@@ -17,7 +17,7 @@ from pennylane.math import Interface
 from torch import Tensor
 
 from qtorch.bridges.pennylane import dynamic, in_autograd, jacobians, operations
-from qtorch.bridges.pennylane.decomposition import NAME, check_shifted, decompose
+from qtorch.bridges.pennylane.decomposition import NAME, check_shifted, decompose, naming_position
 from qtorch.bridges.pennylane.execution import Executor, wire_order
 from qtorch.bridges.pennylane.metric import register_metrics
 from qtorch.bridges.pennylane.preparations import split_preparations
@@ -64,13 +64,15 @@ def _runs_row_by_row(tape: Any) -> bool:
 @qml.transform
 def _prepare(tape: Any, wires: Any) -> tuple[Any, Any]:
     """Return the tapes to run. One transform does all steps, since each costs time on a call."""
+    written = tape
     if dynamic.has_outcomes(tape):
         if any(type(process) is mp.StateMP for process in tape.measurements):
             raise ValueError("a mid-circuit measurement leaves no state(); use density_matrix")
         # The classical wires are not the user's, so the device need not have them.
         (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
         tape, wires = dynamic.with_bits(tape), None
-    tape = decompose(_refusing_eigenvectors(tape), wires)
+    with naming_position(written):
+        tape = decompose(_refusing_eigenvectors(tape), wires)
     (tape,), _ = preprocess.device_resolve_dynamic_wires(tape, wires, allow_resets=False)
     (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
     (tape,), _ = preprocess.validate_measurements(tape, None, _is_sampled, NAME)

@@ -16,6 +16,7 @@ from pennylane import math
 from torch import Tensor
 
 from qtorch.bridges import angles
+from qtorch.bridges.pennylane.deferred import Kraus
 from qtorch.circuit import arrays, formula, origins
 from qtorch.circuit.blueprint import Clause, Instruction, Key
 from qtorch.circuit.channels import CHANNELS
@@ -78,7 +79,7 @@ def _depolarizing(p: Any, wires: Any) -> Any:
     identity, *others = ("".join(word) for word in product("IXYZ", repeat=len(wires)))
     weights = {identity: math.sqrt(1 - p), **dict.fromkeys(others, math.sqrt(p / len(others)))}
     kraus = [w * math.convert_like(matrix_of(word), w) for word, w in weights.items()]
-    return qml.QubitChannel(kraus, wires)
+    return Kraus(*kraus, wires=wires)
 
 
 class _Call:

@@ -150,10 +150,8 @@ class _Reader:
             elif isinstance(modifier, qc.InverseModifier):
                 block = block.inverse()
             elif modifier.power == int(modifier.power):
-                once, block = (
-                    block.inverse() if modifier.power < 0 else block,
-                    Circuit(block.n_wires),
-                )
+                once = block.inverse() if modifier.power < 0 else block
+                block = Circuit(once.n_wires)
                 for _ in range(abs(int(modifier.power))):
                     block.append(once)
             else:
