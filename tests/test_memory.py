@@ -272,8 +272,9 @@ def test_the_pennylane_device_refuses_before_it_allocates(monkeypatch):
         return qml.expval(qml.Z(31))
 
     monkeypatch.setattr(memory, "free_bytes", lambda device: 1 << 30)
-    with pytest.raises(MemoryError, match="amplitudes of 32 qubits need"):
-        qml.QNode(prepared, qml.device("qtorch.qubit", wires=32))()
+    with pytest.raises(MemoryError, match="32 qubits in float64 need"):
+        qml.QNode(prepared, qml.device("qtorch.qubit", wires=32, simulator="simd"))()
+    assert qml.QNode(prepared, qml.device("qtorch.qubit", wires=32))() == pytest.approx(-0.28)
     sampled = qml.QNode(lambda: qml.sample(), qml.device("qtorch.qubit", wires=25))
     with pytest.raises(MemoryError, match="shots on 25 qubits need"):
         qml.set_shots(sampled, 10)()

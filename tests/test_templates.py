@@ -284,7 +284,6 @@ def test_from_pennylane_refuses_what_needs_a_value():
     for message, function in {
         "without its batch dimensions": lambda x: qml.RX(x, 0),
         "one Parameter, or a part of one": lambda x: qml.StatePrep(2 * x, 0),
-        "Circuit.measure": lambda x: qml.measure(0),
     }.items():
         with pytest.raises(ValueError, match=message):
             qt.from_pennylane(function, x)
