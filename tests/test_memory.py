@@ -265,16 +265,18 @@ def test_counts_take_memory_by_outcomes_and_a_draw_is_estimated(monkeypatch):
 def test_the_pennylane_device_refuses_before_it_allocates(monkeypatch):
     import pennylane as qml
 
-    def prepared():
-        qml.StatePrep([0.6, 0.8], 0)
-        for wire in range(31):
-            qml.CNOT([wire, wire + 1])
-        return qml.expval(qml.Z(31))
+    def run(measure, shots=None, **options):
+        def prepared():
+            qml.StatePrep([0.6, 0.8], 0)
+            for wire in range(31):
+                qml.CNOT([wire, wire + 1])
+            return measure()
+
+        return qml.QNode(prepared, qml.device("qtorch.qubit", wires=32, **options), shots=shots)()
 
     monkeypatch.setattr(memory, "free_bytes", lambda device: 1 << 30)
-    with pytest.raises(MemoryError, match="32 qubits in float64 need"):
-        qml.QNode(prepared, qml.device("qtorch.qubit", wires=32, simulator="simd"))()
-    assert qml.QNode(prepared, qml.device("qtorch.qubit", wires=32))() == pytest.approx(-0.28)
-    sampled = qml.QNode(lambda: qml.sample(), qml.device("qtorch.qubit", wires=25))
-    with pytest.raises(MemoryError, match="shots on 25 qubits need"):
-        qml.set_shots(sampled, 10)()
+    for measure, shots in ((lambda: qml.expval(qml.Z(31)), None), (qml.sample, 10)):
+        with pytest.raises(MemoryError, match="32 qubits in float64 need"):
+            run(measure, shots, simulator="simd")
+    assert run(lambda: qml.expval(qml.Z(31))) == pytest.approx(-0.28)
+    assert set(run(qml.sample, 10).sum(1)) <= {0, 32}
