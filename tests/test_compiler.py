@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from twin import RandomCircuit, close, random
+from twin import RandomCircuit, close, derivatives, random
 
 import qtorch as qt
 from qtorch.compiler import fuse
@@ -70,6 +70,20 @@ def test_final_flips_move_into_the_observables(seed, names):
     assert not isinstance(compile_for(f._evaluator.program, frozenset()).operations[-1], Flip)
     x, w = random(2), random(3)
     close(f(x=x, w=w), case.outputs(x, w)[:2], 1e-12)
+
+
+@pytest.mark.parametrize("word", ["ZZI", "IZZ", "XZI", "XXY", "IIX"])
+def test_last_turns_go_only_where_they_commute_with_the_observables(word):
+    w, circuit = qt.Parameter("w", (3, 2)), qt.Circuit(3).h(0).cx(0, 1).cx(1, 2)
+    for wire, last in enumerate((circuit.rz, circuit.rz, circuit.rx)):
+        circuit.ry(w[wire, 0], wire), last(w[wire, 1], wire)
+    readout = qt.expval(qt.pauli_sum([(1.0, word, range(3))]))
+    f, whole = qt.QNode(circuit, readout), qt.QNode(circuit, (readout, qt.state()))
+    blocks = compile_for(f._evaluator.program, frozenset()).operations[-3:]
+    kept = [1 + (letter not in ("I", axis)) for letter, axis in zip(word, "ZZX", strict=True)]
+    assert [len(block.turns) for block in sorted(blocks)] == kept
+    leaves = [random(3, 2)]
+    close(derivatives(lambda w: f(w=w), leaves, 2), derivatives(lambda w: whole(w=w)[0], leaves, 2))
 
 
 def compiled(circuit):

@@ -1,4 +1,4 @@
-"""Moves the CNOTs and NOTs at a program's end into its observables, where they cost nothing."""
+"""Moves the gates at a program's end into its observables, where they cost nothing."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from qtorch.devices.paulis import words_of
-from qtorch.devices.program import Expectations, Flip, Operation, Program
+from qtorch.devices.program import Block, Expectations, Flip, Operation, Program
 
 MOST_LETTERS = 1 << 22
 """Each word can come to span all wires, which for a wide circuit's sum would be quadratic."""
@@ -54,3 +54,25 @@ def absorb_final_flips(program: Program) -> Program:
         for readout in readouts
     ]
     return replace(program, operations=tuple(reversed(kept)), readouts=tuple(changed))
+
+
+def absorb_final_turns(program: Program) -> Program:
+    """Drop a wire's last turn if no word has another letter there, which shortens its Block."""
+    readouts = [readout for readout in program.readouts if isinstance(readout, Expectations)]
+    if len(readouts) < len(program.readouts):
+        return program
+    operations = list(program.operations)
+    last = {wire: place for place, each in enumerate(operations) for wire in each.wires}
+    blocks = {
+        wire: block
+        for wire, place in last.items()
+        if isinstance(block := operations[place], Block) and block.turns[1:] and not block.controls
+    }
+    if not blocks:
+        return program
+    words = (word for readout in readouts for terms in readout.sums for _, word in terms)
+    read = set[tuple[int, str]]().union(*words)
+    for wire, block in blocks.items():
+        if not any((wire, letter) in read for letter in "XYZ" if letter != block.turns[-1].axis):
+            operations[last[wire]] = block._replace(turns=block.turns[:-1])
+    return replace(program, operations=tuple(operations))

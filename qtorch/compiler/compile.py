@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from qtorch.compiler.absorb import absorb_final_flips
+from qtorch.compiler.absorb import absorb_final_flips, absorb_final_turns
 from qtorch.compiler.blocks import exponentiate, fuse_matrices
 from qtorch.compiler.defer import defer
 from qtorch.compiler.fuse import fuse
@@ -49,7 +49,7 @@ def _compile(program: ir.Program, removed: frozenset[type]) -> ir.Program:
     fused = replace(program, operations=fuse(operations), readouts=readouts)
     # With shots, the words as written decide which of them share their shots.
     if program.is_pure and program.shifts is None:
-        fused = absorb_final_flips(fused)
+        fused = absorb_final_turns(absorb_final_flips(fused))
     return fused
 
 
