@@ -6,15 +6,10 @@ Only this file may be imported without PennyLane.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from importlib.util import find_spec
 from typing import Any
 
+from qtorch.bridges import extras
 from qtorch.circuit.circuit import Circuit
-
-
-def _require_pennylane(owner: str) -> None:
-    if find_spec("pennylane") is None:
-        raise ModuleNotFoundError(f"{owner} needs PennyLane: install the extra `pennylane`")
 
 
 def from_pennylane(
@@ -34,7 +29,7 @@ def from_pennylane(
     >>> qt.from_pennylane(qml.BasicEntanglerLayers, qt.Parameter("w", (2, 3)), wires=range(3))
     Circuit(n_wires=3, gates=12, parameters={'w': (2, 3)})
     """
-    _require_pennylane("from_pennylane")
+    extras.require("PennyLane", "from_pennylane")
     from qtorch.bridges.pennylane.convert import convert
 
     return convert(function, args, kwargs, wire_order)
@@ -54,7 +49,7 @@ def to_pennylane(circuit: Circuit) -> Callable[..., Any]:
     """
     if not isinstance(circuit, Circuit):
         raise TypeError(f"to_pennylane: expected a Circuit; got {type(circuit).__name__}")
-    _require_pennylane("to_pennylane")
+    extras.require("PennyLane", "to_pennylane")
     from qtorch.bridges.pennylane.export import export
 
     return export(circuit)

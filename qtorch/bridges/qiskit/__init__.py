@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from importlib.util import find_spec
 from typing import Any
 
+from qtorch.bridges import extras
 from qtorch.circuit.circuit import Circuit
-
-
-def _require_qiskit(owner: str) -> None:
-    if find_spec("qiskit") is None:
-        raise ModuleNotFoundError(f"{owner} needs Qiskit: install the extra `qiskit`")
 
 
 def from_qiskit(circuit: Any) -> Circuit:
@@ -23,7 +18,7 @@ def from_qiskit(circuit: Any) -> Circuit:
     >>> qt.from_qiskit(real_amplitudes(3, reps=1, parameter_prefix="w"))
     Circuit(n_wires=3, gates=8, parameters={'w': (6,)})
     """
-    _require_qiskit("from_qiskit")
+    extras.require("Qiskit", "from_qiskit")
     from qtorch.bridges.qiskit.reader import read
 
     return read(circuit)
@@ -42,7 +37,7 @@ def to_qiskit(circuit: Circuit, /, **values: Any) -> Any:
     """
     if not isinstance(circuit, Circuit):
         raise TypeError(f"to_qiskit: expected a Circuit; got {type(circuit).__name__}")
-    _require_qiskit("to_qiskit")
+    extras.require("Qiskit", "to_qiskit")
     from qtorch.bridges.qiskit.writer import write
 
     return write(circuit, values)
