@@ -22,15 +22,22 @@ class GateError(NamedTuple):
     """Kraus operators, for which the gate's first qubit is the most significant bit."""
 
 
+def reversed_qubits(matrices: Any) -> np.ndarray:
+    """Return matrices for the other order: Qiskit's first qubit is the least significant bit."""
+    array = np.asarray(matrices, complex)
+    size = array.shape[-1]
+    order = np.arange(size).reshape([2] * (size.bit_length() - 1)).T.ravel()
+    return np.ascontiguousarray(array[..., order[:, None], order])
+
+
 def _operators(error: Any) -> np.ndarray:
     """Qiskit's own conversion drops the operators whose weight is below 1e-8."""
-    n_qubits, size = error.num_qubits, 1 << error.num_qubits
+    size = 1 << error.num_qubits
     # Its superoperator acts on stacked columns: it is the sum of kron(conj(K), K).
     superoperator = np.asarray(error.to_quantumchannel().data).reshape([size] * 4)
     weights, vectors = np.linalg.eigh(superoperator.transpose(1, 3, 0, 2).reshape(size**2, -1))
     operators = (vectors * np.sqrt(weights.clip(0))).T[weights > _ROUNDING][::-1]
-    axes = [*range(n_qubits, 0, -1), *range(2 * n_qubits, n_qubits, -1)]
-    return operators.reshape(-1, *[2] * 2 * n_qubits).transpose(0, *axes).reshape(-1, size, size)
+    return reversed_qubits(operators.reshape(-1, size, size))
 
 
 def _by_qubits(model: Any, name: str) -> dict[tuple[int, ...] | None, Any]:

@@ -18,8 +18,9 @@ from qtorch.bridges.qasm.grammar import NOISY
 from qtorch.bridges.qasm.reader import unused_name
 from qtorch.bridges.qiskit import conditions
 from qtorch.bridges.qiskit.conditions import Bit, Case
-from qtorch.bridges.qiskit.conventions import SHARED, STANDARD, reversed_qubits
+from qtorch.bridges.qiskit.conventions import SHARED, STANDARD
 from qtorch.bridges.qiskit.parameters import Symbols, as_identifier
+from qtorch.circuit.aer import reversed_qubits
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.observables import pauli_sum
 
@@ -107,7 +108,7 @@ class _Reader:
         elif isinstance(operation, library.UnitaryGate):
             circuit.unitary(reversed_qubits(operation.to_matrix()), wires)
         elif operation.name == "kraus":
-            circuit.kraus(np.array([*map(reversed_qubits, operation.params)]), wires)
+            circuit.kraus(reversed_qubits(operation.params), wires)
         elif isinstance(operation, library.PauliEvolutionGate):
             self._add_evolution(operation, wires)
         elif self._is_start(operation, wires):

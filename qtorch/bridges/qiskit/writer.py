@@ -18,8 +18,9 @@ from qiskit.synthesis import MatrixExponential
 
 from qtorch.bridges import angles
 from qtorch.bridges.qasm.reader import unused_name
-from qtorch.bridges.qiskit.conventions import SHARED, STANDARD, reversed_qubits
+from qtorch.bridges.qiskit.conventions import SHARED, STANDARD
 from qtorch.bridges.values import Values
+from qtorch.circuit.aer import reversed_qubits
 from qtorch.circuit.blueprint import Affine, Clause, Instruction, scaled
 from qtorch.circuit.channels import NOISE
 from qtorch.circuit.circuit import Circuit
