@@ -2,14 +2,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 4
 
-.PHONY: demo test lint docs resolve benchmark
+.PHONY: demo test test-emulated lint docs resolve benchmark
 
 demo: $(VENV)/installed-demos
 	$(BIN)/python demos/transfer_learning.py $(ARGS)
 
 test: $(VENV)/installed-test
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(PYTEST) $(ARGS)
+	if $(BIN)/python tests/emulated_gpus/build.py; then $(MAKE) test-emulated; fi
+
+# pytest's status is 5 if ARGS selects none of these tests.
+test-emulated: $(VENV)/installed-test
+	$(PYTEST) -p emulated_gpus -m gpu $(ARGS) || test $$? = 5 -a -n "$(ARGS)"
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check .

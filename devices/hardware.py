@@ -34,18 +34,25 @@ def as_device(given: Any) -> torch.device:
         raise ValueError(f"there is no device {str(given)!r}; {listed}") from error
 
 
+def _is_autocast(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def rounds_products(device: torch.device) -> bool:
+    """Return whether autocast rounds real matrix products in every type that the device has."""
+    return device.type in _LACKS_FLOAT64 and _is_autocast(device)
+
+
 def dtype_for_products(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """Return a type in which matrix products have at least `dtype`'s precision.
 
     Autocast and TF32 round the products of all but float64, forwards and backwards.
     """
-    kind = device.type
-    is_rounded = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    is_rounded = is_rounded and not dtype.is_complex  # which autocast leaves alone
-    if kind in ("cpu", "cuda", "xpu"):
-        backend: Any = torch.backends.cuda if kind == "cuda" else torch.backends.mkldnn
+    is_rounded = _is_autocast(device) and not dtype.is_complex  # which autocast leaves alone
+    if device.type in ("cpu", "cuda", "xpu"):
+        backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
         is_rounded = is_rounded or backend.matmul.fp32_precision in ("tf32", "bf16")
-    return torch.promote_types(dtype, torch.float64) if is_rounded else dtype
+    return torch.promote_types(dtype, widest_dtype(device)) if is_rounded else dtype
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:
@@ -54,8 +61,19 @@ def widest_dtype(device: torch.device) -> torch.dtype:
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """Return a @ b in their full precision."""
+    if rounds_products(a.device):
+        return matmul(a.cpu(), b.cpu()).to(a.device)
     dtype = dtype_for_products(a.device, a.dtype)
     return (a.to(dtype) @ b.to(dtype)).to(a.dtype)
+
+
+def identify(device: torch.device) -> str:
+    """Return a name for the device's memory that all processes of a machine agree on.
+
+    A scheduler such as Slurm shows each process its own GPU as cuda:0.
+    """
+    is_cuda = device.type == "cuda"
+    return f"GPU {torch.cuda.get_device_properties(device).uuid}" if is_cuda else str(device)
 
 
 def require_dtype(device: torch.device, dtype: torch.dtype) -> None:

@@ -4,14 +4,14 @@ from qtorch.devices.dense.simulator import DenseSimulator
 from qtorch.devices.simd.simulator import SIMULATOR as SIMD
 from qtorch.devices.simulator import Task
 from qtorch.devices.torch_ops import simulator as torch_ops
-from qtorch.devices.triton_kernels.simulator import SIMULATOR as TRITON
+from qtorch.devices.triton_kernels import simulator as triton
 
-GENERAL = torch_ops.SIMULATOR
+GENERAL, TRITON = torch_ops.SIMULATOR, triton.SIMULATOR
 
 
 def dense_for(task: Task) -> DenseSimulator:
     if task.device.type == "cpu":
         return SIMD
-    if task.device.type == "cuda" and TRITON.objection(task, lambda: task.program) is None:
+    if task.device.type == "cuda" and triton.is_installed() and not TRITON.find_fault(task):
         return TRITON
     return GENERAL

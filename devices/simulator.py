@@ -10,6 +10,7 @@ input that holds only (jets, size) numbers is shared by all rows, and its gradie
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -22,6 +23,8 @@ from torch import Tensor
 from qtorch.devices.program import Postselection, Program
 
 ADJOINT, SHIFT, BACKPROP = "adjoint", "parameter-shift", "backprop"
+
+CPU = torch.device("cpu")
 
 OUTCOMES_AT_ONCE = 1 << 22
 
@@ -75,6 +78,9 @@ class Abilities(NamedTuple):
     """Whether its results are means over random draws, so that its programs are `is_random`."""
     fuses_matrices: bool = False
     """Whether it gains when neighbouring gates become one matrix on a few wires."""
+
+    def computes_on(self, device: torch.device) -> bool:
+        return self.devices is None or device.type in self.devices
 
     def accepted(self, method: str, program: Program) -> frozenset[type]:
         # Postselection weighs the outcomes of earlier measurements, so they cannot be drawn first.
@@ -135,12 +141,22 @@ class Simulator(ABC):
 
     def place(self, device: torch.device) -> torch.device:
         """Return the device on which to simulate when the caller's tensors are on `device`."""
-        return device
+        return device if self.abilities.computes_on(device) else CPU
 
-    def objection(self, job: Task, compiled: Callable[[], Program]) -> str | None:
-        """Return why "auto" must pass it over on one of its devices, if it must.
+    def find_fault(self, task: Task) -> str | None:
+        """Return why it cannot be relied on with the task's device and precision, if it cannot.
 
-        The job's program is not yet compiled for it, which costs more than most objections.
+        This may test kernels, so only a chosen simulator is asked. It then objects to such jobs.
+        """
+        return None
+
+    def objection(
+        self, job: Task, compiled: Callable[[], Program], seconds_to_beat: float = math.inf
+    ) -> str | None:
+        """Return why "auto" must pass it over on the job's device, if it must.
+
+        The job's program is not yet compiled for it, which costs more than most objections. A
+        search for a plan should give up in proportion to the fastest step so far.
         """
         return None
 

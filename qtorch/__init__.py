@@ -3,6 +3,12 @@
 The names in `__all__` are the public interface. The submodules, but for `templates`, are not.
 """
 
+from pathlib import Path
+
+# In a clone, qtorch/devices links to devices/. Where Git makes no symlinks, it is a plain file.
+if Path(__file__).with_name("devices").is_file():
+    __path__.append(str(Path(__file__).parents[1]))
+
 from qtorch import templates
 from qtorch.analysis.kernel import fidelity_kernel
 from qtorch.analysis.metric import metric_tensor

@@ -2,10 +2,12 @@ import gc
 import logging
 import os
 import re
+from importlib.util import find_spec
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from twin import HAS_REAL_GPU, IS_EMULATED
 
 from qtorch.qnode.cache import BY_KEY
 
@@ -26,15 +28,26 @@ settings.load_profile("seeded")
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` imports only files that have such tests, so it needs no PennyLane and no Qiskit."""
     if config.option.markexpr in ("gpu", "multi_gpu") and collection_path.match("test_*.py"):
-        return None if re.search(r"mark\.gpu|ON_GPU_IF_ANY", collection_path.read_text()) else True
+        return None if re.search(r"mark\.gpu|TRITON_MARKS", collection_path.read_text()) else True
+
+
+def _skip_reason(item):
+    found = torch.cuda.device_count()
+    needed = 2 if item.get_closest_marker("multi_gpu") else bool(item.get_closest_marker("gpu"))
+    if found < needed:
+        return f"needs {int(needed)} CUDA device(s), and torch sees {found}"
+    if item.get_closest_marker("triton") and not find_spec("triton"):
+        return "needs the package triton"
+    if (marker := item.get_closest_marker("real_gpu")) and IS_EMULATED:
+        return f"needs a real GPU: {marker.args[0]}"
+    if item.get_closest_marker("emulated") and not IS_EMULATED:
+        return "needs the emulated GPUs' counters and switches"
+    return None
 
 
 def pytest_collection_modifyitems(items):
-    found = torch.cuda.device_count()
     for item in items:
-        needed = 2 if item.get_closest_marker("multi_gpu") else bool(item.get_closest_marker("gpu"))
-        if found < needed:
-            reason = f"needs {int(needed)} CUDA device(s), and torch sees {found}"
+        if reason := _skip_reason(item):
             item.add_marker(pytest.mark.skip(reason=reason))
 
 
@@ -60,6 +73,19 @@ def _seeded_and_isolated():
 @pytest.fixture(params=["simd", "torch"])
 def simulator(request):
     return request.param
+
+
+@pytest.fixture
+def few_tiles(monkeypatch):
+    """Pack many rows into a tile, since the time of Triton's interpreter goes by the tiles."""
+    if not HAS_REAL_GPU and find_spec("triton"):
+        monkeypatch.setattr("qtorch.devices.triton_kernels.launches.FEWEST_AMPLITUDES", 1 << 13)
+
+
+@pytest.fixture
+def stay_on_the_gpu(monkeypatch, few_tiles):
+    """Make copies so slow that "auto" computes small jobs on the GPU too."""
+    monkeypatch.setattr("qtorch.qnode.route.COPY_SECONDS", 1e6)
 
 
 @pytest.fixture

@@ -10,8 +10,11 @@ ROOT = Path(__file__).parent.parent
 
 
 def start(code, cwd=ROOT, **environment):
+    """The child sees the emulated GPUs if this process does."""
+    tests = f"import sys; sys.path.append({str(ROOT / 'tests')!r})"
+    prelude = f"{tests}; import emulated_gpus\n" * ("emulated_gpus" in sys.modules)
     return subprocess.Popen(
-        [sys.executable, "-c", textwrap.dedent(code)],
+        [sys.executable, "-c", prelude + textwrap.dedent(code)],
         cwd=cwd,
         env={**os.environ, **environment},
         stdout=subprocess.PIPE,

@@ -9,6 +9,7 @@ import qtorch as qt
 from qtorch.check import report
 from qtorch.check.reference import Job
 from qtorch.cli import main
+from qtorch.devices import hardware
 from qtorch.devices.registry import SIMULATORS
 from qtorch.devices.torch_ops.simulator import SIMULATOR as TORCH
 
@@ -33,13 +34,26 @@ def test_every_simulator_passes(verdicts):
     text = verdicts(0)
     assert f"torch {torch.__version__}" in text
     passed = {name.partition("(")[0] for name in re.findall(r"(?m)^(\S+) +cpu .* ms +ok$", text)}
-    assert passed == {*SIMULATORS, "MPS", "Trajectories"} - {"triton"}
+    assert passed | {"triton"} == {*SIMULATORS, "MPS", "Trajectories"}
 
 
 @pytest.mark.gpu
-def test_every_simulator_passes_on_a_gpu(capsys):
+def test_every_simulator_passes_on_a_gpu(verdicts, monkeypatch):
+    monkeypatch.setattr(hardware, "accelerators", lambda: [torch.device("cuda:0")])
+    text = verdicts(0)
+    for name, inputs, computes in [
+        ("triton", "cpu", "cuda:0"),
+        ("triton", "cuda:0", "cuda:0"),
+        ("simd", "cuda:0", "cpu"),
+        ("auto", "cuda:0", "cpu"),
+    ]:
+        assert re.search(rf"(?m)^{name} +{inputs} .* wires on {computes}, .* ok$", text)
+
+
+@pytest.mark.gpu
+@pytest.mark.real_gpu("its timings take hours in Triton's interpreter")
+def test_the_whole_check_passes_on_a_gpu():
     assert main(["check"]) == 0
-    assert re.search(r"triton +cuda:0 +cuda:0 .* ok", capsys.readouterr().out)
 
 
 def test_the_job_for_truncation_is_not_handed_to_the_exact_simulator():

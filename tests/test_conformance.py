@@ -10,7 +10,7 @@ import twin
 from free_twin import KINDS, FreeCircuit
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from twin import ON_GPU_IF_ANY, RandomCircuit, close, derivatives, random
+from twin import HAS_REAL_GPU, TRITON_MARKS, RandomCircuit, close, derivatives, random
 
 import qtorch as qt
 from qtorch.circuit.gates import GATES
@@ -26,7 +26,7 @@ class OnCones(str):
 
 
 IN_ONE_PROCESS = [
-    *[pytest.param(name, marks=ON_GPU_IF_ANY * (name == "triton")) for name in SIMULATORS],
+    *[pytest.param(name, marks=TRITON_MARKS * (name == "triton")) for name in SIMULATORS],
     pytest.param(OnCones("simd"), id="cones"),
 ]
 
@@ -38,9 +38,8 @@ def simulator(request, monkeypatch):
         monkeypatch.setattr("qtorch.devices.sharded.agreement.Agreement.require", lambda *_: None)
     if isinstance(request.param, OnCones):
         request.getfixturevalue("always_cut")
-    if request.param == "triton" and not ON_GPU_IF_ANY:
-        # The interpreter's time goes by the number of tiles. test_triton.py keeps a GPU's tiles.
-        monkeypatch.setattr("qtorch.devices.triton_kernels.launches.FEWEST_AMPLITUDES", 1 << 13)
+    if request.param in ("triton", qt.Sharded()):
+        request.getfixturevalue("few_tiles")
     return request.param
 
 
@@ -71,7 +70,7 @@ def examples(count, **strategies):
 
     def decorate(test):
         def run(simulator):
-            is_slow = simulator in ("triton", qt.Sharded()) and not ON_GPU_IF_ANY
+            is_slow = simulator in ("triton", qt.Sharded()) and not HAS_REAL_GPU
 
             @given(st.fixed_dictionaries(strategies))
             @settings(max_examples=max(count // 4, 3) if is_slow else count)

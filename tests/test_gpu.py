@@ -1,4 +1,4 @@
-"""On a real CUDA device. These need neither PennyLane nor a network."""
+"""On CUDA devices, real or emulated. These need neither PennyLane nor a network."""
 
 import mixed_twin
 import pytest
@@ -7,23 +7,33 @@ from free_twin import FreeCircuit
 from mixed_twin import RandomProcess
 from torch import func, nn
 from torch.autograd import functional
-from twin import RandomCircuit, close, derivatives, loss, random
+from twin import IS_EMULATED, RandomCircuit, close, derivatives, loss, random, scrambled
 
 import qtorch as qt
+from qtorch.devices.registry import SIMULATORS
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("few_tiles")]
 
 ROUTES = [
-    ("auto", "adjoint"),
-    ("simd", "adjoint"),
-    ("sparse", "adjoint"),
-    ("mps", "adjoint"),
-    ("torch", "adjoint"),
-    ("triton", "parameter-shift"),
-    ("torch", "backprop"),
-    ("simd", "parameter-shift"),
-    ("torch", "parameter-shift"),
+    *[("auto", method) for method in ("adjoint", "backprop", "parameter-shift")],
+    *[(name, method) for name, each in SIMULATORS.items() for method in each.abilities.operations],
 ]
+MIXES = [
+    ("cpu", "cpu"),
+    ("cuda:0", "cuda:0"),
+    ("cuda:0", "cpu"),
+    ("cpu", "cuda:0"),
+    pytest.param(("cuda:1", "cuda:1"), marks=pytest.mark.multi_gpu),
+    pytest.param(("cuda:1", "cuda:0"), marks=pytest.mark.multi_gpu),
+]
+
+
+def assert_placed(results, devices):
+    """Outputs land on one of the inputs' GPUs, and each gradient on its input's device."""
+    outputs, *gradients = results
+    (home,) = {str(each.device) for each in outputs}
+    assert home in (set(devices) - {"cpu"} or {"cpu"})
+    assert {tuple(str(each.device) for each in pair) for pair in gradients} == {devices}
 
 
 def moved(leaves, devices):
@@ -40,25 +50,42 @@ def test_match_gpu_device():
 
 
 @pytest.mark.parametrize("route", ROUTES, ids="-".join)
-@pytest.mark.parametrize(
-    "devices", [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")], ids="-".join
-)
+@pytest.mark.parametrize("devices", MIXES, ids="-".join)
 def test_derivatives_and_their_devices(route, devices):
-    case, with_state = RandomCircuit(5, 12, seed=1), route[1] != "parameter-shift"
-    f, leaves = (
-        qt.QNode(case.circuit(), case.measurements(with_state), *route),
-        (random(3, 2), random(3)),
-    )
-    outputs, *gradients = derivatives(lambda x, w: f(x=x, w=w), moved(leaves, devices), 3)
-    assert all(output.is_cuda for output in outputs)
-    assert all(tuple(g.device.type for g in pair) == devices for pair in gradients)
-    expected = derivatives(lambda x, w: case.outputs(x, w, None, with_state), leaves, 3)
-    close([outputs, *gradients], expected, check_device=False)
+    case, leaves = RandomCircuit(3, 5, seed=1), (random(2, 2), random(3))
+    order = 2 if route[1] == "parameter-shift" else 3
+    with_state = route[1] != "parameter-shift" and route[0] != "density"
+    f = qt.QNode(case.circuit(), case.measurements(with_state), *route)
+    actual = derivatives(lambda x, w: f(x=x, w=w), moved(leaves, devices), order)
+    assert_placed(actual, devices)
+    expected = derivatives(lambda x, w: case.outputs(x, w, None, with_state), leaves, order)
+    close(actual, expected, check_device=False)
 
 
-@pytest.mark.parametrize("name", ["auto", "simd", "torch", "density"])
+@pytest.mark.filterwarnings("ignore::qtorch.TruncationWarning")
+@pytest.mark.parametrize("method", ["adjoint", "parameter-shift"])
+@pytest.mark.parametrize("name", ["cones", qt.MPS(2), qt.Trajectories(5)], ids=str)
+@pytest.mark.parametrize("devices", MIXES[1:], ids="-".join)
+def test_cones_and_approximations_give_what_the_cpu_gives(request, name, method, devices):
+    case, leaves = RandomCircuit(5, 8, seed=3), (random(2, 2), random(3))
+    circuit = case.circuit()
+    if name == "cones":
+        name = request.getfixturevalue("always_cut") or "torch"
+    elif isinstance(name, qt.Trajectories):
+        circuit.depolarizing(0.3, 0).amplitude_damping(0.3, 4)
+    f = qt.QNode(circuit, (qt.probs([0, 4]),), name, method)
+
+    def run(devices):
+        torch.manual_seed(0)
+        return derivatives(lambda x, w: f(x=x, w=w), moved(leaves, devices), 1)
+
+    assert_placed(actual := run(devices), devices)
+    close(actual, run(["cpu"] * 2), 1e-7, check_device=False)
+
+
+@pytest.mark.parametrize("name", ["auto", "simd", "triton", "torch", "density"])
 def test_matrices_evolutions_and_postselection(name):
-    case = FreeCircuit(6, 6, 0)
+    case = FreeCircuit(3 if name == "triton" and IS_EMULATED else 6, 6, 0)
     leaves = case.leaves((3,))
     actual = derivatives(case.node(name, False), moved(leaves, ["cuda"] * len(leaves)), 2)
     expected = derivatives(lambda *v: case.outputs(*v, with_state=False), leaves, 2)
@@ -78,21 +105,8 @@ def test_excitations_expressions_and_coefficients_give_what_the_cpu_gives(name):
     close(actual, derivatives(lambda x, w: on_cpu(x=x, w=w), leaves, 2), check_device=False)
 
 
-@pytest.mark.filterwarnings("ignore::qtorch.TruncationWarning")
-@pytest.mark.parametrize("name", ["auto", qt.MPS(2)], ids=str)
-def test_light_cones_and_truncation_give_what_the_cpu_gives(always_cut, name):
-    case, leaves = RandomCircuit(8, 12, seed=3), (random(3, 2), random(3))
-    f = qt.QNode(case.circuit(), qt.probs([0, 5]), name)
-    actual, expected = (
-        derivatives(lambda x, w: f(x=x, w=w), moved(leaves, [device] * 2), 1)
-        for device in ("cuda", "cpu")
-    )
-    assert actual[0].is_cuda
-    close(actual, expected, 1e-7, check_device=False)
-
-
 @pytest.mark.parametrize("seed", range(6))
-def test_random_circuits_in_float32(seed):
+def test_random_circuits_in_float32(stay_on_the_gpu, seed):
     case = RandomCircuit(4 + 2 * seed, 40, seed)
     f = qt.QNode(case.circuit(start=qt.Parameter("a", 2**case.n_wires)), case.measurements())
     leaves = random(3, 2), random(3), random(2**case.n_wires)
@@ -120,7 +134,16 @@ def test_hessians(route, hessian):
     close(actual.cpu(), hessian(lambda t: loss(case.outputs(t[:2].tanh(), t[2:])[0]), t))
 
 
-def test_whole_derivatives_and_shots():
+@pytest.mark.multi_gpu
+def test_torch_func_follows_inputs_on_two_gpus():
+    case, x, w = RandomCircuit(3, 8, seed=2), random(2).detach(), random(3).detach()
+    f = qt.QNode(case.circuit(), case.measurements()[0], "torch")
+    actual = func.jacrev(lambda x, w: f(x=x, w=w), (0, 1))(x.to("cuda:0"), w.to("cuda:1"))
+    expected = func.jacrev(lambda x, w: case.outputs(x, w)[0], (0, 1))(x, w)
+    close(actual, expected, check_device=False)
+
+
+def test_whole_derivatives_and_shots(stay_on_the_gpu):
     case, values = (
         RandomCircuit(3, 8, seed=3),
         {"x": random(4, 2).detach(), "w": random(3).detach()},
@@ -140,7 +163,7 @@ def test_whole_derivatives_and_shots():
     close(means, f(**on_gpu), 0.05)
 
 
-@pytest.mark.parametrize("simulator", ["auto", "simd"])
+@pytest.mark.parametrize("simulator", ["auto", "triton"])
 def test_a_model_trains_as_it_does_on_the_cpu(simulator):
     case = RandomCircuit(4, 15, seed=4)
 
@@ -159,14 +182,14 @@ def test_a_model_trains_as_it_does_on_the_cpu(simulator):
 
 
 def test_a_state_too_large_for_the_gpu_is_refused():
-    f = qt.QNode(qt.Circuit(36).rx(qt.Parameter("t"), 0), qt.expval(qt.Z(0)))
+    f = qt.QNode(scrambled(36, qt.Parameter("t")), qt.expval(qt.Z(0)))
     before = torch.cuda.memory_reserved()
     with pytest.raises(MemoryError, match="36 qubits in float32 need"):
         f(t=torch.zeros((), device="cuda"))
     assert torch.cuda.memory_reserved() - before < 1 << 26
 
 
-def test_auto_is_triton_on_the_callers_stream_and_never_waits_for_it():
+def test_triton_runs_on_the_callers_stream_and_never_waits_for_it(stay_on_the_gpu):
     case = RandomCircuit(12, 30, seed=5)
     f, leaves = qt.QNode(case.circuit(), case.measurements()[0]), (random(3, 2), random(3))
     expected = torch.autograd.grad(f(x=leaves[0], w=leaves[1]).sum(), leaves)
@@ -185,6 +208,7 @@ def test_auto_is_triton_on_the_callers_stream_and_never_waits_for_it():
     assert simulators == ["SimdSimulator", "TritonSimulator"]
 
 
+@pytest.mark.real_gpu("24 wires take hours in Triton's interpreter")
 def test_a_gradient_takes_two_states_at_any_depth():
     t = torch.ones((), device="cuda", requires_grad=True)
     for depth in (2, 20):
@@ -193,23 +217,12 @@ def test_a_gradient_takes_two_states_at_any_depth():
             circuit.ry(qt.Parameter("t"), wire).cx(wire, (wire + 1) % 24)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        qt.QNode(circuit, qt.expval(qt.Z(0)))(t=t).backward()
+        qt.QNode(circuit, qt.expval(qt.Z(0)), "triton")(t=t).backward()
         assert torch.cuda.max_memory_allocated() - before < 2.5 * (8 << 24)
 
 
-@pytest.mark.multi_gpu
-@pytest.mark.parametrize("route", ROUTES, ids="-".join)
-@pytest.mark.parametrize("devices", [("cuda:1", "cuda:1"), ("cuda:1", "cuda:0")], ids="-".join)
-def test_on_a_gpu_that_is_not_the_current_one(route, devices):
-    case, leaves = RandomCircuit(5, 12, seed=1), (random(3, 2), random(3))
-    f = qt.QNode(case.circuit(), case.measurements()[0], *route)
-    actual = derivatives(lambda x, w: f(x=x, w=w).to("cuda:0"), moved(leaves, devices), 2)
-    assert all(tuple(str(g.device) for g in pair) == devices for pair in actual[1:])
-    close(actual, derivatives(lambda x, w: case.outputs(x, w)[0], leaves, 2), check_device=False)
-
-
 @pytest.mark.parametrize(("noisy", "dynamic"), [(True, False), (False, True), (True, True)])
-def test_noise_and_mid_circuit_measurement(noisy, dynamic):
+def test_noise_and_mid_circuit_measurement(stay_on_the_gpu, noisy, dynamic):
     case, leaves = RandomProcess(3, 8, 0, noisy, dynamic), mixed_twin.leaves(2)
     on_gpu, expected = moved(leaves, ["cuda"] * 3), mixed_twin.derivatives(case.outputs, leaves, 2)
     f = mixed_twin.call(qt.QNode(case.circuit(), case.measurements()))
@@ -218,7 +231,7 @@ def test_noise_and_mid_circuit_measurement(noisy, dynamic):
     close(sampled(*on_gpu), expected[0][:-2], 2e-3, check_device=False)
 
 
-def test_kernels_entropy_and_natural_gradient():
+def test_kernels_entropy_and_natural_gradient(stay_on_the_gpu):
     x, w = qt.Parameter("x", 3), qt.Parameter("w", (2, 3, 3))
     circuit = qt.templates.data_reuploading(qt.templates.iqp_embedding(qt.Circuit(3), x), x, w)
 

@@ -51,6 +51,22 @@ def test_the_wheel_holds_every_module_under_qtorch_alone(installed):
     assert (installed / "qtorch" / "py.typed").exists()
 
 
+def test_a_clone_without_symlinks_imports(tmp_path):
+    """Git then writes a link as a file that holds its target, as it does by default on Windows."""
+    for name in ("qtorch", "devices"):
+        ignored = shutil.ignore_patterns("devices", "*.nb?")
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=ignored)
+    (tmp_path / "qtorch" / "devices").write_text("../devices")
+    code = """
+        import sys, qtorch as qt
+
+        print(qt.QNode(qt.Circuit(1).x(0), qt.expval(qt.Z(0)), "torch")().item())
+        print(sys.modules["qtorch.devices.program"].__file__)
+    """
+    value, path = finish(start(code, tmp_path))[0].splitlines()
+    assert (value, path) == ("-1.0", str(tmp_path / "devices" / "program.py"))
+
+
 def test_a_read_only_install_compiles_once_for_processes_that_start_together(installed, tmp_path):
     # A file where the cache folder belongs, since permissions do not stop root.
     (installed / "qtorch/devices/simd/__pycache__").touch()

@@ -35,6 +35,28 @@ def devices(request):
     return request.param.split()
 
 
+@pytest.fixture(
+    params=[
+        "qt cpu cpu",
+        "qt cpu cpu cpu",
+        pytest.param("qt cuda:0 cuda:0", marks=pytest.mark.gpu),
+        pytest.param("qt cuda:0 cpu", marks=pytest.mark.gpu),
+        *[
+            pytest.param(f"{owner} cuda:0 cuda:1{kernel}", marks=TWO_GPUS)
+            for owner in ("qt", "nn")
+            for kernel in ("", " triton")
+        ],
+    ]
+)
+def either(request):
+    """Gives qtorch's DataParallel or torch's, and its devices. Small jobs may go to the CPU."""
+    owner, *devices = request.param.removesuffix(" triton").split()
+    if request.param.endswith("triton"):
+        request.getfixturevalue("stay_on_the_gpu")
+    kind = {"qt": qt.DataParallel, "nn": nn.DataParallel}[owner]
+    return (lambda model: kind(model, devices)), devices
+
+
 class Apply(nn.Module):
     def __init__(self, function, inner=None):
         super().__init__()
@@ -84,7 +106,8 @@ def test_replicas_run_at_once_with_weights_and_rows_of_their_own(devices):
     assert sorted(rows for _, _, rows in seen) == {2: [2, 2], 3: [1, 1, 2]}[len(devices)]
 
 
-def test_a_gradient_penalty_whose_locals_are_gone(devices):
+def test_a_gradient_penalty_whose_locals_are_gone(either):
+    parallelize, devices = either
     model = hybrid(devices[0])
     x = batch(5, 3, devices[0])
 
@@ -94,7 +117,7 @@ def test_a_gradient_penalty_whose_locals_are_gone(devices):
         return (slope.norm(dim=1) - 1).square().mean()
 
     results = []
-    for net in (qt.DataParallel(model, devices), model):
+    for net in (parallelize(model), model):
         total = penalty(net)
         gc.collect()
         results.append(torch.autograd.grad(total, list(model.parameters())[:-1]))
@@ -130,19 +153,52 @@ def test_autocast_reaches_the_threads(devices, dtype):
     close(rounded.float(), parallel(x), 0.1)
 
 
-def test_scalars_gather_into_a_vector(devices):
+def test_no_grad_leaves_requires_grad_alone(either):
+    parallelize, devices = either
+    model, x = hybrid(devices[0]), batch(4, 3, devices[0])
+    model[0].bias.requires_grad_(False)
+    tensors = [x, *model.parameters()]
+    before = [tensor.requires_grad for tensor in tensors]
+    with torch.no_grad():
+        output = parallelize(model)(x)
+    assert not output.requires_grad
+    assert [tensor.requires_grad for tensor in tensors] == before
+    close(*[torch.autograd.grad(loss(net(x)), model[2].w) for net in (parallelize(model), model)])
+
+
+@pytest.mark.parametrize("vectorize", [False, True])
+def test_hessians_by_inputs_and_weights(either, vectorize):
+    parallelize, devices = either
+    model, x = hybrid(devices[0]), batch(3, 3, devices[0])
+
+    def hessian(net):
+        leaves = (x,) if vectorize else (x, model[2].w)  # torch's broadcast cannot be vectorized
+        gradients = torch.autograd.grad(loss(net(x)), leaves, create_graph=True)
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        basis = torch.eye(len(flat)).to(flat)[::5]
+        if vectorize:
+            return torch.autograd.grad(flat, leaves, basis, is_grads_batched=True)
+        return [torch.autograd.grad(flat, leaves, row, retain_graph=True) for row in basis]
+
+    close(hessian(parallelize(model)), hessian(model))
+
+
+def test_scalars_gather_into_a_vector(either):
+    parallelize, devices = either
     inner, x = layer(devices[0]), batch(len(devices), 2, devices[0])
-    parallel = qt.DataParallel(Apply(lambda inner, x: inner(x).sum(), inner), devices)
-    with pytest.warns(UserWarning, match="one entry per replica"):
+    options = {"nondet_tol": 1e-12, "fast_mode": x.is_cuda}
+    parallel = parallelize(Apply(lambda inner, x: inner(x).sum(), inner))
+    with pytest.warns(UserWarning, match="one entry per replica|all input tensors were scalars"):
         close(parallel(x), inner(x).sum(1))
         assert parallel(x[:1]).shape == (1,)
-        assert torch.autograd.gradcheck(parallel, x, nondet_tol=1e-12)
-        assert torch.autograd.gradgradcheck(parallel, x, nondet_tol=1e-12)
+        assert torch.autograd.gradcheck(parallel, x, **options)
+        assert torch.autograd.gradgradcheck(parallel, x, **options)
 
 
-def test_unused_outputs_get_zero_gradients(devices):
+def test_unused_outputs_get_zero_gradients(either):
+    parallelize, devices = either
     model, x = layer(devices[0], slice(None)), batch(len(devices), 2, devices[0])
-    parallel = qt.DataParallel(model, devices)
+    parallel = parallelize(model)
     actual = derivatives(lambda x, _: parallel(x)[2][-1], (x, model.w), 2)
     close(actual, derivatives(lambda x, _: model(x)[2][-1], (x, model.w), 2))
     close(actual[1][0][:-1], torch.zeros_like(x[:-1]), 0)

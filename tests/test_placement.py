@@ -49,7 +49,9 @@ def test_moves_are_differentiable():
 
 @pytest.mark.parametrize("diff_method", ["adjoint", "parameter-shift"])
 @pytest.mark.parametrize("devices", [(FIRST, FIRST), (SECOND, CPU), (CPU, FIRST), (SECOND, FIRST)])
-@pytest.mark.parametrize("simulator", ["simd", "torch", "triton"])
+@pytest.mark.parametrize(
+    "simulator", ["simd", "torch", pytest.param("triton", marks=pytest.mark.triton)]
+)
 def test_each_path_lands_on_the_right_device(simulator, diff_method, devices):
     case = RandomCircuit(3, 5, seed=0)
     f = qt.QNode(case.circuit(), case.measurements(False), simulator, diff_method)

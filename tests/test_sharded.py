@@ -8,8 +8,10 @@ import time
 import pytest
 import torch
 from processes import finish, start
+from twin import IS_EMULATED
 
 import qtorch as qt
+from qtorch.check import report
 from qtorch.compiler.compile import compile_for
 from qtorch.devices.dense.simulator import GATES
 from qtorch.devices.sharded.schedule import Schedule
@@ -30,8 +32,9 @@ def launch(code, size, folder, backend="gloo", timeout=120):
     return [start(JOIN.format(rank=rank, size=size, **options) + code) for rank in range(size)]
 
 
-def run_tests(files, size, folder, backend="gloo"):
+def run_tests(files, size, folder, backend="gloo", options=()):
     arguments = ["-qx", "-pno:cacheprovider", "--assert=plain", *[f"tests/{f}" for f in files]]
+    arguments += options
     code = f"import pytest; sys.stdout = sys.stderr; sys.exit(pytest.main({arguments}))"
     processes = launch(code, size, folder, backend)
     try:
@@ -52,7 +55,50 @@ def test_four_ranks(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.multi_gpu)])
 def test_on_gpus(size, tmp_path):
-    run_tests(["test_conformance.py"], size, tmp_path, "nccl")
+    """Its inputs are on the CPU. The emulator's NCCL gets a part, as its kernels are slow."""
+    some = ["-k", "random_circuits or several_bases or start_amplitudes"] * IS_EMULATED
+    run_tests(["test_conformance.py"], size, tmp_path, "nccl", some)
+
+
+@pytest.mark.gpu
+@pytest.mark.multi_gpu
+def test_ranks_that_each_call_their_gpu_cuda_0_are_told_apart(tmp_path):
+    """Each GPU has room for one rank's part, and not for two."""
+    code = """
+import qtorch as qt
+from qtorch.devices import memory
+from qtorch.devices.sharded import simulator
+from qtorch.devices.simulator import Cost, Task
+
+rank, properties = torch.distributed.get_rank(), torch.cuda.get_device_properties
+sharded = simulator.ShardedSimulator(None)
+sharded.estimate = lambda *_: Cost(1.0, 3 << 30)
+memory.free_bytes = lambda device: 4 << 30
+program = qt.QNode(qt.Circuit(2).h(0), qt.probs())._evaluator.program
+task = Task(program, 1, 1, torch.float32, torch.device("cuda:0"))
+for gpu in (rank, 0):
+    torch.cuda.get_device_properties = lambda device: properties(gpu)
+    try:
+        with sharded.team.agreeing(task, [], "a run", None):
+            print("fits")
+    except MemoryError as error:
+        print(str(error).partition(" on ")[0])
+"""
+    outputs = [finish(each)[0] for each in launch(code, 2, tmp_path)]
+    assert outputs == ["fits\nfor the 2 ranks\n"] * 2
+
+
+@pytest.mark.gpu
+def test_the_command_uses_gloo_where_ranks_would_share_a_gpu(monkeypatch):
+    joined = []
+    monkeypatch.setattr(torch.distributed, "init_process_group", joined.append)
+    for n_ranks in (torch.cuda.device_count(), torch.cuda.device_count() + 1):
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", str(n_ranks))
+        monkeypatch.setenv("LOCAL_RANK", str(n_ranks - 1))
+        with torch.cuda.device(0):
+            devices = report._join_ranks()
+    assert joined == ["nccl", "gloo"]
+    assert list(map(str, devices)) == ["cpu", "cuda:0"]
 
 
 def test_the_command_checks_it_under_torchrun():

@@ -1,5 +1,6 @@
 """What is particular to the Triton simulator. test_conformance.py runs on it too."""
 
+import itertools
 import sys
 from unittest import mock
 
@@ -8,15 +9,16 @@ import torch
 from processes import ROOT, finish, start
 from torch import func
 from torch.utils._python_dispatch import TorchDispatchMode
-from twin import ON_GPU_IF_ANY, RandomCircuit, close, derivatives, loss, random
+from twin import TRITON_MARKS, RandomCircuit, close, derivatives, loss, random, scrambled
 
 import qtorch as qt
+from qtorch.devices import memory
 from qtorch.devices.registry import SIMULATORS
 from qtorch.devices.simulator import Task
 from qtorch.devices.triton_kernels import trial
 
-pytestmark = ON_GPU_IF_ANY
-DEVICE = torch.device("cuda:0" if ON_GPU_IF_ANY else "cpu")
+pytestmark = TRITON_MARKS
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 TRITON = SIMULATORS["triton"]
 KERNELS = "qtorch.devices.triton_kernels"
 
@@ -120,6 +122,7 @@ def test_a_small_step_takes_few_launches_and_reads_nothing_back(monkeypatch):
     assert [name for name in operations if name not in free] == ["cat", "sum"]
 
 
+@pytest.mark.real_gpu("the emulator interprets every kernel, so the run without it compiles them")
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles(capability, tmp_path):
     code = f"import compile_kernels; compile_kernels.main({capability})"
@@ -132,40 +135,71 @@ def test_every_kernel_compiles(capability, tmp_path):
     assert all(int(stack) <= 128 for *_, stack in rows), rows  # few registers spill
 
 
-def chosen_on_cuda(dtype):
-    evaluator = qt.QNode(qt.Circuit(2).h(0).cx(0, 1), qt.probs())._evaluator
-    job = Task(evaluator.program, 1, 1, dtype, torch.device("cuda:0"))
+def chosen_on(device, dtype=torch.float32):
+    """Return what "auto" chooses for a job that is far too large for the CPU to win."""
+    evaluator = qt.QNode(scrambled(12, 0.3), qt.probs())._evaluator
+    job = Task(evaluator.program, 512, 1, dtype, torch.device(device))
     return evaluator._route.weigh(job)[0].simulator.name
 
 
-class TestAuto:
+class TestTrial:
     @pytest.fixture(autouse=True)
-    def _unchecked(self, monkeypatch):
-        monkeypatch.setattr(trial, "_trusted", [])
+    def _untried(self, monkeypatch):
+        monkeypatch.setattr(trial, "_faults", {})
 
-    def test_the_check_passes_once_even_under_a_transform(self, monkeypatch, recwarn):
-        func.grad(lambda t: t * trial.passes_trial(TRITON, DEVICE, torch.float32))(torch.ones(()))
-        monkeypatch.setattr(trial, "_compare", None)
-        assert chosen_on_cuda(torch.float32) == "triton"
-        assert not [each for each in recwarn if "failed its check" in str(each.message)]
+    @pytest.fixture
+    def tried(self, monkeypatch):
+        tried = []
+        monkeypatch.setattr(trial, "_compare", lambda _, *kind: tried.append(kind))
+        return tried
+
+    def test_it_passes_even_under_a_transform(self):
+        def passes(t):
+            return t * (trial.run(TRITON, DEVICE, torch.float32) is None)
+
+        assert func.grad(passes)(torch.ones(())) == 1
+
+    def test_each_device_and_precision_is_tried_once(self, tried):
+        devices, dtypes = map(torch.device, ("cuda:0", "cuda:1")), (torch.float32, torch.float64)
+        kinds = list(itertools.product(devices, dtypes))
+        with mock.patch.object(memory, "free_bytes", return_value=1 << 40):
+            assert {chosen_on(*kind) for kind in kinds * 2} == {"triton"}
+        assert tried == kinds
+
+    def test_a_job_that_it_loses_does_not_wait_for_it(self, tried):
+        evaluator = qt.QNode(qt.Circuit(2).h(0).cx(0, 1), qt.probs())._evaluator
+        job = Task(evaluator.program, 1, 1, torch.float32, torch.device("cuda:0"))
+        assert (evaluator._route.weigh(job, True)[0].simulator.name, tried) == ("simd", [])
 
     @pytest.mark.parametrize("fault", ["wrong", "NaN", "crash"])
-    def test_a_failed_check_falls_back_with_one_warning(self, monkeypatch, fault):
+    def test_after_a_failure_auto_avoids_it_and_naming_it_raises(self, monkeypatch, fault):
         def backward(task, inputs, cotangents, memo):
             right = SIMULATORS["torch"].backward(task, inputs, cotangents)
             return [gradient * {"wrong": 1.1, "NaN": torch.nan}[fault] for gradient in right]
 
         monkeypatch.setattr(TRITON, "backward", backward)
-        with pytest.warns(RuntimeWarning, match='failed its check .* uses "torch"') as caught:
-            assert not trial.passes_trial(TRITON, DEVICE, torch.float64)
-            assert chosen_on_cuda(torch.float64) == "torch"
-        assert [each.category for each in caught].count(RuntimeWarning) == 1
+        f = qt.QNode(qt.Circuit(1).rx(qt.Parameter("t"), 0), qt.probs(), "triton")
+        with pytest.warns(RuntimeWarning, match='failed its check .* "auto" avoids it') as caught:
+            for _ in range(2):
+                with pytest.raises(RuntimeError, match='failed its check .* use simulator="auto"'):
+                    f(t=torch.ones((), device=DEVICE))
+            assert chosen_on("cuda:0") != "triton"
+        assert len({str(each.message) for each in caught}) == len(caught)
 
     def test_without_triton(self, monkeypatch):
         monkeypatch.setitem(sys.modules, "triton", None)
-        assert chosen_on_cuda(torch.float32) == "torch"
+        assert chosen_on("cuda:0") in ("simd", "torch")
         with pytest.raises(ValueError, match='not installed; use "auto", "simd" or "torch"'):
             qt.QNode(qt.Circuit(1), qt.probs(), "triton")()
+
+
+def test_explain_names_what_runs():
+    t, m = random(), torch.eye(2, dtype=torch.complex128).requires_grad_()
+    fused = qt.QNode(qt.Circuit(2).ry(t, 0), qt.probs(), "triton").explain()
+    assert (fused.simulator, fused.device) == ("triton", DEVICE)
+    assert 'higher derivatives, and forward mode, run on "torch"' in str(fused)
+    unfused = qt.QNode(qt.Circuit(2).ry(t, 0).unitary(m, 1), qt.probs(), "triton").explain()
+    assert (unfused.simulator, unfused.device) == ("torch", DEVICE)
 
 
 def test_without_a_gpu_or_the_interpreter(monkeypatch):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,8 +23,11 @@ PAULI = {
 }
 N_INPUTS, N_WEIGHTS = 2, 3
 
-ON_GPU_IF_ANY = [pytest.mark.gpu] * torch.cuda.is_available()
-"""The marks of a test of the Triton kernels, which without a GPU run in Triton's interpreter."""
+IS_EMULATED = "emulated_gpus" in sys.modules
+HAS_REAL_GPU = torch.cuda.is_available() and not IS_EMULATED
+"""Without one, the Triton kernels run in Triton's interpreter."""
+
+TRITON_MARKS = [pytest.mark.triton, *[pytest.mark.gpu] * torch.cuda.is_available()]
 
 
 def word_matrix(word):
@@ -250,8 +254,8 @@ def random(*shape, dtype=torch.float64):
 
 def loss(outputs):
     """A nonlinear scalar that every entry of every output enters with a weight of its own."""
-    total = 0
-    for output in outputs if isinstance(outputs, tuple) else (outputs,):
+    total, outputs = 0, outputs if isinstance(outputs, tuple) else (outputs,)
+    for output in (each.to(outputs[0].device) for each in outputs):
         for part in (output.real, output.imag) if output.is_complex() else (output,):
             weights = torch.arange(part.numel(), dtype=torch.float64).cos().reshape(part.shape)
             total = total + (weights.to(part) * part + part.sin() * part).sum()

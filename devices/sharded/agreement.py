@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.devices import memory, serial
+from qtorch.devices import hardware, memory, serial
 from qtorch.devices.sharded.ranks import Ranks
 from qtorch.devices.simulator import Simulator, Task, Team
 
@@ -102,7 +102,7 @@ class Agreement(Team):
             "shapes": [tuple(tensor.shape) for tensor in tensors],
         }
         needed = self._simulator.estimate(task, how).bytes if task.rows else 0
-        where = socket.gethostname(), str(task.device)
+        where = socket.gethostname(), hardware.identify(task.device)
         intents = []
         own = _Intent(facts, where, needed, memory.free_bytes(task.device), _checksum(tensors))
         for rank, each in enumerate(self._ranks.gather(own)):

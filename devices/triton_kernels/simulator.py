@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -10,14 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtorch.devices import hardware
+from qtorch.devices import hardware, products
+from qtorch.devices import program as ir
+from qtorch.devices.dense import stages
 from qtorch.devices.dense.simulator import ABILITIES, DenseSimulator
 from qtorch.devices.program import Program
-from qtorch.devices.simulator import Cost, Task
+from qtorch.devices.simulator import Cost, Simulator, Task
 from qtorch.devices.tensors import as_gradient, as_rows, take_rows
 from qtorch.devices.torch_ops.simulator import SIMULATOR as GENERAL
+from qtorch.devices.triton_kernels import trial
 from qtorch.devices.triton_kernels.plan import Plan
-from qtorch.devices.triton_kernels.trial import passes_trial
 
 TILE_BITS = 11
 """A thread holds four amplitudes, and the backward kernel has registers for 16 warps of them."""
@@ -25,8 +28,15 @@ TILE_BITS = 11
 WORKING_BYTES = 1 << 30
 """A batch runs in portions of about this size. One that fits is kept for the backward pass."""
 
+_STEP_SECONDS = 8e-4
+"""What launching the kernels of a training step takes, however small the job."""
+
 _READOUT_COPIES = 4
 """The states' worth of temporaries that probabilities and amplitudes take, in torch operations."""
+
+
+def is_installed() -> bool:
+    return find_spec("triton") is not None
 
 
 def _is_interpreted() -> bool:
@@ -110,13 +120,37 @@ class TritonSimulator(DenseSimulator):
     def __init__(self, tile_bits: int = TILE_BITS) -> None:
         self._tile_bits = tile_bits
 
-    def objection(self, job: Task, compiled: Callable[[], Program]) -> str | None:
-        if find_spec("triton") is None:
+    def find_fault(self, task: Task) -> str | None:
+        return None if task.device.type == "meta" else trial.run(self, task.device, task.dtype)
+
+    def objection(
+        self, job: Task, compiled: Callable[[], Program], seconds_to_beat: float = math.inf
+    ) -> str | None:
+        if not is_installed():
             return "the package triton is not installed"
-        return None if passes_trial(self, job.device, job.dtype) else "it failed its check"
+        if trial.has_failed(job.device, job.dtype):
+            return "it failed its check"
+        if self.stand_in(job._replace(program=compiled())) is not self:
+            return f"it has no kernel for a trained matrix, or a gate on over {TILE_BITS} wires"
+        return None
+
+    def least_seconds(self, job: Task) -> float:
+        return _STEP_SECONDS
+
+    def stand_in(self, task: Task) -> Simulator:
+        """Return the `torch` simulator if that would run every gate."""
+        parts = stages.split(products.with_inputs(task).program)
+        sweeps = [task._replace(program=part) for part in parts if isinstance(part, Program)]
+        is_fused = (ir.Evolution in each.program.kinds or self._bits(each) for each in sweeps)
+        return self if any(is_fused) else GENERAL
+
+    def remark(self, task: Task) -> str:
+        if task.program.shifts is not None:
+            return ""
+        return 'second and higher derivatives, and forward mode, run on "torch"'
 
     def place(self, device: torch.device) -> torch.device:
-        if find_spec("triton") is None:
+        if not is_installed():
             raise ValueError(
                 'simulator="triton" needs the package triton, which is not installed; use "auto", '
                 '"simd" or "torch"'
@@ -143,7 +177,7 @@ class TritonSimulator(DenseSimulator):
             needed += count * task.state_bytes // 4
             needed += 2 * task.rows * sum(task.program.input_sizes) * task.dtype.itemsize
         visited = len(task.program.operations) * task.rows * task.state_bytes
-        return Cost((2e-4 + 1e-12 * visited) * (4 if gradient else 1), needed)
+        return Cost((_STEP_SECONDS + 4e-12 * visited) * (1 if gradient else 0.25), needed)
 
     def forward_gates(
         self, task: Task, inputs: Sequence[Tensor], keep: bool = False

@@ -1,4 +1,4 @@
-"""Compares the kernels with the `torch` simulator, before "auto" relies on them."""
+"""Compares the kernels with the `torch` simulator, before a circuit relies on them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _TRIAL_WIRES = (3, 13)
 _TRIAL_ROWS, _TRIAL_TOLERANCE = 3, 1e-3
 
 _lock = threading.Lock()
-_trusted: list[bool] = []
+_faults: dict[tuple[torch.device, torch.dtype], str | None] = {}
 
 
 def _trial_program(n_wires: int) -> ir.Program:
@@ -57,19 +57,22 @@ def _compare(kernels: SweepingSimulator, device: torch.device, dtype: torch.dtyp
                 raise ArithmeticError(f"its results differ from those of torch by {error:.1e}")
 
 
-def passes_trial(kernels: SweepingSimulator, device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether the kernels were right, which is tried once per process."""
+def has_failed(device: torch.device, dtype: torch.dtype) -> bool:
+    return _faults.get((device, dtype)) is not None
+
+
+def run(kernels: SweepingSimulator, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Return how the kernels fail, if they do. Each device and precision is tried once."""
     with _lock:
-        if not _trusted:
+        if (device, dtype) not in _faults:
             # In a thread of its own, which the caller's transforms and modes do not reach.
             with ThreadPoolExecutor(1) as pool:
                 error = pool.submit(_compare, kernels, device, dtype).exception()
-            _trusted.append(error is None)
+            _faults[device, dtype] = None
             if error is not None:
-                warnings.warn(
-                    f'the "triton" simulator failed its check on {device}, so "auto" uses "torch", '
-                    f"which is slower: {type(error).__name__}: {error}",
-                    RuntimeWarning,
-                    stacklevel=2,
+                _faults[device, dtype] = fault = (
+                    f'the "triton" simulator failed its check on {device} in {dtype} '
+                    f"({type(error).__name__}: {error})"
                 )
-        return _trusted[0]
+                warnings.warn(f'{fault}, so "auto" avoids it', RuntimeWarning, stacklevel=2)
+        return _faults[device, dtype]

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from qtorch.autograd.call import Call, refuse_counts, simulate
-from qtorch.autograd.placement import match_gpu_device
 from qtorch.devices import serial, torch_private
 from qtorch.devices.program import Evolution
 from qtorch.devices.registry import find_simulator
@@ -60,6 +59,8 @@ def _run(
         raise ValueError(f"this exported circuit is damaged: its inputs have sizes {counts}")
     device = call.simulator.place(like.device)
     call = call._replace(task=call.task._replace(device=device))
+    if fault := call.simulator.find_fault(call.task):
+        raise RuntimeError(f"{fault}; export the circuit with another simulator")
     results, _ = simulate(call, [tensor.to(device) for tensor in tensors])
     # An operator's results may not alias anything, and must have the strides of the fake ones.
     return [r.to(like.device, memory_format=torch.contiguous_format, copy=True) for r in results]
@@ -99,4 +100,4 @@ def evaluate(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
             )
         if not call.gradient:
             results = [r.reshape(s).clone() for r, s in zip(results, task.shapes, strict=True)]
-    return match_gpu_device([*tensors[-1:], *results])[-len(results) :]
+    return [result.to(tensors[-1].device) for result in results] if tensors else results

@@ -4,7 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
+
+from qtorch.devices import torch_private
+
+
+def move(tensor: Tensor, device: torch.device, copy: bool = False) -> Tensor:
+    """Return `tensor.to(device)`, by way of the CPU if `torch.func` must follow it between GPUs.
+
+    Autograd reads the storage of a gradient that changes GPU, and a transform's tensors have none.
+    """
+    is_between_gpus = tensor.is_cuda and device.type == "cuda" and tensor.device != device
+    if is_between_gpus and torch_private.transforms_active():
+        tensor = tensor.cpu()
+    return tensor.to(device, copy=copy)
+
+
+def find_gpu(tensors: Iterable[Tensor]) -> torch.device | None:
+    """Return the first CUDA tensor's device, or else that of the first one off the CPU."""
+    device = None
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"match_gpu_device takes tensors; got {type(tensor).__name__}")
+        if not tensor.is_cpu and (device is None or (tensor.is_cuda and device.type != "cuda")):
+            device = tensor.device
+    return device
 
 
 def match_gpu_device(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -20,10 +45,5 @@ def match_gpu_device(tensors: Iterable[Tensor]) -> list[Tensor]:
     """
     if isinstance(tensors, Tensor):
         raise TypeError("match_gpu_device takes a list of tensors; got one tensor")
-    result, device = list(tensors), None
-    for tensor in result:
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"match_gpu_device takes tensors; got {type(tensor).__name__}")
-        if not tensor.is_cpu and (device is None or (tensor.is_cuda and device.type != "cuda")):
-            device = tensor.device
-    return result if device is None else [tensor.to(device) for tensor in result]
+    device = find_gpu(result := list(tensors))
+    return result if device is None else [move(tensor, device) for tensor in result]

@@ -17,7 +17,6 @@ from torch import Tensor, distributed
 
 from qtorch.check.reference import Job
 from qtorch.devices import hardware
-from qtorch.devices.registry import find_simulator
 from qtorch.devices.simd import host
 from qtorch.qnode.options import MPS, Choice, Sharded, Trajectories
 
@@ -25,7 +24,7 @@ CPU = torch.device("cpu")
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3}
 TRAJECTORIES = 1000
 
-_LINE = "{:<25} {:<7} {:<7} {:<8} {:<22} {:<22} {}"
+_LINE = "{:<25} {:<7} {:<6} {:<28} {:<32} {}"
 
 
 class Subject(NamedTuple):
@@ -41,13 +40,16 @@ def _subjects(device: torch.device) -> Iterator[Subject]:
     more = distributed.get_world_size().bit_length() - 1 if _is_under_torchrun() else 0
     small = Job("gates", 4 + more, batch=2), Job("matrices", 3 + more)
     dense = *small, Job("gates", 13)  # which is beyond one tile of the kernels
-    large = 20 if device == CPU else 24
     if _is_under_torchrun():
+        large = 24 if distributed.get_backend() == "nccl" else 20
         yield Subject(Sharded(), dense, Job("gates", large + more, 4))
         return
+    large = 20 if device == CPU else 24
+    if device != CPU:
+        yield Subject("auto", dense, Job("gates", large, 4))
     yield Subject("simd", dense, Job("gates", 20, 4))
-    if device.type == "cuda" and find_spec("triton"):
-        yield Subject("triton", dense, Job("gates", large, 4))
+    if device.type in ("cpu", "cuda") and torch.cuda.is_available() and find_spec("triton"):
+        yield Subject("triton", dense, Job("gates", 24, 4))
     yield Subject("torch", dense, Job("gates", large - 4, 4))
     yield Subject("sparse", small, Job("gates", 12, 4))
     yield Subject("mps", small, Job("gates", 100, 2))
@@ -104,20 +106,21 @@ def _time(simulator: Choice, job: Job, device: torch.device) -> str:
         start = time.perf_counter()
         _derivatives(f, x, w, 1)[2].cpu()
         best = min(best, time.perf_counter() - start)
-    return f"{job.n_wires} wires, {1e3 * best:,.2f} ms"
+    return f"{job.n_wires} wires on {f.explain(x=x, w=w).device}, {1e3 * best:,.2f} ms"
 
 
 def _is_under_torchrun() -> bool:
     return distributed.is_available() and distributed.is_torchelastic_launched()
 
 
-def _join_ranks() -> torch.device:
-    if not torch.cuda.is_available():
-        distributed.init_process_group("gloo")
-        return CPU
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    distributed.init_process_group("nccl")
-    return hardware.as_device("cuda")
+def _join_ranks() -> list[torch.device]:
+    """Join the process group, and return the devices for this rank's inputs."""
+    n_gpus = torch.cuda.device_count()
+    if n_gpus:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % n_gpus)
+    has_own_gpu = n_gpus >= int(os.environ["LOCAL_WORLD_SIZE"])  # which NCCL requires
+    distributed.init_process_group("nccl" if has_own_gpu else "gloo")
+    return [CPU, hardware.as_device("cuda")] if n_gpus else [CPU]
 
 
 def _describe(version: str) -> Iterator[str]:
@@ -137,12 +140,12 @@ def _describe(version: str) -> Iterator[str]:
         yield "To check qt.Sharded: torchrun --standalone --nproc-per-node 2 -m qtorch check"
     yield "A step is the gradient in float32. The first run here also compiles the kernels."
     yield ""
-    yield _LINE.format("simulator", "inputs", "runs on", "error", "small step", "large step", "")
+    yield _LINE.format("simulator", "inputs", "error", "small step", "large step", "")
 
 
 def check(version: str) -> bool:
     """Print the report, and return whether all is right. Under torchrun, only rank 0 prints."""
-    devices = [_join_ranks()] if _is_under_torchrun() else [CPU, *hardware.accelerators()]
+    devices = _join_ranks() if _is_under_torchrun() else [CPU, *hardware.accelerators()]
 
     def say(line: str) -> None:
         if not _is_under_torchrun() or distributed.get_rank() == 0:
@@ -155,12 +158,9 @@ def check(version: str) -> bool:
         for subject in _subjects(device):
             name = str(subject.simulator)
             try:
-                simulator, error = find_simulator(name), _compare(subject, device)
-                assert simulator is not None
-                jobs = subject.checked[0], subject.large
+                error, jobs = _compare(subject, device), (subject.checked[0], subject.large)
                 times = [_time(subject.simulator, job, device) for job in jobs]
-                place = simulator.place(device)
-                say(_LINE.format(name, str(device), str(place), f"{error:.0e}", *times, "ok"))
+                say(_LINE.format(name, str(device), f"{error:.0e}", *times, "ok"))
             except Exception as failure:  # whatever it is, the others are still worth checking
                 say(f"{name:<25} {device!s:<7} FAILED: {type(failure).__name__}: {failure}")
                 n_failed += 1

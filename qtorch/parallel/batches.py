@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qtorch.autograd.placement import move
 from qtorch.devices.torch_private import tree_flatten
 
 
@@ -97,7 +98,7 @@ def scatter(arguments: Any, devices: Sequence[torch.device]) -> tuple[list[Any],
         if count > 1 and leaf.ndim and leaf.shape[0] != 1:
             leaf = leaf.narrow(0, sum(sizes[:index]), sizes[index])
         # A copy, since slices share a version counter and a replica may work in place.
-        return leaf.to(devices[index], copy=count > 1)
+        return move(leaf, devices[index], copy=count > 1)
 
     return [_map(partial(part, index), arguments) for index in range(count)], sizes
 
@@ -110,7 +111,7 @@ def gather(results: Sequence[Any], sizes: Sequence[int], device: torch.device) -
 
     def join(*parts: Any) -> Any:
         if all(isinstance(part, Tensor) for part in parts):
-            moved = [part.to(device) for part in parts]
+            moved = [move(part, device) for part in parts]
             if any(part.ndim for part in parts):
                 return torch.cat(moved)
             if not torch.compiler.is_dynamo_compiling():  # which cannot trace a warning

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from qtorch.autograd.placement import move
 from qtorch.devices import torch_private
 
 _swapping = threading.RLock()
@@ -37,7 +38,7 @@ def _replica(module: nn.Module, device: torch.device, is_first: bool) -> nn.Modu
         for source, target in zip(*tables, strict=True):
             for name, tensor in source.items():
                 if tensor is not None and id(tensor) not in copies:
-                    copies[id(tensor)] = tensor.to(device, copy=not is_first)
+                    copies[id(tensor)] = move(tensor, device, copy=not is_first)
                 target[name] = None if tensor is None else copies[id(tensor)]
     return made[module]
 
@@ -52,7 +53,7 @@ def _compiled_replica(
     # Views, so that the first replica's weights are no nn.Parameters, and one graph serves all.
     sources: dict[Tensor, Tensor] = {w: w.view_as(w) for w in module.parameters()}
     sources.update({buffer: buffer for buffer in module.buffers()})
-    copies = {own: source.to(devices[index], copy=index > 0) for own, source in sources.items()}
+    copies = {own: move(source, devices[index], copy=index > 0) for own, source in sources.items()}
     # torch's own tying swaps a module that is used twice two times, and then leaves a copy in it.
     named = {
         name: copies[tensor]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qtorch.autograd.call import Call
 from qtorch.autograd.function import run
-from qtorch.autograd.placement import match_gpu_device
+from qtorch.autograd.placement import find_gpu, match_gpu_device, move
 from qtorch.circuit.blueprint import Blueprint, Instruction
 from qtorch.compiler.translate import SEED_SIZE, translate
 from qtorch.devices import hardware, memory, torch_private
@@ -62,6 +62,11 @@ class Bound(NamedTuple):
 
 def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _home(tensors: Sequence[Tensor]) -> torch.device:
+    """Return the device that a call's results land on."""
+    return find_gpu(tensors) or _CPU
 
 
 def _measuring_in(structure: Structure, basis: ir.Word) -> Structure:
@@ -114,8 +119,7 @@ class Evaluator:
 
     def bind(self, tensors: Sequence[Tensor], weak: Sequence[int], thorough: bool = False) -> Bound:
         extent = binding.find_extent(self.slots, tensors, weak)
-        devices = {tensor.device for tensor in tensors}
-        device = match_gpu_device(tensors)[0].device if devices - {_CPU} else _CPU
+        devices, device = {tensor.device for tensor in tensors}, _home(tensors)
         hardware.require_dtype(device, extent.dtype)
         rows, shared = math.prod(extent.batch), self._inputs.find_shared(tensors)
         job = Task(
@@ -134,7 +138,7 @@ class Evaluator:
         stage = Stage(chosen, rows, shapes, *input_bytes)
         is_direct = (
             stage.is_swept
-            and len(devices) <= 1
+            and devices | {chosen.task.device} == {device}
             and extent.dtype == extent.result_dtype
             and all(output.finish is None for output in self.outputs)
             and self._inputs.are_ready(tensors, extent)
@@ -183,6 +187,8 @@ class Evaluator:
         except memory.InsufficientMemoryError as error:
             self._bound.clear()  # so that the next call chooses by what is free then
             raise type(error)(f"{error}{route.alternatives(bound.candidates, gradient)}") from None
+        if (task := bound.runner.task).device != (home := _home(tensors)):
+            memory.require(task.output_bytes, home, f"the results on {home}", "use a smaller batch")
 
     def _run(self, bound: Bound, tensors: Sequence[Tensor]) -> list[Any]:
         (runner, _, extent, _), tensors = bound, match_gpu_device(tensors)
@@ -193,10 +199,10 @@ class Evaluator:
                 runner.budget.require(under)
         coefficients = self._inputs.make_coefficients(tensors, task, extent, device)
         sources = self._inputs.make_sources(tensors, task, extent, device, coefficients)
-        inputs = self._inputs.make_inputs(sources, task, device)
+        inputs = [move(t, task.device) for t in self._inputs.make_inputs(sources, task, device)]
 
         def measure() -> list[Tensor]:
-            arrays = runner.run(inputs, device, under, self._seed)
+            arrays = [move(a, device) for a in runner.run(inputs, task.device, under, self._seed)]
             if not runner.reaches_every_input and sources:
                 # A sum of no entries, so that an input that no gate uses gets zeros and not None.
                 nothing = torch.cat([tensor.flatten()[:0] for tensor in sources]).sum()
@@ -259,8 +265,8 @@ class Evaluator:
     def explain(self, values: Sequence[Any]) -> Explanation:
         tensors, weak = binding.to_tensors(self.slots, values)
         runner, *_, candidates = self.bind(tensors, weak, thorough=True)
-        gradient = _needs_gradient(tensors)
-        return explain(candidates, gradient, runner.input_bytes, self.program.n_wires)
+        gradient, home = _needs_gradient(tensors), _home(tensors)
+        return explain(candidates, gradient, runner.input_bytes, self.program.n_wires, home)
 
     def for_replica(self) -> Evaluator:
         """Return one with a generator of its own, since threads would draw in no fixed order."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from qtorch.devices import memory
 from qtorch.qnode.route import Candidate
 
@@ -17,6 +19,8 @@ class Explanation:
     diff_method: str
     bytes: int
     """An estimate of the call's memory, with its gradient if a value requires grad."""
+    device: torch.device
+    """Where it would compute. The results land on the inputs' device all the same."""
     _table: str
 
     def __repr__(self) -> str:
@@ -36,10 +40,15 @@ def _extent(candidate: Candidate, n_wires: int) -> str:
 
 
 def explain(
-    candidates: Sequence[Candidate], gradient: bool, input_bytes: int, n_wires: int
+    candidates: Sequence[Candidate],
+    gradient: bool,
+    input_bytes: int,
+    n_wires: int,
+    home: torch.device,
 ) -> Explanation:
-    """Return the explanation of candidates that are in the route's order."""
+    """Return the explanation of candidates that are in the route's order, for inputs on `home`."""
     first, lines = candidates[0], [("simulator", "diff_method", "memory", "verdict")]
+    assert first.task is not None
     for each in candidates:
         size, verdict = "", each.obstacle
         if each.task is not None:
@@ -51,16 +60,23 @@ def explain(
             if needed > max(free, memory.ALWAYS_FITS):
                 verdict = f"it does not fit in the {memory.format_bytes(free)} that is free"
             elif each is first:
-                verdict = f"chosen, on {each.task.device}"
+                verdict = "chosen"
             elif each.is_reserve:
                 verdict = f'simulator="{first.simulator.name}" was asked for'
+                if each.simulator.name == first.simulator.name:
+                    verdict = "it is kept in reserve"
             elif each.costs[1].bytes > free:
                 verdict = "its gradient would not fit"
-        verdict = (verdict or "it is slower") + _extent(each, n_wires)
-        lines.append((each.simulator.name, each.method, size, verdict))
+            verdict = verdict or "it is slower"
+            if verdict == "chosen" or {home.type, each.task.device.type} != {"cpu"}:
+                verdict += f", on {each.task.device}"
+        line = each.simulator.name, each.method, size, verdict + _extent(each, n_wires)
+        if line not in lines:  # as an objection that holds on both devices is
+            lines.append(line)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     table = "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-    assert first.task is not None
+    if (device := first.task.device) != home:
+        table += f"\nthe inputs are copied from {home} to {device}, and the results back"
     table = f"{table}\n{first.simulator.remark(first.task)}".rstrip()
     needed = first.costs[gradient].bytes + input_bytes
-    return Explanation(first.simulator.name, first.method, needed, table)
+    return Explanation(first.simulator.name, first.method, needed, device, table)

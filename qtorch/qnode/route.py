@@ -1,4 +1,4 @@
-"""Chooses the simulator and the method, from what simulators declare and estimate."""
+"""Chooses the simulator, its device and the method, from what simulators declare and estimate."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, get_args
+
+import torch
 
 from qtorch.compiler.compile import REWRITTEN, compile_for
 from qtorch.compiler.cones import narrow
@@ -16,6 +18,7 @@ from qtorch.devices.registry import FAMILIES, SIMULATORS, USAGES, find_simulator
 from qtorch.devices.simulator import (
     ADJOINT,
     BACKPROP,
+    CPU,
     SHIFT,
     Abilities,
     Cost,
@@ -27,6 +30,9 @@ from qtorch.qnode.options import Choice
 
 GROUP_SECONDS = 2e-4
 """What it takes to gather a batch of cones' angles, or to put the results together."""
+
+COPY_SECONDS, COPY_BYTES_PER_SECOND = 3e-5, 1e10
+"""The latency of a copy between the host and an accelerator, and the bandwidth of PCIe."""
 
 WIDEST_MATRIX = 14
 """No machine holds the matrix of a gate on many more wires."""
@@ -82,7 +88,7 @@ class Candidate(NamedTuple):
     obstacle: str = ""
     """Why it is not chosen, whatever it costs."""
     is_reserve: bool = False
-    """Whether it stands in only if the simulator that was named cannot do the job."""
+    """Whether it runs only if the named simulator cannot do the job on the inputs' device."""
     task: Task | None = None
     costs: tuple[Cost, ...] = ()
     """Without a gradient and with one, once it has been estimated."""
@@ -156,6 +162,16 @@ def _advice(program: ir.Program) -> str:
     return "; ".join(parts)
 
 
+def _with_copies(cost: Cost, job: Task, passes: int) -> Cost:
+    """Add the time to copy a job's inputs and outputs between devices, `passes` times."""
+    sizes, itemsize = job.program.input_sizes, job.dtype.itemsize
+    numbers = sum(size * (1 if i in job.shared else job.rows) for i, size in enumerate(sizes))
+    copied = min(numbers * itemsize + job.output_bytes, 1 << 200)
+    count = len(sizes) + len(job.program.readouts)
+    seconds = passes * (count * COPY_SECONDS + copied / COPY_BYTES_PER_SECOND)
+    return cost._replace(seconds=cost.seconds + seconds)
+
+
 class Route:
     """The ways to run a program. It raises if the options leave none."""
 
@@ -177,33 +193,62 @@ class Route:
     def _screen(self, program: ir.Program) -> list[Candidate]:
         return [_screen(each, program, self._name, self._wanted) for each in self._simulators]
 
-    def _estimate(self, candidate: Candidate, job: Task, fastest: float) -> Candidate:
+    def _placements(self, job: Task) -> list[tuple[Candidate, torch.device]]:
+        """Return each candidate with each device that it may compute on.
+
+        Those on the CPU come first. They win small jobs, which spares the others' estimates.
+        """
+        home, placed = job.device, []
+        may_leave = home.type not in ("cpu", "meta") and not self._team
+        for candidate in self._screen(job.program):
+            simulator, computes_on = candidate.simulator, candidate.simulator.abilities.computes_on
+            if simulator.name == self._name:
+                device = simulator.place(home)
+            else:
+                device = CPU if may_leave and not computes_on(home) else home
+            placed.append((candidate, device))
+            if may_leave and candidate.method and device != CPU and computes_on(CPU):
+                placed.append((candidate._replace(is_reserve=self._name != "auto"), CPU))
+        return sorted(placed, key=lambda pair: (pair[0].is_reserve, pair[1] != CPU))
+
+    def _estimate(
+        self,
+        candidate: Candidate,
+        job: Task,
+        device: torch.device,
+        fastest: float,
+        is_thorough: bool,
+    ) -> Candidate:
         simulator, abilities = candidate.simulator, candidate.simulator.abilities
         accepted = abilities.accepted(candidate.method, job.program)
         compiled = partial(compile_for, job.program, accepted, abilities.fuses_matrices)
+        placed = job._replace(device=device)
         if simulator.name != self._name:
-            if abilities.devices is not None and job.device.type not in abilities.devices:
+            if not abilities.computes_on(device):
                 return candidate._replace(obstacle=f"it does not compute on {job.device.type}")
-            if candidate.is_reserve and fastest < math.inf:
-                return candidate._replace(obstacle=f'simulator="{self._name}" was asked for')
-            if fastest < math.inf and simulator.least_seconds(job) > fastest:
+            if not is_thorough and fastest < math.inf and simulator.least_seconds(placed) > fastest:
                 return candidate._replace(obstacle="it is slower")
-            if objection := simulator.objection(job, compiled):
+            if objection := simulator.objection(placed, compiled, fastest):
                 return candidate._replace(obstacle=objection, has_objected=True)
-        task = job._replace(program=compiled(), device=simulator.place(job.device))
+        task = placed._replace(program=compiled())
         simulator, preparations = simulator.stand_in(task), job.program.preparations
         costs = simulator.estimate(task, None), simulator.estimate(task, candidate.gradient)
+        if device != job.device:
+            costs = _with_copies(costs[0], job, 1), _with_copies(costs[1], job, 2)
         return candidate._replace(
             simulator=simulator, task=task, costs=costs, preparations=preparations
         )
 
     def _weigh_whole(self, job: Task, is_thorough: bool) -> list[Candidate]:
-        candidates, fastest = [], math.inf
-        for candidate in sorted(self._screen(job.program), key=lambda each: each.is_reserve):
+        candidates, fastest, needs_reserve = [], math.inf, True
+        for candidate, device in self._placements(job):
+            if candidate.is_reserve and not needs_reserve and not is_thorough:
+                continue
             if candidate.method:
-                candidate = self._estimate(candidate, job, math.inf if is_thorough else fastest)
+                candidate = self._estimate(candidate, job, device, fastest, is_thorough)
             if candidate.costs and not candidate.obstacle:
                 fastest = min(fastest, candidate.seconds_to_beat)
+                needs_reserve &= candidate.is_reserve or fastest == math.inf
             candidates.append(candidate)
         if all(each.obstacle for each in candidates):
             reasons = "; ".join(f'"{each.simulator.name}": {each.obstacle}' for each in candidates)
@@ -243,6 +288,16 @@ class Route:
         if self._team:
             self._team.require(job.program.n_wires)
         job = job._replace(program=narrow(job.program))
+        candidates = self._weigh(job, is_thorough)
+        for each in candidates[0].parts or candidates[:1]:
+            assert each.task is not None
+            if fault := each.simulator.find_fault(each.task):
+                if each.simulator.name == self._name:
+                    raise RuntimeError(f'{fault}; use simulator="auto"')
+                return self._weigh(job, is_thorough)  # in which that simulator objects
+        return candidates
+
+    def _weigh(self, job: Task, is_thorough: bool) -> list[Candidate]:
         candidates = self._weigh_whole(job, is_thorough)
         if self._team:
             return candidates
@@ -263,20 +318,20 @@ def _in_order(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 def alternatives(candidates: Sequence[Candidate], gradient: bool) -> str:
     """Return what the candidates but the first would need, to follow the first one's refusal."""
+    first = candidates[0]
+    assert first.task is not None
+    objections = {each.simulator.name: each.obstacle for each in candidates if each.has_objected}
     passed_over = "".join(
-        f'; simulator="{each.simulator.name}" was passed over: {each.obstacle}'
-        for each in candidates
-        if each.has_objected
+        f'; simulator="{name}" was passed over: {why}' for name, why in objections.items()
     )
     sizes = "".join(
         ("; its light cones" if each.cut else f'; simulator="{each.simulator.name}"')
+        + ("" if each.task.device == first.task.device else f" on {each.task.device}")
         + ("" if each.simulator.abilities.is_exact else ", which approximates,")
         + f" would need {memory.format_bytes(each.costs[gradient].bytes)}"
         for each in candidates[1:]
-        if each.costs
+        if each.task is not None
     )
-    first = candidates[0]
-    assert first.task is not None
     approximate, task = [], first.task
     spans = [len(op.targets) for op in task.program.operations if type(op) in _EVOLUTIONS]
     if max(spans, default=0) > WIDEST_MATRIX:

@@ -10,8 +10,8 @@ from torch import Tensor
 from qtorch.autograd.budget import Budget
 from qtorch.autograd.call import Call
 from qtorch.autograd.function import run
-from qtorch.devices import memory
-from qtorch.devices.simulator import ADJOINT, BACKPROP, SHIFT, Task
+from qtorch.devices import hardware, memory
+from qtorch.devices.simulator import ADJOINT, BACKPROP, CPU, SHIFT, Task
 from qtorch.devices.tensors import as_rows
 from qtorch.devices.torch_private import Transforms
 from qtorch.qnode import arrays
@@ -66,7 +66,11 @@ class Stage:
         seed: Callable[[int], Tensor],
     ) -> list[Tensor]:
         """Return the outputs on `device`. With `under`, backward passes are checked to fit."""
-        simulator, task, under = self.call.simulator, self.task, under if self.is_watched else None
+        call, under = self.call, under if self.is_watched else None
+        if hardware.rounds_products(call.task.device):
+            call = call._replace(task=call.task._replace(device=CPU))
+        simulator, task = call.simulator, call.task
+        inputs = [tensor.to(task.device) for tensor in inputs]
         if under is not None:
             inputs = [tensor.view_as(tensor) for tensor in inputs]  # nodes of our own to watch
             self.budget.watch(inputs, under)
@@ -76,9 +80,9 @@ class Stage:
             return run(Call(simulator, task, gradient), tensors)
 
         if self._method == SHIFT or task.program.is_random:
-            inputs.append(seed(task.rows).to(device, task.dtype))
+            inputs.append(seed(task.rows).to(task.device, task.dtype))
         if self._method == SHIFT or self.is_swept:
-            outputs = run(self.call, inputs)
+            outputs = run(call, inputs)
         else:
             outputs = simulator.answer(task, inputs, None if self._method == BACKPROP else sweep)
         outputs = [output.to(device) for output in outputs]

@@ -1,0 +1,168 @@
+"""Where a job with inputs on a GPU computes, also on a GPU that has no float64."""
+
+import math
+import sys
+
+import pytest
+import torch
+from twin import RandomCircuit, close, derivatives, random, scrambled
+
+import qtorch as qt
+from qtorch.devices import hardware, memory
+
+pytestmark = pytest.mark.gpu
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
+T = qt.Parameter("t")
+
+
+def two_particles(n_wires):
+    circuit = qt.Circuit(n_wires).x(0).x(1)
+    for distance in (1, 7, 19):
+        for wire in range(n_wires):
+            circuit.single_excitation(T, wire, (wire + distance) % n_wires)
+    return circuit, qt.expval(sum(qt.Z(wire) for wire in range(0, n_wires, 2)))
+
+
+def molecule(n_wires):
+    occupied = [*range(n_wires // 4), *range(n_wires // 2, 3 * n_wires // 4)]
+    count = len(qt.templates.excitations(n_wires, occupied))
+    circuit = qt.templates.uccsd(qt.Circuit(n_wires), [T] * count, occupied)
+    return circuit, qt.expval(sum(qt.Z(0) @ qt.Z(wire) for wire in range(1, n_wires)))
+
+
+def chain(n_wires):
+    circuit = qt.Circuit(n_wires)
+    for wire in [*range(n_wires - 1)] * 2:
+        circuit.ry(T, wire).cx(wire, wire + 1)
+    return circuit, qt.expval(sum(qt.Z(wire) for wire in range(n_wires)))
+
+
+def step(f, device):
+    return derivatives(
+        lambda t: f(t=t), [torch.tensor(0.3).double().to(device).requires_grad_()], 1
+    )
+
+
+SPECIALISTS = [(two_particles, 50, "sparse"), (molecule, 16, "sparse"), (chain, 100, "mps")]
+
+
+@pytest.mark.parametrize(("build", "n_wires", "name"), SPECIALISTS)
+def test_a_cpu_kernel_runs_where_it_is_faster(build, n_wires, name):
+    f = qt.QNode(*build(n_wires))
+    explanation = f.explain(t=torch.ones((), device=GPU))
+    assert (explanation.simulator, explanation.device) == (name, CPU)
+    assert "copied from cuda:0 to cpu" in str(explanation)
+    value, (gradient,) = actual = step(f, GPU)
+    assert value.device == gradient.device == GPU
+    close(actual, step(f, CPU), check_device=False)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("build", "n_wires", "name"), SPECIALISTS)
+def test_it_then_takes_a_few_launches(build, n_wires, name):
+    backend, f = sys.modules["emulated_gpus"].backend, qt.QNode(*build(n_wires))
+    t = torch.ones((), device=GPU, requires_grad=True)
+    before = backend.count_launches()
+    f(t=t).backward()
+    assert backend.count_launches() - before <= 10
+
+
+def test_a_large_dense_job_stays_on_the_gpu(monkeypatch):
+    monkeypatch.setattr("qtorch.devices.triton_kernels.trial._compare", lambda *_: None)
+    monkeypatch.setattr("qtorch.devices.triton_kernels.trial._faults", {})
+    t = torch.ones(64, device=GPU)
+    for circuit, name in [
+        (scrambled(18, T), "triton"),
+        (scrambled(10, T).depolarizing(0.1, 0).cx(0, 1), "density"),
+    ]:
+        explanation = qt.QNode(circuit, qt.probs([0, 1])).explain(t=t)
+        assert (explanation.simulator, explanation.device) == (name, GPU)
+        assert "copied" not in str(explanation)
+
+
+@pytest.mark.parametrize("name", ["auto", "torch", "mps", "density"])
+def test_a_job_that_fits_only_on_the_cpu_runs_there(monkeypatch, stay_on_the_gpu, name):
+    monkeypatch.setattr("qtorch.devices.triton_kernels.simulator.is_installed", lambda: False)
+    f, t = qt.QNode(scrambled(4, T), qt.probs(), name), torch.ones((), device=GPU)
+    monkeypatch.setattr(memory, "ALWAYS_FITS", 1000)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 1000 if device == GPU else 1 << 30)
+    batch = t.expand(12)
+    assert f.explain(t=batch).device == CPU
+    close(f(t=batch), f(t=batch.cpu()).to(GPU), 1e-6)
+    with pytest.raises(MemoryError, match="the results on cuda:0 need"):
+        monkeypatch.setattr(memory, "ALWAYS_FITS", 100)
+        f(t=t.expand(100))
+
+
+@pytest.mark.parametrize("name", ["torch", "mps", "density"])
+def test_a_named_simulator_computes_on_the_inputs_device(name):
+    f = qt.QNode(scrambled(4, T), qt.probs(), name)
+    assert f.explain(t=torch.ones((), device=GPU)).device == GPU
+
+
+def test_compiled_and_exported_graphs_may_compute_on_the_cpu():
+    case = RandomCircuit(3, 6, seed=0)
+    layer = qt.QuantumLayer(case.circuit(), case.measurements()[0], "x").to(GPU, torch.float64)
+    x = random(4, 2).detach().to(GPU).requires_grad_()
+    assert layer.explain(x).device == CPU
+    expected = derivatives(layer, [x], 1)
+    close(derivatives(torch.compile(layer, backend="aot_eager", fullgraph=True), [x], 1), expected)
+    close(derivatives(torch.export.export(layer, (x,)).module(), [x], 1), expected)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("name", ["auto", "torch"])
+class TestWithoutFloat64:
+    """An Apple GPU has none, and no Triton."""
+
+    @pytest.fixture(autouse=True)
+    def _forbidden(self, monkeypatch):
+        backend = sys.modules["emulated_gpus"].backend
+        monkeypatch.setattr(hardware, "_LACKS_FLOAT64", ("cuda",))
+        monkeypatch.setattr("qtorch.devices.triton_kernels.simulator.is_installed", lambda: False)
+        backend.forbid_float64(1)
+        yield
+        backend.forbid_float64(0)
+
+    def check(self, function, closed_form):
+        t = torch.tensor(0.7, device=GPU, requires_grad=True)
+        value = function(t)
+        assert (value.device, value.dtype) == (GPU, torch.float32)
+        host = t.detach().cpu().double().requires_grad_()
+        actual = value, *torch.autograd.grad(value, t)
+        expected = (right := closed_form(host)), *torch.autograd.grad(right, host)
+        close([each.cpu().double() for each in actual], expected, 1e-5)
+
+    def test_a_plain_number(self, name):
+        circuit = qt.Circuit(1).rx(T, 0).ry(qt.Parameter("b"), 0)
+        f = qt.QNode(circuit, qt.expval(qt.Z(0)), name)
+        self.check(lambda t: f(t=t, b=0.3), lambda t: t.cos() * math.cos(0.3))
+
+    def test_constant_amplitudes(self, name):
+        f = qt.QNode(qt.Circuit(1).prepare([0.6, 0.8]).ry(T, 0), qt.expval(qt.Z(0)), name)
+        self.check(lambda t: f(t=t), lambda t: (t + 2 * math.acos(0.6)).cos())
+
+    def test_entropy(self, name):
+        def closed_form(t):
+            p = torch.stack([(t / 2).cos(), (t / 2).sin()]) ** 2
+            return -(p * p.log()).sum()
+
+        f = qt.QNode(qt.Circuit(2).ry(T, 0).cx(0, 1), qt.entropy(0), name)
+        self.check(lambda t: f(t=t), closed_form)
+
+    def test_an_evolution(self, name):
+        f = qt.QNode(qt.Circuit(1).evolve(qt.X(0) + qt.Z(0), T), qt.expval(qt.Z(0)), name)
+        self.check(lambda t: f(t=t), lambda t: (2**0.5 * t).cos() ** 2)
+
+    @pytest.mark.parametrize("is_autocast", [False, True])
+    def test_noise(self, name, is_autocast):
+        circuit = qt.Circuit(2).ry(T, 0).cx(0, 1).bit_flip(0.1, 1)
+        f = qt.QNode(circuit, qt.expval(qt.Z(1)), name)
+        with torch.autocast("cuda", torch.bfloat16, is_autocast):
+            self.check(lambda t: f(t=t), lambda t: 0.8 * t.cos())
+
+    def test_a_reduced_state_under_autocast(self, name):
+        f = qt.QNode(qt.Circuit(2).ry(T, 0).cx(0, 1), qt.purity(0), name)
+        with torch.autocast("cuda", torch.bfloat16):
+            self.check(lambda t: f(t=t), lambda t: 1 - t.sin() ** 2 / 2)
