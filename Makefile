@@ -9,9 +9,11 @@ PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n a
 demo: $(VENV)/installed-demos
 	$(BIN)/python demos/transfer_learning.py $(ARGS)
 
+# The emulator runs Triton's conformance tests too, so they need not run twice.
 test: $(VENV)/installed-test
-	$(PYTEST) $(ARGS)
-	if $(BIN)/python tests/emulated_gpus/build.py; then $(MAKE) test-emulated; fi
+	if $(BIN)/python tests/emulated_gpus/build.py; \
+	then $(PYTEST) -k "not (triton and test_conformance)" $(ARGS) && $(MAKE) test-emulated; \
+	else $(PYTEST) $(ARGS); fi
 
 # pytest's status is 5 if ARGS selects none of these tests.
 test-emulated: $(VENV)/installed-test

@@ -38,7 +38,7 @@ def simulator(request, monkeypatch):
         monkeypatch.setattr("qtorch.devices.sharded.agreement.Agreement.require", lambda *_: None)
     if isinstance(request.param, OnCones):
         request.getfixturevalue("always_cut")
-    if request.param in ("triton", qt.Sharded()):
+    if request.param == "triton":
         request.getfixturevalue("few_tiles")
     return request.param
 

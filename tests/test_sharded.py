@@ -8,7 +8,6 @@ import time
 import pytest
 import torch
 from processes import finish, start
-from twin import IS_EMULATED
 
 import qtorch as qt
 from qtorch.check import report
@@ -32,9 +31,8 @@ def launch(code, size, folder, backend="gloo", timeout=120):
     return [start(JOIN.format(rank=rank, size=size, **options) + code) for rank in range(size)]
 
 
-def run_tests(files, size, folder, backend="gloo", options=()):
+def run_tests(files, size, folder, backend="gloo"):
     arguments = ["-qx", "-pno:cacheprovider", "--assert=plain", *[f"tests/{f}" for f in files]]
-    arguments += options
     code = f"import pytest; sys.stdout = sys.stderr; sys.exit(pytest.main({arguments}))"
     processes = launch(code, size, folder, backend)
     try:
@@ -53,11 +51,34 @@ def test_four_ranks(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("the suite takes too long in Triton's interpreter")
 @pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.multi_gpu)])
 def test_on_gpus(size, tmp_path):
-    """Its inputs are on the CPU. The emulator's NCCL gets a part, as its kernels are slow."""
-    some = ["-k", "random_circuits or several_bases or start_amplitudes"] * IS_EMULATED
-    run_tests(["test_conformance.py"], size, tmp_path, "nccl", some)
+    run_tests(["test_conformance.py"], size, tmp_path, "nccl")
+
+
+@pytest.mark.gpu
+@pytest.mark.multi_gpu
+def test_under_nccl_each_gradient_lands_on_its_inputs_device(tmp_path):
+    code = """
+sys.path.append("tests")
+import qtorch as qt
+from twin import RandomCircuit, close, derivatives, random
+
+torch.manual_seed(0)
+case, leaves = RandomCircuit(3, 6, seed=1), (random(2), random(3))
+f = qt.QNode(case.circuit(), case.measurements(), qt.Sharded())
+expected = derivatives(case.outputs, leaves, 2)
+for devices in (["cpu", "cpu"], ["cuda:0", "cpu"]):
+    x, w = [leaf.detach().to(d).requires_grad_() for leaf, d in zip(leaves, devices)]
+    actual = derivatives(lambda x, w: f(x=x, w=w), (x, w), 2)
+    close(actual, expected, check_device=False)
+    print(actual[0][0].device, *[g.device for g in actual[2]], f.explain(x=x, w=w).device)
+torch.distributed.destroy_process_group()
+"""
+    for rank, each in enumerate(launch(code, 2, tmp_path, "nccl")):
+        lines = finish(each)[0].splitlines()
+        assert lines == [f"cpu cpu cpu cuda:{rank}", f"cuda:0 cuda:0 cpu cuda:{rank}"]
 
 
 @pytest.mark.gpu

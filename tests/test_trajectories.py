@@ -49,14 +49,17 @@ def assert_unbiased(make, given, count, largest=0.1, unseen=1e-9):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_on_a_gpu(dynamic):
-    case = RandomProcess(3, 6, 1, dynamic=dynamic)
+def test_a_gpu_runs_the_trajectories_that_the_cpu_runs(few_tiles, dynamic):
+    case, given = RandomProcess(3, 6, 1, dynamic=dynamic), leaves(2)
+    f = call(qt.QNode(case.circuit(), case.measurements(False), qt.Trajectories(20)))
 
-    def make(name):
-        f = call(qt.QNode(case.circuit(), case.measurements(False), name))
-        return lambda *given: tuple(each.cpu() for each in f(*[leaf.cuda() for leaf in given]))
+    def on(device):
+        torch.manual_seed(0)
+        return results(
+            lambda *given: tuple(r.cpu() for r in f(*[t.to(device) for t in given])), given
+        )
 
-    assert_unbiased(make, leaves(2), 300, largest=0.2, unseen=1e-3)
+    close(on("cuda"), on("cpu"))
 
 
 def of_t_and_p(circuit, measurements, **options):
