@@ -141,17 +141,48 @@ def aers(method, *arguments):
     return qt.NoiseModel.from_qiskit(model)
 
 
-def test_an_error_on_a_gate_that_qtorch_lacks_warns():
-    with pytest.warns(UserWarning, match="no gate named 'csx'"):
-        aers("add_all_qubit_quantum_error", noise.depolarizing_error(0.1, 2), "csx")
+def test_relaxation_without_decay_or_without_any_loss():
+    s = qt.Parameter("s")
+
+    def x_and_z(t1, t2, time, **values):
+        block = qt.Circuit(1).ry(2.0, 0).thermal_relaxation(t1, t2, time, 0)
+        circuit = pickle.loads(pickle.dumps(qt.Circuit(1).append(block, **values)))
+        return qt.QNode(circuit, qt.expval([qt.X(0), qt.Z(0)]))
+
+    dephased = pytest.approx([math.sin(2) / math.e, math.cos(2)])
+    assert x_and_z(math.inf, 1, 1)().tolist() == dephased
+    assert x_and_z(math.inf, s, 2 * s)(s=3.0).tolist()[1] == pytest.approx(math.cos(2))
+    assert x_and_z(math.inf, 3, s, s=3)().tolist() == dephased
+    assert x_and_z(*T)(t=[math.inf, 1, 1]).tolist() == dephased
+    assert x_and_z(np.inf, np.inf, s)(s=1.0).tolist() == pytest.approx([math.sin(2), math.cos(2)])
+    times = torch.tensor([math.inf, 1, 1], dtype=torch.float64)
+    slope = math.sin(2) / math.e
+    assert x_and_z(*T).jacobian("t", t=times)[0].tolist() == pytest.approx([0, slope, -slope])
 
 
-def test_two_names_of_one_gate_with_different_errors_warn():
-    model = noise.NoiseModel()
-    for name, p in ("u2", 0.1), ("u3", 0.4):
-        model.add_all_qubit_quantum_error(noise.depolarizing_error(p, 1), name)
-    with pytest.warns(UserWarning, match="other errors for 'u2' never apply"):
-        qt.NoiseModel.from_qiskit(model)
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda c: c.readout_error(0.1, 0),
+        lambda c: c.readout_error(0.1, np.int64(1)),
+        lambda c: c.readout_error(0.1, 2),
+        lambda c: c.readout_error(0.1, [0, 1]),
+        lambda c: c.readout_error(0.1, range(2)),
+        lambda c: c.readout_error(0.1, torch.arange(2)),
+        lambda c: c.readout_error(0, 0.1),
+        lambda c: c.prepare([0, 1, 0, 0], [1, 0]),
+        lambda c: qt.templates.amplitude_embedding(c, [0, 1], [1]),
+        lambda c: qt.NoiseModel().add("bit_flip", 0.1, 0),
+    ],
+)
+def test_a_wire_in_the_place_of_something_else_is_refused(add):
+    with pytest.raises(TypeError, match="wires="):
+        add(qt.Circuit(2))
+
+
+def test_a_models_pair_of_readout_errors_may_hold_an_integer():
+    noisy = qt.NoiseModel((0.1, 0)).apply(qt.Circuit(1))
+    assert qt.QNode(noisy, Z0)().item() == pytest.approx(0.8)
 
 
 RELAXING = qt.QNode(qt.Circuit(1).thermal_relaxation(*T, 0), Z0)
@@ -159,6 +190,7 @@ TURN = noise.coherent_unitary_error(twin.FIXED["h"])
 BAD = {
     r"t2 is at most 2 \* t1.* got 1": lambda: qt.Circuit(1).thermal_relaxation(1, 3, 1, 0),
     r"t2 is at most 2 \* t1.* got 0.5": lambda: RELAXING(t=[[1, 2, 1], [1, 2.5, 1]]),
+    r"t2 is at most .* got inf": lambda: qt.Circuit(1).thermal_relaxation(1, math.inf, 1, 0),
     "time cannot be negative; got -1": lambda: qt.Circuit(1).thermal_relaxation(T[0], 1, -1, 0),
     "time cannot be negative; got -2": lambda: RELAXING(t=[1.0, 1, -2]),
     "t1 must be positive; got 0": lambda: RELAXING(t=[0.0, 1, 1]),

@@ -144,7 +144,7 @@ def test_definitions_and_whole_registers():
 
 def test_a_measurement_is_final_unless_its_qubit_is_used_again():
     text = f"{HEAD}qreg q[3]; creg c[3]; reset q; h q[1]; measure q[1] -> c[1]; barrier q; x q[2];"
-    close(matrix(qt.from_qasm(text)), matrix(qt.Circuit(3).h(1).x(2)))
+    close(*[qt.QNode(c, qt.state())() for c in (qt.from_qasm(text), qt.Circuit(3).h(1).x(2))])
     for circuit in (qt.from_qasm(text, measurements=True), qt.from_qasm(text + "h q[1];")):
         assert qt.QNode(circuit, qt.probs(register="c"))().tolist() == pytest.approx(
             [0.5, 0, 0.5, 0, 0, 0, 0, 0]
@@ -299,7 +299,7 @@ def test_an_include_reads_only_a_file_beside_the_program(tmp_path):
         (folder / "main.qasm").write_text(f'include "{name}"; qreg q[1]; flip q;')
         return qt.load_qasm(folder / "main.qasm")
 
-    assert gates(load("beside.inc")) == gates(qt.Circuit(1).x(0))
+    assert gates(load("beside.inc").decompose()) == gates(qt.Circuit(1).x(0))
     for name in ("../outside.inc", tmp_path / "outside.inc", "link.inc"):
         with pytest.raises(ValueError, match=r"main.qasm:1:9: .* only a file beside the program"):
             load(name)

@@ -119,7 +119,7 @@ def test_slices(index, wires):
         assert [gate[2][0] for gate in gates(read(text))] == wires
 
 
-def test_annotations_and_durations_change_nothing():
+def test_annotations_and_boxes_change_nothing():
     text = """@bind port[3:2]
         bit[1] output; stretch s; const duration d = 1_000dt; duration e = 2 * d + 1.5 us;
         @reversible
@@ -130,7 +130,7 @@ def test_annotations_and_durations_change_nothing():
         for int k in {2}
             @hint
             box[10ns] { h q[k]; }"""
-    assert gates(read(text)) == gates(read("ctrl @ x q[0], q[1]; h q[2];"))
+    assert gates(read(text).decompose()) == gates(read("delay[500dt] q; ctrl @ x q[0], q[1]; h q[2];"))
 
 
 def test_slices_of_bits():

@@ -8,15 +8,47 @@ from typing import Any
 import numpy as np
 
 from qtorch.circuit import products
-from qtorch.circuit.observables import IMAGINARY_TOLERANCE, Observable
+from qtorch.circuit.observables import (
+    IMAGINARY_TOLERANCE,
+    Hermitian,
+    Observable,
+    Projector,
+    pauli_sum,
+)
 from qtorch.devices.paulis import Term, words_of
+
+_EIGENVECTORS: dict[str, list[complex]] = {"+": [1, 1], "-": [1, -1], "r": [1, 1j], "l": [1, -1j]}
+"""Of a SparseObservable's projectors, times sqrt(2)."""
+
+
+def _sparse_term(letters: str, wires: Sequence[int], weight: float) -> Observable:
+    """Its projectors stay whole, since k of them are 2**k Pauli words."""
+    pairs = [*zip(letters, wires, strict=True)]
+    word = {wire: letter for letter, wire in pairs if letter in "XYZ"} or {0: "I"}
+    term = pauli_sum([(weight, "".join(word.values()), [*word])])
+    if bits := {wire: letter for letter, wire in pairs if letter in "01"}:
+        term @= Projector("".join(bits.values()), [*bits])
+    for letter, wire in pairs:
+        if vector := _EIGENVECTORS.get(letter):
+            term @= Hermitian(np.outer(vector, np.conj(vector)) / 2, wire)
+    return term
 
 
 def _from_qiskit(op: Any) -> Observable:
-    from qiskit.quantum_info import Pauli, SparsePauliOp
+    from qiskit.quantum_info import Pauli, SparseObservable, SparsePauliOp
 
+    if isinstance(op, SparseObservable):
+        weights = np.asarray((op := op.simplify(0)).coeffs)
+        is_real = (abs(weights.imag) <= IMAGINARY_TOLERANCE * abs(weights).max(initial=1)).all()
+        if is_real and np.isfinite(weights).all():
+            parts = [_sparse_term(text, wires, w.real) for text, wires, w in op.to_sparse_list()]
+            return sum(parts, pauli_sum([]))
+        op = SparsePauliOp.from_sparse_observable(op)  # in which imaginary parts may cancel
     if not isinstance(op, (Pauli, SparsePauliOp)):
-        raise TypeError(f"observable: expected a SparsePauliOp or a Pauli; got {type(op).__name__}")
+        raise TypeError(
+            "observable: expected a SparsePauliOp, a SparseObservable or a Pauli; "
+            f"got {type(op).__name__}"
+        )
     op = SparsePauliOp(op) if isinstance(op, Pauli) else op
     try:
         weights = op.coeffs.astype(complex) * np.array([1, -1j, -1, 1j])[op.paulis.phase]
@@ -38,7 +70,7 @@ def _from_qiskit(op: Any) -> Observable:
 
 
 def observable(op: Any, *, wire_order: Sequence[Hashable] | None = None) -> Observable:
-    """Return a PennyLane operator, or a Qiskit SparsePauliOp or Pauli, as an observable.
+    """Convert a PennyLane operator, or a Qiskit SparsePauliOp, SparseObservable or Pauli.
 
     Qiskit's qubit i is wire i. Trainable torch tensors in a PennyLane operator stay trainable.
     See docs/observables.md#from-other-libraries.

@@ -1,21 +1,41 @@
-"""Reads the errors of a Qiskit Aer NoiseModel as arrays, without importing Qiskit."""
+"""Reads an Aer NoiseModel as arrays, without importing Qiskit, and names gates as Aer does."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Collection, Iterator
+import math
+import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-_ALIASES = {"u3": "u", "u2": "u", "u1": "p", "cu1": "cp"}
-"""An error on the gate's own name goes first, and then these, in order."""
+from qtorch.circuit.blueprint import Composite, Instruction, Recorded
+from qtorch.circuit.gates import GATES
 
+_CONTROLLED = "ccx ccz cp crx cry crz cswap csx cu cu1 cu2 cu3 cx cy cz mcp mcphase mcr mcrx mcry"
+_CONTROLLED += " mcrz mcswap mcsx mcu mcu1 mcu2 mcu3 mcx mcx_gray mcy mcz"
+NAMES = frozenset(f"{_CONTROLLED} diagonal initialize multiplexer pauli r rzx u1 u2 u3".split())
+"""With qtorch's gates, these are all that Aer runs without transpiling."""
+
+_OPEN_CONTROLS = re.compile(rf"({_CONTROLLED.replace(' ', '|')})_o(\d{{1,30}})")
+_LABEL_IGNORED = "diagonal", "initialize", "measure", "multiplexer", "reset"
 _ROUNDING = 1e-14
 
 
+class Relaxation(NamedTuple):
+    """What a qubit undergoes during a delay."""
+
+    qubit: int
+    t1: float
+    t2: float
+    excited_population: float
+    dt: float | None
+    """The seconds in one of the device's time steps."""
+
+
 class GateError(NamedTuple):
-    gate: str
+    name: str
+    """A gate's name or label."""
     qubits: tuple[int, ...] | None
     """None for all qubits that have no error of their own."""
     operators: np.ndarray
@@ -30,14 +50,28 @@ def reversed_qubits(matrices: Any) -> np.ndarray:
     return np.ascontiguousarray(array[..., order[:, None], order])
 
 
-def _operators(error: Any) -> np.ndarray:
+def _from_choi(choi: np.ndarray) -> np.ndarray:
+    """Return the Kraus operators K for which `choi` is the sum of outer(K, conj(K))."""
+    size = math.isqrt(len(choi))
+    weights, vectors = np.linalg.eigh(choi)
+    operators = (vectors * np.sqrt(weights.clip(0))).T[weights > _ROUNDING][::-1]
+    return operators.reshape(-1, size, size)
+
+
+def kraus_operators(error: Any) -> np.ndarray:
     """Qiskit's own conversion drops the operators whose weight is below 1e-8."""
     size = 1 << error.num_qubits
     # Its superoperator acts on stacked columns: it is the sum of kron(conj(K), K).
     superoperator = np.asarray(error.to_quantumchannel().data).reshape([size] * 4)
-    weights, vectors = np.linalg.eigh(superoperator.transpose(1, 3, 0, 2).reshape(size**2, -1))
-    operators = (vectors * np.sqrt(weights.clip(0))).T[weights > _ROUNDING][::-1]
-    return reversed_qubits(operators.reshape(-1, size, size))
+    return reversed_qubits(_from_choi(superoperator.transpose(1, 3, 0, 2).reshape(size**2, -1)))
+
+
+def relaxation_operators(t1: float, t2: float, time: float, excited: float) -> np.ndarray:
+    """Return the Kraus operators of relaxation towards a state with this probability of 1."""
+    up, down = -math.expm1(-time / t1) * np.array([excited, 1 - excited])
+    choi = np.diag([1 - up, down, up, 1 - down])
+    choi[0, 3] = choi[3, 0] = math.exp(-time / t2)
+    return _from_choi(choi)
 
 
 def _by_qubits(model: Any, name: str) -> dict[tuple[int, ...] | None, Any]:
@@ -54,32 +88,71 @@ def require_model(model: Any) -> None:
             "NoiseModel.from_backend(backend) of that module makes one"
         )
     for each in model._custom_noise_passes:
-        if [kind.__name__ for kind in getattr(each, "_ops", ())] != ["Delay"]:
+        kinds = [kind.__name__ for kind in getattr(each, "_ops", ())]
+        if (type(each).__name__, kinds) != ("RelaxationNoisePass", ["Delay"]):
             raise ValueError(
                 f"from_qiskit: the model's {type(each).__name__} cannot be represented, since it "
-                "is a function of the circuit; only errors that belong to a gate's name can"
+                "is a function of the circuit; only errors that belong to a gate's name or label "
+                "can, and relaxation during delays. Run the pass on the Qiskit circuit instead"
             )
 
 
-def gate_errors(model: Any, gates: Collection[str]) -> Iterator[GateError]:
-    """Yield the errors of `gates`. A circuit has no delays, so theirs never apply."""
-    named, taken = set(model.noise_instructions), dict[str, str]()
-    for name in (name for name in (*gates, *_ALIASES) if name in named):
-        gate, errors = _ALIASES.get(name, name), _by_qubits(model, name)
-        if taken.setdefault(gate, name) == name:
-            yield from (GateError(gate, on, _operators(error)) for on, error in errors.items())
-        elif errors != _by_qubits(model, taken[gate]):
-            warnings.warn(
-                f"from_qiskit: {name!r} and {taken[gate]!r} are both {gate!r} here, which gets the "
-                f"errors of {taken[gate]!r}; the model's other errors for {name!r} never apply",
-                stacklevel=3,
-            )
-    if unknown := sorted(named - {*gates, *_ALIASES, "delay"}):
-        warnings.warn(
-            f"from_qiskit: qtorch has no gate named {', '.join(map(repr, unknown))}, so the "
-            "model's errors for that never apply",
-            stacklevel=3,
-        )
+def gate_errors(model: Any) -> Iterator[GateError]:
+    for name in sorted(model.noise_instructions):
+        for on, error in _by_qubits(model, name).items():
+            yield GateError(name, on, kraus_operators(error))
+
+
+def relaxations(model: Any) -> Iterator[Relaxation]:
+    for each in model._custom_noise_passes:
+        for qubit, (t1, t2, excited) in enumerate(
+            zip(each._t1s, each._t2s, each._p1s, strict=True)
+        ):
+            if min(t1, t2) < math.inf:
+                dt = float(each._dt) if each._dt else None
+                yield Relaxation(qubit, float(t1), float(t2), float(excited), dt)
+
+
+def qiskit_name(gate: Recorded) -> str:
+    """Return its name with `inverse` and `controls` in it: an sdg for an s, or a cx for an x."""
+    name, count = gate.name, len(gate.controls)
+    if gate.inverse:
+        opposite = name.removesuffix("dg") if name.endswith("dg") else f"{name}dg"
+        name = opposite if opposite in GATES else name
+    if not count:
+        return name
+    if own := re.fullmatch("(c+)(x|y|z|p|r[xyz]|swap|sx|u[123]?)", name):
+        name, count = own[2], count + len(own[1])
+    if name in ("x", "mcx") and (count > 2 or name == "mcx"):
+        return "mcx"
+    if count > 1 and name in ("p", "u1"):
+        return "mcphase" if name == "p" else "mcu1"
+    return "c" * count + name if count < 3 else f"c{count}{name}"
+
+
+def error_name(gate: Recorded) -> str:
+    """Return the name under which Aer looks up the errors of a gate."""
+    if isinstance(gate, Composite) and gate.name == "pauli":  # by its word, last qubit first
+        letters = {part.wires[0]: part.name.upper() for part in gate.body}
+        return "".join(letters.get(place, "I") for place in reversed(range(len(gate.wires))))
+    return gate.label if gate.label and gate.name not in _LABEL_IGNORED else qiskit_name(gate)
+
+
+def with_closed_controls(gate: Recorded) -> list[Recorded]:
+    """Return what Aer runs for a gate with controls on 0: the usual one between two noisy Xs."""
+    wires = [wire for wire, bit in gate.controls if not bit]
+    if wires and qiskit_name(gate) in NAMES:
+        gate = gate._replace(controls=tuple((wire, 1) for wire, _ in gate.controls))
+    elif isinstance(gate, Composite) and (match := _OPEN_CONTROLS.fullmatch(gate.name)):
+        count = len(gate.wires) - (2 if match[1].endswith("swap") else 1)
+        places = [place for place in range(count) if not int(match[2]) >> place & 1]
+        undone = [Instruction("x", (), (place,)) for place in places]
+        gate = gate._replace(name=match[1], body=(*undone, *gate.body, *undone))
+        wires = [gate.wires[place] for place in places]
+    else:
+        return [gate]
+    flips = [Instruction("x", (), (w,), condition=gate.condition, label=gate.label) for w in wires]
+    return [*flips, gate, *flips]
 
 
 def _confusion(operators: np.ndarray) -> np.ndarray:
@@ -108,6 +181,6 @@ def readout_errors(model: Any) -> Iterator[tuple[int | None, list[float]]]:
         readout = readouts.get(qubits, readouts.get(None))
         matrices = [np.eye(2) if readout is None else np.asarray(readout.probabilities)]
         if (error := before.get(qubits, before.get(None))) is not None:
-            matrices.append(_confusion(_operators(error)) @ matrices[0])
+            matrices.append(_confusion(kraus_operators(error)) @ matrices[0])
         flips = np.array(matrices)[:, [0, 1], [1, 0]].ravel().clip(0, 1)
         yield None if qubits is None else qubits[0], flips.tolist()

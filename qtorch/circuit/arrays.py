@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from qtorch.circuit.blueprint import Instruction
-from qtorch.circuit.checks import as_matrix, as_tensor
+from qtorch.circuit.checks import MATRIX_TOLERANCE, as_matrix, as_tensor
 from qtorch.circuit.parameter import Entries, Expression, Parameter, as_entries
+from qtorch.devices import torch_private
 
 Array = Entries | Tensor | np.ndarray
 """Entries of a Parameter, a live tensor, or constant matrices."""
+
+WIDEST_SPECIAL_UNITARY = 7
 
 
 def _as_array(value: Any, what: str) -> Entries | Tensor:
@@ -47,11 +50,36 @@ def as_amplitudes(value: Any, n_wires: int) -> Entries | Tensor:
         raise ValueError(
             f"prepare: {n_wires} wires take amplitudes of shape ({1 << n_wires},); got {shape}"
         )
+    if isinstance(amplitudes, Tensor):
+        refuse_density_matrix(amplitudes)
     return amplitudes
+
+
+def refuse_density_matrix(amplitudes: Tensor) -> None:
+    """Raise if the last two dimensions are Hermitian with trace 1, as no batch of states is."""
+    if amplitudes.ndim < 2 or amplitudes.shape[-2] != amplitudes.shape[-1]:
+        return
+    traces = torch_private.peek(amplitudes.diagonal(0, -2, -1).sum(-1), torch.complex128)
+    if traces is None or not traces.size or not abs(traces - 1).max() <= MATRIX_TOLERANCE:
+        return
+    matrices = torch_private.peek(amplitudes, torch.complex128)
+    if matrices.ndim != amplitudes.ndim:  # under vmap
+        return
+    if abs(matrices - matrices.conj().swapaxes(-1, -2)).max() <= MATRIX_TOLERANCE:
+        raise ValueError(
+            "prepare: got a density matrix, whose rows would run as a batch of states, and prepare "
+            "takes amplitudes. For a mixed state, prepare its eigenvectors as a batch and weight "
+            "the results by its eigenvalues. If the rows are meant as states, give them norm 1"
+        ) from None
 
 
 def as_generator_weights(value: Any, n_wires: int) -> tuple[list[Any], Tensor | None]:
     """Return special_unitary's angles one by one, or else the live tensor that holds them."""
+    if n_wires > WIDEST_SPECIAL_UNITARY:
+        raise ValueError(
+            f"special_unitary: takes up to {WIDEST_SPECIAL_UNITARY} wires; got {n_wires}. For "
+            "more, give unitary a matrix such as torch.matrix_exp(a - a.mH)"
+        )
     angles: list[Any] = []
     tensor = None
     if isinstance(value, Expression):

@@ -60,7 +60,10 @@ class Instruction(NamedTuple):
     inverse: bool = False
     condition: tuple[Clause, ...] = ()
     word: str = ""
-    """Of pauli_rot. With `bit`, fermionic_excitation has those of `excitation_layout`."""
+    """Of pauli_rot. With `bit`, fermionic_excitation has those of `excitation_layout`.
+
+    For a delay it is the unit: "s", "dt" for a device's time steps, or "" if the length is unknown.
+    """
     constant: bytes = b""
     """The matrices of unitary or kraus, as little-endian complex128, unless they are a `tensor`."""
     tensor: str | int | None = None
@@ -73,11 +76,35 @@ class Instruction(NamedTuple):
     normalize: bool = False
     words: tuple[Word, ...] = ()
     """Of evolve, which is exp(-i sum(angle word)). They have positions in `wires` for wires."""
+    label: str = ""
+    """What Qiskit called it. Noise rules match that in place of the name."""
 
     @property
     def matrices(self) -> np.ndarray:
         size = 1 << len(self.wires)
         return np.frombuffer(self.constant, "<c16").reshape(-1, size, size)
+
+
+class Composite(NamedTuple):
+    """An imported instruction that qtorch lacks. It stays whole, so that noise can follow it.
+
+    Its name is the source's, and so it says nothing about what it does.
+    """
+
+    name: str
+    angles: tuple[Affine, ...]
+    wires: tuple[int, ...]
+    controls: tuple[tuple[int, int], ...] = ()
+    inverse: bool = False
+    condition: tuple[Clause, ...] = ()
+    label: str = ""
+    body: tuple[Instruction, ...] = ()
+    """Its definition, with positions in `wires` for wires. It has no measurement or condition."""
+    is_standard: bool = False
+    """Whether it is Qiskit's standard gate of this name, with these angles."""
+
+
+Recorded = Instruction | Composite
 
 
 class Blueprint(NamedTuple):

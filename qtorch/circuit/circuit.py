@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -60,26 +59,30 @@ class Circuit(Recorder):
     def instructions(self) -> tuple[records.Record, ...]:
         """What has been added, in order, as read-only records with these fields.
 
-        - `name`, `wires`: the method that added it, and its wires.
+        - `name`, `wires`: the method that added it, or its name in Qiskit or OpenQASM; its wires.
         - `angles`: numbers, expressions of Parameters, or tensors. For a channel, its strength. For
           `evolve`, the time times each term's weight.
         - `controls`: the `(wire, bit)` pairs that `control` added.
         - `inverse`: whether it is inverted. A gate with one angle is inverted by the angle instead.
         - `condition`: `(register, index or None, value, equal)` for each `when` around it.
-        - `word`: that of `pauli_rot`, or a tuple of `evolve`'s.
+        - `word`: that of `pauli_rot`, or a tuple of `evolve`'s. For a `delay`, its unit: `"s"`,
+          an imported `"dt"`, or None if its length is unknown.
         - `array`: that of `unitary`, `kraus` or `prepare`. For a `fermionic_excitation`, the wires
           that give its sign.
         - `bit`: `measure`'s `(register, index)`, or `postselect`'s bit. For a
           `fermionic_excitation`, 1 if it is negated.
         - `normalize`: that of `prepare`.
+        - `label`: the one that it had in Qiskit.
+        - `body`: for an imported instruction that is no method here, the records that define it.
+          Its `controls`, `inverse` and `condition` apply to them all.
 
-        `word`, `array` and `bit` are None where they do not apply.
+        `word`, `array`, `bit`, `label` and `body` are None where they do not apply.
 
         >>> (gate,) = qt.Circuit(2).crz(2 * qt.Parameter("t"), 0, 1).instructions
         >>> gate.name, gate.angles, gate.wires
         ('crz', (2 * t,), (0, 1))
         """
-        return tuple(records.describe(self._blueprint(), self._tensors))
+        return tuple(records.describe(self._recorded, self._shapes, self._tensors))
 
     def declare(self, *parameters: Parameter) -> Circuit:
         """Accept values for Parameters even if no gate uses them. Their gradient is then zero."""
@@ -111,8 +114,13 @@ class Circuit(Recorder):
         self, given: Entries | Tensor, normalize: bool, wires: Sequence[int], is_weak: bool = False
     ) -> Circuit:
         """Fewer amplitudes than the wires have are their first ones."""
+        if not isinstance(normalize, (bool, np.bool_)):
+            raise TypeError(
+                f"prepare: normalize must be True or False; got {normalize!r}. Give wires by name, "
+                "as in prepare(amplitudes, wires=[0, 1])"
+            )
         self._refuse_condition("prepare")
-        transforms.require_unused(self._instructions, wires, "prepare")
+        transforms.require_unused(self._recorded, wires, "prepare")
         fields: dict[str, Any] = {"is_weak": is_weak, "normalize": bool(normalize)}
         return self._append("prepare", (), tuple(wires), given, **fields)
 
@@ -164,7 +172,7 @@ class Circuit(Recorder):
         """Apply `exp(i sum(theta[j] P[j]))`, over the `4**len(wires) - 1` Pauli words but I.
 
         Their order is PennyLane's: IX, IY, IZ, XI, ... ZZ. `theta` is an array of any angles, or a
-        tensor.
+        tensor. It takes up to 7 wires.
 
         >>> qt.Circuit(2).special_unitary(qt.Parameter("theta", 15), [0, 1])
         Circuit(n_wires=2, gates=1, parameters={'theta': (15,)})
@@ -244,13 +252,24 @@ class Circuit(Recorder):
     ) -> Circuit:
         """Scale the probability of 1 by `exp(-time / t1)`, and coherences by `exp(-time / t2)`.
 
-        `t2` is at most `2 * t1`.
+        `t2` is at most `2 * t1`. Either may be `math.inf`.
 
         >>> qt.QNode(qt.Circuit(1).h(0).thermal_relaxation(50, 70, 7, 0), qt.expval(qt.X(0)))()
         tensor(0.9048, dtype=torch.float64)
         """
         wires = as_wires((wire,), "thermal_relaxation", self._n_wires)
         return self._append("thermal_relaxation", (t1, t2, time), wires)
+
+    def delay(self, seconds: AngleLike, wire: int) -> Circuit:
+        """Leave a wire idle. That does nothing, but a noise model can follow it.
+
+        >>> model = qt.NoiseModel().add("thermal_relaxation", (50e-6, 70e-6), after="delay")
+        >>> qt.QNode(model.apply(qt.Circuit(1).x(0).delay(50e-6, 0)), qt.probs())()
+        tensor([0.6321, 0.3679], dtype=torch.float64)
+        """
+        return self._append(
+            "delay", (seconds,), as_wires((wire,), "delay", self._n_wires), word="s"
+        )
 
     def readout_error(
         self,
@@ -261,8 +280,8 @@ class Circuit(Recorder):
     ) -> Circuit:
         """Misread each bit that is measured on `wires` with probability `p` or, if 1, `p_of_one`.
 
-        Without `wires`, it holds for all that have no readout error of their own. The integer 1 in
-        second place is no wire, and gets a warning.
+        Without `wires`, it holds for all that have no readout error of their own. Two
+        probabilities must be floats, since an integer among them is likely meant as a wire.
 
         It acts in whichever basis a wire is measured, and on mid-circuit measurements. It does not
         touch `density_matrix`, `purity` or `entropy`.
@@ -273,11 +292,11 @@ class Circuit(Recorder):
         chosen = () if wires is None else as_wires(wires, "readout_error", self._n_wires)
         self._refuse_second_readout_error(chosen)
         self._refuse_condition("readout_error")
-        if isinstance(p_of_one, (int, np.integer)) and p_of_one == 1:
-            warnings.warn(
-                "readout_error: its second argument is the probability of misreading a 1, and not "
-                "a wire, so every 1 will be misread; write 1.0 if you mean that, or wires=1",
-                stacklevel=2,
+        if p_of_one is not None and (_looks_like_wires(p) or _looks_like_wires(p_of_one)):
+            raise TypeError(
+                f"readout_error: ({p!r}, {p_of_one!r}) are the probabilities of misreading a 0 and "
+                "a 1, and an integer there is not a wire. Write readout_error(p, wires=...) for "
+                "some wires, or 0.0 or 1.0 for a probability"
             )
         return self._append("readout_error", (p, p if p_of_one is None else p_of_one), chosen)
 
@@ -357,8 +376,8 @@ class Circuit(Recorder):
         wires = as_wires(range(other._n_wires) if wires is None else wires, "append", self._n_wires)
         if len(wires) != other._n_wires:
             raise ValueError(f"append: that circuit has {other._n_wires} wires; got {len(wires)}")
-        is_blank = not (self._instructions or self._condition)
-        for each in other._instructions:
+        is_blank = not (self._recorded or self._condition)
+        for each in transforms.expanded(other._recorded):
             if each.name == "readout_error" and each.wires:
                 self._refuse_condition(each.name)
                 self._refuse_second_readout_error(tuple(wires[wire] for wire in each.wires))
@@ -372,10 +391,10 @@ class Circuit(Recorder):
                 self._refuse_condition(each.name)
             if each.name == "prepare":
                 prepared = [wires[wire] for wire in each.wires]
-                transforms.require_unused(self._instructions, prepared, "append")
+                transforms.require_unused(self._recorded, prepared, "append")
         if values:
             other = other._substituted(values)
-        added = list(other._instructions)
+        added = list(other._recorded)
         if self._stale_depth or any(
             transforms.changes_condition(i, self._condition) for i in added[:-1]
         ):
@@ -385,15 +404,28 @@ class Circuit(Recorder):
             self._push(transforms.moved(instruction, wires, first))
         return self
 
+    def decompose(self) -> Circuit:
+        """Return a new circuit in which each imported gate that qtorch lacks is its definition.
+
+        Noise rules then match the gates of those definitions. See docs/noise.md#names-and-labels.
+
+        >>> circuit = qt.from_qasm("gate bell a, b { h a; cx a, b; } qreg q[2]; bell q[0], q[1];")
+        >>> [[gate.name for gate in each.instructions] for each in (circuit, circuit.decompose())]
+        [['bell'], ['h', 'cx']]
+        """
+        other = copy.copy(self)
+        other._recorded = [*transforms.expanded(self._recorded)]
+        return other
+
     def inverse(self) -> Circuit:
         """Return a new circuit that undoes this one, which must be unitary.
 
         >>> [(g.name, g.angles) for g in qt.Circuit(1).h(0).rx(0.3, 0).inverse().instructions]
         [('rx', (-0.3,)), ('h', ())]
         """
-        transforms.require_unitary(self._instructions, "inverse")
+        transforms.require_unitary(self._recorded, "inverse")
         other = copy.copy(self)
-        other._instructions = [*map(transforms.inverted, reversed(self._instructions))]
+        other._recorded = [transforms.inverted(each) for each in reversed(self._recorded)]
         return other
 
     def control(self, bits: int | Sequence[int] = 1) -> Circuit:
@@ -404,7 +436,7 @@ class Circuit(Recorder):
         >>> qt.Circuit(1).x(0).control([1, 0]).instructions[0].controls
         ((0, 1), (1, 0))
         """
-        transforms.require_unitary(self._instructions, "control")
+        transforms.require_unitary(self._recorded, "control")
         if not isinstance(bits, Sequence):
             bits = [1] * as_integer(bits, "control: the number of controls")
         if not bits or any(bit not in (0, 1) for bit in bits):
@@ -412,7 +444,7 @@ class Circuit(Recorder):
         other = Circuit(len(bits) + self._n_wires)
         other.append(self, range(len(bits), other._n_wires))
         added = tuple(enumerate(map(int, bits)))
-        other._instructions = [i._replace(controls=added + i.controls) for i in other._instructions]
+        other._recorded = [transforms.controlled(each, added) for each in other._recorded]
         return other
 
     def _bit(self, register: Any, index: Any, owner: str) -> int:
@@ -433,7 +465,7 @@ class Circuit(Recorder):
         """Return a circuit that grows apart from this one, and shares its live tensors."""
         other = Circuit(self._n_wires)
         other._shapes = dict(self._shapes)
-        other._instructions, other._tensors = list(self._instructions), list(self._tensors)
+        other._recorded, other._tensors = list(self._recorded), list(self._tensors)
         other._weak, other._registers = set(self._weak), dict(self._registers)
         return other
 
@@ -441,7 +473,7 @@ class Circuit(Recorder):
         return storage.stamped(
             n_wires=self._n_wires,
             parameters=dict(self._shapes),
-            gates=[*map(stored.write_instruction, self._instructions)],
+            gates=[*map(stored.write_instruction, self._recorded)],
             tensors=list(self._tensors),
             weak=sorted(self._weak),
             registers=dict(self._registers),
@@ -453,9 +485,9 @@ class Circuit(Recorder):
             self.declare(*[Parameter(*item) for item in data["parameters"].items()])
             for item in data["registers"].items():
                 self.register(*item)
-            self._instructions = [stored.read_instruction(*gate) for gate in data["gates"]]
+            self._recorded = [stored.read_instruction(*gate) for gate in data["gates"]]
             self._tensors, self._weak = list(data["tensors"]), set(data["weak"])
-            stored.check(self._blueprint())
+            stored.check(self._blueprint(), self._recorded)
 
     def __repr__(self) -> str:
         return f"Circuit(n_wires={self._n_wires}, gates={self._n_gates}, parameters={self._shapes})"
@@ -463,6 +495,14 @@ class Circuit(Recorder):
     if TYPE_CHECKING:  # the methods of the gates and the channels are added below
 
         def __getattr__(self, name: str) -> Callable[..., Circuit]: ...
+
+
+def _looks_like_wires(value: Any) -> bool:
+    if isinstance(value, (list, tuple, range)):
+        return all(map(_looks_like_wires, value))
+    if isinstance(value, Tensor):
+        return not (value.is_floating_point() or value.is_complex())
+    return isinstance(value, (int, np.integer, np.ndarray)) and np.asarray(value).dtype.kind != "f"
 
 
 def _gate_method(gate: Gate | Channel) -> Callable[..., Circuit]:

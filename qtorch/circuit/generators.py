@@ -31,10 +31,10 @@ def _live_words(matrix: Matrix, owner: str) -> Iterator[tuple[Expression, Word]]
             f"{owner}: a trainable Hermitian may have {_WIDEST_LIVE_MATRIX} wires; got {width}. "
             "Write it as a pauli_sum with trainable weights"
         )
-    live = matrix.live
+    live, places = matrix.live, [*np.ndindex(matrix.live.shape[-2:])]
     with torch.enable_grad():  # so that the views lead back to the tensor
         parts = [live.real, live.imag] if live.is_complex() else [live]
-        entries = [{at: as_expression(p[at]) for at in np.ndindex(live.shape)} for p in parts]
+        entries = [{at: as_expression(p[(..., *at)]) for at in places} for p in parts]
     for word in every_word(width):
         pauli = paulis.matrix_of("".join(dict(word).get(i, "I") for i in range(width)))
         terms = [

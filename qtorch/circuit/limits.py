@@ -1,4 +1,4 @@
-"""The ranges of noise's strengths. Numbers are checked at once, and the rest at each call."""
+"""The ranges of strengths and times. Numbers are checked at once, and the rest at each call."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ class Limit(NamedTuple):
 
 def limits_of(name: str, angles: Sequence[Affine]) -> list[tuple[Affine, Limit]]:
     """Return the quantities of an instruction that must stay in a range."""
+    if name == "delay":
+        return [(angles[0], Limit("delay: the time cannot be negative", 0, math.inf))]
     if name not in NOISE:
         return []
     if name != "thermal_relaxation":
@@ -31,6 +33,8 @@ def limits_of(name: str, angles: Sequence[Affine]) -> list[tuple[Affine, Limit]]
         return [(angle, probability) for angle in angles]
     t1, t2, time = angles[:3]
     excess = t2[0] - 2 * t1[0], t2[1] + scaled(t1, -2)[1]
+    if t1[0] == math.inf:  # which allows any t2
+        excess = 0.0, ()
     return [
         (t1, Limit(f"{name}: t1 must be positive", _SMALLEST_TIME, math.inf)),
         (t2, Limit(f"{name}: t2 must be positive", _SMALLEST_TIME, math.inf)),

@@ -6,69 +6,161 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from qtorch.circuit import aer, storage
-from qtorch.circuit.blueprint import Instruction
+from qtorch.circuit.blueprint import Instruction, Recorded, scaled
 from qtorch.circuit.channels import COLLAPSES, NOISE
 from qtorch.circuit.checks import as_wires
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.gates import GATES
-from qtorch.circuit.transforms import changes_condition, moved
+from qtorch.circuit.transforms import (
+    IRREVERSIBLE,
+    changes_condition,
+    expanded,
+    is_delay,
+    is_global_phase,
+    moved,
+)
 
 _GATE_NAMES = (*GATES, "pauli_rot", "unitary", "special_unitary", "evolve", "fermionic_excitation")
 _MATRICES = "special_unitary", "evolve"
 """A rule for "unitary" covers these too."""
-_WIDTHS = {name: len(gate.wires) for name, gate in GATES.items()} | dict.fromkeys(COLLAPSES, 1)
+_WIDTHS = {name: len(gate.wires) for name, gate in GATES.items()} | dict.fromkeys(
+    (*COLLAPSES, "delay"), 1
+)
+_KNOWN = {*_GATE_NAMES, *_WIDTHS, *aer.NAMES}
 
 
 class _Rule(NamedTuple):
     channel: Circuit
     """Of one instruction."""
-    names: tuple[str, ...]
+    names: tuple[str, ...] | None
+    """The names and labels that it follows: None for all gates, and () for a readout error."""
     wires: tuple[int, ...] | None
     on: tuple[int, ...] | None = None
     joint: bool = False
     is_aers: bool = False
     """Such a rule precedes a measurement, and gives way to another that is `on` the wires."""
+    is_timed: bool = False
+    """Whether it is thermal relaxation for as long as each delay lasts, whatever its label."""
+    dt: float | None = None
+    excited_population: float = 0.0
 
     def places(self, touched: tuple[int, ...]) -> list[tuple[int, ...]]:
         """Return the wires of each channel that it adds to a gate."""
         chosen = tuple(wire for wire in touched if self.wires is None or wire in self.wires)
         if not self.joint:
             return [(wire,) for wire in chosen]
-        if self.is_aers and self.names == ("unitary",):  # a narrower error takes the first wires
+        if self.is_aers:  # a narrower error takes the first wires
+            if len(chosen) < self.channel.n_wires:
+                raise ValueError(
+                    f"the error for {self.names} acts on {self.channel.n_wires} qubits, and a gate "
+                    f"so named or labelled has only the wires {touched}; give it another label"
+                )
             chosen = chosen[: self.channel.n_wires]
-        is_kraus = self.channel._instructions[0].name == "kraus"
+        is_kraus = self.channel._recorded[0].name == "kraus"
         return [chosen] if chosen and (not is_kraus or len(chosen) == self.channel.n_wires) else []
 
+    def during(self, delay: Instruction, relaxation: Instruction) -> Instruction:
+        """Return the rule's relaxation with the delay's time."""
+        place = f"the delay on wire {delay.wires[0]}"
+        if not (seconds := {"s": 1.0, "dt": self.dt}.get(delay.word)):
+            cause = "is in dt, and this model has no dt" if delay.word else "has no definite length"
+            raise ValueError(f"{place} {cause}, so it cannot relax; give it in seconds")
+        (t1, t2, _), time = relaxation.angles, scaled(delay.angles[0], seconds)
+        if not self.excited_population:
+            return relaxation._replace(angles=(t1, t2, time))
+        if time[1]:
+            raise ValueError(f"{place} must be a number for a device whose temperature is not 0")
+        operators = aer.relaxation_operators(t1[0], t2[0], time[0], self.excited_population)
+        return relaxation._replace(
+            name="kraus", angles=(), constant=operators.astype("<c16").tobytes()
+        )
 
-def _effective_name(gate: Instruction) -> str:
-    """An inverted s is an sdg, and a controlled x is a cx."""
-    name = gate.name
-    if gate.inverse:
-        opposite = name.removesuffix("dg") if name.endswith("dg") else f"{name}dg"
-        name = opposite if opposite in GATES else name
-    controlled = "c" * len(gate.controls) + name
-    return controlled if controlled in GATES else name
+
+def _names(gate: Recorded) -> set[str | None]:
+    """Return the names of the rules from `NoiseModel.add` that follow it. None is for all gates."""
+    name = aer.qiskit_name(gate)
+    names: set[str | None] = {name}
+    if name not in GATES:  # such as an rx with two controls, which counts as an rx
+        names.add(aer.qiskit_name(gate._replace(controls=())))
+    if isinstance(gate, Instruction) and gate.name in _MATRICES:
+        names.add("unitary")
+    if gate.label and gate.name not in COLLAPSES:
+        names = {gate.label}
+    is_gate = not is_delay(gate) and all(p.name not in IRREVERSIBLE for p in expanded([gate]))
+    return names | {None} if is_gate else names
 
 
-def _touched(gate: Instruction) -> tuple[int, ...]:
-    is_global_phase = gate.name == "pauli_rot" and not gate.word.strip("I")
-    return (*[wire for wire, _ in gate.controls], *(() if is_global_phase else gate.wires))
+def _touched(gate: Recorded) -> tuple[int, ...]:
+    return (*[wire for wire, _ in gate.controls], *(() if is_global_phase(gate) else gate.wires))
+
+
+class _Application:
+    """A model's rules, indexed for one noisy circuit."""
+
+    def __init__(self, rules: Sequence[_Rule], noisy: Circuit) -> None:
+        self._rules, self.firsts = rules, [noisy._take_over(rule.channel) for rule in rules]
+        self._index: dict[tuple[str, str | None, Any], list[int]] = defaultdict(list)
+        """The rules' positions, by their kind, a name that they follow, and `on`."""
+        for position, rule in enumerate(rules):
+            kind = "timed" if rule.is_timed else "aer" if rule.is_aers else "own"
+            for name in [None] if rule.names is None else rule.names:
+                self._index[kind, name, rule.on].append(position)
+
+    def _matching(self, gate: Recorded, touched: tuple[int, ...]) -> list[int]:
+        if not touched or (isinstance(gate, Instruction) and gate.name in NOISE):
+            return []
+        keys = [("own", name) for name in _names(gate)] + [("timed", "delay")] * is_delay(gate)
+        found = {
+            i for key in keys for on in (touched, None) for i in self._index.get((*key, on), ())
+        }
+        name = aer.error_name(gate)
+        name = "unitary" if isinstance(gate, Instruction) and name in _MATRICES else name
+        local = self._index.get(("aer", name, touched))
+        return sorted(found.union(local or self._index.get(("aer", name, None), ())))
+
+    def with_noise(self, gate: Recorded) -> list[Recorded]:
+        touched, before, after = _touched(gate), list[Instruction](), list[Instruction]()
+        for position in self._matching(gate, touched):
+            rule = self._rules[position]
+            for wires in rule.places(touched):
+                added = moved(rule.channel._instructions[0], wires, self.firsts[position])
+                added = added._replace(wires=wires, condition=gate.condition)
+                if rule.is_timed and isinstance(gate, Instruction):
+                    added = rule.during(gate, added)
+                (before if rule.is_aers and gate.name == "measure" else after).append(added)
+        if after and changes_condition(gate, gate.condition):
+            raise ValueError("cannot add noise to a measure that its condition reads")
+        return [*before, gate, *after]
 
 
 def _misreading(strength: Any) -> Circuit:
     pair = strength if isinstance(strength, (tuple, list)) else [strength]
     if len(pair) not in (1, 2):
         raise ValueError(f"readout_error: expected one probability or two; got {len(pair)}")
-    return Circuit(1).readout_error(*pair)
+    # In a pair, an integer cannot be meant as a wire.
+    return Circuit(1).readout_error(*[float(p) if isinstance(p, Integral) else p for p in pair])
+
+
+def _as_names(given: Any, what: str) -> tuple[str, ...]:
+    names = (*given,) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f"{what}: expected names such as 'cx'; got {given!r}. For wires, use wires="
+        )
+    return names
 
 
 def _channel(name: str, strength: Any) -> Circuit:
     if name == "thermal_relaxation":
         if not isinstance(strength, (tuple, list)) or len(strength) != 3:
-            raise ValueError(f"{name}: the strength must be (t1, t2, time); got {strength!r}")
+            raise ValueError(
+                f"{name}: the strength must be (t1, t2, time), or (t1, t2) with after='delay'; "
+                f"got {strength!r}"
+            )
         return Circuit(1).thermal_relaxation(strength[0], strength[1], strength[2], 0)
     if name != "kraus":
         return getattr(Circuit(1), name)(strength, 0)
@@ -107,19 +199,24 @@ class NoiseModel:
         *,
         on: int | Sequence[int] | None = None,
         joint: bool = False,
+        labels: str | Iterable[str] | None = None,
     ) -> NoiseModel:
         """Add a channel on each wire of some gates, and return the model.
 
         Args:
             channel: The name of the circuit's method, such as `"bit_flip"`.
             strength: For `"kraus"`, its matrices, and for `"thermal_relaxation"`, `(t1, t2, time)`.
+                With `after="delay"` that may be `(t1, t2)`, for as long as each delay lasts.
                 `"readout_error"` takes what the constructor does, and `wires` alone.
-            after: The gates' names, or None for all gates. It may name `"measure"` and `"reset"`.
-                `"unitary"` also covers `special_unitary` and `evolve`.
+            after: The gates' names, or None for all gates. It may name `"measure"`, `"reset"`,
+                `"delay"` and Aer's gates, such as `"rzx"`. `"unitary"` also covers
+                `special_unitary` and `evolve`. See docs/noise.md#names-and-labels.
             wires: Only these get the channel.
             on: Only a gate on these wires, in this order, gets it.
             joint: Whether `"depolarizing"` acts on a gate's wires together. Kraus operators on
                 several wires always do, and follow the gates that have so many.
+            labels: Further names to follow, which are not checked: the labels of imported gates,
+                and the names of those that an imported program defines.
 
         >>> qt.NoiseModel().add("depolarizing", 0.02, after="cx", on=[0, 1], joint=True)
         NoiseModel(depolarizing)
@@ -128,27 +225,38 @@ class NoiseModel:
             raise ValueError(f"there is no channel {channel!r}, only {', '.join(sorted(NOISE))}")
         chosen = None if wires is None else as_wires(wires, "NoiseModel.add")
         if channel == "readout_error":
-            if after is not None or on is not None or joint:
+            if after is not None or on is not None or joint or labels is not None:
                 raise ValueError("readout_error: it follows no gate, so it takes `wires` alone")
             return self._add_readout(_misreading(strength), chosen)
-        names = _GATE_NAMES if after is None else (after,) if isinstance(after, str) else (*after,)
-        circuit = _channel(channel, strength)
+        names = () if after is None else _as_names(after, "after")
+        if unknown := [name for name in names if name not in _KNOWN]:
+            raise ValueError(
+                f"after: there is no gate {unknown[0]!r}; gates are named as in 'cx'. For a label, "
+                "or a gate that an imported program defines, use labels="
+            )
+        names += () if labels is None else _as_names(labels, "labels")
+        is_for_all = after is None and labels is None
+        is_pair = isinstance(strength, (tuple, list)) and len(strength) == 2
+        is_timed = channel == "thermal_relaxation" and is_pair and names == ("delay",)
+        circuit = _channel(channel, (*strength, 0.0) if is_timed else strength)
         place = None if on is None else as_wires(on, "NoiseModel.add: on")
         if joint and channel not in ("depolarizing", "kraus"):
             raise ValueError(f"joint: {channel} acts on one wire; only depolarizing takes several")
-        for name in names:
-            if name not in _GATE_NAMES and name not in COLLAPSES:
-                raise ValueError(f"after: there is no gate {name!r}; gates are named as in 'cx'")
         widths = {_WIDTHS.get(name, math.inf) for name in names}
+        if is_for_all or labels is not None:
+            widths.add(math.inf)
         if place is not None and widths.isdisjoint({math.inf, len(place)}):
             raise ValueError(f"on: no gate named {', '.join(names)} has the wires {place}")
         if circuit.n_wires > (len(place) if place else max(widths, default=1)):
             raise ValueError(f"kraus: these gates have fewer than its {circuit.n_wires} wires")
-        self._rules.append(_Rule(circuit, names, chosen, place, bool(joint) or circuit.n_wires > 1))
+        if names or is_for_all:
+            is_joint = bool(joint) or circuit.n_wires > 1
+            rule = _Rule(circuit, names or None, chosen, place, is_joint, is_timed=is_timed)
+            self._rules.append(rule)
         return self
 
     def _add_readout(self, circuit: Circuit, wires: tuple[int, ...] | None) -> NoiseModel:
-        taken = {wire for rule in self._rules if not rule.names for wire in rule.wires or ()}
+        taken = {wire for rule in self._rules if rule.names == () for wire in rule.wires or ()}
         if self._readout._instructions if wires is None else taken.intersection(wires):
             raise ValueError("readout_error: this model has one already, for the same wires")
         if wires is None:
@@ -161,13 +269,17 @@ class NoiseModel:
     def from_qiskit(cls, model: Any) -> NoiseModel:
         """Return the noise of a `qiskit_aer.noise.NoiseModel`, whose qubit i is wire i.
 
-        For what it keeps and refuses, see docs/noise.md#noise-models.
+        For what it keeps and refuses, see docs/noise.md#aers-models.
         """
         aer.require_model(model)
         result = cls()
-        for gate, qubits, operators in aer.gate_errors(model, (*_GATE_NAMES, *sorted(COLLAPSES))):
+        for name, qubits, operators in aer.gate_errors(model):
             circuit = _channel("kraus", operators)
-            result._rules.append(_Rule(circuit, (gate,), None, qubits, joint=True, is_aers=True))
+            result._rules.append(_Rule(circuit, (name,), None, qubits, joint=True, is_aers=True))
+        for wire, t1, t2, excited, dt in aer.relaxations(model):
+            circuit = Circuit(1).thermal_relaxation(t1, t2, 0.0, 0)
+            rule = _Rule(circuit, ("delay",), None, (wire,), is_timed=True, dt=dt)
+            result._rules.append(rule._replace(excited_population=excited))
         for qubit, angles in aer.readout_errors(model):
             circuit = Circuit(1)._append("readout_error", angles, ())
             result._add_readout(circuit, None if qubit is None else (qubit,))
@@ -178,35 +290,19 @@ class NoiseModel:
         if not isinstance(circuit, Circuit):
             raise TypeError(f"expected a Circuit; got {type(circuit).__name__}")
         noisy = copy.copy(circuit)
-        noisy._instructions = []
-        firsts = [noisy._take_over(rule.channel) for rule in self._rules]
-        matching: dict[tuple[str, Any], set[int]] = defaultdict(set)
-        for index, rule in enumerate(self._rules):
-            for name in (*rule.names, *(_MATRICES if "unitary" in rule.names else ())):
-                matching[name, rule.on].add(index)
-        for gate in circuit._instructions:
-            name, touched = _effective_name(gate), _touched(gate)
-            own, before, after = matching[name, touched], list[Instruction](), list[Instruction]()
-            for index in sorted(own | matching[name, None]):
-                rule = self._rules[index]
-                if rule.is_aers and not rule.on and any(self._rules[i].is_aers for i in own):
-                    continue
-                for wires in rule.places(touched):
-                    added = moved(rule.channel._instructions[0], wires, firsts[index])
-                    added = added._replace(wires=wires, condition=gate.condition)
-                    (before if rule.is_aers and name == "measure" else after).append(added)
-            if after and changes_condition(gate, gate.condition):
-                raise ValueError("cannot add noise to a measure that its condition reads")
-            noisy._instructions += [*before, gate, *after]
-        for rule, first in zip(self._rules, firsts, strict=True):
+        application, gates = _Application(self._rules, noisy), circuit._recorded
+        if any(rule.is_aers for rule in self._rules):
+            gates = [part for gate in gates for part in aer.with_closed_controls(gate)]
+        noisy._recorded = [each for gate in gates for each in application.with_noise(gate)]
+        for rule, first in zip(self._rules, application.firsts, strict=True):
             wires = tuple(wire for wire in rule.wires or () if wire < noisy.n_wires)
-            if wires and not rule.names:
+            if wires and rule.names == ():
                 noisy._refuse_second_readout_error(wires)
                 instruction = moved(rule.channel._instructions[0], (), first)
-                noisy._instructions.append(instruction._replace(wires=wires))
+                noisy._recorded.append(instruction._replace(wires=wires))
         for instruction in self._readout._instructions:
             noisy._refuse_second_readout_error(())
-            noisy._instructions.append(moved(instruction, (), noisy._take_over(self._readout)))
+            noisy._recorded.append(moved(instruction, (), noisy._take_over(self._readout)))
         return noisy
 
     def __getstate__(self) -> dict[str, Any]:
@@ -219,6 +315,8 @@ class NoiseModel:
                 storage.require(isinstance(circuit, Circuit), circuit)
             for rule in self._rules:
                 storage.require(rule.joint or rule.channel.n_wires == 1, rule)
+                if rule.is_timed:
+                    storage.require(rule.channel._recorded[0].name == "thermal_relaxation", rule)
 
     def __repr__(self) -> str:
         circuits = [*[rule.channel for rule in self._rules], self._readout]

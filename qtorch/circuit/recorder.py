@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -10,13 +11,17 @@ import numpy as np
 from torch import Tensor
 
 from qtorch.circuit import arrays, origins, transforms
-from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Instruction
+from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Composite, Instruction, Recorded
 from qtorch.circuit.checks import as_integer, as_number, as_tensor
 from qtorch.circuit.limits import check_constants
 from qtorch.circuit.parameter import Entries, Expression, Parameter, as_expression
 from qtorch.circuit.substitution import Substitution
 
 CHANGED_CONDITION = "when: a measurement into a bit that the condition reads must end the block"
+
+
+def _is_infinite(value: Any) -> bool:
+    return isinstance(value, (float, np.floating)) and value == math.inf
 
 
 class Recorder:
@@ -27,7 +32,7 @@ class Recorder:
         if self._n_wires < 1:
             raise ValueError(f"Circuit: needs at least one wire; got {n_wires}")
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self._instructions: list[Instruction] = []
+        self._recorded: list[Recorded] = []
         self._tensors: list[Tensor] = []
         self._weak: set[int] = set()
         """The tensors that were given as lists of numbers, and so have no precision."""
@@ -39,8 +44,17 @@ class Recorder:
         """The depth of the outermost open `when` whose bits have been measured again, or 0."""
 
     @property
+    def _instructions(self) -> list[Instruction]:
+        """What acts on the state, in qtorch's own gates. `_recorded` is what noise rules see."""
+        return [each for each in transforms.simulated(self._recorded) if each.name != "delay"]
+
+    @_instructions.setter
+    def _instructions(self, instructions: Sequence[Instruction]) -> None:
+        self._recorded = list(instructions)
+
+    @property
     def _n_gates(self) -> int:
-        return sum(each.name != "prepare" for each in self._instructions)
+        return sum(each.name != "prepare" for each in self._recorded)
 
     def _check_registers(self, sizes: Mapping[str, int]) -> None:
         for name, size in sizes.items():
@@ -49,8 +63,10 @@ class Recorder:
 
     def _refuse_second_readout_error(self, wires: tuple[int, ...]) -> None:
         """No wires stand for all that have none of their own."""
-        for each in self._instructions:
-            if each.name == "readout_error" and (each.wires == wires or {*each.wires} & {*wires}):
+        for each in self._recorded:
+            if each.name != "readout_error" or isinstance(each, Composite):
+                continue
+            if each.wires == wires or {*each.wires} & {*wires}:
                 where = f" on wire {min({*each.wires} & {*wires})}" if wires else ""
                 raise ValueError(f"readout_error: this circuit has one already{where}")
 
@@ -65,17 +81,18 @@ class Recorder:
     def _substituted(self, values: Mapping[str, Any]) -> Self:
         """Return a copy in which these values stand for the Parameters of their names."""
         other = copy.copy(self)
-        change = Substitution(self._blueprint(), self._tensors, values, other._place)
+        change = Substitution(self._shapes, self._recorded, self._tensors, values, other._place)
         other._places = {id(self._tensors[key]): key for key in change.live_angles}
         other._shapes = {}
         other._declare(change.declared)
-        other._instructions = []
-        for each in map(change.apply, self._instructions):
-            if isinstance(name := each.tensor, str) and name in values:
+        other._recorded = []
+        for each in map(change.apply, self._recorded):
+            name = each.tensor if isinstance(each, Instruction) else None
+            if isinstance(each, Instruction) and isinstance(name, str) and name in values:
                 array = arrays.replaced(each, Parameter(name, self._shapes[name]), values[name])
                 fields = other._hold(array, isinstance(values[name], Sequence))
                 each = each._replace(**{"tensor": None, "entries": (), **fields})
-            other._instructions.append(each)
+            other._recorded.append(each)
         return other
 
     def _take_over(self, other: Recorder) -> int:
@@ -88,13 +105,13 @@ class Recorder:
         self._tensors += list(other._tensors)
         return first
 
-    def _push(self, instruction: Instruction) -> None:
+    def _push(self, instruction: Recorded) -> None:
         if self._condition:
             for depth in range(len(self._condition), 0, -1):
                 if transforms.changes_condition(instruction, self._condition[:depth]):
                     self._stale_depth = depth
             instruction = instruction._replace(condition=self._condition + instruction.condition)
-        self._instructions.append(instruction)
+        self._recorded.append(instruction)
 
     def _add_tensor(self, tensor: Tensor, is_weak: bool = False) -> int:
         if is_weak:
@@ -163,6 +180,8 @@ class Recorder:
                 if isinstance(angle, Expression):
                     parameters += angle._declared()
                     affines.append(angle._as_data(self._place))
+                elif name == "thermal_relaxation" and len(affines) < 2 and _is_infinite(angle):
+                    affines.append((math.inf, ()))
                 elif type(angle) is not Tensor and (
                     (number := as_number(angle, f"{name}: an angle")) is not None
                 ):
@@ -185,15 +204,29 @@ class Recorder:
         self._push(transforms.inverted(instruction) if inverse else instruction)
         return self
 
+    def _append_composite(
+        self, name: str, angles: Sequence[Any], wires: Sequence[int], body: Recorder, **fields: Any
+    ) -> None:
+        """Add a Composite with further `fields`. The angles are numbers or expressions."""
+        self._require_open_condition()
+        expressions = [*map(as_expression, angles)]
+        self._declare([each for angle in expressions for each in angle._declared()])
+        parts = tuple(transforms.expanded(body._recorded))
+        whole = Composite(name, (), tuple(range(len(wires))), body=parts)
+        whole = transforms.moved(whole, wires, self._take_over(body))
+        affines = tuple([angle._as_data(self._place) for angle in expressions])
+        self._push(whole._replace(angles=affines, **fields))
+
     def _blueprint(self) -> Blueprint:
+        instructions = transforms.simulated(self._recorded)
         shapes: dict[int, tuple[int, ...]] = dict.fromkeys(range(len(self._tensors)), ())
-        for each in self._instructions if shapes else ():
+        for each in instructions if shapes else ():
             if isinstance(key := each.tensor, int):
                 shapes[key] = tuple(self._tensors[key].shape[-arrays.own_dims(each) :])
         return Blueprint(
             self._n_wires,
             tuple(self._shapes.items()),
-            tuple(self._instructions),
+            tuple(instructions),
             frozenset(key for key in shapes if self._tensors[key].ndim > len(shapes[key])),
             tuple(self._registers.items()),
             tuple(shapes.items()),

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from qtorch.circuit import arrays, formula
-from qtorch.circuit.blueprint import Affine, Blueprint, Clause, keys_in
+from qtorch.circuit.blueprint import Affine, Clause, Composite, Recorded, keys_in
 from qtorch.circuit.parameter import Expression, Parameter, as_expression, entry_of, from_data
+from qtorch.circuit.transforms import moved
 
 
 class Record(NamedTuple):
-    """One call of a Circuit's method `name`. `Circuit.instructions` describes the fields."""
+    """One instruction of a circuit. `Circuit.instructions` describes the fields."""
 
     name: str
     angles: tuple[Any, ...]
@@ -25,10 +26,14 @@ class Record(NamedTuple):
     array: Any = None
     bit: Any = None
     normalize: bool = False
+    label: str | None = None
+    body: tuple[Record, ...] | None = None
 
 
-def describe(blueprint: Blueprint, tensors: Sequence[Tensor]) -> Iterator[Record]:
-    parameters = {name: Parameter(name, shape) for name, shape in blueprint.parameters}
+def describe(
+    recorded: Sequence[Recorded], shapes: Mapping[str, tuple[int, ...]], tensors: Sequence[Tensor]
+) -> Iterator[Record]:
+    parameters = {name: Parameter(name, shape) for name, shape in shapes.items()}
 
     def entry(key: Any, index: int) -> Expression:
         return (
@@ -51,8 +56,11 @@ def describe(blueprint: Blueprint, tensors: Sequence[Tensor]) -> Iterator[Record
         is_symbolic = any(isinstance(key, str) for key in keys_in([affine]))
         return from_data(affine, entry) if is_symbolic else computed(affine)
 
-    for each in blueprint.instructions:
-        angles = [*map(angle, each.angles)]
+    def record(each: Recorded) -> Record:
+        angles, label = [*map(angle, each.angles)], each.label or None
+        if isinstance(each, Composite):
+            body = tuple(record(moved(part, each.wires, 0)) for part in each.body)
+            return Record(each.name, tuple(angles), *each[2:6], label=label, body=body)
         array: Any = None
         if isinstance(each.tensor, str):
             array = arrays.part_of(parameters[each.tensor], each)
@@ -70,4 +78,6 @@ def describe(blueprint: Blueprint, tensors: Sequence[Tensor]) -> Iterator[Record
             count = len(each.word.rstrip("Z"))
             word, array, bit = None, each.wires[count:], each.bit
             each = each._replace(wires=each.wires[:count])
-        yield Record(each.name, tuple(angles), *each[2:6], word, array, bit, each.normalize)
+        return Record(each.name, tuple(angles), *each[2:6], word, array, bit, each.normalize, label)
+
+    return map(record, recorded)

@@ -10,13 +10,18 @@ import torch
 
 T = TypeVar("T", bound=type)
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _ADDED_IN_2: dict[str, dict[str, Any]] = {
     "Circuit": {"registers": {}},
     "measurement": {"registers": None, "base": None},
 }
-"""Format 2 also gave gates three more fields, which have defaults."""
+
+_LATER_FIELDS = (), False, (), ""
+"""A gate's controls, inverse and condition, which format 2 added, and format 4's label."""
+
+_ALL_GATES = 35
+"""Before format 4, a noise rule for all gates listed their names: at least so many."""
 
 
 def _migrated(data: dict[str, Any], kind: str, version: int) -> dict[str, Any]:
@@ -26,6 +31,11 @@ def _migrated(data: dict[str, Any], kind: str, version: int) -> dict[str, Any]:
         key, normalize = data["start"]
         prepare = "prepare", (), tuple(range(data["n_wires"])), (key, (), normalize)
         data = {**data, "gates": [prepare, *data["gates"]]}
+    if version < 4 and kind == "Circuit":
+        data = {**data, "gates": [(*g, *_LATER_FIELDS[len(g) - 4 :]) for g in data["gates"]]}
+    if version < 4 and kind == "NoiseModel":
+        rules = [(r[0], None if len(r[1]) >= _ALL_GATES else r[1], *r[2:]) for r in data["rules"]]
+        data = {**data, "rules": rules}
     return data
 
 

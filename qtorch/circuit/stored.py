@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qtorch.circuit.blueprint import Affine, Blueprint, Instruction
+from qtorch.circuit.blueprint import Affine, Blueprint, Composite, Instruction, Recorded
 from qtorch.circuit.channels import CHANNELS
 from qtorch.circuit.checks import as_kraus, as_matrix, as_number, as_wires
 from qtorch.circuit.formula import FUNCTIONS
 from qtorch.circuit.gates import GATES
 from qtorch.circuit.limits import check_constants
 from qtorch.circuit.storage import require
-from qtorch.circuit.transforms import require_unused
+from qtorch.circuit.transforms import IRREVERSIBLE, expanded, is_global_phase, require_unused
 
 _COUNTS: dict[str, tuple[int | None, int | None]] = {
     **{name: (len(gate.angles), len(gate.wires)) for name, gate in GATES.items()},
@@ -25,12 +25,14 @@ _COUNTS: dict[str, tuple[int | None, int | None]] = {
     **dict.fromkeys(("pauli_rot", "fermionic_excitation"), (1, None)),
     "depolarizing": (1, None),
     "thermal_relaxation": (3, 1),
+    "delay": (1, 1),
     "readout_error": (None, None),
 }
 """Each instruction's numbers of angles and of wires, where those are fixed."""
 
 _DETAILS = {
     "pauli_rot": ("word",),
+    "delay": ("word",),
     "fermionic_excitation": ("word", "bit"),
     "evolve": ("words",),
     "special_unitary": ("tensor",),
@@ -41,22 +43,34 @@ _DETAILS = {
 """The further fields that an instruction has. One alone is stored as it is, and not in a tuple."""
 
 
-def write_instruction(each: Instruction) -> tuple[Any, ...]:
+def write_instruction(each: Recorded) -> tuple[Any, ...]:
+    if isinstance(each, Composite):
+        body = tuple(map(write_instruction, each.body))
+        return "composite", *each[1:3], (each.name, body, each.is_standard), *each[3:6], each.label
     detail: Any = each.constant or each.tensor
     if each.name in _DETAILS:
         detail = operator.attrgetter(*_DETAILS[each.name])(each)
     elif isinstance(each.tensor, str):
         detail = each.tensor, each.entries
-    return *each[:3], detail, *each[3:6]
+    return *each[:3], detail, *each[3:6], each.label
 
 
-def read_instruction(name: str, angles: Any, wires: Any, detail: Any, *rest: Any) -> Instruction:
+def read_instruction(name: str, angles: Any, wires: Any, detail: Any, *rest: Any) -> Recorded:
+    controls, inverse, condition, label = rest
+    require(isinstance(label, str), label)
+    if name == "composite":
+        name, stored, is_standard = detail
+        require(isinstance(name, str) and all(part[0] != "composite" for part in stored), name)
+        body: Any = tuple(read_instruction(*part) for part in stored)
+        return Composite(
+            name, angles, wires, controls, inverse, condition, label, body, is_standard
+        )
     fields = _DETAILS.get(name, ())
     if name in ("unitary", "kraus"):
         fields = ("constant",) if isinstance(detail, bytes) else ("tensor",)
         fields += ("entries",) if isinstance(detail, tuple) else ()
     values = (detail,)[: len(fields)] if len(fields) < 2 else detail
-    return Instruction(name, angles, wires, *rest)._replace(
+    return Instruction(name, angles, wires, controls, inverse, condition, label=label)._replace(
         **dict(zip(fields, values, strict=True))
     )
 
@@ -95,34 +109,56 @@ def check_angle(angle: Affine, shapes: Mapping[Any, tuple[int, ...]]) -> None:
             require(type(entry) is int and 0 <= entry < size, angle)
 
 
-def check(blueprint: Blueprint) -> None:
-    """Raise unless everything that the instructions refer to is there."""
-    hash(blueprint)
+def _check_wires(each: Recorded, n_wires: int) -> None:
+    as_wires(each.wires, each.name, n_wires)
+    if each.controls:  # OpenQASM's gphase stands on wire 0, which may also control it
+        own = () if is_global_phase(each) else each.wires
+        as_wires([*own, *[wire for wire, _ in each.controls]], each.name, n_wires)
+
+
+def _check_composite(each: Composite) -> None:
+    for part in each.body:
+        _check_wires(part, len(each.wires))
+        require(part.name not in ("measure", "readout_error") and not part.condition, part)
+        require(part.name not in IRREVERSIBLE or not (each.controls or each.inverse), each)
+        require(not isinstance(part.tensor, str), part)
+
+
+def check(blueprint: Blueprint, recorded: Sequence[Recorded]) -> None:
+    """Raise unless everything that the recorded instructions refer to is there."""
+    hash((blueprint, *recorded))
     shapes: dict[Any, tuple[int, ...]] = dict((*blueprint.parameters, *blueprint.tensor_shapes))
     registers = dict(blueprint.registers)
     require(blueprint.weak <= shapes.keys(), blueprint.weak)
-    for index, each in enumerate(blueprint.instructions):
-        n_angles, n_wires = _COUNTS[each.name]
-        require(n_angles in (None, len(each.angles)) and n_wires in (None, len(each.wires)), each)
-        if each.name == "readout_error":
-            require(len(each.angles) in (2, 4) and not (each.controls or each.condition), each)
+    parts = [*expanded(recorded)]
+    wholes = [each for each in recorded if isinstance(each, Composite)]
+    for index, each in enumerate[Recorded]([*parts, *wholes]):
         if each.wires or each.name != "readout_error":
-            as_wires(each.wires, each.name)
-            as_wires([*each.wires, *[w for w, _ in each.controls]], each.name, blueprint.n_wires)
+            _check_wires(each, blueprint.n_wires)
         require(all(bit in (0, 1) for _, bit in each.controls), each)
-        for angle in each.angles:
-            check_angle(angle, shapes)
-        check_constants(each.name, each.angles)
+        for place, angle in enumerate(each.angles):
+            if (each.name, place < 2, angle) != ("thermal_relaxation", True, (math.inf, ())):
+                check_angle(angle, shapes)
         for register, bit, value, _ in each.condition:
             require((bit or 0) in range(registers[register]), each)
             require(value >= 0 and not value >> (registers[register] if bit is None else 1), each)
+        if isinstance(each, Composite):
+            _check_composite(each)
+            continue
+        n_angles, n_wires = _COUNTS[each.name]
+        require(n_angles in (None, len(each.angles)) and n_wires in (None, len(each.wires)), each)
+        check_constants(each.name, each.angles)
+        if each.name == "readout_error":
+            require(len(each.angles) in (2, 4) and not (each.controls or each.condition), each)
         if each.name in ("prepare", "postselect"):
             require(each.bit in (0, 1) and not (each.controls or each.condition), each)
         if each.name == "prepare":
             require(each.tensor is not None, each)
-            require_unused(blueprint.instructions[:index], each.wires, "prepare")
+            require_unused(parts[:index], each.wires, "prepare")
         if each.name == "measure":
             require(each.bit in range(registers[each.register]), each)
+        elif each.name == "delay":
+            require(each.word in ("s", "dt", "") and not each.controls, each)
         elif each.name == "pauli_rot":
             require(len(each.word) == len(each.wires) and set(each.word) <= set("IXYZ"), each)
         elif each.name == "fermionic_excitation":

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from qtorch.circuit.blueprint import Blueprint, Instruction, keys_in
+from qtorch.circuit.blueprint import Affine, Composite, Instruction, Recorded, keys_in
 from qtorch.circuit.checks import as_number
 from qtorch.circuit.limits import check_constants
 from qtorch.circuit.parameter import (
@@ -18,6 +18,7 @@ from qtorch.circuit.parameter import (
     entry_of,
     from_data,
 )
+from qtorch.circuit.transforms import T, expanded
 
 
 def _shape_of(value: Any) -> tuple[int, ...]:
@@ -65,17 +66,20 @@ class Substitution:
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        shapes: Mapping[str, tuple[int, ...]],
+        recorded: Sequence[Recorded],
         tensors: Sequence[Tensor],
         values: Mapping[str, Any],
         place: Callable[[Tensor], int],
     ) -> None:
         """`place` gives the key of a live tensor in the new circuit."""
-        shapes, held = dict(blueprint.parameters), {each.tensor for each in blueprint.instructions}
+        parts = [*expanded(recorded)]
+        held = {each.tensor for each in parts}
         if unknown := [name for name in values if name not in shapes]:
             known = f"only {', '.join(map(repr, shapes))}" if shapes else "nor any other"
             raise ValueError(f"append: that circuit has no Parameter {unknown[0]!r}, {known}")
-        used = set(keys_in(angle for each in blueprint.instructions for angle in each.angles))
+        wholes = [each for each in recorded if isinstance(each, Composite)]
+        used = set(keys_in(angle for own in (parts, wholes) for i in own for angle in i.angles))
         self.live_angles = sorted(key for key in used if isinstance(key, int))
         self.declared: list[tuple[str, tuple[int, ...]]] = []
         self._place, self._tensors = place, tensors
@@ -87,8 +91,8 @@ class Substitution:
                 _require_shape(name, shape, value)
             if name in values and (name in used or name not in held):
                 self._entries[name] = _entries(name, shape, value)
-            parts = [value] if isinstance(value, Expression) else self._entries.get(name, [])
-            self.declared += [each for part in parts for each in part._declared()]
+            entries = [value] if isinstance(value, Expression) else self._entries.get(name, [])
+            self.declared += [each for entry in entries for each in entry._declared()]
 
     def _value_of(self, key: Any, entry: int) -> Expression:
         if key in self._entries:
@@ -97,18 +101,23 @@ class Substitution:
             return entry_of(self._kept[key], entry)
         return as_expression(self._tensors[key])
 
-    def apply(self, instruction: Instruction) -> Instruction:
+    def _angle(self, angle: Affine) -> Affine:
+        if angle[1]:
+            angle = from_data(angle, self._value_of)._as_data(self._place)
+            as_number(angle[0], "it")
+        return angle
+
+    def apply(self, instruction: T) -> T:
+        if isinstance(instruction, Composite):
+            instruction = instruction._replace(body=tuple(map(self.apply, instruction.body)))
         if self._entries.keys().isdisjoint(keys_in(instruction.angles)):
             return instruction
         name = instruction.name
         try:
-            angles = [
-                from_data(a, self._value_of)._as_data(self._place) for a in instruction.angles
-            ]
-            for offset, _ in angles:
-                as_number(offset, "it")
+            angles = tuple(map(self._angle, instruction.angles))
         except (ArithmeticError, ValueError) as error:
             message = f"append: with these values, an angle of {name} cannot be computed: {error}"
             raise ValueError(message) from None
-        check_constants(name, angles)
-        return instruction._replace(angles=tuple(angles))
+        if isinstance(instruction, Instruction):
+            check_constants(name, angles)
+        return instruction._replace(angles=angles)

@@ -1,59 +1,115 @@
-"""Moves and inverts instructions, and checks where they may stand."""
+"""Moves, inverts and expands instructions, and checks where they may stand."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
+from typing import TypeVar
 
-from qtorch.circuit.blueprint import Clause, Instruction, Key, rekeyed
+from qtorch.circuit.blueprint import Clause, Composite, Instruction, Key, Recorded, rekeyed
 from qtorch.circuit.channels import COLLAPSES, NOISE
 from qtorch.circuit.gates import SELF_INVERSE
 
-_IRREVERSIBLE = NOISE | COLLAPSES | {"prepare", "postselect"}
+T = TypeVar("T", Instruction, Composite, Recorded)
+
+IRREVERSIBLE = NOISE | COLLAPSES | {"prepare", "postselect"}
 
 
-def moved(instruction: Instruction, wires: Sequence[int], first_tensor: int) -> Instruction:
+def moved(instruction: T, wires: Sequence[int], first_tensor: int) -> T:
     """Send wire i to wires[i], and live tensor k to first_tensor + k."""
 
     def renumbered(key: Key) -> Key:
         return key + first_tensor if isinstance(key, int) else key
 
-    angles, tensor = instruction.angles, instruction.tensor
     if first_tensor:
-        angles = tuple(rekeyed(angle, renumbered) for angle in angles)
+        angles = tuple(rekeyed(angle, renumbered) for angle in instruction.angles)
+        instruction = instruction._replace(angles=angles)
+        if isinstance(instruction, Composite):
+            places = range(len(instruction.wires))
+            body = tuple(moved(part, places, first_tensor) for part in instruction.body)
+            instruction = instruction._replace(body=body)
+        elif isinstance(instruction.tensor, int):
+            instruction = instruction._replace(tensor=instruction.tensor + first_tensor)
     return instruction._replace(
-        angles=angles,
-        wires=tuple(wires[wire] for wire in instruction.wires),
-        tensor=tensor + first_tensor if isinstance(tensor, int) else tensor,
-        controls=tuple((wires[wire], bit) for wire, bit in instruction.controls),
+        wires=tuple([wires[wire] for wire in instruction.wires]),
+        controls=tuple([(wires[wire], bit) for wire, bit in instruction.controls]),
     )
 
 
-def inverted(instruction: Instruction) -> Instruction:
-    if instruction.name in SELF_INVERSE:
-        return instruction
-    if len(instruction.angles) == 1:  # exp(-i angle G)
-        ((offset, terms),) = instruction.angles
-        opposite = 0.0 - offset, tuple((key, entry, -weight) for key, entry, weight in terms)
-        return instruction._replace(angles=(opposite,))
+def is_delay(instruction: Recorded) -> bool:
+    return instruction.name == "delay" and isinstance(instruction, Instruction)
+
+
+def is_global_phase(instruction: Recorded) -> bool:
+    """Return whether it leaves its own wires alone. It may have controls."""
+    return (
+        isinstance(instruction, Instruction)
+        and instruction.name == "pauli_rot"
+        and not instruction.word.strip("I")
+    )
+
+
+def inverted(instruction: T) -> T:
+    if isinstance(instruction, Instruction):
+        if instruction.name in SELF_INVERSE or instruction.name == "delay":
+            return instruction
+        if len(instruction.angles) == 1:  # exp(-i angle G)
+            ((offset, terms),) = instruction.angles
+            opposite = 0.0 - offset, tuple((key, entry, -weight) for key, entry, weight in terms)
+            return instruction._replace(angles=(opposite,))
     return instruction._replace(inverse=not instruction.inverse)
 
 
-def changes_condition(instruction: Instruction, condition: Sequence[Clause]) -> bool:
+def controlled(instruction: T, controls: tuple[tuple[int, int], ...]) -> T:
+    """Add (wire, bit) controls. A delay passes whatever they hold."""
+    if not controls or is_delay(instruction):
+        return instruction
+    return instruction._replace(controls=controls + instruction.controls)
+
+
+def expanded(recorded: Iterable[Recorded]) -> Iterator[Instruction]:
+    """Yield the instructions, with each Composite replaced by its definition."""
+    for each in recorded:
+        if isinstance(each, Instruction):
+            yield each
+            continue
+        for part in map(inverted, reversed(each.body)) if each.inverse else each.body:
+            part = controlled(moved(part, each.wires, 0), each.controls)
+            yield part._replace(condition=each.condition) if each.condition else part
+
+
+def simulated(recorded: list[Recorded]) -> list[Instruction]:
+    """Return what a simulator runs: no Composite, and no reset of a wire that still holds 0."""
+    if Composite not in map(type, recorded) and "reset" not in map(itemgetter(0), recorded):
+        return recorded  # type: ignore[return-value]
+    kept, used = [], set[int]()
+    for each in expanded(recorded):
+        if each.name == "reset" and each.wires[0] not in used:
+            continue
+        if not (each.name == "delay" or is_global_phase(each)):
+            used.update(each.wires)
+        kept.append(each)
+    return kept
+
+
+def changes_condition(instruction: Recorded, condition: Sequence[Clause]) -> bool:
     """Whether this is a measurement into a bit that the condition reads."""
-    return instruction.name == "measure" and any(
+    if instruction.name != "measure" or isinstance(instruction, Composite):
+        return False
+    return any(
         register == instruction.register and index in (None, instruction.bit)
         for register, index, _, _ in condition
     )
 
 
-def require_unitary(instructions: Sequence[Instruction], owner: str) -> None:
-    found = [i.name for i in instructions if i.name in _IRREVERSIBLE]
-    found += ["when"] * any(i.condition for i in instructions)
+def require_unitary(recorded: Sequence[Recorded], owner: str) -> None:
+    found = [i.name for i in expanded(recorded) if i.name in IRREVERSIBLE]
+    found += ["when"] * any(i.condition for i in recorded)
     if found:
         raise ValueError(f"{owner}: needs a circuit of gates alone; this one has {found[0]}")
 
 
-def require_unused(instructions: Sequence[Instruction], wires: Sequence[int], owner: str) -> None:
+def require_unused(instructions: Sequence[Recorded], wires: Sequence[int], owner: str) -> None:
     prepared = set(wires)
     for each in instructions:
         if used := prepared.intersection([*each.wires, *dict(each.controls)]):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from qtorch.circuit.blueprint import Affine, Instruction, scaled
 from qtorch.circuit.formula import of_numbers
 
@@ -22,7 +24,7 @@ def with_strengths(instruction: Instruction) -> Instruction:
     if instruction.name != "thermal_relaxation":
         return instruction
     t1, t2, time = instruction.angles
-    decay, dephasing = _apply("div", time, t1), _apply("div", time, t2)
+    decay, dephasing = ((0.0, ()) if t[0] == math.inf else _apply("div", time, t) for t in (t1, t2))
     rest = decay[0] / 2 - dephasing[0], scaled(decay, 0.5)[1] + scaled(dephasing, -1)[1]
     damping = scaled(_apply("expm1", scaled(decay, -1)), -1)
     flip = scaled(_apply("expm1", rest), -0.5)

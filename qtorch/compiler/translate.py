@@ -226,7 +226,7 @@ class _Translation:
 
     def _lower(self, instruction: Instruction) -> Sequence[ir.Operation]:
         name, wires, tensor = instruction.name, instruction.wires, instruction.tensor
-        if name in ("prepare", "readout_error"):
+        if name in ("prepare", "readout_error", "delay"):
             return []
         if name == "thermal_relaxation":
             strengths = zip(relaxation.PARTS, instruction.angles[3:], strict=True)
@@ -283,7 +283,9 @@ def translate(
     is_random: bool = False,
 ) -> Translated:
     """Return an unfused program. With `shift`, it is one that parameter shift can differentiate."""
-    instructions = map(relaxation.with_strengths, blueprint.instructions)
+    # A delay matters only if its length is an input, which must be checked and get a gradient.
+    acting = (each for each in blueprint.instructions if each.name != "delay" or each.angles[0][1])
+    instructions = map(relaxation.with_strengths, acting)
     parts = tuple(merge_rotations([part for each in instructions for part in split(each)]))
     translation = _Translation(blueprint._replace(instructions=parts), shift)
     if any(each.name == "readout_error" for each in parts):

@@ -70,7 +70,7 @@ def plot(circuit: Circuit, width: float = 12.0) -> Figure:
     names, columns = arrange(circuit)
     if not width >= 2:
         raise ValueError(f"plot: the width must be at least 2 inches; got {width}")
-    if (size := len(circuit._instructions) + len(names)) > MOST_PLOTTED:
+    if (size := len(circuit._recorded) + len(names)) > MOST_PLOTTED:
         raise ValueError(f"plot: takes {MOST_PLOTTED} gates and wires, and not {size}; use draw")
     margin = _box_width(max(map(len, names))) + _GAP
     widths = [_box_width(label_width(column)) + _GAP for column in columns]
@@ -98,7 +98,7 @@ def plot(circuit: Circuit, width: float = 12.0) -> Figure:
 
 
 def _is_small(circuit: Circuit) -> bool:
-    return len(circuit._instructions) + circuit.n_wires <= MOST_SHOWN
+    return len(circuit._recorded) + circuit.n_wires <= MOST_SHOWN
 
 
 def _as_svg(circuit: Circuit) -> str | None:

@@ -8,12 +8,16 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from qtorch.circuit.blueprint import Affine, Instruction
+from qtorch.circuit.blueprint import Affine, Composite, Instruction, Recorded
 from qtorch.circuit.channels import COLLAPSES, NOISE
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.gates import GATES
 from qtorch.circuit.notation import Notation
+from qtorch.circuit.transforms import expanded
 from qtorch.devices import torch_private
+
+MOST_WIRES, MOST_CELLS = 100_000, 20_000_000
+"""A cell is one row of one column."""
 
 _LONGEST_ANGLE = 28
 _MOST_REGISTER_ROWS = 8
@@ -52,16 +56,20 @@ def _numbered(mark: Mark, count: int) -> list[Mark]:
     return [mark._replace(label=f"{mark.label}:{i}") for i in range(count)] if count > 1 else [mark]
 
 
-def _wire_marks(circuit: Circuit, instruction: Instruction) -> list[Mark]:
-    name, wires, word = instruction.name, instruction.wires, instruction.word
-    affines = instruction.angles
+def _wire_marks(circuit: Circuit, instruction: Recorded) -> list[Mark]:
+    name, wires, affines = instruction.name, instruction.wires, instruction.angles
     angles = [_angle(circuit, affine) for affine in affines[: 1 if len(affines) > 3 else 3]]
     if len(affines) > 3:
         angles.append("…")
-    elif isinstance(instruction.tensor, str):
+    elif isinstance(instruction, Instruction) and isinstance(instruction.tensor, str):
         angles = [instruction.tensor]
     angles = [a if len(a) <= _LONGEST_ANGLE else a[: _LONGEST_ANGLE - 1] + "…" for a in angles]
     suffix = (f"({', '.join(angles)})" if angles else "") + ("†" if instruction.inverse else "")
+    if isinstance(instruction, Composite):
+        return _numbered(Mark(name + suffix), len(wires))
+    word = instruction.word
+    if name == "delay":
+        return [Mark(f"delay({angles[0]} {word})" if word else name)]
     if name in COLLAPSES:
         return [Mark("M" if name == "measure" else "|0>", "collapse")]
     if name == "postselect":
@@ -91,7 +99,12 @@ def _wire_marks(circuit: Circuit, instruction: Instruction) -> list[Mark]:
     return [Mark("●", "symbol")] * controls + marks
 
 
-def _element(circuit: Circuit, instruction: Instruction) -> Element:
+def _element(circuit: Circuit, instruction: Recorded) -> Element:
+    label = instruction.label
+    if isinstance(instruction, Composite) and [bool(i.controls) for i in instruction.body] == [
+        True
+    ]:
+        (instruction,) = expanded([instruction])  # such as mcx, which is plainer with its controls
     rows = instruction.wires or range(circuit.n_wires)
     element = dict(zip(rows, _wire_marks(circuit, instruction), strict=True))
     if not instruction.wires:  # a readout error, for the wires that have none of their own
@@ -99,17 +112,21 @@ def _element(circuit: Circuit, instruction: Instruction) -> Element:
             w for each in circuit._instructions if each.name == instruction.name for w in each.wires
         }
         element = {wire: mark for wire, mark in element.items() if wire not in taken}
+    if label:
+        text, kind = element[rows[-1]]
+        element[rows[-1]] = Mark(f"{text} {label!r}", "gate" if kind == "symbol" else kind)
     element.update({wire: Mark("○●"[bit], "symbol") for wire, bit in instruction.controls})
     notes = [
         (name, ("" if index is None else f"[{index}]") + f"{'=' if equal else '≠'}{value}")
         for name, index, value, equal in instruction.condition
     ]
-    if instruction.name == "measure":
+    if is_measure := isinstance(instruction, Instruction) and instruction.name == "measure":
+        assert isinstance(instruction, Instruction)
         notes.append((instruction.register, f"[{instruction.bit}]"))
     if notes and len(circuit._registers) > _MOST_REGISTER_ROWS:
         label, kind = element[last := rows[-1]]
         named = [name + note for name, note in notes]
-        label += f"→{named.pop()}" if instruction.name == "measure" else ""
+        label += f"→{named.pop()}" if is_measure else ""
         element[last] = Mark(f"{label} if {','.join(named)}" if named else label, kind)
     elif notes:
         for row, register in enumerate(circuit._registers, circuit.n_wires):
@@ -122,16 +139,26 @@ def arrange(circuit: Circuit) -> tuple[list[str], list[list[Element]]]:
     """Return the rows' names, and the elements of each column."""
     if not isinstance(circuit, Circuit):
         raise TypeError(f"expected a Circuit; got {type(circuit).__name__}")
+    if circuit.n_wires > MOST_WIRES:
+        raise ValueError(
+            f"a diagram may have {MOST_WIRES:,} wires; got {circuit.n_wires:,}. "
+            "circuit.instructions lists the gates of any circuit"
+        )
     names = [*map(str, range(circuit.n_wires))]
     if len(circuit._registers) <= _MOST_REGISTER_ROWS:
         names += circuit._registers
-    ordered = sorted(circuit._instructions, key=lambda each: each.name == "readout_error")
-    elements = [_element(circuit, instruction) for instruction in ordered]
+    ordered = sorted(circuit._recorded, key=lambda each: each.name == "readout_error")
+    elements = (_element(circuit, instruction) for instruction in ordered)
     columns: list[list[Element]] = []
     free = [0] * len(names)
     for element in filter(None, elements):
         first, end = min(element), max(element) + 1
         column = max(free[first:end])
+        if (column + 1) * len(names) > MOST_CELLS:
+            raise ValueError(
+                f"a diagram's rows times its columns may be {MOST_CELLS:,}, and this one's are "
+                "more. circuit.instructions lists the gates of any circuit"
+            )
         free[first:end] = [column + 1] * (end - first)
         columns += [[] for _ in range(column + 1 - len(columns))]
         columns[column].append(element)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qtorch.circuit.arrays import refuse_density_matrix
 from qtorch.circuit.blueprint import Instruction
 from qtorch.devices import hardware
 from qtorch.devices.checks import refuse_where
@@ -55,11 +56,14 @@ def _normed(amplitudes: Tensor, dtype: torch.dtype, normalize: bool) -> Tensor:
         pairs = pairs / largest
         return pairs / (pairs * pairs).sum((-2, -1), keepdim=True).sqrt()
     norms = pairs.detach().square().sum((-2, -1)).sqrt()
-    refuse_where(
-        (norms - 1).abs() > _tolerance(amplitudes.dtype),
-        norms,
-        "prepare: the amplitudes must have norm 1; got {}. Pass normalize=True to have them scaled",
+    rule = (
+        "prepare: the amplitudes must have norm 1; got {}. Pass normalize=True to have them scaled"
     )
+    try:
+        refuse_where((norms - 1).abs() > _tolerance(amplitudes.dtype), norms, rule)
+    except ValueError:
+        refuse_density_matrix(amplitudes)
+        raise
     return pairs
 
 

@@ -28,7 +28,6 @@ gate u2(b, c) q { u(pi / 2, b, c) q; }
 gate u1(a) q { p(a) q; }
 gate phase(a) q { p(a) q; }
 gate u0(a) q { }
-gate delay_(a) q { }
 gate CX c, t { cx c, t; }
 gate cu1(a) c, t { cp(a) c, t; }
 gate cphase(a) c, t { cp(a) c, t; }
@@ -49,6 +48,10 @@ gate u3(a, b, c) q { gphase(-(b + c) / 2); u(a, b, c) q; }
 gate u2(b, c) q { gphase(-(b + c) / 2); u(pi / 2, b, c) q; }
 """
 """The gates to which the specification of OpenQASM 3 gives another global phase than Qiskit."""
+
+_QISKIT_NAMES = {"c3x": "mcx", "c4x": "mcx", "c3sqrtx": "c3sx", "rc3x": "rcccx", "U": "u"}
+_NO_SYNONYMS = "u1", "u3", "cu1"
+"""Aer tells these from p, u and cp. Other synonyms, such as CX or cnot, give the gate itself."""
 
 _PERIODIC = ("rx", "ry", "rz", "p", "phase", "u1", "cp", "cphase", "u2", "u3", "U")
 """A whole turn more of any angle changes at most their global phase."""
@@ -71,6 +74,17 @@ class Primitive(NamedTuple):
     controls: tuple[tuple[int, int], ...] = ()
     inverse: bool = False
     word: str = ""
+
+
+class Whole(NamedTuple):
+    """What `Circuit._append_composite` takes. Its body is on the wires 0, 1 and so on."""
+
+    name: str
+    angles: Sequence[Any]
+    wires: tuple[int, ...]
+    body: Sequence[Any]
+    controls: tuple[tuple[int, int], ...] = ()
+    inverse: bool = False
 
 
 class Definition(NamedTuple):
@@ -229,13 +243,14 @@ def built_in(text: str, gates: Mapping[str, Definition]) -> dict[str, Definition
     from qtorch.bridges.qasm.grammar import parse  # here, so that qtorch loads without Lark
 
     defined = [define(node, gates, CONSTANTS, 2) for node in parse(text, 3)]
-    return {gate.name.rstrip("_"): gate._replace(is_own=False, cost=1, depth=0) for gate in defined}
+    return {gate.name: gate._replace(is_own=False, cost=1, depth=0) for gate in defined}
 
 
 @cache
 def library() -> dict[str, Definition]:
     gates = {name: Definition(name, gate.angles, len(gate.wires)) for name, gate in GATES.items()}
     gates["gphase"] = Definition("gphase", ("angle",), 0)
+    gates["delay"] = Definition("delay", ("time",), 1)
     return gates | built_in(_LIBRARY, gates)
 
 
@@ -297,6 +312,11 @@ def _root(
     return Primitive("unitary", (), wires, (basis * np.exp(1j * phases)) @ basis.conj().T)
 
 
+def _is_one_gate(body: Sequence[Primitive], angles: Sequence[Any], wires: tuple[int, ...]) -> bool:
+    """Return whether a definition only passes its angles and its wires on."""
+    return len(body) == 1 and (body[0].wires, len(body[0].angles)) == (wires, len(angles))
+
+
 def expand(
     call: Call,
     angles: Sequence[Any],
@@ -304,23 +324,33 @@ def expand(
     version: int,
     weigh: Any = None,
     level: int = 0,
-) -> Iterator[Primitive]:
-    """Apply the call's modifiers from `level` on. `weigh` replaces the angles of standard gates."""
+    whole: bool = False,
+) -> Iterator[Any]:
+    """Yield Primitives, with the call's modifiers from `level` on.
+
+    `weigh` replaces the angles of standard gates. With `whole`, one that qtorch lacks is a Whole.
+    """
     gate = call.gate
     if level < len(call.modifiers):
         kind, amount = call.modifiers[level]
         if kind != "pow":
             added = tuple((wire, int(kind == "ctrl")) for wire in wires[: int(amount)])
-            for each in expand(call, angles, wires[int(amount) :], version, weigh, level + 1):
-                yield each._replace(controls=added + each.controls)
+            for each in expand(
+                call, angles, wires[int(amount) :], version, weigh, level + 1, whole
+            ):
+                is_delay = isinstance(each, Primitive) and each.name == "delay"
+                yield each if is_delay else each._replace(controls=added + each.controls)
         elif not isinstance(amount, int):
             inner = [*expand(call, angles, wires, version, None, level + 1)]
             yield _root(call.token, inner, wires, amount)
         else:
-            inner = [*expand(call, angles, wires, version, weigh, level + 1)]
+            inner = [*expand(call, angles, wires, version, weigh, level + 1, whole)]
             if amount < 0:
                 inner = [each._replace(inverse=not each.inverse) for each in reversed(inner)]
             yield from inner * abs(amount)
+        return
+    if gate.name == "delay" and not gate.is_own:  # OpenQASM 2's, as Qiskit reads it
+        yield Primitive("delay", angles, wires, word="dt")
         return
     if weigh and not gate.is_own and gate.n_qubits and gate.body != []:
         angles, weigh = [*map(weigh, angles)], None
@@ -332,6 +362,14 @@ def expand(
         yield Primitive(gate.name, angles, wires)
         if gate.phase:
             yield Primitive("pauli_rot", [-2 * gate.phase], (0,), word="I")
+    elif whole and wires:
+        places = tuple(range(len(wires)))
+        body = [*expand(call, angles, places, version, weigh, level)]
+        if not gate.is_own and gate.name not in _NO_SYNONYMS and _is_one_gate(body, angles, places):
+            yield body[0]._replace(wires=wires)
+        else:
+            name = gate.name if gate.is_own else _QISKIT_NAMES.get(gate.name, gate.name)
+            yield Whole(name, angles, wires, body)
     else:
         if len(angles) < len(gate.parameters):
             angles = [*angles, gate.last_angle]

@@ -9,7 +9,7 @@ from functools import partialmethod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qtorch.bridges.qasm import conditions, dialects, gates, pragmas, source
+from qtorch.bridges.qasm import conditions, dialects, durations, gates, pragmas, source
 from qtorch.bridges.qasm.classical import Type, as_real
 from qtorch.bridges.qasm.expressions import CONSTANTS, Indexed, Postfix
 from qtorch.bridges.qasm.source import MOST_BITS, MOST_GATES, MOST_NESTING, Fault, Node, shown
@@ -20,7 +20,7 @@ _STANDARD_FILES = ("qelib1.inc", "stdgates.inc")
 
 
 class Action(NamedTuple):
-    """A gate's call, what a pragma applies, "measure" or "reset", on single qubits."""
+    """A gate's call, a delay, what a pragma applies, "measure" or "reset", on single qubits."""
 
     what: gates.Call | gates.Primitive | str
     wires: tuple[int, ...]
@@ -47,7 +47,7 @@ class Program:
         self.registers: dict[str, int] = {}
         self.inputs: dict[str, Parameter | None] = {}
         self.has_result_pragmas = False
-        self._durations: set[str] = set()
+        self._durations: dict[str, durations.Duration] = {}
         self._folder, self._given = folder, inputs
         self._gates = dict(gates.library())
         self._numbers: ChainMap[str, Any] = ChainMap({}, CONSTANTS)
@@ -290,15 +290,18 @@ class Program:
             self._numbers[self._claim(name)] = self._value(self._type(kind), expression)
 
     def _on_timing(self, name: Any, duration: Postfix | None) -> None:
-        self._check_duration(duration)
-        self._durations.add(self._claim(name))
+        value = self._duration(duration)
+        self._durations[self._claim(name)] = value
 
-    def _check_duration(self, duration: Postfix | None) -> None:
-        """Time changes no state, so its value is never needed."""
-        for name in duration.names() if duration else ():
+    def _duration(self, duration: Postfix | None) -> durations.Duration:
+        if duration is None:
+            return durations.Duration()
+        self._spend(duration.token, len(duration.steps) // 16)
+        for name in duration.names():
             self._spend(name, 1)
             if name not in self._durations and name not in self._numbers:
                 raise Fault(name, f"{shown(name)} is not a known duration or number")
+        return durations.evaluate(duration, self._durations, self._numbers)
 
     def _on_gate(self, name: Any, *parts: Any, kind: str = "gate") -> None:
         known, keywords = self._gates.get(name), ("U", "CX") if self.version == 2 else ("U",)
@@ -344,8 +347,13 @@ class Program:
         self._spend(token, 1 + len([*map(self._operand, operands)]) // 16)
 
     def _on_delay(self, token: Any, duration: Postfix, operands: Sequence[Node]) -> None:
-        self._check_duration(duration)
-        self._on_barrier(token, operands)
+        """Without operands, it delays every qubit."""
+        length, unit = self._duration(duration)
+        named = [wire for operand in operands for wire in self._operand(operand).places]
+        wires = dict.fromkeys(named if operands else range(self.n_qubits))
+        self._spend(token, 1 + max(len(named), len(wires)))
+        for wire in wires:
+            self._add(token, gates.Primitive("delay", [length], (wire,), word=unit), (wire,))
 
     def _on_pragma(self, token: Any) -> None:
         self._spend(token, 1 + len(token) // 16)
@@ -386,7 +394,7 @@ class Program:
             self._remeasured = self._is_tested(*self.actions[-1].arguments[:2])
 
     def _on_box(self, token: Any, duration: Postfix | None, body: Sequence[Node]) -> None:
-        self._check_duration(duration)
+        self._duration(duration)
         with self._nested(token):
             self._run(body)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -18,20 +18,35 @@ from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.parameter import Expression, Parameter
 
 
-def _essential(actions: Sequence[Action], keep_measurements: bool) -> list[Action]:
-    """Drop resets of untouched qubits and, if all else is unitary, the final measurements."""
-    kept, touched, measured, is_dynamic = [], set[int](), set[int](), False
+def _is_delay(action: Action) -> bool:
+    what = action.what.gate if isinstance(action.what, gates.Call) else action.what
+    return not isinstance(what, str) and what.name == "delay" and not getattr(what, "is_own", False)
+
+
+def _is_dynamic(actions: Sequence[Action]) -> bool:
+    """Return whether there is more than leading resets, gates and final measurements."""
+    touched, measured = set[int](), set[int]()
     for action in actions:
-        if action.what == "reset" and action.wires[0] not in touched:
+        if action.condition:
+            return True
+        if _is_delay(action) or (action.what == "reset" and action.wires[0] not in touched):
             continue
         if action.what == "measure":
             measured.update(action.wires)
         elif action.what == "reset" or not measured.isdisjoint(action.wires):
-            is_dynamic = True
-        is_dynamic |= bool(action.condition)
+            return True
         touched.update(action.wires)
-        kept.append(action)
-    return kept if is_dynamic or keep_measurements else [a for a in kept if a.what != "measure"]
+    return False
+
+
+def _without_measurements(actions: Sequence[Action]) -> Iterator[Action]:
+    """Drop final measurements, and the delays after them, whose noise could change no outcome."""
+    measured = set[int]()
+    for action in actions:
+        if action.what == "measure":
+            measured.update(action.wires)
+        elif measured.isdisjoint(action.wires):
+            yield action
 
 
 def unused_name(name: str, taken: Any) -> str:
@@ -40,14 +55,24 @@ def unused_name(name: str, taken: Any) -> str:
     return name
 
 
+def _append(circuit: Circuit, gate: gates.Primitive | gates.Whole) -> None:
+    if isinstance(gate, gates.Primitive):
+        circuit._append(*gate)
+        return
+    body = Circuit(len(gate.wires))
+    for part in gate.body:
+        body._append(*part)
+    circuit._append_composite(*gate[:3], body, controls=gate.controls, inverse=gate.inverse)
+
+
 def _apply(circuit: Circuit, program: Program, action: Action, weigh: Any) -> None:
     what, wires, arguments, condition, *_ = action
     with ExitStack() as stack:
         for register, index, value, equal in condition:
             stack.enter_context(circuit.when(register, value, index, equal=equal))
         if isinstance(what, gates.Call):
-            for gate in gates.expand(what, arguments, wires, program.version, weigh):
-                circuit._append(*gate)
+            for gate in gates.expand(what, arguments, wires, program.version, weigh, whole=True):
+                _append(circuit, gate)
         elif isinstance(what, gates.Primitive):
             circuit._append(*what)
         elif what == "reset":
@@ -59,7 +84,7 @@ def _apply(circuit: Circuit, program: Program, action: Action, weigh: Any) -> No
 def _build(program: Program, actions: Sequence[Action], weigh: Any) -> Circuit:
     circuit = Circuit(program.n_qubits)
     circuit.declare(*[each for each in program.inputs.values() if each is not None])
-    if any(action.condition or isinstance(action.what, str) for action in actions):
+    if any(action.what == "measure" for action in actions) or _is_dynamic(actions):
         for name, size in program.registers.items():
             circuit.register(name, size)
     for action in actions:
@@ -96,7 +121,9 @@ def load_program(path: Path, inputs: Mapping[str, Any] | None) -> Program:
 
 def as_circuit(program: Program, trainable: bool, measurements: bool) -> Any:
     """Return what `from_qasm` does."""
-    actions, values = _essential(program.actions, measurements), list[float]()
+    actions, values = program.actions, list[float]()
+    if not (measurements or _is_dynamic(actions)):
+        actions = [*_without_measurements(actions)]
     if not trainable:
         return _build(program, actions, None)
 

@@ -15,6 +15,7 @@ from qtorch.bridges.values import Values
 from qtorch.circuit.blueprint import Affine, Clause, Instruction, Key
 from qtorch.circuit.channels import NOISE
 from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.transforms import expanded
 from qtorch.compiler.blocks import constant_matrix
 from qtorch.compiler.evolutions import split
 from qtorch.compiler.lower import combine
@@ -202,6 +203,10 @@ class _Writer:
         if name == "prepare":
             return self._lines(synthesis.state(self._values.amplitudes(instruction), wires), True)
         instruction = self._values.bound(instruction)
+        if name == "delay":
+            (time,), unit = map(self._angle, instruction.angles), instruction.word
+            text = f"({self._text(time)}) * 1" if time.terms else f"{time.offset + 0:.15g}"
+            return [f"delay[{text}{unit}] q[{wires[0]}];"] if unit else []
         if name in (standard := _STANDARD[self._version]) and not (controls or inverse):
             return [self._line(standard[name], [*map(self._angle, instruction.angles)], wires)]
         parts = split(instruction)
@@ -227,9 +232,12 @@ class _Writer:
         lines.append(f"qreg q[{circuit.n_wires}];" if is_2 else f"qubit[{circuit.n_wires}] q;")
         for name, size in zip(self._registers.values(), circuit._registers.values(), strict=True):
             lines.append(f"creg {name}[{size}];" if is_2 else f"bit[{size}] {name};")
-        first = len(lines)
-        for each in circuit._instructions:
+        first, is_fresh = len(lines), True
+        for each in expanded(circuit._recorded):
             lines += [self._conditioned(text, each.condition) for text in self._statements(each)]
+            if 0 in each.wires and each.name != "delay":  # the phase follows wire 0's first resets
+                is_fresh &= each.name == "reset"
+                first = len(lines) if is_fresh else first
         if (phase := self._phase).terms or phase.offset:
             # rz(t) and p(t) differ by just a global phase. PennyLane reads gphase negated.
             opposite, p = combine(0.0, (-1,), (phase,)), _STANDARD[self._version]["p"]
@@ -240,7 +248,9 @@ class _Writer:
 def _needs_version_3(circuit: Circuit, values: Mapping[str, Any]) -> str | None:
     if missing := [name for name in circuit._shapes if name not in values]:
         return f"Parameter {missing[0]!r} has no value"
-    for each in circuit._instructions:
+    for each in expanded(circuit._recorded):
+        if each.name == "delay" and each.word:
+            return "it has a delay"
         for name, index, _, equal in each.condition:
             is_whole = index is None or circuit._registers[name] == 1
             if len(each.condition) > 1 or not (equal and is_whole):
@@ -253,7 +263,7 @@ def to_qasm(circuit: Circuit, version: int | None = None, /, **values: Any) -> s
 
     A Parameter without a value becomes one `input float` per entry. Their names sort by Parameter
     and then by index. The `version` is 2 by default, unless the circuit has such inputs, added
-    controls or conditions that need 3.
+    controls, delays or conditions that need 3.
 
     >>> import qtorch as qt
     >>> print(to_qasm(Circuit(2).h(0).crz(qt.Parameter("t"), 0, 1), t=0.5), end="")

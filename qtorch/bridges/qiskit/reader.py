@@ -20,15 +20,31 @@ from qtorch.bridges.qiskit import conditions
 from qtorch.bridges.qiskit.conditions import Bit, Case
 from qtorch.bridges.qiskit.conventions import SHARED, STANDARD
 from qtorch.bridges.qiskit.parameters import Symbols, as_identifier
-from qtorch.circuit.aer import reversed_qubits
+from qtorch.circuit.aer import kraus_operators, reversed_qubits
+from qtorch.circuit.blueprint import Instruction
 from qtorch.circuit.circuit import Circuit
-from qtorch.circuit.observables import pauli_sum
+from qtorch.circuit.observables import Hermitian, pauli_sum
 
 WIDEST_MATRIX = 10
+
+_SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "ps": 1e-12}
 
 
 def _is_standard(operation: Any) -> bool:
     return STANDARD.get(operation.name, 0) is getattr(operation, "base_class", None)
+
+
+def _only_saves(operation: Any) -> bool:
+    """Return whether it is one of Aer's, such as save_statevector, which change no state."""
+    kinds = type(operation).__mro__
+    return any(k.__name__ == "SaveData" and k.__module__.startswith("qiskit_aer") for k in kinds)
+
+
+def _is_spelled_out(operation: Any) -> bool:
+    """Return whether it initializes to a label or an integer, which Aer runs as gates."""
+    return isinstance(operation, library.Initialize) and (
+        len(operation.params) == 1 or not isinstance(operation.params[0], complex)
+    )
 
 
 def _has_plain_base(gate: Any) -> bool:
@@ -74,18 +90,76 @@ class _Reader:
     def _add(
         self, operation: Any, wires: list[int], clbits: list[Bit], bits: Mapping[Any, Bit]
     ) -> None:
-        circuit, name = self.circuit, operation.name
-        if isinstance(operation, qc.Barrier | qc.Delay):
+        if isinstance(operation, qc.Barrier) or _only_saves(operation):
             return
         if isinstance(operation, qc.ControlFlowOp):
             self._add_blocks(operation, wires, clbits, bits)
-        elif isinstance(operation, qc.Reset):
-            if wires[0] in self._used:
-                circuit.reset(*wires)
         elif isinstance(operation, library.GlobalPhaseGate):
             self._add_phase(*operation.params)
-        elif self._add_whole(operation, wires, clbits):
+        elif self._add_own(operation, wires, clbits):
+            if label := getattr(operation, "label", None):
+                recorded = self.circuit._recorded
+                recorded[-1] = recorded[-1]._replace(label=label)
             self._used.update(wires)
+        elif _is_spelled_out(operation):
+            self.add_all(operation.definition.decompose(), wires, clbits)
+        elif clbits or not wires:  # a subroutine, and no gate
+            self._add_definition(operation, wires, clbits)
+        else:
+            self._add_composite(operation, wires)
+            self._used.update(wires)
+
+    def _add_own(self, operation: Any, wires: list[int], clbits: list[Bit]) -> bool:
+        """Add it if it is one of qtorch's instructions, and return whether it is."""
+        circuit = self.circuit
+        if operation.name in SHARED and _is_standard(operation):
+            getattr(circuit, operation.name)(*map(self._symbols.angle, operation.params), *wires)
+        elif isinstance(operation, qc.Measure):
+            circuit.measure(wires[0], *clbits[0])
+        elif isinstance(operation, qc.Reset):
+            circuit.reset(*wires)
+        elif isinstance(operation, qc.Delay):
+            unit = "s" if operation.unit in _SECONDS else "dt" if operation.unit == "dt" else ""
+            time = self._symbols.angle(operation.params[0]) if unit else 0.0
+            time *= _SECONDS.get(operation.unit, 1.0)
+            circuit._append("delay", [time], (*wires,), word=unit)
+        elif isinstance(operation, library.UnitaryGate):
+            circuit.unitary(reversed_qubits(operation.to_matrix()), wires)
+        elif operation.name == "kraus":
+            circuit.kraus(reversed_qubits(operation.params), wires)
+        elif hasattr(operation, "_quantum_error"):  # one of Aer's errors
+            circuit.kraus(kraus_operators(operation._quantum_error), wires)
+        else:
+            return False
+        return True
+
+    def _add_composite(self, operation: Any, wires: list[int]) -> None:
+        inner, places = _Reader(Circuit(len(wires)), self._symbols), range(len(wires))
+        inner._used = {i for i in places if wires[i] in self._used or self.circuit._condition}
+        inner._add_definition(operation, list(places), [])
+        is_standard, label = _is_standard(operation), getattr(operation, "label", None) or ""
+        angles = [*map(self._symbols.angle, operation.params)] if is_standard else []
+        self.circuit._append_composite(
+            operation.name, angles, wires, inner.finished(), label=label, is_standard=is_standard
+        )
+
+    def _add_definition(self, operation: Any, wires: list[int], clbits: list[Bit]) -> None:
+        """Add what an instruction that qtorch lacks stands for."""
+        circuit = self.circuit
+        if operation.name == "set_statevector":
+            operation = library.Initialize(np.asarray(operation.params[0], complex))
+        if isinstance(operation, library.PauliEvolutionGate):
+            self._add_evolution(operation, wires)
+        elif isinstance(operation, library.HamiltonianGate) and operation.is_parameterized():
+            matrix, time = operation.params
+            circuit.evolve(Hermitian(reversed_qubits(matrix), wires), self._symbols.angle(time))
+        elif self._is_start(operation, wires):
+            circuit.prepare(np.array(operation.params, complex), True, wires[::-1])
+        elif isinstance(operation, qc.AnnotatedOperation):
+            circuit.append(self._modified(operation.base_op, operation.modifiers), wires)
+        elif isinstance(operation, qc.ControlledGate) and _has_plain_base(operation):
+            control = qc.ControlModifier(operation.num_ctrl_qubits, operation.ctrl_state)
+            circuit.append(self._modified(operation.base_gate, [control]), wires)
         elif isinstance(operation, Clifford):
             self.add_all(operation.to_circuit(), wires, clbits)
         elif isinstance(operation, library.PermutationGate):
@@ -94,40 +168,14 @@ class _Reader:
             self.add_all(operation.definition, wires, clbits)
         elif isinstance(operation, qc.Gate) and hasattr(operation, "__array__"):
             circuit.unitary(self._matrix(operation), wires)
-            self._used.update(wires)
         else:
-            raise ValueError(f"{name!r} has no definition, and no meaning here")
-
-    def _add_whole(self, operation: Any, wires: list[int], clbits: list[Bit]) -> bool:
-        """Add it as one instruction, or as a block of modified ones. Return whether it is such."""
-        circuit = self.circuit
-        if operation.name in SHARED and _is_standard(operation):
-            getattr(circuit, operation.name)(*map(self._symbols.angle, operation.params), *wires)
-        elif isinstance(operation, qc.Measure):
-            circuit.measure(wires[0], *clbits[0])
-        elif isinstance(operation, library.UnitaryGate):
-            circuit.unitary(reversed_qubits(operation.to_matrix()), wires)
-        elif operation.name == "kraus":
-            circuit.kraus(reversed_qubits(operation.params), wires)
-        elif isinstance(operation, library.PauliEvolutionGate):
-            self._add_evolution(operation, wires)
-        elif self._is_start(operation, wires):
-            circuit.prepare(np.array(operation.params, complex), True, wires[::-1])
-        elif isinstance(operation, qc.AnnotatedOperation):
-            circuit.append(self._modified(operation.base_op, operation.modifiers), wires)
-        elif isinstance(operation, qc.ControlledGate) and _has_plain_base(operation):
-            control = qc.ControlModifier(operation.num_ctrl_qubits, operation.ctrl_state)
-            circuit.append(self._modified(operation.base_gate, [control]), wires)
-        else:
-            return False
-        return True
+            raise ValueError(f"{operation.name!r} has no definition, and no meaning here")
 
     def _is_start(self, operation: Any, wires: Sequence[int]) -> bool:
         return (
-            operation.name == "state_preparation"
+            operation.name in ("state_preparation", "initialize")
             and len(operation.params) == 1 << len(wires)
             and self._used.isdisjoint(wires)
-            and not self.circuit._condition
         )
 
     def _matrix(self, operation: Any) -> np.ndarray:
@@ -203,12 +251,12 @@ class _Reader:
         for case, block in runs:
             if any(n == name and i in (None, bit) for n, i, *_ in case for name, bit in written):
                 raise ValueError("a block measures into a bit that a further case of it reads")
-            first = len(self.circuit._instructions)
+            first = len(self.circuit._recorded)
             with ExitStack() as stack:
                 for register, index, value, equal in case:
                     stack.enter_context(self.circuit.when(register, value, index, equal=equal))
                 self.add_all(block, wires, clbits)
-            added = self.circuit._instructions[first:]
+            added = [i for i in self.circuit._recorded[first:] if isinstance(i, Instruction)]
             written |= {(each.register, each.bit) for each in added if each.name == "measure"}
 
 
@@ -237,6 +285,6 @@ def read(source: Any) -> Circuit:
         reader.add_all(source, range(source.num_qubits), clbits)
     except ValueError as error:
         raise ValueError(f"from_qiskit: {error}") from None
-    if not any(each.name == "measure" or each.condition for each in circuit._instructions):
+    if not any(each.name == "measure" or each.condition for each in circuit._recorded):
         circuit._registers.clear()  # which would rule out state()
     return reader.finished()

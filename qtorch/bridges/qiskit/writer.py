@@ -21,10 +21,11 @@ from qtorch.bridges.qasm.reader import unused_name
 from qtorch.bridges.qiskit.conventions import SHARED, STANDARD
 from qtorch.bridges.values import Values
 from qtorch.circuit.aer import reversed_qubits
-from qtorch.circuit.blueprint import Affine, Clause, Instruction, scaled
+from qtorch.circuit.blueprint import Affine, Clause, Composite, Instruction, Recorded, scaled
 from qtorch.circuit.channels import NOISE
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.gates import GATES, Not
+from qtorch.circuit.transforms import expanded
 from qtorch.compiler.evolutions import split
 
 _FUNCTIONS: angles.Functions = {
@@ -96,24 +97,38 @@ class _Writer:
             return register[index], value == equal
         return (register, value) if equal else expr.not_equal(register, value)
 
-    def add(self, instruction: Instruction) -> None:
+    def add(self, recorded: Recorded) -> None:
+        with ExitStack() as stack:
+            for clause in recorded.condition:
+                stack.enter_context(self.written.if_test(self._condition(clause)))
+            if isinstance(recorded, Composite) and recorded.is_standard:
+                values = [self._angle(self._values.angle(each)) for each in recorded.angles]
+                gate = STANDARD[recorded.name](*values)
+                gate = gate.inverse() if recorded.inverse else gate
+                self._append(gate, recorded.wires, recorded.controls, recorded.label)
+            else:
+                for instruction in expanded([recorded]):
+                    self._add_instruction(instruction)
+
+    def _add_instruction(self, instruction: Instruction) -> None:
         name, wires, written = instruction.name, instruction.wires, self.written
         if name in NOISE or name == "postselect":
             what = "noise" if name in NOISE else "postselection"
             raise ValueError(f"a circuit for Qiskit has no {what}")
-        with ExitStack() as stack:
-            for clause in instruction.condition:
-                stack.enter_context(written.if_test(self._condition(clause)))
-            if name == "measure":
-                written.measure(wires[0], self._registers[instruction.register][instruction.bit])
-            elif name == "reset":
-                written.reset(wires[0])
-            elif name == "prepare":
-                amplitudes = self._values.amplitudes(instruction).astype(complex)
-                written.append(library.StatePreparation(amplitudes), wires[::-1])
-            else:
-                for part in split(self._values.bound(instruction)):
-                    self._add_gate(part)
+        if name == "measure":
+            written.measure(wires[0], self._registers[instruction.register][instruction.bit])
+        elif name == "reset":
+            written.reset(wires[0])
+        elif name == "delay":
+            if unit := instruction.word:
+                time = self._angle(self._values.angle(instruction.angles[0]))
+                self._append(qc.Delay(time, unit), wires, (), instruction.label)
+        elif name == "prepare":
+            amplitudes = self._values.amplitudes(instruction).astype(complex)
+            written.append(library.StatePreparation(amplitudes), wires[::-1])
+        else:
+            for part in split(self._values.bound(instruction)):
+                self._add_gate(part)
 
     def _add_gate(self, instruction: Instruction) -> None:
         name, affines, wires, controls, inverse = instruction[:5]
@@ -139,7 +154,7 @@ class _Writer:
             return
         else:
             gate, wires = self._rotation(instruction)
-        self._append(gate.inverse() if inverse else gate, wires, controls)
+        self._append(gate.inverse() if inverse else gate, wires, controls, instruction.label)
 
     def _rotation(self, instruction: Instruction) -> tuple[Any, tuple[int, ...]]:
         pairs = zip(instruction.wires, instruction.word, strict=True)
@@ -159,7 +174,12 @@ class _Writer:
             self._add_phase(phase, others)
         self._append(library.PhaseGate(self._angle(scaled(phase, 2 * bit - 1))), [wire], others)
 
-    def _append(self, gate: Any, wires: Sequence[int], controls: Sequence[tuple[int, int]]) -> None:
+    def _append(
+        self, gate: Any, wires: Sequence[int], controls: Sequence[tuple[int, int]], label: str = ""
+    ) -> None:
+        if label:
+            gate = gate.to_mutable()
+            gate.label = label
         if controls:
             state = sum(bit << place for place, (_, bit) in enumerate(controls))
             gate = gate.control(len(controls), ctrl_state=state, annotated=True)
@@ -170,7 +190,7 @@ def write(circuit: Circuit, values: Mapping[str, Any]) -> Any:
     place = ""
     try:
         writer = _Writer(circuit, values)
-        for index, instruction in enumerate(circuit._instructions):
+        for index, instruction in enumerate(circuit._recorded):
             place = f"instruction {index} ({instruction.name}): "
             writer.add(instruction)
     except ValueError as error:
