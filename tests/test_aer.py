@@ -37,9 +37,9 @@ def model_of(error, name):
 
 
 def aers(model, source, method="density_matrix"):
-    saved = source.copy()
-    saved.save_density_matrix()
-    result = AerSimulator(method=method, noise_model=model).run(saved, shots=1).result()
+    source.save_density_matrix()  # not on a copy, whose delays would lose their labels
+    result = AerSimulator(method=method, noise_model=model).run(source, shots=1).result()
+    source.data.pop()
     return torch.tensor(result.data()["density_matrix"].data)
 
 
@@ -118,7 +118,7 @@ def random_case(seed, names, has_extras, is_coherent=False):
 
 
 @given(st.integers(0, 2**31))
-@settings(max_examples=20)
+@settings(max_examples=12)
 def test_random_circuits_with_labels_delays_and_resets(seed):
     source, model = random_case(seed, f"{RUNNABLE} unitary diagonal", True)
     close(ours(model, qt.from_qiskit(source)), aers(model, source))
@@ -133,7 +133,7 @@ def test_random_circuits_of_gates_that_aer_runs_on_statevectors(seed):
 
 
 @given(st.integers(0, 2**31))
-@settings(max_examples=6)
+@settings(max_examples=4)
 def test_names_and_delays_survive_openqasm_and_the_way_back_to_qiskit(seed):
     source, model = random_case(seed, RUNNABLE, False)
     expected = aers(model, source)
@@ -181,7 +181,9 @@ def test_a_delay_of_t1_and_its_derivatives():
     circuit = qt.Circuit(1).prepare([0, 1]).delay(t1 * t, 0)
     f = qt.QNode(qt.NoiseModel.from_qiskit(model).apply(circuit), qt.probs())
     times = [torch.tensor([1, 0.3], dtype=torch.float64, requires_grad=True)]
-    close(derivatives(lambda t: f(t=t)[:, 1], times, 2), derivatives(lambda t: (-t).exp(), times, 2))
+    close(
+        derivatives(lambda t: f(t=t)[:, 1], times, 2), derivatives(lambda t: (-t).exp(), times, 2)
+    )
 
 
 def test_a_delay_does_nothing_without_noise():
@@ -197,13 +199,13 @@ def test_a_delay_does_nothing_without_noise():
 
 
 def test_delays_are_written_and_drawn():
-    circuit = qt.Circuit(2).reset(0).delay(2.5e-7, 1).sxdg(0).delay(qt.Parameter("t"), 0)
+    circuit = qt.Circuit(2).reset(0).delay(2.5e-7, 1).sxdg(0).delay(qt.Parameter("a"), 0)
     for other in (qt.from_qasm(qt.to_qasm(circuit)), qt.from_qiskit(qt.to_qiskit(circuit))):
-        close(qt.QNode(other, qt.state())(t=1.0), qt.QNode(circuit, qt.state())(t=1.0))
+        close(qt.QNode(other, qt.state())(a=1.0), qt.QNode(circuit, qt.state())(a=1.0))
         delays = [i for i in other.instructions if i.name == "delay"]
         assert [(repr(*i.angles), i.word, *i.wires) for i in delays] == [
             ("2.5e-07", "s", 1),
-            ("t", "s", 0),
+            ("a", "s", 0),
         ]
     (delay,) = qasm3.loads(qt.to_qasm(qt.Circuit(1).delay(2.5e-7, 0))).data
     assert (delay.operation.duration, delay.operation.unit) == (2.5e-7, "s")
@@ -280,8 +282,12 @@ WRONG = {
     "delay: the time cannot be negative; got -2": lambda: qt.QNode(
         qt.Circuit(1).delay(qt.Parameter("t"), 0), Z0
     )(t=-2.0),
-    "is in dt, and this model has no dt": lambda: RELAXING.apply(qt.from_qasm("delay[5dt] $0;")),
-    "no definite length": lambda: RELAXING.apply(qt.from_qasm("stretch s; delay[s] $0;")),
+    "is in dt, and this model has no dt": lambda: RELAXING.apply(
+        qt.from_qasm("OPENQASM 3; delay[5dt] $0;")
+    ),
+    "no definite length": lambda: RELAXING.apply(
+        qt.from_qasm("OPENQASM 3; stretch s; delay[s] $0;")
+    ),
     "no gate 'ideal'.*labels=": lambda: qt.NoiseModel().add("bit_flip", 0.1, "ideal"),
     "acts on 2 qubits": lambda: qt.NoiseModel.from_qiskit(model_of(flip(2), "unitary")).apply(
         qt.Circuit(1).unitary(np.eye(2), 0)

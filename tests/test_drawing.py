@@ -64,5 +64,9 @@ def test_a_circuit_shows_itself_unless_it_is_large():
     assert qt.Circuit(1000)._repr_svg_() is None
     with pytest.raises(ValueError, match="use draw"):
         qt.plot(qt.Circuit(10**4))
+    with pytest.raises(ValueError, match="may have 100,000 wires"):
+        qt.draw(qt.Circuit(10**7).h(0))
+    with pytest.raises(ValueError, match="rows times its columns may be 20,000,000"):
+        qt.draw(qt.from_qasm("OPENQASM 3; qubit[50000] q; for int i in [0:400] h q[0];"))
     with pytest.raises(ValueError, match="at least 20"):
         qt.draw(example(), 5)

@@ -371,6 +371,17 @@ BAD = {
     r"on 1 wire must have shape \(2, 2\); got \(4, 4\)": lambda: qt.Circuit(1).unitary(U, 0),
     "must be a Parameter, a part of one or a tensor": lambda: qt.Circuit(2).unitary(2 * U, [0, 1]),
     r"must have shape \(15,\); got \(3,\)": lambda: qt.Circuit(2).special_unitary([0] * 3, [0, 1]),
+    "takes up to 8 wires; got 9": lambda: qt.Circuit(9).special_unitary(
+        qt.Parameter("w", 4**9 - 1), range(9)
+    ),
+    "a sum of 65,536 Pauli words": lambda: qt.Circuit(9).evolve(
+        qt.Hermitian(np.ones((512, 512)), range(9)), 1.0
+    ),
+    "prepare: got a density matrix": lambda: qt.Circuit(1).prepare([[0.7, 0.1j], [-0.1j, 0.3]]),
+    "density matrix, whose rows": lambda: qt.Circuit(1).prepare(torch.ones(3, 2, 2) / 2, True),
+    "would run as a batch": lambda: run(
+        qt.Circuit(1).prepare(qt.Parameter("rho", 2)), rho=np.eye(2) / 2
+    ),
     "theta must be real": lambda: qt.Circuit(1).special_unitary(torch.ones(3).cfloat(), 0),
     "evolve: wire 3 is outside": lambda: qt.Circuit(2).evolve(qt.X(3), 1.0),
     "evolve: expected a sum of Paulis; got float": lambda: qt.Circuit(1).evolve(1.0, qt.X(0)),

@@ -19,7 +19,9 @@ def read(text, **options):
 
 
 def angles(text, **options):
-    return [angle for _, listed, *_ in gates(read(text, **options)) for angle, _ in listed]
+    return [
+        angle for _, listed, *_ in gates(read(text, **options).decompose()) for angle, _ in listed
+    ]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +132,9 @@ def test_annotations_and_boxes_change_nothing():
         for int k in {2}
             @hint
             box[10ns] { h q[k]; }"""
-    assert gates(read(text).decompose()) == gates(read("delay[500dt] q; ctrl @ x q[0], q[1]; h q[2];"))
+    assert gates(read(text).decompose()) == gates(
+        read("delay[500dt] q; ctrl @ x q[0], q[1]; h q[2];")
+    )
 
 
 def test_slices_of_bits():

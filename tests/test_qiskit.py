@@ -89,6 +89,7 @@ SOURCES = {
     "excitations": lambda: library.excitation_preserving(3, mode="fsim", reps=1),
     "evolution": lambda: _of(library.PauliEvolutionGate(H, 2 * A + 1)),
     "sparse evolution": lambda: _of(library.PauliEvolutionGate(SparseObservable("1+"), A)),
+    "hamiltonian": lambda: _of(library.HamiltonianGate(H.to_matrix(), 0.3)),
     "expressions": lambda: _of(
         library.UGate(
             (A * B[0]).sin() / (2 + B[1] ** 2), abs(A) ** 0.7, (B[2] - 1 / 3).arctan().exp()
@@ -122,6 +123,34 @@ SOURCES = {
 @pytest.mark.parametrize("name", SOURCES)
 def test_the_circuit_library(name):
     check(SOURCES[name]())
+
+
+def test_a_hamiltonian_gate_with_a_symbolic_time():
+    source = _of(library.HamiltonianGate(H.to_matrix(), 2 * A))
+    values = {"a": torch.tensor(0.4, dtype=torch.float64)}
+    close(ours(qt.from_qiskit(source), values), theirs(source, values))
+
+
+def test_aers_instructions_that_save_and_set_a_state():
+    source, start = QuantumCircuit(3), random_statevector(8, 0)
+    source.set_statevector(start), source.save_probabilities(), source.h(0), source.cx(0, 2)
+    source.save_expectation_value(H, range(3)), source.save_statevector()
+    expected = AerSimulator().run(source).result().get_statevector().reverse_qargs().data
+    close(ours(qt.from_qiskit(source), {}), torch.tensor(expected))
+
+
+def test_a_sparse_observable():
+    labels = [("X0r", 0.5), ("1+l", -2), ("-YZ", 1), ("III", 0.3), ("010", 1)]
+    state = random_statevector(8, 0)
+    circuit = qt.Circuit(3).prepare(state.reverse_qargs().data)
+    for more in ([], [("II0", 1j), ("II1", 1j), ("III", -1j)]):
+        op = SparseObservable.from_list(labels + more)
+        expected = state.expectation_value(SparsePauliOp.from_sparse_observable(op)).real
+        assert qt.QNode(circuit, qt.expval(qt.observable(op)))().item() == pytest.approx(expected)
+    wide = qt.observable(SparseObservable("0" * 20 + "+" * 20))
+    assert qt.QNode(qt.Circuit(40), qt.expval(wide))().item() == pytest.approx(2.0**-20)
+    with pytest.raises(ValueError, match="must be Hermitian"):
+        qt.observable(1j * SparseObservable("0X"))
 
 
 def test_a_device_circuit_trains_on_its_few_wires():

@@ -98,6 +98,7 @@ def test_a_damaged_circuit_or_observable_is_refused_or_stays_whole(data):
     circuit = qt.Circuit(2).prepare([0, 1, 0, 0]).ry(t[1], 0).rx(torch.tensor(0.3), 1)
     circuit.append(qt.Circuit(1).pauli_rot(t[0], "X", 0).unitary(torch.eye(2), 0).control())
     circuit.evolve(qt.X(0) + qt.Z(0), t[0]).special_unitary(torch.ones(3), 1).postselect(1, 0)
+    circuit.append(qt.from_qasm("qreg q[2]; cu3(1, 2, 3) q[1], q[0];")).delay(t[0], 1)
     with circuit.measure(0, "m").when("m"):
         circuit.x(1)
     observable = qt.Z(0) @ qt.Hermitian(torch.eye(2), 1)
@@ -120,6 +121,28 @@ def test_a_damaged_circuit_or_observable_is_refused_or_stays_whole(data):
 def test_the_pennylane_device_opens_from_where_it_was():
     for module, name in (("device", "QtorchQubit"), ("execution", "Executor")):
         assert pickle.loads(f"cqtorch.plugin.{module}\n{name}\n.".encode()).__name__ == name
+
+
+def test_format_4_opens():
+    """It holds imported gates, delays and noise, with Aer's result. Never write it again."""
+    stored = torch.load(STORED / "format_4.pt", weights_only=True)
+    noisy = stored["noise"].apply(stored["circuit"])
+    close(qt.QNode(noisy, qt.density_matrix([1, 0]))(), stored["expected"], 1e-8)
+    assert [(each.name, each.label) for each in stored["circuit"].instructions] == [
+        *[("reset", None), ("x", "ideal"), ("sx", None), ("rzx", None)],
+        *[("delay", None), ("delay", None)],
+    ]
+    assert "relaxation(inf, 2, 3)" in qt.draw(stored["own"].apply(qt.Circuit(1).delay(3, 0)))
+
+
+def test_a_rule_for_all_gates_in_format_3_follows_imported_ones():
+    names = *GATES, "pauli_rot", "unitary", "special_unitary", "evolve", "fermionic_excitation"
+    rule = qt.Circuit(1).bit_flip(0.1, 0), names, None, None, False, False
+    (model := qt.NoiseModel()).__setstate__(
+        {"version": 3, "rules": [rule], "readout": qt.Circuit(1)}
+    )
+    noisy = model.apply(qt.from_qasm("qreg q[1]; u3(1, 2, 3) q; h q;"))
+    assert [each.name for each in noisy.instructions] == ["u3", "bit_flip", "h", "bit_flip"]
 
 
 def test_format_3_opens():

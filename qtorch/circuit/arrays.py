@@ -17,7 +17,7 @@ from qtorch.devices import torch_private
 Array = Entries | Tensor | np.ndarray
 """Entries of a Parameter, a live tensor, or constant matrices."""
 
-WIDEST_SPECIAL_UNITARY = 7
+WIDEST_SPECIAL_UNITARY = 8
 
 
 def _as_array(value: Any, what: str) -> Entries | Tensor:

@@ -172,7 +172,7 @@ class Circuit(Recorder):
         """Apply `exp(i sum(theta[j] P[j]))`, over the `4**len(wires) - 1` Pauli words but I.
 
         Their order is PennyLane's: IX, IY, IZ, XI, ... ZZ. `theta` is an array of any angles, or a
-        tensor. It takes up to 7 wires.
+        tensor. It takes up to 8 wires.
 
         >>> qt.Circuit(2).special_unitary(qt.Parameter("theta", 15), [0, 1])
         Circuit(n_wires=2, gates=1, parameters={'theta': (15,)})
@@ -377,7 +377,7 @@ class Circuit(Recorder):
         if len(wires) != other._n_wires:
             raise ValueError(f"append: that circuit has {other._n_wires} wires; got {len(wires)}")
         is_blank = not (self._recorded or self._condition)
-        for each in transforms.expanded(other._recorded):
+        for each in other._simulated():
             if each.name == "readout_error" and each.wires:
                 self._refuse_condition(each.name)
                 self._refuse_second_readout_error(tuple(wires[wire] for wire in each.wires))

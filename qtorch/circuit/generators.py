@@ -16,6 +16,7 @@ from qtorch.devices import paulis
 from qtorch.devices.paulis import Matrix, Term, Word
 
 _WIDEST_LIVE_MATRIX = 4
+_MOST_WORDS = 4**8
 
 
 def every_word(n_wires: int) -> tuple[Word, ...]:
@@ -28,8 +29,8 @@ def _live_words(matrix: Matrix, owner: str) -> Iterator[tuple[Expression, Word]]
     """Yield each word P with its weight, Re trace(P @ matrix) / size, in views of the entries."""
     if (width := len(matrix.wires)) > _WIDEST_LIVE_MATRIX:
         raise ValueError(
-            f"{owner}: a trainable Hermitian may have {_WIDEST_LIVE_MATRIX} wires; got {width}. "
-            "Write it as a pauli_sum with trainable weights"
+            f"{owner}: a trainable or batched Hermitian may have {_WIDEST_LIVE_MATRIX} wires; "
+            f"got {width}. Write it as a pauli_sum with trainable weights"
         )
     live, places = matrix.live, [*np.ndindex(matrix.live.shape[-2:])]
     with torch.enable_grad():  # so that the views lead back to the tensor
@@ -44,6 +45,16 @@ def _live_words(matrix: Matrix, owner: str) -> Iterator[tuple[Expression, Word]]
         ]
         if terms:
             yield sum(terms[1:], terms[0]), tuple((matrix.wires[i], p) for i, p in word)
+
+
+def _require_few_words(matrix: Matrix, owner: str) -> None:
+    """The entries at (i, i ^ mask) of a constant matrix give up to one word for each row."""
+    rows, columns = matrix.array.nonzero()
+    if (count := len(np.unique(rows ^ columns)) << len(matrix.wires)) > _MOST_WORDS:
+        raise ValueError(
+            f"{owner}: a Hermitian may be a sum of {_MOST_WORDS:,} Pauli words, as any on 8 wires "
+            f"is; this one may need {count:,}. Use a pauli_sum, or give unitary its exponential"
+        )
 
 
 def with_controls(observable: Observable) -> tuple[Observable, tuple[tuple[int, int], ...]]:
@@ -66,6 +77,9 @@ def weighted_words(
     result = []
     for weight, word, coefficients, matrices in observable._terms:
         factors = [as_factor(each, f"{owner}: a coefficient") for each in coefficients]
+        for matrix in matrices:
+            if matrix.constant:
+                _require_few_words(matrix, owner)
         for term in paulis.expand([Term(weight, word, (), matrices)]):
             pairs: list[Any] = [(math.prod(factors, start=float(term.weight)), term.word)]
             for matrix in term.matrices:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -105,6 +105,7 @@ class _Application:
         self._rules, self.firsts = rules, [noisy._take_over(rule.channel) for rule in rules]
         self._index: dict[tuple[str, str | None, Any], list[int]] = defaultdict(list)
         """The rules' positions, by their kind, a name that they follow, and `on`."""
+        self._added: dict[Hashable, tuple[list[Instruction], list[Instruction]]] = {}
         for position, rule in enumerate(rules):
             kind = "timed" if rule.is_timed else "aer" if rule.is_aers else "own"
             for name in [None] if rule.names is None else rule.names:
@@ -123,6 +124,18 @@ class _Application:
         return sorted(found.union(local or self._index.get(("aer", name, None), ())))
 
     def with_noise(self, gate: Recorded) -> list[Recorded]:
+        key: Hashable = gate
+        if isinstance(gate, Instruction) and gate.name != "delay":  # its angles do not matter
+            key = gate.name, gate.label, gate.word, *gate[2:6]
+        if key not in self._added:
+            self._added[key] = self._channels(gate)
+        before, after = self._added[key]
+        if after and gate.condition and changes_condition(gate, gate.condition):
+            raise ValueError("cannot add noise to a measure that its condition reads")
+        return [*before, gate, *after]
+
+    def _channels(self, gate: Recorded) -> tuple[list[Instruction], list[Instruction]]:
+        """Return those before the gate, and those after it."""
         touched, before, after = _touched(gate), list[Instruction](), list[Instruction]()
         for position in self._matching(gate, touched):
             rule = self._rules[position]
@@ -132,9 +145,7 @@ class _Application:
                 if rule.is_timed and isinstance(gate, Instruction):
                     added = rule.during(gate, added)
                 (before if rule.is_aers and gate.name == "measure" else after).append(added)
-        if after and changes_condition(gate, gate.condition):
-            raise ValueError("cannot add noise to a measure that its condition reads")
-        return [*before, gate, *after]
+        return before, after
 
 
 def _misreading(strength: Any) -> Circuit:

@@ -33,6 +33,8 @@ class Recorder:
             raise ValueError(f"Circuit: needs at least one wire; got {n_wires}")
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._recorded: list[Recorded] = []
+        self._expansion: tuple[list[Recorded], int, list[Instruction]] = [], 0, []
+        """A list that only grows, its length when it was last expanded, and the result."""
         self._tensors: list[Tensor] = []
         self._weak: set[int] = set()
         """The tensors that were given as lists of numbers, and so have no precision."""
@@ -46,7 +48,7 @@ class Recorder:
     @property
     def _instructions(self) -> list[Instruction]:
         """What acts on the state, in qtorch's own gates. `_recorded` is what noise rules see."""
-        return [each for each in transforms.simulated(self._recorded) if each.name != "delay"]
+        return [each for each in self._simulated() if each.name != "delay"]
 
     @_instructions.setter
     def _instructions(self, instructions: Sequence[Instruction]) -> None:
@@ -55,6 +57,13 @@ class Recorder:
     @property
     def _n_gates(self) -> int:
         return sum(each.name != "prepare" for each in self._recorded)
+
+    def _simulated(self) -> list[Instruction]:
+        recorded, length, _ = self._expansion
+        if recorded is not self._recorded or length != len(recorded):
+            recorded = self._recorded
+            self._expansion = recorded, len(recorded), transforms.simulated(recorded)
+        return self._expansion[2]
 
     def _check_registers(self, sizes: Mapping[str, int]) -> None:
         for name, size in sizes.items():
@@ -218,7 +227,7 @@ class Recorder:
         self._push(whole._replace(angles=affines, **fields))
 
     def _blueprint(self) -> Blueprint:
-        instructions = transforms.simulated(self._recorded)
+        instructions = self._simulated()
         shapes: dict[int, tuple[int, ...]] = dict.fromkeys(range(len(self._tensors)), ())
         for each in instructions if shapes else ():
             if isinstance(key := each.tensor, int):

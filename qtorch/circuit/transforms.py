@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from qtorch.circuit.blueprint import Clause, Composite, Instruction, Key, Recorded, rekeyed
 from qtorch.circuit.channels import COLLAPSES, NOISE
@@ -21,18 +21,18 @@ def moved(instruction: T, wires: Sequence[int], first_tensor: int) -> T:
     def renumbered(key: Key) -> Key:
         return key + first_tensor if isinstance(key, int) else key
 
+    fields: dict[str, Any] = {}
     if first_tensor:
-        angles = tuple(rekeyed(angle, renumbered) for angle in instruction.angles)
-        instruction = instruction._replace(angles=angles)
+        fields["angles"] = tuple(rekeyed(angle, renumbered) for angle in instruction.angles)
         if isinstance(instruction, Composite):
             places = range(len(instruction.wires))
-            body = tuple(moved(part, places, first_tensor) for part in instruction.body)
-            instruction = instruction._replace(body=body)
+            fields["body"] = tuple(moved(part, places, first_tensor) for part in instruction.body)
         elif isinstance(instruction.tensor, int):
-            instruction = instruction._replace(tensor=instruction.tensor + first_tensor)
+            fields["tensor"] = instruction.tensor + first_tensor
     return instruction._replace(
         wires=tuple([wires[wire] for wire in instruction.wires]),
         controls=tuple([(wires[wire], bit) for wire, bit in instruction.controls]),
+        **fields,
     )
 
 

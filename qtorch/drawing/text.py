@@ -30,7 +30,8 @@ def _cells(column: Sequence[Element], n_wires: int, n_rows: int, width: int) -> 
 def draw(circuit: Circuit, width: int = 100) -> str:
     """Return a text diagram whose lines are at most `width` characters long.
 
-    More than 8 registers get no rows, and are named beside their gates.
+    More than 8 registers get no rows, and are named beside their gates. A diagram may have 100,000
+    wires, and its rows times its columns may be 20 million.
 
     >>> print(qt.draw(qt.Circuit(2).h(0).cx(0, 1).rz(2 * qt.Parameter("t"), 1)))
     0: ─H──●──────────
