@@ -178,20 +178,51 @@ def test_an_option_that_is_assigned_takes_effect():
         assert torch.equal(*[(torch.manual_seed(1), f())[1] for _ in range(2)])
 
 
-def test_a_subclass_keeps_attributes_that_are_named_like_options():
-    class Node(qt.QNode):
-        def __init__(self):
-            self.shots = 3
-            super().__init__(qt.Circuit(1).h(0), qt.sample(), shots=self.shots)
+class Node(qt.QNode):
+    pass
 
-    class Layer(qt.QuantumLayer):
-        pass
 
-    layer = Layer(qt.Circuit(1).h(0), Z0)
-    with pytest.warns(UserWarning, match="leaves that option as it is"):
-        layer.shots = 5
-    assert (layer.shots, Node()().shape) == (5, (3, 1))
-    assert layer() == pytest.approx(0)
+class Layer(qt.QuantumLayer):
+    pass
+
+
+def parametrized(*parts):
+    layer = qt.QuantumLayer(*parts)
+    return nn.utils.parametrize.register_parametrization(layer, "w", nn.Identity())
+
+
+@pytest.mark.parametrize("make", [Node, Layer, parametrized])
+def test_an_option_takes_effect_in_a_subclass(make):
+    f = make(qt.Circuit(1).h(0).rz(qt.Parameter("w"), 0), Z0)
+    values = {"w": 0.0} if make is Node else {}
+    f.simulator, f.diff_method = "torch", "backprop"
+    explanation = f.explain(**values)
+    assert (explanation.simulator, explanation.diff_method) == ("torch", "backprop")
+    f.diff_method, f.shots = "auto", 1
+    assert (f.shots, abs(f(**values))) == (1, 1)
+    f.shots, draws = 10_000, []
+    for _ in range(2):
+        f.generator = torch.Generator().manual_seed(1)
+        draws.append(f(**values))
+    assert draws[0] == draws[1] != 0
+    for wrong in (1e3, [10, 20]):
+        with pytest.raises(TypeError, match="shots must be an integer"):
+            f.shots = wrong
+    assert f.shots == 10_000
+
+
+@pytest.mark.parametrize("base", [qt.QNode, qt.QuantumLayer])
+def test_a_subclass_may_assign_before_its_base_is_initialised(base):
+    class Early(base):
+        def __init__(self, shots):
+            self.shots, self.simulator = 3, print
+            super().__init__(qt.Circuit(1).h(0), qt.sample(), shots=shots)
+
+    f = Early(3)
+    f.shots, f.generator = 5, len
+    assert (f.shots, f.simulator, f.generator, f().shape) == (5, print, len, (5, 1))
+    with pytest.raises(ValueError, match="shots was assigned before __init__"):
+        Early(4)
 
 
 def test_a_layer_may_have_a_weight_or_a_submodule_named_like_an_option():

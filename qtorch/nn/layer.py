@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from qtorch.circuit import storage
 from qtorch.circuit.circuit import Circuit
@@ -16,7 +17,7 @@ from qtorch.devices import hardware, torch_private
 from qtorch.nn.initializer import Init, Initializer
 from qtorch.qnode.explanation import Explanation
 from qtorch.qnode.options import Choice
-from qtorch.qnode.qnode import Member, QNode, takes_effect
+from qtorch.qnode.qnode import Member, QNode, is_option, require_same_options
 
 _OWN_ATTRIBUTES = ("_qnode", "_input_names", "_initializers", "_live_names")
 _MEMBERS = ("circuit", "explain", "standard_error")
@@ -74,6 +75,7 @@ class QuantumLayer(nn.Module):
         self._qnode = QNode(
             circuit, measurements, simulator, diff_method, shots, generator=generator
         )
+        require_same_options(self, self._qnode._arguments)
         parameters = self._qnode._evaluator.shapes
         self._input_names = _input_names(inputs, parameters)
         weights = [name for name in parameters if name not in self._input_names]
@@ -136,7 +138,8 @@ class QuantumLayer(nn.Module):
         is_own = isinstance(value, nn.Module) or (
             isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
         )
-        if not is_own and takes_effect(self, QuantumLayer, vars(self).get("_qnode"), name, value):
+        in_subclass = type_before_parametrizations(self) is not QuantumLayer
+        if not is_own and is_option(name, value, in_subclass) and "_qnode" in vars(self):
             self._qnode = self._qnode.with_options(**{name: value})
             value = getattr(self._qnode, name)
         if name in _MEMBERS and isinstance(value, nn.Parameter):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
-import warnings
+import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
+import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
@@ -29,15 +30,26 @@ _REPEATS = 32
 OPTIONS = ("simulator", "diff_method", "shots", "generator")
 
 
-def takes_effect(owner: object, base: type, node: QNode | None, name: str, value: Any) -> bool:
-    """Return whether assigning an attribute sets an option. In a subclass it may be its own."""
-    if node is None or name not in OPTIONS:
-        return False
-    is_like_option = value is None or isinstance(value, int | Choice | torch.Generator)
-    if type(owner) is not base and is_like_option and value != node._arguments[name]:
-        message = f"assigning {name} in a subclass leaves that option as it is; pass it to __init__"
-        warnings.warn(message, stacklevel=3)
-    return type(owner) is base
+_OPTION_LIKE = (
+    *(type(None), numbers.Number, Sequence, torch.Tensor, np.ndarray),
+    *(*get_args(Choice), torch.Generator, np.random.Generator),
+)
+"""The types that can be meant as an option, rightly or not."""
+
+
+def is_option(name: str, value: Any, in_subclass: bool) -> bool:
+    """Return whether an attribute is an option. A subclass may use the name for another object."""
+    return name in OPTIONS and (not in_subclass or isinstance(value, _OPTION_LIKE))
+
+
+def require_same_options(owner: object, options: Mapping[str, Any]) -> None:
+    """Raise if a subclass has assigned an option before `__init__`, which was given another."""
+    for name, value in vars(owner).items():
+        if is_option(name, value, True) and value is not options[name] and value != options[name]:
+            raise ValueError(
+                f"{name} was assigned before __init__, which was given {name}={options[name]!r}; "
+                "pass it to __init__ too, or assign it afterwards"
+            )
 
 
 class Member:
@@ -67,7 +79,7 @@ class QNode:
     It takes a snapshot: gates that are added to the circuit later do not change it.
 
     The options `simulator`, `diff_method`, `shots` and `generator` can be read and assigned, as in
-    `f.shots = 7`. In a subclass they may be its own attributes, so there an assignment only warns.
+    `f.shots = 7`.
 
     Args:
         measurements: One, such as `qt.probs()`, or a tuple, which gives a tuple of results.
@@ -123,6 +135,7 @@ class QNode:
             "generator": generator,
         }
         route.check_options(simulator, diff_method, shots)
+        require_same_options(self, self._arguments)
         self._tensors, self._measurements = list(circuit._tensors), listed
         blueprint = circuit._blueprint()
         requests, coefficients = make_requests(listed, blueprint, self._tensors)
@@ -133,10 +146,10 @@ class QNode:
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if takes_effect(self, QNode, self if "_evaluator" in vars(self) else None, name, value):
-            vars(self).update(vars(self.with_options(**{name: value})))
-        else:
-            super().__setattr__(name, value)
+        if is_option(name, value, type(self) is not QNode) and "_evaluator" in vars(self):
+            vars(self).update(vars(QNode.with_options(self, **{name: value})))
+            value = self._arguments[name]
+        super().__setattr__(name, value)
 
     def _values(self, named: Mapping[str, Any]) -> list[Any]:
         """Return the Evaluator's values, unless a live tensor has gone stale."""
