@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qtorch.analysis.metric import joint_metric, state_node
 from qtorch.circuit import storage
-from qtorch.circuit.checks import as_number
+from qtorch.circuit.checks import as_number, shown
 from qtorch.circuit.circuit import Circuit
 from qtorch.nn.layer import QuantumLayer
 
@@ -50,7 +50,7 @@ class NaturalGradient(torch.optim.Optimizer):
     ) -> None:
         for name, value in (("lr", lr), ("damping", damping)):
             if (number := as_number(value, name)) is None or number < 0:
-                raise ValueError(f"{name} must be a number, and not negative; got {value!r}")
+                raise ValueError(f"{name} must be a number, and not negative; got {shown(value)}")
         self._layer = model if isinstance(model, QuantumLayer) else None
         if isinstance(model, QuantumLayer) and weights is None:
             self._circuit = model._qnode._arguments["circuit"]
@@ -68,6 +68,8 @@ class NaturalGradient(torch.optim.Optimizer):
                 raise ValueError(
                     f"NaturalGradient trains Parameters; {name!r} is not in {[*known]}"
                 )
+            if not isinstance(weight, Tensor):
+                raise TypeError(f"weight {name!r} must be a tensor; got {type(weight).__name__}")
             if tuple(weight.shape) != known[name] or weight.is_complex():
                 raise ValueError(
                     f"Parameter {name!r} takes a real weight of shape {known[name]}; "

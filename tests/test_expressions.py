@@ -437,3 +437,34 @@ def test_a_refused_value_leaves_the_circuit_as_it_was(message, values):
     with pytest.raises((TypeError, ValueError), match=re.escape(message)):
         circuit.append(block().bit_flip(T, 0).rx(1 / T, 0), **values)
     assert circuit.__getstate__() == before
+
+
+SIGNED = {
+    "copysign": lambda t, zero: np.copysign(t, zero),
+    "atan2": lambda t, zero: np.arctan2(zero, t) / 4,
+    "nested": lambda t, zero: np.tanh(2 * np.copysign(t, zero)) + t,
+}
+
+
+@pytest.mark.parametrize("name", SIGNED)
+def test_a_constant_zero_keeps_its_sign(name):
+    def sines(angles):
+        circuit = qt.Circuit(len(angles))
+        for wire, angle in enumerate(angles):
+            circuit.ry(angle, wire)
+        return qt.QNode(circuit, qt.expval([qt.X(wire) for wire in range(len(angles))]))
+
+    function, zeros, s = SIGNED[name], (0.0, -0.0), qt.Parameter("s")
+    angles = [function(T, zero) for zero in zeros]
+    values = [function(-0.3, zero) for zero in zeros]
+    expected = pytest.approx(np.sin(values))
+    assert [sines([angle])(t=-0.3).item() for angle in angles] == expected
+    assert [through_torch_save(sines([angle]))(t=-0.3).item() for angle in angles] == expected
+    assert sines(angles)(t=-0.3).tolist() == expected
+    block = qt.Circuit(1).ry(function(T, s), 0)
+    appended = [qt.Circuit(1).append(block, s=zero).instructions[0].angles[0] for zero in zeros]
+    assert sines(appended)(t=-0.3).tolist() == expected
+    f = qt.QNode(qt.Circuit(1), qt.expval([angle * qt.Z(0) for angle in angles]))
+    assert f(t=-0.3).tolist() == pytest.approx(values)
+    product = (angles[0] * qt.Z(0)) @ (angles[1] * qt.Z(0))
+    assert qt.QNode(qt.Circuit(1), qt.expval(product))(t=-0.3) == pytest.approx(np.prod(values))

@@ -84,6 +84,18 @@ def test_a_noisy_kernel_and_bad_input():
         qt.fidelity_kernel(circuit, "y", a)
 
 
+def test_a_readout_error_is_refused_unless_it_is_zero():
+    def kernel(*probabilities):
+        circuit = qt.Circuit(1).ry(qt.Parameter("x"), 0).readout_error(*probabilities)
+        return qt.fidelity_kernel(circuit, "x", a)
+
+    a = random(3)
+    close(kernel(0.0), ((a - a[:, None]) / 2).cos() ** 2)
+    for probabilities in ([0.2], [0.0, 0.2], [torch.tensor(0.2)]):
+        with pytest.raises(ValueError, match="cannot apply a readout error.*compute-uncompute"):
+            kernel(*probabilities)
+
+
 def ansatz(gate, v, w, x=0.0):
     gate("RX", x + 0.4, 0), gate("RY", v, 0), gate("RY", w[0], 1), gate("CRX", w[1], 0, 1)
     gate("RX", 2 * v, 1), gate("RZ", w[0], 0)

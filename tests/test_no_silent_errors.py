@@ -80,10 +80,114 @@ def test_every_reader_of_a_stale_tensor_refuses_it():
             read()
 
 
-def test_one_changed_entry_of_a_large_weight_is_noticed():
-    w = nn.Parameter(torch.zeros(100_000))
-    f = qt.QNode(qt.Circuit(1).ry(w.sum(), 0), Z0)
-    w.data[1] = 1
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda h: h[1:3].neg_(),
+        lambda h: h[1:3].copy_(h[1:3].flip(0)),
+        lambda h: h[19_999].copy_(h[19_999].nextafter(torch.tensor(2.0))),
+    ],
+)
+def test_any_change_of_a_large_weight_is_noticed(change):
+    h = nn.Parameter(torch.rand(20_000))
+    f = qt.QNode(qt.Circuit(1).ry(2 * h[1], 0), Z0)
+    assert f().item() == pytest.approx(math.cos(2 * h[1].item()), abs=1e-6)
+    change(h.data)
+    with pytest.raises(ValueError, match="out of date"):
+        f()
+
+
+def test_the_tensors_that_come_from_one_weight_share_its_copy():
+    h, circuit = nn.Parameter(torch.rand(50)), qt.Circuit(1)
+    for index in range(50):
+        circuit.ry(2 * h[index], 0)
+    assert len(qt.QNode(circuit, Z0)._origins) == 1
+
+
+KINDS = {
+    "plain": lambda m: m,
+    "frozen": lambda m: nn.Parameter(m, requires_grad=False),
+    "trainable": nn.Parameter,
+    "computed": lambda m: nn.Parameter(m) + 0,
+}
+
+
+def measuring(observable):
+    return qt.Circuit(2).ry(0.4, 0).ry(0.7, 1), qt.expval(observable)
+
+
+READERS = {
+    "hermitian": lambda m: measuring(qt.Hermitian(m, 0)),
+    "product": lambda m: measuring(qt.Hermitian(m, 0) @ qt.Z(0)),
+    "sum": lambda m: measuring(qt.X(1) - 2 * (qt.Z(0) @ qt.Hermitian(m, 0)) @ qt.Z(1)),
+    "apart": lambda m: measuring(qt.Hermitian(m, 0) @ qt.Z(1)),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("reader", READERS)
+def test_a_changed_matrix_gives_the_new_value_or_an_error(reader, kind, mode):
+    def fresh():
+        return qt.QNode(*READERS[reader](m.detach().clone()))().item()
+
+    m = KINDS[kind](torch.tensor([[1.0, 0], [0, -1]], dtype=torch.float64))
+    with mode():
+        f = qt.QNode(*READERS[reader](m))
+    before = f()
+    assert before.item() == pytest.approx(fresh())
+    assert before.requires_grad == m.requires_grad
+    m.data[1, 1] = 1
+    assert fresh() != pytest.approx(before.item())
+    try:
+        assert f().item() == pytest.approx(fresh())
+    except ValueError as error:
+        assert "out of date; build them again" in str(error)
+
+
+def test_a_product_built_without_gradients_still_has_them():
+    m = nn.Parameter(torch.tensor([[1.0, 0], [0, 2]]))
+    with torch.no_grad():
+        f = qt.QNode(*READERS["product"](m))
+    expected = torch.tensor([[math.cos(0.2) ** 2, 0], [0, -(math.sin(0.2) ** 2)]])
+    torch.testing.assert_close(torch.autograd.grad(f(), m)[0], expected)
+
+
+@pytest.mark.parametrize("change", [lambda m: m.mul_(3), lambda m: m.requires_grad_()])
+def test_a_layer_notices_a_frozen_matrix_in_a_product(change):
+    m = nn.Parameter(torch.eye(2), requires_grad=False)
+    layer = qt.QuantumLayer(*READERS["product"](m))
+    assert layer().item() == pytest.approx(math.cos(0.4))
+    change(m)
+    with pytest.raises(ValueError, match="out of date"):
+        layer()
+
+
+def test_a_compiled_graph_notices_a_changed_copy():
+    m = torch.eye(2)
+    f = qt.QNode(qt.Circuit(1).ry(T, 0), qt.expval(qt.Hermitian(m, 0) @ qt.Z(0)))
+    compiled, t = torch.compile(f, fullgraph=True, backend="aot_eager"), torch.tensor(0.3)
+    torch.testing.assert_close(compiled(t=t), t.cos())
+    m.mul_(3)
+    with pytest.raises(RuntimeError, match="out of date"):
+        compiled(t=t)
+
+
+def test_changed_integrals_are_noticed():
+    one = torch.tensor([[-1.0]])
+    f = qt.QNode(qt.Circuit(2).x(0), qt.expval(qt.molecular_hamiltonian(0.5, one, [1.0])))
+    assert f().item() == pytest.approx(-0.5)
+    one.mul_(2)
+    with pytest.raises(ValueError, match="out of date"):
+        f()
+
+
+def test_a_view_of_a_frozen_weight_is_followed_until_that_gets_new_memory():
+    w = nn.Parameter(torch.tensor([0.5]), requires_grad=False)
+    f = qt.QNode(templates.angle_embedding(qt.Circuit(1), w), Z0)
+    w += 1
+    assert f().item() == pytest.approx(math.cos(1.5), abs=1e-6)
+    nn.utils.vector_to_parameters(torch.tensor([2.0]), [w])
     with pytest.raises(ValueError, match="out of date"):
         f()
 

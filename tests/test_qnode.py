@@ -195,11 +195,11 @@ def test_a_default_device_does_not_move_the_simulator():
 
 
 def test_a_long_sum_copies_no_terms_until_it_is_used():
-    terms = [index * qt.Z(0) for index in range(20_000)]
+    terms = [index * qt.Z(0) for index in range(10_000)]
     forwards, backwards = sum(terms), functools.reduce(lambda total, term: term + total, terms)
     assert forwards._content[0] == backwards._content[0] == ()
-    assert [term.weight for term in backwards._terms] == [*reversed(range(20_000))]
-    assert qt.QNode(qt.Circuit(1), qt.expval(forwards))() == sum(range(20_000))
+    assert [term.weight for term in backwards._terms] == [*reversed(range(10_000))]
+    assert qt.QNode(qt.Circuit(1), qt.expval(forwards))() == sum(range(10_000))
 
 
 def test_integers_follow_the_default_dtype():

@@ -116,3 +116,11 @@ def test_parameter_shift_of_a_purity_after_a_conditioned_gate():
         circuit.rx(qt.Parameter("t"), 1)
     f = qt.QNode(circuit, qt.purity([0, 1]), "torch", "parameter-shift")
     assert f.jacobian("t", t=1.0).item() == pytest.approx(-math.sin(1) / 4)
+
+
+@pytest.mark.parametrize("angle", [1e-2, 1e-3, 1e-4, 1e-5])
+def test_the_gradient_near_a_pure_state_in_float32(simulator, angle):
+    f = qt.QNode(qt.Circuit(2).ry(T, 0).cx(0, 1), qt.entropy(0), simulator)
+    gradient = f.jacobian("t", t=torch.tensor(angle))
+    assert gradient.dtype == torch.float32
+    assert gradient.item() == pytest.approx(-math.sin(angle) * math.log(math.tan(angle / 2)), 5e-3)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from qtorch.autograd.placement import match_gpu_device
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import Measurement
 from qtorch.devices import memory
@@ -27,7 +26,8 @@ def fidelity_kernel(circuit: Circuit, wrt: str, a: Any, b: Any = None, /, **valu
     """Return the matrix of `|<psi(a[i])|psi(b[j])>|**2`, of shape `(len(a), len(b))`.
 
     `a` and `b` are batches of values for the Parameter `wrt`, and `b` defaults to `a`. For a noisy
-    circuit it is `trace(rho(a[i]) rho(b[j]))`. It is differentiable by the samples and by `values`.
+    circuit it is `trace(rho(a[i]) rho(b[j]))`, and a readout error is refused. It is
+    differentiable by the samples and by `values`.
 
     It takes one simulation per sample and a matrix product. If the states do not fit in memory, the
     shorter side is held and the longer one streams past it. If that does not fit either, or for a
@@ -40,6 +40,13 @@ def fidelity_kernel(circuit: Circuit, wrt: str, a: Any, b: Any = None, /, **valu
             [0.5000, 1.0000]])
     """
     node = QNode(circuit, Measurement("own_state"))
+    for each in circuit._blueprint().instructions:
+        if each.name == "readout_error" and any(angle != (0, ()) for angle in each.angles[-2:]):
+            raise ValueError(
+                "fidelity_kernel compares states and measures nothing, so it cannot apply a "
+                "readout error; leave that out, or measure probs() of a compute-uncompute "
+                "circuit: the embedding of a, the inverse() of that of b, and the readout error"
+            )
     if not isinstance(wrt, str):
         raise TypeError(f"name the Parameter that takes the samples; got {type(wrt).__name__}")
     if wrt in values:
@@ -58,9 +65,7 @@ def fidelity_kernel(circuit: Circuit, wrt: str, a: Any, b: Any = None, /, **valu
             )
     unbatched = [t[:0] if i in (place, len(given)) else t for i, t in enumerate(tensors)]
     _, dtype, result_dtype, _ = binding.find_extent(slots, unbatched, weak)
-    *others, b = [
-        t.to(dtype.to_complex() if t.is_complex() else dtype) for t in match_gpu_device(tensors)
-    ]
+    *others, b = binding.on_one_device(tensors, dtype)
     a = others[place]
 
     def bind(rows: int) -> Bound:

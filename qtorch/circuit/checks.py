@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import reprlib
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,6 +20,22 @@ from qtorch.devices import torch_private
 MATRIX_TOLERANCE = 1e-5
 """Wide enough for a matrix that was computed in float32."""
 
+MOST_WIRES = 10**7
+"""No gate or measurement lists more."""
+
+MOST_DRAWS = 10**15
+"""Shots are counted in float64, which is exact up to 2**53."""
+
+MOST_DIMENSIONS = 64
+"""NumPy's limit, and so how deep lists may be nested."""
+
+_REPR = reprlib.Repr()
+_REPR.maxlist = _REPR.maxtuple = 32
+_REPR.maxstring = _REPR.maxother = 200
+_REPR.maxlevel = 3
+shown = _REPR.repr
+"""A repr for error messages, which stays short however long or deep a list is."""
+
 
 def as_integer(value: Any, what: str) -> int:
     if not isinstance(value, bool):
@@ -25,7 +43,14 @@ def as_integer(value: Any, what: str) -> int:
             return operator.index(value)
         except TypeError:
             pass
-    raise TypeError(f"{what} must be an integer; got {value!r}")
+    raise TypeError(f"{what} must be an integer; got {shown(value)}")
+
+
+def as_draws(value: Any, what: str) -> int:
+    """Return a number of shots or of trajectories."""
+    if (count := as_integer(value, what)) > MOST_DRAWS:
+        raise ValueError(f"{what} may be at most 10**15; use fewer, or ask for exact results")
+    return count
 
 
 def as_number(value: Any, what: str) -> float | None:
@@ -34,8 +59,11 @@ def as_number(value: Any, what: str) -> float | None:
         value = value.item()
     if not isinstance(value, (float, int, numbers.Real)):
         return None
-    if not math.isfinite(value):
-        raise ValueError(f"{what} must be finite; got {value}")
+    try:
+        if not math.isfinite(value):
+            raise ValueError(f"{what} must be finite; got {value}")
+    except OverflowError:
+        raise ValueError(f"{what} is too large for float64") from None
     return float(value)
 
 
@@ -45,6 +73,8 @@ def as_wires(wires: Any, owner: str, n_wires: int | None = None) -> tuple[int, .
         raise TypeError(f"{owner}: the order of wires matters, so give a list and not a set")
     if not isinstance(wires, Iterable) or isinstance(wires, str) or getattr(wires, "ndim", 1) == 0:
         wires = (wires,)
+    elif type(wires) is range and wires[MOST_WIRES:]:
+        raise ValueError(f"{owner}: takes at most {MOST_WIRES} wires; name fewer")
     result = tuple([w if type(w) is int else as_integer(w, f"{owner}: a wire") for w in wires])
     if not result:
         raise ValueError(f"{owner}: needs at least one wire")
@@ -56,9 +86,21 @@ def as_wires(wires: Any, owner: str, n_wires: int | None = None) -> tuple[int, .
         if wire < 0:
             raise ValueError(f"{owner}: wire {wire} is negative; wires are numbered from 0")
     if len(set(result)) < len(result):
-        repeated = next(wire for wire in result if result.count(wire) > 1)
-        raise ValueError(f"{owner}: wire {repeated} is repeated in {result}; wires must differ")
+        repeated = next(wire for wire, count in Counter(result).items() if count > 1)
+        raise ValueError(
+            f"{owner}: wire {repeated} is repeated in {shown(result)}; wires must differ"
+        )
     return result
+
+
+def require_shallow(value: Any, what: str, depth: int = 1) -> None:
+    """Raise for lists that are nested deeper than an array can be."""
+    if isinstance(value, (list, tuple)):
+        if depth > MOST_DIMENSIONS:
+            raise ValueError(f"{what}: lists may be nested at most {MOST_DIMENSIONS} deep")
+        if any(issubclass(kind, (list, tuple)) for kind in set(map(type, value))):
+            for item in value:
+                require_shallow(item, what, depth + 1)
 
 
 def _holds_tensor(value: Any) -> bool:
@@ -73,6 +115,7 @@ def as_tensor(value: Any, what: str) -> Tensor:
         if value.layout != torch.strided:
             raise TypeError(f"{what} must be a dense tensor; got one with layout {value.layout}")
         return value
+    require_shallow(value, what)
     if _holds_tensor(value):
         raise TypeError(
             f"{what} is a list of tensors; join them with torch.stack to keep gradients"
@@ -98,7 +141,8 @@ def as_kraus(value: Any, n_wires: int) -> np.ndarray | Tensor:
         parts = [as_tensor(each, "kraus: a matrix") for each in value]
         if len({part.shape for part in parts}) > 1:
             raise ValueError("kraus: the matrices have different shapes")
-        value = torch.stack(parts)
+        with origins.recording():
+            value = torch.stack(parts)
     matrices, size = as_tensor(value, "kraus: the matrices"), 1 << n_wires
     if matrices.shape[1:] != (size, size):
         raise ValueError(

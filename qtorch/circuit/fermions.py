@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from qtorch.circuit import origins
 from qtorch.circuit.checks import as_tensor
 from qtorch.circuit.observables import Observable
 from qtorch.devices import torch_private
@@ -119,7 +120,8 @@ def molecular_hamiltonian(core: Any, one: Any, two: Any) -> Observable:
     >>> qt.molecular_hamiltonian(0.5, [[-1.0]], [1.0])
     -0.25 + 0.25 * Z(0) + 0.25 * Z(1) + 0.25 * Z(0) @ Z(1)
     """
-    core, one, two = map(_integrals, (core, one, two), ("core", "one", "two"))
+    given = core, one, two
+    core, one, two = map(_integrals, given, ("core", "one", "two"))
     if core.size != 1:
         raise ValueError(f"molecular_hamiltonian: core must be one number; got shape {core.shape}")
     n = len(one) if one.ndim else 0
@@ -146,4 +148,5 @@ def molecular_hamiltonian(core: Any, one: Any, two: Any) -> Observable:
     is_kept = abs(totals) > _ROUNDING * max(abs(one).max(), abs(two).max())
     bits = masks[is_kept].view(np.uint64).reshape(-1, 2, 1) >> np.arange(2 * n, dtype=np.uint64) & 1
     words = words_of(bits[:, 0] == 1, bits[:, 1] == 1)
-    return Observable(tuple(map(Term, totals[is_kept].tolist(), words)) or (Term(0.0),))
+    terms = tuple(map(Term, totals[is_kept].tolist(), words)) or (Term(0.0),)
+    return Observable(terms, (), origins.copies_of(*given))

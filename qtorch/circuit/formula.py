@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qtorch.circuit.blueprint import Affine, Formula
+
 
 class Function(NamedTuple):
     compute: Callable[..., Tensor]
@@ -91,6 +93,34 @@ _OF_NUMBERS: dict[str, Callable[..., float]] = {
     },
 }
 """An OpenQASM file can have millions of these, and Python's errors say what is wrong."""
+
+
+class _NegativeZero(float):
+    """-0.0 in a cache's key. A plain one equals 0.0, though copysign and atan2 tell them apart."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _NegativeZero)
+
+    def __hash__(self) -> int:
+        return 1
+
+
+def _signed(number: float) -> float:
+    return _NegativeZero(number) if not number and math.copysign(1, number) < 0 else number
+
+
+def _signed_formula(formula: Formula) -> Formula:
+    arguments = [
+        (offset if terms else _signed(offset), tuple([(k, i, _signed(w)) for k, i, w in terms]))
+        for offset, terms in map(signed_zeros, formula[1:])
+    ]
+    return formula[0], *arguments
+
+
+def signed_zeros(angle: Affine) -> Affine:
+    """Return the angle as a key in which functions of -0.0 and of 0.0 differ."""
+    terms = [(_signed_formula(k) if type(k) is tuple else k, i, w) for k, i, w in angle[1]]
+    return angle[0], tuple(terms)
 
 
 def of_tensors(name: str, arguments: Sequence[Tensor | float]) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from qtorch.circuit import storage
-from qtorch.circuit.checks import as_number, as_wires
+from qtorch.circuit.checks import as_number, as_wires, shown
 from qtorch.circuit.observables import Observable
 
 _FIELDS = "kind", "observables", "wires", "registers", "base"
@@ -33,6 +33,11 @@ class Measurement:
     ) -> None:
         self._kind, self._observables, self._wires = kind, observables, wires
         self._registers, self._base = registers, base
+
+    @property
+    def _listed(self) -> tuple[Observable, ...]:
+        given = self._observables
+        return (given,) if isinstance(given, Observable) else given
 
     def __getstate__(self) -> dict[str, Any]:
         return storage.stamped(**{name: getattr(self, f"_{name}") for name in _FIELDS})
@@ -79,7 +84,9 @@ def _of_wires(kind: str, wires: Wires, register: Registers = None) -> Measuremen
         raise ValueError(f"{kind}: give wires or registers, and not both")
     names = tuple(register) if isinstance(register, (list, tuple)) else (register,)
     if not all(isinstance(name, str) for name in names):
-        raise TypeError(f"{kind}: expected a register's name, or a list of them; got {register!r}")
+        raise TypeError(
+            f"{kind}: expected a register's name, or a list of them; got {shown(register)}"
+        )
     if not names or len(set(names)) < len(names):
         raise ValueError(f"{kind}: needs one register or more, each once; got {list(names)}")
     return Measurement(kind, registers=tuple(map(str, names)))
@@ -177,16 +184,19 @@ def entropy(wires: Wires = None, base: float | None = None) -> Measurement:
     The result has the batch shape. Of a pure state, it is the entanglement entropy between `wires`
     and the rest.
 
-    Its derivatives are those at `rho + 1e-13` (`1e-7` in float32), so they are finite at pure
-    states, and right at repeated eigenvalues. Where the rank of `rho` changes, a derivative that is
-    truly infinite comes out as a large number. Where an eigenvalue is below 1e-7, orders from 4 on
-    raise.
+    The logarithm magnifies the rounding of small eigenvalues, so the circuit is simulated in
+    float64 on any device that has it. Derivatives are those at `rho + 1e-13`, so they are finite at
+    pure states, and right at repeated eigenvalues. Where the rank of `rho` changes, a derivative
+    that is truly infinite comes out as a large number. Where an eigenvalue is below 1e-7, orders
+    from 4 on raise.
 
     >>> qt.QNode(qt.Circuit(2).ry(1.0, 0).cx(0, 1), qt.entropy(0, base=2))()
     tensor(0.7777, dtype=torch.float64)
     """
     if base is not None and ((as_number(base, "entropy: the base") or 0) <= 0 or base == 1):
-        raise ValueError(f"entropy: the base must be a positive number other than 1; got {base!r}")
+        raise ValueError(
+            f"entropy: the base must be a positive number other than 1; got {shown(base)}"
+        )
     measurement = _of_wires("entropy", wires)
     measurement._base = None if base is None else float(base)
     return measurement

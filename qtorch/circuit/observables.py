@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from qtorch.circuit import origins, products, storage
-from qtorch.circuit.checks import as_matrix, as_number, as_wires
+from qtorch.circuit.checks import as_matrix, as_number, as_wires, require_shallow, shown
 from qtorch.circuit.parameter import Expression
 from qtorch.devices.paulis import Matrix, Term, Word
 
@@ -18,6 +18,9 @@ IMAGINARY_TOLERANCE = 1e-8
 """Chemistry codes leave imaginary parts up to this size in a Hamiltonian's weights."""
 
 _SHOWN_TERMS = 6
+
+_LONGEST_AS_WRITTEN = 10_000
+"""A longer sum has its like terms combined, or each `o = o + o` would double them."""
 
 Coefficient = float | Tensor | Expression
 
@@ -88,20 +91,28 @@ class Observable:
 
     __array_ufunc__ = None  # so that NumPy's scalars leave the arithmetic to these methods
 
-    def __init__(self, terms: tuple[Term, ...], parts: tuple[Observable, ...] = ()) -> None:
-        self._content = terms, parts
+    def __init__(
+        self,
+        terms: tuple[Term, ...],
+        parts: tuple[Observable, ...] = (),
+        copies: origins.Copies | None = None,
+    ) -> None:
+        self._content = terms, parts, copies or {}
+
+    def _written_out(self) -> tuple[tuple[Term, ...], origins.Copies]:
+        """A sum keeps its parts until this is asked for, so that n additions take linear time."""
+        if self._content[1]:
+            self._content = _write_out(self)
+        return self._content[::2]
 
     @property
     def _terms(self) -> tuple[Term, ...]:
-        """A sum keeps its parts until this is asked for, so that n additions take linear time."""
-        if self._content[1]:
-            terms, waiting = list[Term](), [self]
-            while waiting:
-                own, parts = waiting.pop()._content
-                terms += own
-                waiting += reversed(parts)
-            self._content = tuple(terms), ()
-        return self._content[0]
+        return self._written_out()[0]
+
+    @property
+    def _copies(self) -> origins.Copies:
+        """The tensors that its matrices were copied or computed from."""
+        return self._written_out()[1]
 
     @staticmethod
     def _of(value: Observable | Coefficient) -> Observable:
@@ -110,12 +121,18 @@ class Observable:
     def __matmul__(self, other: Observable) -> Observable:
         if not isinstance(other, Observable):
             raise TypeError(f"@ joins two observables; got {type(other).__name__}")
-        return Observable(products.hermitian_product(self._terms, other._terms))
+        (left, first), (right, second) = self._written_out(), other._written_out()
+        copies = first | second
+        if any([term.matrices for term in left + right]):
+            copies |= origins.copies_of(*products.multiplied_matrices(left, right))
+        return Observable(products.hermitian_product(left, right), (), copies)
 
     def __mul__(self, other: Coefficient) -> Observable:
         scale, _, added, _ = _scalar(other)
         terms = [Term(scale * w, word, own + added, rest) for w, word, own, rest in self._terms]
-        return Observable(tuple(terms))
+        if added:
+            products.require_few_coefficients(terms)
+        return Observable(tuple(terms), (), self._copies)
 
     def __truediv__(self, other: Any) -> Observable:
         if isinstance(other, Tensor):  # 1 / other would keep the value that it has now
@@ -150,13 +167,48 @@ class Observable:
 
     def __setstate__(self, data: dict[str, Any]) -> None:
         with storage.opened(data, "observable") as data:
-            self._content = tuple(_read_term(*term) for term in data["terms"]), ()
+            self._content = tuple(_read_term(*term) for term in data["terms"]), (), {}
 
     def __repr__(self) -> str:
         shown = [*map(_describe, self._terms[:_SHOWN_TERMS])]
         if hidden := len(self._terms) - len(shown):
             shown.append(f"... ({hidden} more terms)")
         return " + ".join(shown)
+
+
+def _write_out(total: Observable) -> tuple[tuple[Term, ...], tuple[()], origins.Copies]:
+    """Return a sum's content without parts. A part that recurs in a long sum is read once."""
+    terms, copies, waiting = list[Term](), origins.Copies(), [total]
+    while waiting and len(terms) <= _LONGEST_AS_WRITTEN:
+        own, parts, copied = waiting.pop()._content
+        terms += own
+        copies |= copied
+        waiting += reversed(parts)
+    if len(terms) <= _LONGEST_AS_WRITTEN:
+        return tuple(terms), (), copies
+    terms = []
+    for (own, _, copied), count in _count_parts(total):
+        terms += own if count == 1 else [term._replace(weight=count * term.weight) for term in own]
+        copies |= copied
+    return products.combine_like_terms(terms), (), copies
+
+
+def _count_parts(total: Observable) -> list[tuple[Any, float]]:
+    """Return the content of each distinct part of a sum from left to right, with its count."""
+    contents: dict[Observable, Any] = {}
+    finished, waiting = list[Observable](), [(total, False)]
+    while waiting:
+        part, is_finished = waiting.pop()
+        if is_finished:
+            finished.append(part)
+        elif part not in contents:
+            contents[part] = content = part._content
+            waiting += [(part, True), *[(inner, False) for inner in reversed(content[1])]]
+    counts = dict.fromkeys(contents, 0.0) | {total: 1.0}
+    for part in reversed(finished):  # a sum comes before all of its parts
+        for inner in contents[part][1]:
+            counts[inner] += counts[part]
+    return [(contents[part], count) for part, count in counts.items()]
 
 
 def _pauli(letter: str, wire: int) -> Observable:
@@ -187,7 +239,7 @@ def Hermitian(matrix: Any, wires: int | Sequence[int]) -> Observable:
     """Return the observable of a Hermitian matrix of shape `(2**k, 2**k)` on k wires.
 
     The first of `wires` is the most significant bit. A matrix that requires grad is differentiated,
-    except by parameter shift.
+    except by parameter shift. Any other is copied, and a call raises if its tensor has changed.
 
     >>> qt.QNode(qt.Circuit(1).h(0), qt.expval(qt.Hermitian([[1, 2], [2, 0]], 0)))()
     tensor(2.5000, dtype=torch.float64)
@@ -196,7 +248,8 @@ def Hermitian(matrix: Any, wires: int | Sequence[int]) -> Observable:
     checked = as_matrix(matrix, len(wires), "Hermitian", "Hermitian")
     if isinstance(checked, Tensor):
         return Observable((Term(1.0, matrices=(Matrix(wires, live=checked),)),))
-    return Observable((Term(1.0, matrices=(Matrix(wires, checked.astype("<c16").tobytes()),)),))
+    term = Term(1.0, matrices=(Matrix(wires, checked.astype("<c16").tobytes()),))
+    return Observable((term,), (), origins.copies_of(matrix))
 
 
 def Projector(bits: str | Sequence[int], wires: int | Sequence[int]) -> Observable:
@@ -211,7 +264,9 @@ def Projector(bits: str | Sequence[int], wires: int | Sequence[int]) -> Observab
     given: Any = bits.tolist() if hasattr(bits, "tolist") else bits
     listed = list(given) if isinstance(given, Sequence) else [given]
     if len(listed) != len(wires) or any(bit not in (0, 1, "0", "1") for bit in listed):
-        raise ValueError(f"Projector: needs a 0 or a 1 for each of the wires {wires}; got {bits!r}")
+        raise ValueError(
+            f"Projector: needs a 0 or a 1 for each of the wires {wires}; got {shown(bits)}"
+        )
     wires, held = zip(*sorted(zip(wires, map(int, listed), strict=True)), strict=True)
     return Observable((Term(1.0, matrices=(Matrix(wires, bits=held),)),))
 
@@ -220,15 +275,17 @@ def _as_word(letters: Any, wires: Any) -> Word:
     if isinstance(letters, (list, tuple)) and all(isinstance(each, str) for each in letters):
         letters = "".join(letters)
     if not isinstance(letters, str):
-        raise TypeError(f"the letters must be a string such as 'XYZ'; got {letters!r}")
-    if not letters and not np.size(wires):
-        return ()
+        raise TypeError(f"the letters must be a string such as 'XYZ'; got {shown(letters)}")
+    if not letters:
+        require_shallow(wires, "its wires")
+        if not np.size(wires):
+            return ()
     is_plain = type(wires) in (list, tuple) and set(map(type, wires)) == {int}
     if not (is_plain and min(wires) >= 0 and len(set(wires)) == len(wires)):
         wires = as_wires(wires, "its wires")
     if len(letters) != len(wires) or letters.strip("IXYZ"):
         raise ValueError(
-            f"needs one of I, X, Y and Z for each of the wires {tuple(wires)}; got {letters!r}"
+            f"needs one of I, X, Y and Z for each of the wires {tuple(wires)}; got {shown(letters)}"
         )
     word = sorted(zip(wires, letters, strict=True))
     return tuple([pair for pair in word if pair[1] != "I"] if "I" in letters else word)
@@ -246,7 +303,7 @@ def pauli_sum(terms: Iterable[tuple[Coefficient, str, int | Sequence[int]]]) -> 
     for index, term in enumerate(terms):
         try:
             if not isinstance(term, (tuple, list)) or len(term) != 3:
-                raise ValueError(f"expected (weight, letters, wires); got {term!r}")
+                raise ValueError(f"expected (weight, letters, wires); got {shown(term)}")
             weight, word = term[0], _as_word(term[1], term[2])
             word = tuple(map(pairs.setdefault, word, word))  # shared pairs take far less memory
             is_plain = type(weight) is float and math.isfinite(weight)

@@ -1,12 +1,15 @@
-"""Notices when a live tensor has gone stale.
+"""Notices when a value in a circuit or an observable has gone stale.
 
-A tensor such as `2 * h` keeps its value when an optimiser moves `h`. So a circuit notes the
-trainable tensors, the leaves, that each of its live tensors comes from, and compares them later.
+A tensor such as `2 * h` keeps its value when an optimiser moves `h`, and so does the copy that is
+kept of a constant matrix. So the tensors that such values come from, their origins, are copied
+whole and compared at each call. Version counters would miss fused optimisers and `.data`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,27 +17,39 @@ from torch import Tensor
 
 from qtorch.devices import torch_private
 
-_COMPARED_ENTRIES = 1 << 12
 _KEY = "qtorch.origins"
 _STALE = (
     "a tensor in this circuit or its observables was computed from a trainable tensor that has "
     "changed since, so it is out of date; build them again at each step, or use the trainable "
     "tensor itself, as in ry(h, 0) and -(h * X(0)), or a qt.Parameter"
 )
+_STALE_COPY = (
+    "a value in this circuit or its observables was copied or computed from a tensor that has "
+    "changed since, so it is out of date; build them again at each step, or pass tensor.clone() "
+    "to keep the old value"
+)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _digest(leaf: Tensor, rows: Tensor | None) -> Tensor:
-    """Return the bits of a small tensor or of its rows, and a sample and a sum of a large one's."""
+def _bits(leaf: Tensor, rows: Tensor | None) -> Tensor:
+    """Return a tensor's entries, or those of some rows, as integers, so that NaN equals NaN."""
     values = leaf.detach() if leaf.layout == torch.strided else leaf.detach().to_dense()
     values = values if rows is None else values[rows]
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
-    bits = values.flatten().view(_INTEGERS[values.itemsize])
-    if len(bits) <= _COMPARED_ENTRIES:
-        return bits
-    sample = bits[:: len(bits) // _COMPARED_ENTRIES]
-    return torch.cat([sample, bits.sum(0, keepdim=True, dtype=bits.dtype)])
+    return values.view(_INTEGERS[values.itemsize])
+
+
+@contextmanager
+def recording() -> Iterator[None]:
+    """Let what is built from a trainable tensor lead back to it, even under `no_grad`."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def is_weight(tensor: Tensor) -> bool:
+    """Return whether a tensor is trained, or is a frozen weight of a module."""
+    return tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
 
 
 def _is_readable(leaf: Tensor) -> bool:
@@ -44,20 +59,58 @@ def _is_readable(leaf: Tensor) -> bool:
 
 
 class _Computed(NamedTuple):
-    """A leaf as it was. Its version would miss fused optimisers, and updates through `.data`."""
+    """A leaf of autograd's graph, as it was."""
 
     leaf: Tensor
     rows: Tensor | None
     """Those that an embedding read. With `max_norm`, it changes others as it reads them."""
-    digest: Tensor
+    bits: Tensor
+
+    def is_fresh(self) -> bool:
+        return self.leaf.device == self.bits.device and (
+            not _is_readable(self.leaf) or torch.equal(_bits(self.leaf, self.rows), self.bits)
+        )
 
     def check(self) -> None:
         if torch.compiler.is_compiling():
-            torch_private.assert_in_graph(_digest(self.leaf, self.rows) == self.digest, _STALE)
-        elif self.leaf.device != self.digest.device or (
-            _is_readable(self.leaf) and not torch.equal(_digest(self.leaf, self.rows), self.digest)
-        ):
+            torch_private.assert_in_graph(_bits(self.leaf, self.rows) == self.bits, _STALE)
+        elif not self.is_fresh():
             raise ValueError(_STALE)
+
+
+class Copy(NamedTuple):
+    """A tensor whose value was read once, while a circuit or an observable was built."""
+
+    tensor: Tensor
+    value: Tensor
+    requires_grad: bool
+
+
+Copies = dict[tuple[int, int], Copy]
+"""By the tensor's id and a hash of its value, so that one that many gates use is compared once."""
+
+
+class _Copied(NamedTuple):
+    """Copies of one shape, type and device, which are compared in one operation."""
+
+    tensors: list[Tensor]
+    values: Tensor
+    requires_grad: bool
+
+    def check(self) -> None:
+        if torch.compiler.is_compiling():
+            torch_private.assert_in_graph(torch.stack(self.tensors) == self.values, _STALE_COPY)
+        elif _is_readable(self.tensors[0]) and not self._is_fresh():
+            raise ValueError(_STALE_COPY)
+
+    def _is_fresh(self) -> bool:
+        try:
+            now = torch.stack(self.tensors)
+        except RuntimeError:  # one has another shape or device
+            return False
+        # A tensor that has been unfrozen would get no gradient through its copy.
+        is_unfrozen = now.requires_grad and not self.requires_grad
+        return not is_unfrozen and torch.equal(now.to(self.values.device), self.values)
 
 
 class _Viewed(NamedTuple):
@@ -71,18 +124,28 @@ class _Viewed(NamedTuple):
             raise ValueError(_STALE)
 
 
-Origin = _Computed | _Viewed
+Origin = _Computed | _Copied | _Viewed
 
 
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _parents(node: Any) -> tuple[list[Any], list[Tensor]]:
-    """Return the steps of autograd's graph that a step read, and the leaves."""
+def _parents(node: Any) -> tuple[list[Any], list[Any]]:
+    """Return the steps of autograd's graph that a step read, and the nodes of the leaves."""
     parents = [parent for parent, _ in node.next_functions if parent is not None]
-    leaves = [parent.variable for parent in parents if hasattr(parent, "variable")]
+    leaves = [parent for parent in parents if hasattr(parent, "variable")]
     return [parent for parent in parents if not hasattr(parent, "variable")], leaves
+
+
+def _as_it_is(leaf_node: Any, reader: Any) -> _Computed:
+    """Return a leaf's present value. The steps that read it share one copy until it changes."""
+    leaf, last = leaf_node.variable, leaf_node.metadata.get(_KEY)
+    if leaf.ndim == 2 and (rows := torch_private.embedded_rows(reader)) is not None:
+        return _Computed(leaf, rows, _bits(leaf, rows))
+    if last is None or not last.is_fresh():
+        last = leaf_node.metadata[_KEY] = _Computed(leaf, None, _bits(leaf, None).clone())
+    return last
 
 
 def _noted(root: Any) -> dict[Any, Origin]:
@@ -93,34 +156,55 @@ def _noted(root: Any) -> dict[Any, Origin]:
         if unvisited := [step for step in steps if _KEY not in step.metadata]:
             waiting += unvisited
         elif _KEY not in waiting.pop().metadata:
-            found = node.metadata[_KEY] = {}
-            for leaf in filter(_is_readable, leaves):
-                rows = torch_private.embedded_rows(node) if leaf.ndim == 2 else None
-                digest = _digest(leaf, rows).clone()
-                found[id(leaf), hash(digest.cpu().numpy().tobytes())] = _Computed(
-                    leaf, rows, digest
-                )
+            own = [_as_it_is(leaf, node) for leaf in leaves if _is_readable(leaf.variable)]
+            found = node.metadata[_KEY] = {id(origin): origin for origin in own}
             for step in steps:
                 found.update(step.metadata[_KEY])
     return root.metadata[_KEY]
 
 
-def find(tensors: Iterable[Tensor]) -> list[Origin]:
-    """Return what must stay as it was first seen, for the tensors to be up to date."""
+def _viewed_weights(view: Tensor) -> list[Tensor]:
+    """Return the weight of which a tensor is a view, if there is one."""
+    if view.is_leaf:  # as the views of a frozen weight are, and those made under no_grad
+        base = torch_private.base_of(view)
+        return [base] if base is not view and is_weight(base) else []
+    steps, leaves = _parents(view.grad_fn)
+    while steps:
+        steps, leaves = _parents(steps[0])
+    return [leaf.variable for leaf in leaves]
+
+
+def find(tensors: Iterable[Tensor], copies: Iterable[Copy] = ()) -> list[Origin]:
+    """Return what must stay as it was first seen, for live tensors and copies to be up to date."""
     found: dict[Any, Origin] = {}
-    for tensor in tensors:
-        if not tensor.requires_grad or not torch_private.is_ordinary(tensor) or tensor.is_leaf:
+    for tensor in () if torch.compiler.is_compiling() else tensors:
+        base = torch_private.base_of(tensor)
+        is_plain = type(base) is Tensor and not tensor.requires_grad
+        if is_plain or not torch_private.is_ordinary(tensor):
             continue
-        if (root := torch_private.base_of(tensor).grad_fn) is not None:
+        if (root := base.grad_fn) is not None:
             found.update(_noted(root))
             continue
-        steps, leaves = _parents(tensor.grad_fn)
-        while steps:
-            steps, leaves = _parents(steps[0])
-        found.update(
-            {(id(leaf), _address(tensor)): _Viewed(leaf, _address(tensor)) for leaf in leaves}
-        )
+        for leaf in _viewed_weights(tensor):
+            found[id(leaf), _address(tensor)] = _Viewed(leaf, _address(tensor))
+    groups: dict[tuple[Any, ...], list[Copy]] = defaultdict(list)
+    for each in copies:
+        groups[each.value.shape, each.value.dtype, each.value.device, each.requires_grad] += [each]
+    for key, group in groups.items():
+        values = torch.stack([each.value for each in group])
+        found[key] = _Copied([each.tensor for each in group], values, group[0].requires_grad)
     return list(found.values())
+
+
+def copies_of(*values: Any) -> Copies:
+    """Remember the present values of those that are tensors."""
+    copies: Copies = {}
+    for tensor in values:
+        if isinstance(tensor, Tensor) and _is_readable(tensor):
+            value = tensor.detach().clone()
+            key = id(tensor), hash(torch_private.peek(value, torch.complex128).tobytes())
+            copies[key] = Copy(tensor, value, tensor.requires_grad)
+    return copies
 
 
 def note(tensor: Tensor) -> Tensor:

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.circuit import formula, storage, stored
+from qtorch.circuit import formula, origins, storage, stored
 from qtorch.circuit.blueprint import Affine, rekeyed
-from qtorch.circuit.checks import as_integer, as_number, as_tensor
+from qtorch.circuit.checks import MOST_DIMENSIONS, as_integer, as_number, as_tensor, shown
 from qtorch.circuit.notation import Notation
 from qtorch.circuit.pointwise import Pointwise, refuse_branch
 from qtorch.circuit.sources import Derived, Held, Source, Terms, keyed
+from qtorch.devices import memory
 
 _NUMBERS = (float, int, np.floating, np.integer)
 
@@ -210,7 +211,7 @@ class ExpressionArray(_Indexed):
     def __getitem__(self, index: Any) -> Any:
         try:
             part = self._entries[index]
-        except IndexError as error:
+        except (IndexError, ValueError) as error:
             raise ParameterIndexError(f"this expression has shape {self.shape}: {error}") from None
         if not isinstance(part, np.ndarray):
             return part
@@ -256,7 +257,7 @@ class Entries(_Indexed):
     def __getitem__(self, index: Any) -> Entries:
         try:
             return Entries(self._parameter, self._positions[index])
-        except IndexError as error:
+        except (IndexError, ValueError) as error:
             name, shape = self._parameter.name, self._parameter.shape
             raise ParameterIndexError(f"Parameter {name!r} has shape {shape}: {error}") from None
 
@@ -295,14 +296,16 @@ class Parameter(Entries, Source):
 
     def __init__(self, name: str, shape: int | Sequence[int] = ()) -> None:
         if not isinstance(name, str):
-            raise TypeError(f"a Parameter's name must be a string; got {name!r}")
+            raise TypeError(f"a Parameter's name must be a string; got {shown(name)}")
         if not name.isidentifier():
-            raise ValueError(f"a Parameter's name must be a Python identifier; got {name!r}")
+            raise ValueError(f"a Parameter's name must be a Python identifier; got {shown(name)}")
         sizes = shape if isinstance(shape, Sequence) else (shape,)
         self._key = name
         self._shape = tuple(as_integer(size, f"Parameter {name!r}: a size") for size in sizes)
         if any(size < 0 for size in self._shape):
             raise ValueError(f"Parameter {name!r}: sizes cannot be negative; got {self._shape}")
+        if len(self._shape) > MOST_DIMENSIONS:
+            raise ValueError(f"Parameter {name!r} may have at most {MOST_DIMENSIONS} dimensions")
         self._shapes, self._n_entries = ((name, self._shape),), math.prod(self._shape)
         self._is_array = len(self._shape) > 0
 
@@ -322,6 +325,8 @@ class Parameter(Entries, Source):
 
     @cached_property
     def _positions(self) -> np.ndarray:  # type: ignore[override]
+        subject = f"the entries of Parameter {self._key!r}"
+        memory.require(8 * self._n_entries, torch.device("cpu"), subject, "use a smaller shape")
         return np.arange(self._n_entries).reshape(self._shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -358,7 +363,7 @@ def as_entries(value: Any, ndim: int) -> np.ndarray:
         entries = [entry_of(value._parameter, at) for at in value._positions.ravel().tolist()]
     elif isinstance(value, Tensor) and ndim and value.ndim:
         shape = tuple(value.shape[-ndim:])
-        with torch.enable_grad():  # so that the views lead back to the tensor
+        with origins.recording():
             entries = [as_expression(value[(..., *index)]) for index in np.ndindex(shape)]
     elif isinstance(value, np.ndarray):
         shape, entries = value.shape, [*map(as_expression, np.asarray(value).ravel().tolist())]
@@ -412,7 +417,7 @@ def apply(function: str, *arguments: Any) -> Any:
 
 def from_data(data: Affine, value_of: Callable[[Any, int], Expression]) -> Expression:
     """Return an Affine with `value_of(key, entry)` for each Parameter entry and live tensor."""
-    total = Expression(data[0], ())
+    total = Expression((data[0] or -0.0) if data[1] else data[0], ())  # -0.0 + x is always x
     for key, entry, weight in data[1]:
         if isinstance(key, tuple):
             part = _apply_once(key[0], *[from_data(each, value_of) for each in key[1:]])

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from qtorch.circuit import origins
+from qtorch.circuit.formula import signed_zeros
 from qtorch.circuit.parameter import Expression
 from qtorch.devices import torch_private
 from qtorch.devices.paulis import EXPANDED_WIRES, PAULIS, Matrix, Term, Word, expand, masks_of
@@ -27,6 +28,9 @@ WORD_TOLERANCE, MATRIX_TOLERANCE = 1e-12, 1e-6
 
 MOST_WIRES = 12
 """One product of two terms may become a matrix on so many wires, or 2 to this power words."""
+
+MOST_TERMS, MOST_PAIRS = 1 << 20, 1 << 26
+"""The pairs of terms in a product of two sums: on distinct wires, and on shared ones."""
 
 _FACTORS = dict(zip("IXYZ01", [*PAULIS, np.diag([1, 0]), np.diag([0, 1])], strict=True))
 """What a term can have on one wire. "0" and "1" are the projectors on those bits."""
@@ -74,6 +78,7 @@ def _as_factor(matrix: Tensor, wires: tuple[int, ...]) -> Matrix:
     return Matrix(wires, live=origins.note(matrix))
 
 
+@origins.recording()
 def split_matrix(matrix: Tensor, wires: tuple[int, ...]) -> list[Term]:
     """Return any complex matrix as A + i B, where both are Hermitian."""
     real, imag = (matrix + matrix.mH) / 2, (matrix - matrix.mH) / 2j
@@ -100,6 +105,7 @@ def _dense(term: Term, wires: tuple[int, ...], like: Tensor) -> Tensor:
     return whole.reshape([2] * len(axes)).permute(axes).reshape(whole.shape)
 
 
+@origins.recording()
 def _multiply_matrices(a: Term, b: Term, block: set[int]) -> list[Term]:
     wires, matrices = tuple(sorted(block)), a.matrices + b.matrices
     if len(wires) > max(MOST_WIRES, *[len(each.wires) for each in matrices if not each.bits]):
@@ -142,8 +148,39 @@ def _multiply_factors(a: Term, b: Term) -> Iterator[Term]:
 def identify(coefficient: Any) -> Hashable:
     """Return what is equal for coefficients that are sure to be equal."""
     if isinstance(coefficient, Expression):
-        return coefficient._as_data(id)
+        return signed_zeros(coefficient._as_data(id))
     return id(coefficient) if isinstance(coefficient, Tensor) else coefficient
+
+
+def multiplied_matrices(left: Sequence[Term], right: Sequence[Term]) -> Iterator[Tensor]:
+    """Yield the live matrices whose present values go into `left @ right`."""
+    for terms, others in ((left, right), (right, left)):
+        if live := [m for term in terms for m in term.matrices if m.live is not None]:
+            wires = {wire for term in others for wire in term.wires}
+            yield from (matrix.live for matrix in live if not wires.isdisjoint(matrix.wires))
+
+
+def combine_like_terms(terms: Iterable[Term]) -> tuple[Term, ...]:
+    """Return the terms with the weights of like ones added, in the order of their first use."""
+    combined: dict[Hashable, Term] = {}
+    identified = functools.cache(identify)
+    for term in terms:
+        key: Hashable = term.word
+        if term.coefficients or term.matrices:
+            matrices = tuple([m._replace(live=id(m.live)) for m in term.matrices])
+            key = term.word, tuple(map(identified, term.coefficients)), matrices
+        like = combined.get(key)
+        combined[key] = term if like is None else like._replace(weight=like.weight + term.weight)
+    return tuple(combined.values())
+
+
+def require_few_coefficients(terms: Sequence[Term]) -> None:
+    """Raise for products of coefficients that a loop such as `o = o @ o` has let grow."""
+    if sum([len(term.coefficients[1:]) for term in terms]) > MOST_TERMS:
+        raise ValueError(
+            f"an observable's terms may hold {MOST_TERMS} products of coefficients in all; "
+            "multiply the coefficients first, as in (a * b) * Z(0)"
+        )
 
 
 def _word(x: int, z: int) -> Word:
@@ -275,9 +312,18 @@ def hermitian_part(terms: Sequence[Term], sources: Iterable[Term] = ()) -> tuple
 def hermitian_product(left: Sequence[Term], right: Sequence[Term]) -> tuple[Term, ...]:
     """Return the terms of `left @ right`, and raise unless it is Hermitian."""
     wires = [{wire for term in terms for wire in term.wires} for terms in (left, right)]
-    if not (shared := wires[0] & wires[1]):
-        return tuple([join(a, b) for a in left for b in right])
-    terms, both = multiply(left, right), (*left, *right)
+    most = MOST_PAIRS if (shared := wires[0] & wires[1]) else MOST_TERMS
+    if len(left) * len(right) > most and min(len(left), len(right)) > 1:
+        raise ValueError(
+            f"@: a product of sums may have {most} pairs of terms; got {len(left)} by "
+            f"{len(right)}. Write a factor on a few wires as one Hermitian or Projector, and "
+            "measure a square with var"
+        )
+    terms = multiply(left, right) if shared else [join(a, b) for a in left for b in right]
+    require_few_coefficients(terms)
+    if not shared:
+        return tuple(terms)
+    both = (*left, *right)
     has_matrix = any(not matrix.bits for term in both for matrix in term.matrices)
     tolerance = MATRIX_TOLERANCE if has_matrix else WORD_TOLERANCE
     if not is_hermitian(terms, tolerance * largest(left) * largest(right)):

@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtorch.devices import memory, torch_private
+from qtorch.devices import hardware, memory, torch_private
 
-FLOORS = {torch.float64: 1e-13, torch.float32: 1e-7}
-"""Derivatives are those at rho + floor, so that the gradient at a pure state is finite."""
+FLOOR = 1e-13
+"""Derivatives are those at rho + FLOOR, so that the gradient at a pure state is finite."""
+
+_FLOAT32_ROUNDING = 1e-7
 
 _STEP = 0.6
 _SHIFTS = [math.exp(index * _STEP) for index in range(-100, 47)]
@@ -93,15 +95,34 @@ class _Spectral(torch.autograd.Function):
         return _Spectral.apply(matrix.movedim(dims[0], 0), order), 0
 
 
+def has_float64(device: torch.device) -> bool:
+    """Return whether tensors on a device can be float64. An unknown kind of device is tried."""
+    if hardware.widest_dtype(device) != torch.float64:
+        return False
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
+
+
 def von_neumann(real: Tensor, imag: Tensor) -> Tensor:
     """Return -trace(rho log(rho)), by way of the real matrix that has each eigenvalue twice."""
     memory.require(512 * real.numel(), real.device, "the entropy's matrices", "use fewer wires")
-    doubled = torch.cat([torch.cat([real, -imag], -1), torch.cat([imag, real], -1)], -2).double()
+    doubled = torch.cat([torch.cat([real, -imag], -1), torch.cat([imag, real], -1)], -2)
+    doubled = (doubled if has_float64(real.device) else doubled.cpu()).double()
     doubled = (doubled + doubled.mT) / 2
     point = doubled.detach()
     # The solver would raise for the whole batch. NaN comes back below, by way of the difference.
-    values, basis = torch.linalg.eigh(point.nan_to_num(0, 0, 0))
+    finite = point.nan_to_num(0, 0, 0)
+    values, basis = torch.linalg.eigh(finite)
     values = values.clamp(min=0)
-    matrix = torch.diag_embed(values + FLOORS[real.dtype]) + basis.mT @ (doubled - point) @ basis
-    floored = _Spectral.apply(matrix, 0)
-    return ((floored - floored.detach() - torch.xlogy(values, values).sum(-1)) / 2).to(real.dtype)
+    lifted = values + FLOOR
+    if real.dtype == torch.float32:
+        # rho[j, k] is rounded in proportion to sqrt(rho[j, j] rho[k, k]). Each eigenvalue is lifted
+        # by what that can move it, so a small one that is known well keeps its logarithm.
+        roots = finite.diagonal(0, -2, -1).abs().sqrt()
+        lifted = lifted + _FLOAT32_ROUNDING * (basis.abs() * roots[..., None]).sum(-2) ** 2
+    floored = _Spectral.apply(torch.diag_embed(lifted) + basis.mT @ (doubled - point) @ basis, 0)
+    entropy = (floored - floored.detach() - torch.xlogy(values, values).sum(-1)) / 2
+    return entropy.to(real.dtype).to(real.device)

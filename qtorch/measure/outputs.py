@@ -22,6 +22,9 @@ from qtorch.measure.entropy import von_neumann
 from qtorch.measure.moments import plan_observables
 from qtorch.measure.setting import Output, Request, Setting
 
+_WIDEST_ESTIMATED = 10_000
+"""An array over more wires is refused before any simulator is asked what it would need."""
+
 
 def _plan_reduced(kind: str, wires: tuple[int, ...], base: float | None) -> Output:
     def finish(pairs: Tensor, *_: Any) -> Tensor:
@@ -35,6 +38,7 @@ def _plan_reduced(kind: str, wires: tuple[int, ...], base: float | None) -> Outp
         ir.Density(wires, only_spectrum=kind != "density_matrix"),
         finish,
         is_quadratic=kind == "purity",
+        wants_float64=kind == "entropy",
     )
 
 
@@ -87,6 +91,12 @@ def plan_output(request: Request, setting: Setting) -> Output:
     kind, shots = request.kind, setting.shots
     if kind in ("expval", "var"):
         return plan_observables(request, setting)
+    count = len(request.wires or ()) or (0 if request.registers else setting.n_wires)
+    if kind in ("probs", "state", "density_matrix") and count > _WIDEST_ESTIMATED:
+        raise memory.InsufficientMemoryError(
+            f"{kind}: no memory holds the 2^{count} values of {count} wires; measure a few wires, "
+            "as in probs([0, 1]), or use expval or counts"
+        )
     if kind == "own_state":
         return Output(ir.OwnState(setting.n_wires))
     if shots is not None and kind not in ("probs", "sample", "counts"):

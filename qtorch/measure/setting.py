@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from qtorch.circuit.blueprint import Affine, Blueprint
+from qtorch.circuit.checks import MOST_WIRES
+from qtorch.circuit.formula import signed_zeros
 from qtorch.circuit.measurements import Measurement
-from qtorch.circuit.observables import Observable
 from qtorch.circuit.parameter import Expression
 from qtorch.devices import program as ir
 from qtorch.devices.paulis import Term
@@ -57,7 +58,7 @@ def make_requests(
                     f"Parameter {name!r} has shape {shapes[name]}, so another of that name, in an "
                     f"observable, cannot have shape {shape}"
                 )
-        return affines.setdefault(coefficient._as_data(place), len(affines))
+        return affines.setdefault(signed_zeros(coefficient._as_data(place)), len(affines))
 
     def placed(term: Term) -> Term:
         if not (term.coefficients or term.matrices):
@@ -70,11 +71,9 @@ def make_requests(
 
     requests = []
     for each in measurements:
-        given = each._observables
-        listed = (given,) if isinstance(given, Observable) else given
-        terms = tuple(tuple(map(placed, observable._terms)) for observable in listed)
+        terms = tuple(tuple(map(placed, observable._terms)) for observable in each._listed)
         fields = each._wires, each._registers, each._base
-        requests.append(Request(each._kind, terms, listed is given, *fields))
+        requests.append(Request(each._kind, terms, isinstance(each._observables, tuple), *fields))
     added = tuple(shapes.items())[len(blueprint.parameters) :]
     return tuple(requests), Coefficients(tuple(affines), added)
 
@@ -105,6 +104,8 @@ class Setting(NamedTuple):
         blueprint: Blueprint, shift: bool, shots: int | None, is_random: bool, is_sharded: bool
     ) -> Setting:
         registers, instructions = blueprint.register_wires(), blueprint.instructions
+        if sum(size for _, size in blueprint.registers) > MOST_WIRES:
+            raise ValueError(f"a circuit's registers may have at most {MOST_WIRES} bits in all")
         written = {registers[i.register][i.bit] for i in instructions if i.name == "measure"}
         read = [each for each in instructions if each.tensor is not None]
         errors = [each.angles[-2:] for each in instructions if each.name == "readout_error"]
@@ -133,3 +134,5 @@ class Output(NamedTuple):
     """Wires, each with the axis to measure it along, whose distributions follow the output."""
     is_quadratic: bool = False
     """Whether `finish` multiplies the outputs by each other."""
+    wants_float64: bool = False
+    """Whether `finish` magnifies rounding, so that float32 values are best simulated in float64."""

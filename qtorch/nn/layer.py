@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from qtorch.circuit import storage
+from qtorch.circuit import origins, storage
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import Measurement
 from qtorch.circuit.parameter import Parameter
@@ -190,6 +190,8 @@ class QuantumLayer(nn.Module):
                     f"{list(named)} by name. QuantumLayer(..., inputs=...) says which they are"
                 )
             given.update(named)
+        if self._qnode._weight_origins:
+            origins.require_fresh(self._qnode._weight_origins)
         # Looked up on each call: functional_call, parametrizations and replicas swap them.
         names = self._qnode._evaluator.names
         values = [given[name] if name in given else getattr(self, name) for name in names]

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, func
 
-from qtorch.autograd.placement import match_gpu_device
 from qtorch.devices import memory
 from qtorch.devices.program import Counts, Samples
 from qtorch.qnode import binding
@@ -43,10 +42,7 @@ class Restriction:
         self.batch, dtype, self._result_dtype, _ = binding.find_extent(
             evaluator.slots, tensors, weak
         )
-        self._tensors = [
-            tensor.to(dtype.to_complex() if tensor.is_complex() else dtype, copy=True)
-            for tensor in match_gpu_device(tensors)
-        ]
+        self._tensors = [tensor.clone() for tensor in binding.on_one_device(tensors, dtype)]
         self._evaluator, self.has_forward_mode, parts = evaluator, evaluator.has_forward_mode, []
         self._shapes = {place: evaluator.slots[place].shape for place in map(names.index, wrt)}
         for name, (place, shape) in zip(wrt, self._shapes.items(), strict=True):

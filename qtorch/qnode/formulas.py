@@ -9,14 +9,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.circuit.blueprint import Affine, Formula, Key
-from qtorch.circuit.formula import FUNCTIONS
+from qtorch.circuit.blueprint import Affine, Blueprint, Formula, Key
+from qtorch.circuit.formula import FUNCTIONS, signed_zeros
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.program import Angle
 from qtorch.devices.tensors import take
 
 _SMOOTH = frozenset({"mul", "sin", "cos", "atan", "tanh", "sigmoid"})
 """These have finite derivatives everywhere."""
+
+
+def with_signed_zeros(blueprint: Blueprint) -> Blueprint:
+    """Return a blueprint that differs from one whose formulas have zeros of the other sign."""
+    instructions = list(blueprint.instructions)
+    for index in {
+        index
+        for index, each in enumerate(instructions)
+        for _, terms in each.angles
+        for key, _, _ in terms
+        if type(key) is tuple
+    }:
+        each = instructions[index]
+        instructions[index] = each._replace(angles=tuple(map(signed_zeros, each.angles)))
+    return blueprint._replace(instructions=tuple(instructions))
 
 
 class _Kind(NamedTuple):
@@ -50,7 +65,8 @@ class _Plan:
                 self.add(key, is_apart) if isinstance(key, tuple) else self._sources[key]
             )
             terms.append((source, first + entry, weight))
-        return Angle(affine[0], tuple(terms))
+        # Adding -0.0 changes nothing, where adding 0.0 would take the sign off a zero.
+        return Angle((affine[0] or -0.0) if terms else affine[0], tuple(terms))
 
     def add(self, formula: Formula, is_apart: bool = False) -> tuple[int, int]:
         """Return the input that holds the formula's value, and its entry there."""

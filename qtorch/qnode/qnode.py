@@ -12,7 +12,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from qtorch.circuit import origins, storage
-from qtorch.circuit.checks import as_integer
+from qtorch.circuit.checks import as_draws
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import Measurement
 from qtorch.measure.setting import make_requests
@@ -21,6 +21,7 @@ from qtorch.qnode.binding import gather_values
 from qtorch.qnode.cache import get_evaluator
 from qtorch.qnode.evaluator import Structure
 from qtorch.qnode.explanation import Explanation
+from qtorch.qnode.formulas import with_signed_zeros
 from qtorch.qnode.options import Choice, Trajectories
 
 storage.loadable(torch.Generator)
@@ -125,7 +126,7 @@ class QNode:
             raise ValueError("expected at least one measurement")
         if generator is not None and not isinstance(generator, torch.Generator):
             raise TypeError(f"generator must be a torch.Generator; got {type(generator).__name__}")
-        shots = None if shots is None else as_integer(shots, "shots")
+        shots = None if shots is None else as_draws(shots, "shots")
         self._arguments: dict[str, Any] = {
             "circuit": copy.copy(circuit),
             "measurements": listed if several else listed[0],
@@ -137,9 +138,15 @@ class QNode:
         route.check_options(simulator, diff_method, shots)
         require_same_options(self, self._arguments)
         self._tensors, self._measurements = list(circuit._tensors), listed
-        blueprint = circuit._blueprint()
+        blueprint = with_signed_zeros(circuit._blueprint())
         requests, coefficients = make_requests(listed, blueprint, self._tensors)
-        self._origins = origins.find(self._tensors)
+        copies = origins.Copies()
+        for observable in (each for measurement in listed for each in measurement._listed):
+            copies |= observable._copies
+        self._origins = origins.find(self._tensors, copies.values())
+        of_weights = [each for each in copies.values() if origins.is_weight(each.tensor)]
+        self._weight_origins = origins.find((), of_weights)
+        """All that a layer checks, since it takes its own copy of any other tensor."""
         options = simulator, diff_method, shots, generator
         self._evaluator = get_evaluator(
             Structure(blueprint, requests, coefficients, several, *options)
