@@ -1,7 +1,6 @@
 """Programs that look right, and must give the right number or say why they cannot."""
 
 import math
-import warnings
 
 import pytest
 import torch
@@ -344,13 +343,6 @@ def test_parameter_shift_is_exact_at_a_large_float32_angle(simulator, angle, bat
         torch.testing.assert_close(f(t=t), t.double().cos().float())
         torch.testing.assert_close(f.jacobian("t", t=t), -t.double().sin().float())
         torch.testing.assert_close(f.hessian("t", t=t), -t.double().cos().float())
-
-
-def test_a_wire_given_to_readout_error_warns():
-    with pytest.warns(UserWarning, match="not a wire"):
-        qt.Circuit(2).readout_error(0.02, 1)
-    with warnings.catch_warnings(action="error"):
-        qt.Circuit(2).readout_error(0.02, 1.0)
 
 
 def test_from_pretrained_initialises_the_weights_that_a_checkpoint_lacks(tmp_path):

@@ -166,10 +166,10 @@ def as_matrix(value: Any, n_wires: int, owner: str, rule: str) -> np.ndarray | T
     """Check that a matrix is "unitary" or "Hermitian".
 
     Return a copy as an array, or a tensor if torch is following it or may come to, or if it is a
-    batch of unitaries.
+    batch.
     """
     matrix, size = as_tensor(value, f"{owner}: the matrix"), 1 << n_wires
-    if (matrix.shape[-2:] if rule == "unitary" else matrix.shape) != (size, size):
+    if matrix.shape[-2:] != (size, size):
         raise ValueError(
             f"{owner}: a matrix on {n_wires} wire{'s' * (n_wires > 1)} must have shape "
             f"({size}, {size}); got {tuple(matrix.shape)}"
@@ -185,7 +185,7 @@ def as_matrix(value: Any, n_wires: int, owner: str, rule: str) -> np.ndarray | T
             )
             allowed = MATRIX_TOLERANCE
         else:
-            symbol, error = "M - M^H", np.abs(array - array.conj().T).max()
+            symbol, error = "M - M^H", np.abs(array - array.conj().swapaxes(-1, -2)).max()
             allowed = MATRIX_TOLERANCE * np.abs(array).max()
         if error > allowed:
             raise ValueError(

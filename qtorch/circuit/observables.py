@@ -66,7 +66,7 @@ def _read_matrix(given: Any, wires: Any) -> Matrix:
         return Projector(given, wires)._terms[0].matrices[0]
     matrix = Matrix(wires, live=given) if isinstance(given, Tensor) else Matrix(wires, given)
     shape = (matrix.array if matrix.live is None else matrix.live).shape
-    storage.require(shape == (1 << len(wires),) * 2, f"a matrix of shape {shape}")
+    storage.require(shape[-2:] == (1 << len(wires),) * 2, f"a matrix of shape {shape}")
     return matrix
 
 
@@ -237,6 +237,8 @@ def Z(wire: int) -> Observable:
 
 def Hermitian(matrix: Any, wires: int | Sequence[int]) -> Observable:
     """Return the observable of a Hermitian matrix of shape `(2**k, 2**k)` on k wires.
+
+    `evolve` also takes a batch of them.
 
     The first of `wires` is the most significant bit. A matrix that requires grad is differentiated,
     except by parameter shift. Any other is copied, and a call raises if its tensor has changed.

@@ -94,6 +94,8 @@ def _dense(term: Term, wires: tuple[int, ...], like: Tensor) -> Tensor:
     for matrix in term.matrices:
         if not matrix.bits and matrix.wires[0] in wires:
             given = (torch.tensor(matrix.array) if matrix.live is None else matrix.live).to(like)
+            if given.ndim > 2:
+                raise ValueError("@: a batch of matrices cannot share a wire with another factor")
             factors.append(((given + given.mH) / 2).contiguous())
             order += matrix.wires
     for wire in wires:

@@ -63,6 +63,11 @@ def make_requests(
     def placed(term: Term) -> Term:
         if not (term.coefficients or term.matrices):
             return term
+        if any(m.live is not None and m.live.ndim > 2 for m in term.matrices):
+            raise ValueError(
+                "only evolve takes a batch of Hermitian matrices; measure them as a list of "
+                "observables, or as a pauli_sum with batched weights"
+            )
         coefficients = tuple(map(number, term.coefficients))
         matrices = [
             m if m.live is None else m._replace(live=place(m.live, True)) for m in term.matrices
