@@ -45,7 +45,8 @@ class AngleMap:
         result = torch.nn.functional.pad(offsets, (0, 0, 0, jets - 1))
         for source, angles, entries, weights in self._by_source(offsets):
             terms = inputs[source].index_select(-1, entries) * weights
-            blank = terms.new_zeros(*terms.shape[:-1], len(self.offsets))
+            # -0.0 + x is always x, so a zero keeps its sign for copysign and atan2.
+            blank = terms.new_full((*terms.shape[:-1], len(self.offsets)), -0.0)
             result = result + blank.index_add(-1, angles, terms)
         return result
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def describe() -> str:
 def as_device(given: Any) -> torch.device:
     """Return a device that exists, with its index. An integer is an accelerator's index."""
     if isinstance(given, bool) or not isinstance(given, (str, int, torch.device)):
-        raise TypeError(f'expected a device such as "cpu" or "cuda:0"; got {given!r}')
+        raise TypeError(f'expected a device such as "cpu" or "cuda:0"; got {reprlib.repr(given)}')
     try:
         device = torch.device(given)
         if device.type in ("cpu", "meta"):
@@ -34,13 +35,25 @@ def as_device(given: Any) -> torch.device:
         raise ValueError(f"there is no device {str(given)!r}; {listed}") from error
 
 
+def has_float64(device: torch.device) -> bool:
+    """Return whether tensors on a device can be float64. This machine's accelerator is tried."""
+    if device.type in _LACKS_FLOAT64:
+        return False
+    if device.type != "cpu" and device in accelerators():
+        try:
+            torch.empty(0, dtype=torch.float64, device=device)
+        except TypeError:
+            return False
+    return True
+
+
 def _is_autocast(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
 def rounds_products(device: torch.device) -> bool:
     """Return whether autocast rounds real matrix products in every type that the device has."""
-    return device.type in _LACKS_FLOAT64 and _is_autocast(device)
+    return _is_autocast(device) and not has_float64(device)
 
 
 def dtype_for_products(device: torch.device, dtype: torch.dtype) -> torch.dtype:
@@ -56,7 +69,7 @@ def dtype_for_products(device: torch.device, dtype: torch.dtype) -> torch.dtype:
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type in _LACKS_FLOAT64 else torch.float64
+    return torch.float64 if has_float64(device) else torch.float32
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -80,7 +93,7 @@ def require_dtype(device: torch.device, dtype: torch.dtype) -> None:
     """Raise for a floating-point or complex type in which the device cannot run a circuit."""
     if not (dtype.is_floating_point or dtype.is_complex):
         return
-    available = _FLOATS[:-1] if device.type in _LACKS_FLOAT64 else _FLOATS
+    available = _FLOATS if has_float64(device) else _FLOATS[:-1]
     if dtype.to_real() not in available:
         names = [str(each).removeprefix("torch.") for each in (dtype, *available)]
         raise TypeError(

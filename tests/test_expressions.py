@@ -468,3 +468,12 @@ def test_a_constant_zero_keeps_its_sign(name):
     assert f(t=-0.3).tolist() == pytest.approx(values)
     product = (angles[0] * qt.Z(0)) @ (angles[1] * qt.Z(0))
     assert qt.QNode(qt.Circuit(1), qt.expval(product))(t=-0.3) == pytest.approx(np.prod(values))
+
+
+def test_a_computed_zero_keeps_its_sign():
+    x, circuit = torch.tensor([0.0, -1.0]), qt.Circuit(2)
+    angles = [lambda x: torch.atan2(-x[0], x[1]) / 4, lambda x: torch.atan2(x[0], x[1]) / 4]
+    for wire, angle in enumerate(angles):
+        circuit.ry(angle(X), wire)
+    expected = torch.stack([angle(x) for angle in angles]).sin()
+    close(qt.QNode(circuit, qt.expval([qt.X(0), qt.X(1)]))(x=x), expected, 1e-6)

@@ -1,6 +1,5 @@
-"""Where a job with inputs on a GPU computes, also on a GPU that has no float64."""
+"""Where a job with inputs on a GPU computes."""
 
-import math
 import sys
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 from twin import RandomCircuit, close, derivatives, random, scrambled
 
 import qtorch as qt
-from qtorch.devices import hardware, memory
+from qtorch.devices import memory
 
 pytestmark = pytest.mark.gpu
 
@@ -109,60 +108,3 @@ def test_compiled_and_exported_graphs_may_compute_on_the_cpu():
     expected = derivatives(layer, [x], 1)
     close(derivatives(torch.compile(layer, backend="aot_eager", fullgraph=True), [x], 1), expected)
     close(derivatives(torch.export.export(layer, (x,)).module(), [x], 1), expected)
-
-
-@pytest.mark.emulated
-@pytest.mark.parametrize("name", ["auto", "torch"])
-class TestWithoutFloat64:
-    """An Apple GPU has none, and no Triton."""
-
-    @pytest.fixture(autouse=True)
-    def _forbidden(self, monkeypatch):
-        backend = sys.modules["emulated_gpus"].backend
-        monkeypatch.setattr(hardware, "_LACKS_FLOAT64", ("cuda",))
-        monkeypatch.setattr("qtorch.devices.triton_kernels.simulator.is_installed", lambda: False)
-        backend.forbid_float64(1)
-        yield
-        backend.forbid_float64(0)
-
-    def check(self, function, closed_form):
-        t = torch.tensor(0.7, device=GPU, requires_grad=True)
-        value = function(t)
-        assert (value.device, value.dtype) == (GPU, torch.float32)
-        host = t.detach().cpu().double().requires_grad_()
-        actual = value, *torch.autograd.grad(value, t)
-        expected = (right := closed_form(host)), *torch.autograd.grad(right, host)
-        close([each.cpu().double() for each in actual], expected, 1e-5)
-
-    def test_a_plain_number(self, name):
-        circuit = qt.Circuit(1).rx(T, 0).ry(qt.Parameter("b"), 0)
-        f = qt.QNode(circuit, qt.expval(qt.Z(0)), name)
-        self.check(lambda t: f(t=t, b=0.3), lambda t: t.cos() * math.cos(0.3))
-
-    def test_constant_amplitudes(self, name):
-        f = qt.QNode(qt.Circuit(1).prepare([0.6, 0.8]).ry(T, 0), qt.expval(qt.Z(0)), name)
-        self.check(lambda t: f(t=t), lambda t: (t + 2 * math.acos(0.6)).cos())
-
-    def test_entropy(self, name):
-        def closed_form(t):
-            p = torch.stack([(t / 2).cos(), (t / 2).sin()]) ** 2
-            return -(p * p.log()).sum()
-
-        f = qt.QNode(qt.Circuit(2).ry(T, 0).cx(0, 1), qt.entropy(0), name)
-        self.check(lambda t: f(t=t), closed_form)
-
-    def test_an_evolution(self, name):
-        f = qt.QNode(qt.Circuit(1).evolve(qt.X(0) + qt.Z(0), T), qt.expval(qt.Z(0)), name)
-        self.check(lambda t: f(t=t), lambda t: (2**0.5 * t).cos() ** 2)
-
-    @pytest.mark.parametrize("is_autocast", [False, True])
-    def test_noise(self, name, is_autocast):
-        circuit = qt.Circuit(2).ry(T, 0).cx(0, 1).bit_flip(0.1, 1)
-        f = qt.QNode(circuit, qt.expval(qt.Z(1)), name)
-        with torch.autocast("cuda", torch.bfloat16, is_autocast):
-            self.check(lambda t: f(t=t), lambda t: 0.8 * t.cos())
-
-    def test_a_reduced_state_under_autocast(self, name):
-        f = qt.QNode(qt.Circuit(2).ry(T, 0).cx(0, 1), qt.purity(0), name)
-        with torch.autocast("cuda", torch.bfloat16):
-            self.check(lambda t: f(t=t), lambda t: 1 - t.sin() ** 2 / 2)

@@ -12,8 +12,8 @@ import qtorch as qt
 from qtorch import templates
 from qtorch.devices import hardware
 
-Z0 = qt.expval(qt.Z(0))
-T = qt.Parameter("t")
+X0, Z0 = qt.expval(qt.X(0)), qt.expval(qt.Z(0))
+T, U = qt.Parameter("t"), qt.Parameter("u", (2, 2))
 
 
 def rotation(t):
@@ -119,6 +119,12 @@ READERS = {
     "hermitian": lambda m: measuring(qt.Hermitian(m, 0)),
     "product": lambda m: measuring(qt.Hermitian(m, 0) @ qt.Z(0)),
     "sum": lambda m: measuring(qt.X(1) - 2 * (qt.Z(0) @ qt.Hermitian(m, 0)) @ qt.Z(1)),
+    "unitary": lambda m: (qt.Circuit(1).h(0).unitary(m, 0).inverse().inverse(), X0),
+    "kraus": lambda m: (qt.Circuit(1).h(0).append(qt.Circuit(1).kraus([m], 0)), X0),
+    "model": lambda m: (qt.NoiseModel().add("kraus", [m]).apply(qt.Circuit(1).h(0)), X0),
+    "substituted": lambda m: (qt.Circuit(1).append(qt.Circuit(1).h(0).unitary(U, 0), u=m), X0),
+    "evolve": lambda m: (qt.Circuit(1).h(0).evolve(qt.Hermitian(m, 0), 0.3), X0),
+    "trotter": lambda m: (templates.trotter(qt.Circuit(1).h(0), qt.Hermitian(m, 0), 0.3), X0),
     "apart": lambda m: measuring(qt.Hermitian(m, 0) @ qt.Z(1)),
 }
 
@@ -142,6 +148,13 @@ def test_a_changed_matrix_gives_the_new_value_or_an_error(reader, kind, mode):
         assert f().item() == pytest.approx(fresh())
     except ValueError as error:
         assert "out of date; build them again" in str(error)
+
+
+def test_a_template_built_without_gradients_still_has_them():
+    w = nn.Parameter(torch.tensor([0.5]))
+    with torch.no_grad():
+        f = qt.QNode(templates.angle_embedding(qt.Circuit(1), w), Z0)
+    torch.testing.assert_close(torch.autograd.grad(f(), w)[0], -w.sin())
 
 
 def test_a_product_built_without_gradients_still_has_them():
@@ -170,6 +183,18 @@ def test_a_compiled_graph_notices_a_changed_copy():
     m.mul_(3)
     with pytest.raises(RuntimeError, match="out of date"):
         compiled(t=t)
+
+
+@pytest.mark.parametrize("kind", ["plain", "frozen"])
+def test_a_converted_observable_notices_a_changed_matrix(kind):
+    import pennylane as qml
+
+    m = KINDS[kind](torch.eye(2))
+    f = qt.QNode(*measuring(qt.observable(qml.Hermitian(m, 0) @ qml.Z(0))))
+    assert f().item() == pytest.approx(math.cos(0.4))
+    m.mul_(3)
+    with pytest.raises(ValueError, match="out of date"):
+        f()
 
 
 def test_changed_integrals_are_noticed():

@@ -124,3 +124,11 @@ def test_the_gradient_near_a_pure_state_in_float32(simulator, angle):
     gradient = f.jacobian("t", t=torch.tensor(angle))
     assert gradient.dtype == torch.float32
     assert gradient.item() == pytest.approx(-math.sin(angle) * math.log(math.tan(angle / 2)), 5e-3)
+
+
+@pytest.mark.parametrize("simulator", ["simd", "torch", "density", "mps"])
+def test_a_small_eigenvalue_in_another_basis_in_float32(simulator):
+    f = qt.QNode(qt.Circuit(2).ry(T, 0).cx(0, 1).rx(0.7, 0).h(1), qt.entropy(0), simulator)
+    gradient = f.jacobian("t", t=torch.tensor(1e-4))
+    assert gradient.dtype == torch.float32
+    assert gradient.item() == pytest.approx(-1e-4 * math.log(5e-5), 5e-3)

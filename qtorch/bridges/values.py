@@ -30,7 +30,7 @@ class Values:
     """Those of a circuit's live tensors, and of the Parameters that `given` names."""
 
     def __init__(self, circuit: Circuit, given: Mapping[str, Any]) -> None:
-        origins.require_fresh(origins.find(circuit._tensors))
+        origins.require_fresh(origins.find(circuit._tensors, circuit._copies.values()))
         self._parameters = circuit.parameters
         self._arrays: dict[Key | None, np.ndarray] = {
             key: _as_array(tensor, "a live tensor") for key, tensor in enumerate(circuit._tensors)

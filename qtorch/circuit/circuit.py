@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qtorch.circuit import arrays, records, storage, stored, transforms
 from qtorch.circuit.channels import CHANNELS, Channel
-from qtorch.circuit.checks import as_integer, as_kraus, as_wires
+from qtorch.circuit.checks import as_integer, as_kraus, as_wires, shown
 from qtorch.circuit.fermions import excitation_layout
 from qtorch.circuit.gates import GATES, Gate
 from qtorch.circuit.generators import weighted_words, with_controls
@@ -147,7 +147,9 @@ class Circuit(Recorder):
         """
         wires = as_wires(wires, "pauli_rot", self._n_wires)
         if not isinstance(word, str):
-            raise TypeError(f"pauli_rot: the word must be a string such as 'XYZ'; got {word!r}")
+            raise TypeError(
+                f"pauli_rot: the word must be a string such as 'XYZ'; got {shown(word)}"
+            )
         if len(word) != len(wires) or set(word) - set("IXYZ"):
             raise ValueError(
                 f"pauli_rot: the word needs one of I, X, Y and Z for each of the wires {wires}; "
@@ -166,7 +168,8 @@ class Circuit(Recorder):
         """
         wires = as_wires(wires, "unitary", self._n_wires)
         given = arrays.as_unitary(matrix, len(wires))
-        return self._append("unitary", (), wires, given, is_weak=isinstance(matrix, Sequence))
+        self._append("unitary", (), wires, given, is_weak=isinstance(matrix, Sequence))
+        return self._watch(matrix, given)
 
     def special_unitary(self, theta: Any, wires: int | Sequence[int]) -> Circuit:
         """Apply `exp(i sum(theta[j] P[j]))`, over the `4**len(wires) - 1` Pauli words but I.
@@ -193,6 +196,7 @@ class Circuit(Recorder):
         """
         block, (observable, controls) = Circuit(self._n_wires), with_controls(observable)
         terms = weighted_words(observable, "evolve", block._as_factor) or [(0.0, ())]
+        block._copies |= observable._copies
         duration = block._as_factor(time, "evolve: the time")
         used = sorted({wire for _, word in terms for wire, _ in word})
         wires = as_wires(used or 0, "evolve", self._n_wires)
@@ -229,7 +233,8 @@ class Circuit(Recorder):
         tensor([0.3600, 0.6400], dtype=torch.float64)
         """
         wires = as_wires(wires, "kraus", self._n_wires)
-        return self._append("kraus", (), wires, as_kraus(matrices, len(wires)))
+        given = as_kraus(matrices, len(wires))
+        return self._append("kraus", (), wires, given)._watch(matrices, given)
 
     def depolarizing(
         self, p: AngleLike, wires: int | Sequence[int] | None = None, *, wire: int | None = None
@@ -303,7 +308,7 @@ class Circuit(Recorder):
     def register(self, name: str, size: int = 1) -> Circuit:
         """Add a classical register, which starts at 0. Bit i is worth `2**i`, as in OpenQASM."""
         if not isinstance(name, str):
-            raise TypeError(f"a register's name must be a string; got {name!r}")
+            raise TypeError(f"a register's name must be a string; got {shown(name)}")
         if not name.isidentifier():
             raise ValueError(f"a register's name must be a Python identifier; got {name!r}")
         if (size := as_integer(size, f"register {name!r}: the size")) < 1:
@@ -440,7 +445,9 @@ class Circuit(Recorder):
         if not isinstance(bits, Sequence):
             bits = [1] * as_integer(bits, "control: the number of controls")
         if not bits or any(bit not in (0, 1) for bit in bits):
-            raise ValueError(f"control: needs one control or more, each on 0 or 1; got {bits}")
+            raise ValueError(
+                f"control: needs one control or more, each on 0 or 1; got {shown(bits)}"
+            )
         other = Circuit(len(bits) + self._n_wires)
         other.append(self, range(len(bits), other._n_wires))
         added = tuple(enumerate(map(int, bits)))
@@ -450,8 +457,8 @@ class Circuit(Recorder):
     def _bit(self, register: Any, index: Any, owner: str) -> int:
         if not isinstance(register, str) or register not in self._registers:
             raise ValueError(
-                f"{owner}: there is no register {register!r}, only {list(self._registers)}; add "
-                "one with register(name, size)"
+                f"{owner}: there is no register {shown(register)}, only {list(self._registers)}; "
+                "add one with register(name, size)"
             )
         index, size = as_integer(index, f"{owner}: a bit's index"), self._registers[register]
         if not 0 <= index < size:
@@ -467,6 +474,7 @@ class Circuit(Recorder):
         other._shapes = dict(self._shapes)
         other._recorded, other._tensors = list(self._recorded), list(self._tensors)
         other._weak, other._registers = set(self._weak), dict(self._registers)
+        other._copies = dict(self._copies)
         return other
 
     def __getstate__(self) -> dict[str, Any]:

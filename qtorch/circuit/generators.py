@@ -8,8 +8,8 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-import torch
 
+from qtorch.circuit import origins
 from qtorch.circuit.observables import Observable
 from qtorch.circuit.parameter import Expression, as_expression
 from qtorch.devices import paulis
@@ -33,7 +33,7 @@ def _live_words(matrix: Matrix, owner: str) -> Iterator[tuple[Expression, Word]]
             f"got {width}. Write it as a pauli_sum with trainable weights"
         )
     live, places = matrix.live, [*np.ndindex(matrix.live.shape[-2:])]
-    with torch.enable_grad():  # so that the views lead back to the tensor
+    with origins.recording():
         parts = [live.real, live.imag] if live.is_complex() else [live]
         entries = [{at: as_expression(p[(..., *at)]) for at in places} for p in parts]
     for word in every_word(width):
@@ -64,7 +64,8 @@ def with_controls(observable: Observable) -> tuple[Observable, tuple[tuple[int, 
         for projector in (matrix for matrix in term.matrices if matrix.bits):
             *controls, (wire, bit) = zip(projector.wires, projector.bits, strict=True)
             kept = [Matrix((wire,), bits=(bit,)) if m.bits else m for m in term.matrices]
-            return Observable((term._replace(matrices=tuple(kept)),)), tuple(controls)
+            terms = (term._replace(matrices=tuple(kept)),)
+            return Observable(terms, (), observable._copies), tuple(controls)
     return observable, ()
 
 

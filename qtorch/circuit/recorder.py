@@ -40,6 +40,8 @@ class Recorder:
         """The tensors that were given as lists of numbers, and so have no precision."""
         self._places: dict[int, int] = {}
         """By their ids, where the tensors that expressions hold were last put."""
+        self._copies: origins.Copies = {}
+        """The tensors that constant matrices and weights were copied from."""
         self._registers: dict[str, int] = {}
         self._condition: tuple[Clause, ...] = ()
         self._stale_depth = 0
@@ -99,6 +101,8 @@ class Recorder:
             name = each.tensor if isinstance(each, Instruction) else None
             if isinstance(each, Instruction) and isinstance(name, str) and name in values:
                 array = arrays.replaced(each, Parameter(name, self._shapes[name]), values[name])
+                if isinstance(array, np.ndarray):
+                    other._watch(values[name], array)
                 fields = other._hold(array, isinstance(values[name], Sequence))
                 each = each._replace(**{"tensor": None, "entries": (), **fields})
             other._recorded.append(each)
@@ -109,6 +113,7 @@ class Recorder:
         self._check_registers(other._registers)
         self._declare(list(other._shapes.items()))
         self._registers.update(other._registers)
+        self._copies |= other._copies
         first = len(self._tensors)
         self._weak |= {first + key for key in other._weak}
         self._tensors += list(other._tensors)
@@ -146,6 +151,13 @@ class Recorder:
         is_weak = isinstance(value, Sequence) or not tensor.is_floating_point()
         self._places[id(tensor)] = self._add_tensor(tensor, is_weak)
         return as_expression(tensor)
+
+    def _watch(self, given: Any, kept: Any) -> Self:
+        """Remember the tensors in what was `given`, unless it is kept as it is."""
+        if kept is not given:
+            parts = given if isinstance(given, (list, tuple)) else [given]
+            self._copies |= origins.copies_of(*parts)
+        return self
 
     def _hold(self, array: arrays.Array, is_weak: bool) -> dict[str, Any]:
         """Return the fields by which an Instruction refers to its array."""

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from qtorch.circuit.blueprint import Affine, Composite, Instruction, Recorded, keys_in
-from qtorch.circuit.checks import as_number
+from qtorch.circuit.checks import as_number, require_shallow
 from qtorch.circuit.limits import check_constants
 from qtorch.circuit.parameter import (
     Expression,
@@ -87,6 +87,7 @@ class Substitution:
         self._entries: dict[str, list[Expression]] = {}
         for name, shape in shapes.items():
             value = values[name] if name in values else self._kept[name]
+            require_shallow(value, f"append: the value of Parameter {name!r}")
             if name in held:
                 _require_shape(name, shape, value)
             if name in values and (name in used or name not in held):

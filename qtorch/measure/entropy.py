@@ -95,22 +95,11 @@ class _Spectral(torch.autograd.Function):
         return _Spectral.apply(matrix.movedim(dims[0], 0), order), 0
 
 
-def has_float64(device: torch.device) -> bool:
-    """Return whether tensors on a device can be float64. An unknown kind of device is tried."""
-    if hardware.widest_dtype(device) != torch.float64:
-        return False
-    try:
-        torch.empty(0, dtype=torch.float64, device=device)
-    except TypeError:
-        return False
-    return True
-
-
 def von_neumann(real: Tensor, imag: Tensor) -> Tensor:
     """Return -trace(rho log(rho)), by way of the real matrix that has each eigenvalue twice."""
     memory.require(512 * real.numel(), real.device, "the entropy's matrices", "use fewer wires")
     doubled = torch.cat([torch.cat([real, -imag], -1), torch.cat([imag, real], -1)], -2)
-    doubled = (doubled if has_float64(real.device) else doubled.cpu()).double()
+    doubled = (doubled if hardware.has_float64(real.device) else doubled.cpu()).double()
     doubled = (doubled + doubled.mT) / 2
     point = doubled.detach()
     # The solver would raise for the whole batch. NaN comes back below, by way of the difference.

@@ -14,7 +14,6 @@ from torch import Tensor
 from qtorch.autograd.placement import match_gpu_device
 from qtorch.circuit.checks import as_tensor
 from qtorch.devices import hardware
-from qtorch.measure.entropy import has_float64
 
 
 class Slot(NamedTuple):
@@ -58,25 +57,15 @@ def to_tensors(
     """Return tensors, and the places of those that were plain numbers and so have no precision."""
     tensors = [as_tensor(v, f"the value of {s.label}") for s, v in zip(slots, values, strict=True)]
     weak = tuple(i for i, value in enumerate(values) if not isinstance(value, (Tensor, np.ndarray)))
-    return narrowed(slots, tensors, weak), weak
+    return tensors, weak
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype.to_complex() if tensor.is_complex() else dtype)
 
 
-def narrowed(slots: Sequence[Slot], tensors: list[Tensor], weak: Sequence[int]) -> list[Tensor]:
-    """Give plain numbers the call's precision if they will move to a device without float64."""
-    if all(tensor.is_cpu or has_float64(tensor.device) for tensor in tensors):
-        return tensors
-    return [
-        _cast(tensor, torch.float32) if index in weak or slot.is_weak else tensor
-        for index, (slot, tensor) in enumerate(zip(slots, tensors, strict=True))
-    ]
-
-
 def on_one_device(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """Return the tensors in one precision and on one device."""
+    """Return the tensors in one precision and then on one device, which may lack float64."""
     return match_gpu_device([_cast(tensor, dtype) for tensor in tensors])
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qtorch.autograd.call import Call
 from qtorch.autograd.function import run
-from qtorch.autograd.placement import find_gpu, match_gpu_device, move
+from qtorch.autograd.placement import find_gpu, move
 from qtorch.circuit.blueprint import Blueprint, Instruction
 from qtorch.compiler.translate import SEED_SIZE, translate
 from qtorch.devices import hardware, memory, torch_private
@@ -121,6 +121,8 @@ class Evaluator:
         extent = binding.find_extent(self.slots, tensors, weak)
         devices, device = {tensor.device for tensor in tensors}, _home(tensors)
         hardware.require_dtype(device, extent.dtype)
+        if any(output.wants_float64 for output in self.outputs) and hardware.has_float64(device):
+            extent = extent._replace(dtype=torch.float64)
         rows, shared = math.prod(extent.batch), self._inputs.find_shared(tensors)
         job = Task(
             self.program, torch_private.size_hint(rows) or 1, 1, extent.dtype, device, (), shared
@@ -191,8 +193,10 @@ class Evaluator:
             memory.require(task.output_bytes, home, f"the results on {home}", "use a smaller batch")
 
     def _run(self, bound: Bound, tensors: Sequence[Tensor]) -> list[Any]:
-        (runner, _, extent, _), tensors = bound, match_gpu_device(tensors)
-        task, device, under = runner.task, tensors[0].device if tensors else _CPU, None
+        (runner, _, extent, _), device = bound, _home(tensors)
+        task, under = runner.task, None
+        if any(each.device != device for each in tensors):
+            tensors = binding.on_one_device(tensors, extent.dtype)
         if runner.is_watched and torch_private.have_memory(tensors):
             under = torch_private.transforms_of(tensors)
             if under.batches or under.tangents or not runner.is_small:
@@ -241,9 +245,7 @@ class Evaluator:
         turned, dtype = self._turned[basis], extent.dtype
         # The circuit's Parameters and tensors come before those of the observables.
         own = [*tensors[: len(turned.names)], *tensors[len(self.names) :]][: len(turned.slots)]
-        (values,) = turned.evaluate(
-            [t.to(dtype.to_complex() if t.is_complex() else dtype) for t in own]
-        )
+        (values,) = turned.evaluate(binding.on_one_device(own, dtype))
         return values.to(arrays[0]).expand(*extent.batch, -1)
 
     def _seed(self, rows: int) -> Tensor:

@@ -140,7 +140,7 @@ class QNode:
         self._tensors, self._measurements = list(circuit._tensors), listed
         blueprint = with_signed_zeros(circuit._blueprint())
         requests, coefficients = make_requests(listed, blueprint, self._tensors)
-        copies = origins.Copies()
+        copies = dict(circuit._copies)
         for observable in (each for measurement in listed for each in measurement._listed):
             copies |= observable._copies
         self._origins = origins.find(self._tensors, copies.values())

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, get_args
 
 import torch
 
+from qtorch.circuit.checks import shown
 from qtorch.compiler.compile import REWRITTEN, compile_for
 from qtorch.compiler.cones import narrow
 from qtorch.compiler.cut import Cut, cut
@@ -56,7 +57,7 @@ def check_options(simulator: Any, diff_method: Any = "auto", shots: int | None =
         if not (value in choices if is_name else others and isinstance(value, Choice)):
             listed = ", ".join([*map(repr, choices), *others])
             error = ValueError if is_name else TypeError
-            raise error(f"{what} must be one of {listed}; got {value!r}")
+            raise error(f"{what} must be one of {listed}; got {shown(value)}")
     if shots is not None and shots < 1:
         raise ValueError(f"shots must be at least 1, or None for exact results; got {shots}")
     if shots is not None and diff_method not in ("auto", SHIFT):

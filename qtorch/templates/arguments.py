@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from qtorch.circuit.checks import as_integer, as_tensor, as_wires
+from qtorch.circuit import origins
+from qtorch.circuit.checks import as_integer, as_tensor, as_wires, require_shallow
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.parameter import Expression, as_expression
 
@@ -41,6 +43,7 @@ def _as_lists(values: Any) -> Any:
 def as_array(values: Any, shape: Sequence[int | str], what: str) -> Any:
     """Return something to index with [..., i], that ends in `shape`. A name matches any size."""
     array: Any
+    require_shallow(values, what)
     if _holds_expression(values):
         array = np.array(_as_lists(values), object)
     elif isinstance(values, (Expression, Tensor)):
@@ -60,7 +63,10 @@ def as_array(values: Any, shape: Sequence[int | str], what: str) -> Any:
 
 
 def entry(array: Any, *index: Any) -> Any:
-    return array[(..., *index)] if isinstance(array, Tensor) else array[index]
+    if not isinstance(array, Tensor):
+        return array[index]
+    with origins.recording() if array.requires_grad else nullcontext():
+        return array[(..., *index)]
 
 
 def rotation_about(block: Circuit, axis: str, owner: str) -> Any:

@@ -138,6 +138,7 @@ def trotter(
     """
     block, _ = blank_block(circuit, None, "trotter")
     terms = weighted_words(hamiltonian, "trotter", block._as_factor)
+    block._copies |= hamiltonian._copies
     steps = as_count(steps, "trotter: steps")
     if (order := as_count(order, "trotter: the order")) > 1 and (order % 2 or order > 10):
         raise ValueError(f"trotter: the order must be 1, 2, 4, 6, 8 or 10; got {order}")

@@ -86,7 +86,7 @@ class _Call:
     """One call of the quantum function."""
 
     def __init__(self, circuit: Circuit, values: Mapping[str, Any]) -> None:
-        origins.require_fresh(origins.find(circuit._tensors))
+        origins.require_fresh(origins.find(circuit._tensors, circuit._copies.values()))
         self._shapes = circuit._shapes
         self._values: dict[Key | None, Any] = dict(enumerate(circuit._tensors))
         for name, value in zip(self._shapes, gather_values([*self._shapes], values), strict=True):

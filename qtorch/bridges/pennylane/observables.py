@@ -123,7 +123,13 @@ def convert(op: Any, wire_order: Sequence[Hashable] | None) -> Observable:
     else:
         places = {wire: as_integer(wire, "observable: a wire") for wire in op.wires}
     with qml.QueuingManager.stop_recording():
-        return translate(op, places, is_kept=True)
+        terms = translate(op, places, is_kept=True)._terms
+    live = {id(c) for term in terms for c in (*term.coefficients, *[m.live for m in term.matrices])}
+    given = op.values() if isinstance(op, PauliSentence) else op.data
+    copied = [
+        each for each in given if id(each) not in live and not getattr(each, "requires_grad", False)
+    ]
+    return Observable(terms, (), origins.copies_of(*copied))
 
 
 def _has_sum(op: Any) -> bool:
