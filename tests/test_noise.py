@@ -125,10 +125,12 @@ def test_damping_at_its_ends():
     f = qt.QNode(qt.Circuit(1).ry(T, 0).amplitude_damping(P, 0), qt.expval([qt.X(0), qt.Z(0)]))
     close(f.jacobian("p", t=t, p=p), torch.stack([-t.sin() / 2, 1 - t.cos()]))
     close(f.jacobian("t", t=t, p=1.0), torch.zeros(2, dtype=torch.float64))
-    by_p = f.jacobian("p", t=t, p=1.0)
-    assert by_p[0] < -1e8 and by_p[1].item() == pytest.approx(1 - t.cos().item())
-    twice = qt.QNode(qt.Circuit(1).h(0).phase_damping(P, 0).phase_damping(P, 0), qt.expval(qt.X(0)))
-    assert twice.jacobian("p", p=1.0).item() == pytest.approx(-1)
+    near = 1 - 2.0**-40
+    close(f.jacobian("p", t=t, p=near), torch.stack([-t.sin() * 2**19, 1 - t.cos()]))
+    with pytest.raises(ValueError, match="can be infinite at 1"):
+        f.jacobian("p", t=t, p=1.0)
+    with torch.no_grad():
+        close(f(t=t, p=number(1.0)), torch.tensor([0.0, 1.0]).double())
 
 
 def test_kraus_operators_that_training_has_moved_are_refused():

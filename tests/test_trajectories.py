@@ -240,7 +240,9 @@ BAD = {
     "only first derivatives": lambda: sampled(NOISY, qt.expval(qt.Z(1))).hessian("t", t=0.1),
     "cannot run postselect": lambda: sampled(qt.Circuit(1).bit_flip(0.1, 0).postselect(0, 0)),
     'no diff_method="backprop"': lambda: sampled(NOISY, diff_method="backprop"),
-    "damping only below 1": lambda: sampled(qt.Circuit(1).amplitude_damping(P, 0))(p=number(1.0)),
+    "damping only below 1": lambda: sampled(qt.Circuit(1).thermal_relaxation(1, 1, P, 0))(
+        p=number(50.0)
+    ),
     r"counts\(\) is no mean": lambda: sampled(NOISY, qt.counts(), shots=3).standard_error(t=0.1),
 }
 

@@ -16,6 +16,8 @@ class Limit(NamedTuple):
     rule: str
     lowest: float
     highest: float
+    is_singular: bool = False
+    """Whether the derivative can be infinite at `highest`, as that of sqrt(1 - p) is."""
 
     def check(self, value: float) -> None:
         if value < self.lowest or value > self.highest:
@@ -29,7 +31,9 @@ def limits_of(name: str, angles: Sequence[Affine]) -> list[tuple[Affine, Limit]]
     if name not in NOISE:
         return []
     if name != "thermal_relaxation":
-        probability = Limit(f"{name}: a probability must be between 0 and 1", 0, 1)
+        probability = Limit(
+            f"{name}: a probability must be between 0 and 1", 0, 1, "damping" in name
+        )
         return [(angle, probability) for angle in angles]
     t1, t2, time = angles[:3]
     excess = t2[0] - 2 * t1[0], t2[1] + scaled(t1, -2)[1]

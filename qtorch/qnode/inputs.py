@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,12 +15,18 @@ from qtorch.circuit.blueprint import Blueprint, Key, keys_in
 from qtorch.compiler.translate import Source, Translated, angle_sources, places_in, to_angle
 from qtorch.devices import torch_private
 from qtorch.devices.angles import AngleMap
+from qtorch.devices.checks import refuse_where
 from qtorch.devices.simulator import Task
-from qtorch.devices.tensors import as_rows, constant
+from qtorch.devices.tensors import as_rows, constant, take
 from qtorch.measure.setting import Coefficients, Request
 from qtorch.qnode import arrays
 from qtorch.qnode.binding import Extent, Slot
 from qtorch.qnode.formulas import FormulaMap
+
+_INFINITE_SLOPE = (
+    "the derivative by a damping's strength can be infinite at {}; keep the strength below that, "
+    "as with clamp(max=1 - 1e-6), or detach it"
+)
 
 
 def _with_batch(tensor: Tensor, own_dims: int, batch: tuple[int, ...]) -> Tensor:
@@ -92,7 +99,12 @@ class Inputs:
         self._gate_angles = None if gate_angles is None else [*map(AngleMap, gate_angles)]
         self._limits = [limit for _, limit in limits]
         self._limited = AngleMap([angle for angle, _ in limits])
-        self._ranges = np.array([limit[1:] for limit in self._limits]).T
+        self._ranges = np.array([(limit.lowest, limit.highest) for limit in self._limits]).T
+        self._singular: dict[int, list[int]] = defaultdict(list)
+        """For each source, the limits that depend on it and that are singular at their ends."""
+        for place, (angle, limit) in enumerate(limits):
+            for source, _, _ in angle.terms if limit.is_singular else ():
+                self._singular[source].append(place)
         self._formulas = _map_formulas(self._sources)
         used = dict.fromkeys(keys_in(coefficients.affines))
         parameters = [(key, self._slots[key].shape) for key in used if isinstance(key, str)]
@@ -232,6 +244,11 @@ class Inputs:
             for limit, column in zip(self._limits, values.unbind(-1), strict=True):
                 for value in torch_private.peek(column, torch.float64).ravel():
                     limit.check(value)
+        for source, places in self._singular.items():
+            is_ignored = sources[source].requires_grad and not torch.is_grad_enabled()
+            if torch_private.is_differentiated(sources[source]) and not is_ignored:
+                strengths = take(values, places)
+                refuse_where(strengths == 1, strengths, _INFINITE_SLOPE)
 
     def make_inputs(self, sources: list[Tensor], task: Task, device: torch.device) -> list[Tensor]:
         """Return the program's inputs, but for a seed."""

@@ -9,15 +9,13 @@ import torch
 from torch import Tensor
 
 from qtorch.devices import torch_private
-from qtorch.qnode.binding import narrowed
 from qtorch.qnode.cache import BY_KEY
 
 
 @torch.compiler.allow_in_graph
 def _evaluate(key: str, weak: tuple[int, ...], *tensors: Tensor) -> tuple[Any, ...]:
     with torch_private.dual_level_noticed(tensors):
-        evaluator = BY_KEY[key]
-        return tuple(evaluator.evaluate(narrowed(evaluator.slots, list(tensors), weak), weak))
+        return tuple(BY_KEY[key].evaluate(tensors, weak))
 
 
 def call_in_graph(key: str, values: list[Any]) -> Any:
