@@ -11,10 +11,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
+import importlib
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -211,7 +213,7 @@ def plot(
         panel.axis("off")
     for panel, index in zip(panels, shown, strict=False):
         guess, truth = (dataset.classes[k[index]] for k in (predicted, dataset.labels["val"]))
-        panel.imshow(pictures.open_picture(dataset.pictures["val"][index]))
+        panel.imshow(pictures.open_picture(dataset.pictures["val"][index], dataset.whites))
         title, colour = (guess, "black") if guess == truth else (f"{guess} (is {truth})", "red")
         panel.set_title(title, color=colour, parse_math=False)
     return figure
@@ -258,9 +260,10 @@ def load(arguments: argparse.Namespace) -> tuple[pictures.Dataset, dict[str, Spl
             f"{len(dataset.classes)} classes, {sizes[0]} training, {sizes[1]} validation pictures"
         )
         if skipped := dataset.skipped:
-            more = ", ..." if len(skipped) > 3 else ""
             count = f"{len(skipped)} stray file{'s' * (len(skipped) > 1)}"
-            print(f"skipped {count}: {', '.join(map(str, skipped[:3]))}{more}")
+            print(f"skipped {count}: {pictures.summarise(skipped)}")
+        if dataset.dark:
+            print(f"read as nearly black: {pictures.summarise(dataset.dark)}")
         output.mkdir(parents=True, exist_ok=True)
         features = pictures.get_features(dataset, arguments.backbone, device, output)
     except (pictures.InputError, OSError) as error:
@@ -312,15 +315,31 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"validation accuracy {hybrid:.3f}")
 
 
+@contextlib.contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Join torchrun's other processes, and end the group's threads before Python exits.
+
+    Those threads run for as long as anything refers to the group. One that frees its last
+    collective's tensors while the interpreter is shutting down aborts the process.
+    """
+    # DistributedDataParallel and the optimisers import this module, whose default arguments would
+    # hold the group for good if there were one by then.
+    importlib.import_module("torch.distributed.nn")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, timeout=FEATURES_TIMEOUT)
+    try:
+        yield
+    finally:
+        gc.collect()  # a DistributedDataParallel in a reference cycle holds it too
+        distributed.destroy_process_group()
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
-    with contextlib.ExitStack() as stack:
-        if "LOCAL_RANK" in os.environ:
-            if arguments.device.type == "cuda":
-                torch.cuda.set_device(arguments.device)
-            backend = "nccl" if arguments.device.type == "cuda" else "gloo"
-            distributed.init_process_group(backend, timeout=FEATURES_TIMEOUT)
-            stack.callback(distributed.destroy_process_group)
+    is_one_of_many = "LOCAL_RANK" in os.environ
+    with process_group(arguments.device) if is_one_of_many else contextlib.nullcontext():
         run(arguments)
 
 

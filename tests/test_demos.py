@@ -1,8 +1,11 @@
 """The demos end to end. The backbone is a small random one, so that no download is needed."""
 
 import re
+import struct
 import subprocess
 import sys
+import unicodedata
+import zlib
 
 import couplings
 import hessian
@@ -52,7 +55,7 @@ def photographs(tmp_path):
     (root / "train" / "loose.jpg").write_bytes(whole)
     (folder / "cut.jpg").write_bytes(whole[: len(whole) * 3 // 4])
     (folder / "Thumbs.db").write_bytes(b"\0" * 10)
-    Image.new("P", (4, 4)).save(folder / "missing.gif")
+    Image.new("RGB", (16, 16)).save(folder / "favicon.ico")
     return root
 
 
@@ -197,6 +200,91 @@ def test_pictures_are_opened_as_people_see_them(tmp_path):
     assert opened(Image.new("RGBA", (1, 1)), "clear.png").getpixel((0, 0)) == (255, 255, 255)
     deep = Image.fromarray(np.full((1, 1), 100 * 257, np.uint16))
     assert opened(deep, "deep.png").getpixel((0, 0)) == (100, 100, 100)
+
+
+def two_classes(root):
+    for folder in (root / split / name for split in pictures.SPLITS for name in "ab"):
+        folder.mkdir(parents=True)
+        Image.new("RGB", (4, 4), "red").save(folder / "0.png")
+    return root / "train"
+
+
+@pytest.mark.parametrize(
+    ("suffix", "dtype", "white"),
+    [
+        ("tif", np.float32, 1),
+        ("tif", np.float32, 1.5),
+        ("tif", np.float32, 255),
+        ("tif", np.int32, 255),
+        ("tif", np.int32, 2**31 - 1),
+        ("tif", np.uint32, 2**32 - 1),
+        ("png", np.uint16, 4095),
+        ("png", np.uint16, 65535),
+    ],
+)
+def test_deep_grey_pictures_share_one_scale(tmp_path, suffix, dtype, white):
+    train = two_classes(tmp_path)
+    for name, levels in (("bright", [0, 102, 255]), ("dim", [0, 25, 51])):
+        path = train / "a" / f"{name}.{suffix}"
+        values = (np.array([levels]) * (white / 255)).astype(dtype)
+        Image.fromarray(values.view(np.int32) if dtype is np.uint32 else values).save(path)
+        if dtype is np.uint32:  # Pillow writes SampleFormat 2, for signed
+            signed, unsigned = (struct.pack("<HHII", 339, 3, 1, kind) for kind in (2, 1))
+            path.write_bytes(path.read_bytes().replace(signed, unsigned))
+    dataset = pictures.load_folder(tmp_path)
+    _, bright, dim, _ = (
+        pictures.open_picture(p, dataset.whites) for p in dataset.pictures["train"]
+    )
+    np.testing.assert_array_equal(np.asarray(bright)[0, :, 0], [0, 102, 255])
+    np.testing.assert_array_equal(np.asarray(dim)[0, :, 0], [0, 25, 51])
+    assert not dataset.skipped and not dataset.dark
+
+
+def test_pictures_that_cannot_be_read_rightly_are_named(tmp_path):
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    folder = two_classes(tmp_path) / "a"
+    header = b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)  # one pixel of 16-bit colour
+    pixel = b"IDAT" + zlib.compress(struct.pack(">BHHH", 0, 4095, 2000, 0))
+    chunks = b"".join(map(chunk, (header, pixel, b"IEND")))
+    (folder / "colour.png").write_bytes(b"\x89PNG\r\n\x1a\n" + chunks)
+    Image.fromarray(np.float32([[-1, 1]])).save(folder / "signed.tif")
+    for bits in (12, 16):
+        Image.fromarray(np.uint16([[2**bits - 1]])).save(folder / f"{bits}.png")
+    dataset = pictures.load_folder(tmp_path)
+    assert "12 of its 16 bits" in dataset.skipped[folder / "colour.png"]
+    assert "negative" in dataset.skipped[folder / "signed.tif"]
+    assert list(dataset.dark) == [folder / "12.png"]
+    (folder.parent / "c").mkdir()
+    Image.new("RGB", (16, 16)).save(folder.parent / "c" / "0.ico")
+    with pytest.raises(pictures.InputError, match="class 'c' has no photograph.*not a readable"):
+        pictures.load_folder(tmp_path)
+
+
+def test_thumbnails_gifs_and_two_spellings_of_a_class(tmp_path):
+    train = two_classes(tmp_path)
+    for folder in (train / "@eaDir", train / "a" / "@eaDir" / "0.png"):
+        folder.mkdir(parents=True)
+        Image.new("RGB", (4, 4)).save(folder / "SYNOPHOTO_THUMB_M.jpg")
+    for split, form in zip(pictures.SPLITS, ("NFD", "NFC"), strict=True):
+        (folder := tmp_path / split / unicodedata.normalize(form, "é")).mkdir()
+        Image.new("RGB", (4, 4), "blue").save(folder / "0.gif")
+    dataset = pictures.load_folder(tmp_path)
+    assert dataset.classes == ["a", "b", "é"]
+    assert dataset.labels == {"train": [0, 1, 2], "val": [0, 1, 2]}
+    assert pictures.open_picture(dataset.pictures["val"][2]).getpixel((0, 0)) == (0, 0, 255)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="making a link needs a privilege there")
+def test_links_are_followed_to_each_folder_once(tmp_path):
+    train, elsewhere = two_classes(tmp_path / "data"), two_classes(tmp_path / "more") / "a"
+    links = {"a/up": train, "a/root": tmp_path, "a/other": train / "b", "c": elsewhere}
+    for name, target in {**links, "c/back": train / "a"}.items():
+        (train / name).symlink_to(target)
+    dataset = pictures.load_folder(train.parent)
+    assert dataset.pictures["train"] == [train / name / "0.png" for name in "abc"]
+    assert len(dataset.skipped) == 4 and "a link to a parent" in pictures.summarise(dataset.skipped)
 
 
 def test_bad_input_ends_with_its_cause(capsys, backbone, photographs, tmp_path):

@@ -1,9 +1,15 @@
 """Several processes on loopback: DistributedDataParallel, and spawned workers."""
 
+import gc
+import os
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.nn  # before any process group, which it would keep alive into the exit
 from torch import distributed, multiprocessing, nn
 from twin import RandomCircuit, close
 
@@ -35,6 +41,8 @@ def work(rank, backend, port, model, x, folder):
     distributed.init_process_group(backend, address, rank=rank, world_size=2)
     shared = nn.parallel.DistributedDataParallel(torch.load(model, weights_only=False).to(device))
     torch.save(gradients(shared, x[rank::2].to(device)), folder / f"{rank}.pt")
+    del shared
+    gc.collect()
     distributed.destroy_process_group()
 
 
@@ -56,3 +64,25 @@ def test_a_layer_that_has_run_works_in_a_spawned_worker():
     expected = gradients(model, x)
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         close(pool.apply(gradients, (model, x)), expected)
+
+
+TRAINING_IN_A_GROUP = """
+import weakref, torch, transfer_learning as demo
+
+with demo.process_group(torch.device("cpu")):
+    group = weakref.ref(torch.distributed.group.WORLD)
+    cycle = [torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))]
+    cycle.append(cycle)
+    torch.optim.AdamW(cycle[0].parameters()).step()
+    del cycle
+assert group() is None
+"""
+
+
+def test_the_demos_process_group_is_gone_before_python_exits():
+    """Its threads abort the process if one is still at work when the interpreter shuts down."""
+    root = Path(__file__).parents[1]
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "RANK": "0", "WORLD_SIZE": "1"}
+    paths = {"PYTHONPATH": os.pathsep.join(map(str, (root, root / "demos")))}
+    command = [sys.executable, "-c", TRAINING_IN_A_GROUP]
+    subprocess.run(command, env={**os.environ, **place, **paths}, check=True, timeout=200)
