@@ -235,6 +235,7 @@ def on_used_wires(t):
 REFUSED = {
     "amplitude of 0": on_used_wires,
     "coefficient of 0": lambda t: qml.PrepSelPrep(qml.dot([t, 0.5], [X(0), Z(0)]), [1]),
+    "entry of 1": lambda t: qml.FABLE(line(t, np.eye(2)), range(3)),
     "BlockEncode has no derivative": lambda t: qml.BlockEncode(line(t, np.diag([1, 0.5])), [0, 1]),
 }
 
@@ -247,6 +248,13 @@ def test_a_missing_derivative_raises_and_the_value_stays(message):
     for gradient in (by_torch, by_autograd):
         with pytest.raises(ValueError, match=message):
             gradient(f, 0.0)
+
+
+def test_a_complete_reset_refuses_its_third_derivative():
+    f, t = node(CASES["complete reset"]), torch.tensor(0.3)
+    assert torch.func.hessian(f)(t).item() == pytest.approx(0, abs=1e-6)  # it is linear
+    with pytest.raises(ValueError, match="no third derivative"):
+        torch.func.jacfwd(torch.func.hessian(f))(t)
 
 
 def test_only_the_missing_derivative_raises_under_jit():
@@ -320,20 +328,3 @@ def test_a_controlled_matrix_must_be_unitary():
 )
 def test_a_plain_float_gives_the_interface_that_was_asked_for(interface, kind):
     assert isinstance(qml.QNode(evolution, DEVICE, interface=interface)(0.3), kind)
-
-
-@pytest.mark.parametrize("options", [{"diff_method": "parameter-shift"}, {"shots": 100}])
-def test_pennylanes_own_gradient_does_not_lose_a_derivative_silently(options):
-    def run(template, t):
-        def body():
-            template(torch.stack([t.cos(), -t.sin(), t.sin(), t.cos()]))
-            qml.RZ(t, 0)
-            return qml.expval(qml.Z(0))
-
-        return qml.QNode(body, qml.device("qtorch.qubit"), **options)()
-
-    t = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
-    with pytest.raises(ValueError, match="would lose this BasisRotation's derivative"):
-        run(lambda v: qml.BasisRotation([0, 1], v.reshape(2, 2)), t)
-    with pytest.warns(UserWarning, match="can be wrong where some are 0"):
-        run(lambda v: qml.StatePrep(v / 2**0.5, [0, 1]), t)

@@ -122,6 +122,33 @@ def test_postselection_drops_shots_unless_they_are_to_be_filled():
     assert node(function, shots=1000, postselect_mode="fill-shots")()[0].tolist() == [-1] * 1000
 
 
+@pytest.mark.parametrize("shots", [10, [10, 10]])
+@pytest.mark.parametrize("measure", [qml.expval, qml.var, qml.sample, qml.counts, qml.probs])
+def test_no_shot_survives_postselection(measure, shots):
+    def function():
+        qml.RX(1e-5, 0), qml.measure(0, postselect=1)
+        return measure(op=qml.Z(0))
+
+    with pytest.raises(ValueError, match="none of the 10 shots survived postselection"):
+        node(function, shots=shots)()
+
+
+@pytest.mark.parametrize("embed", [qml.BasisEmbedding, qml.BasisState])
+def test_bits_that_are_a_parameter_convert(embed):
+    def function(x):
+        qml.H(2), embed(x[:2], [1, 0]), qml.ctrl(embed([x[2], 1], [0, 1]), 2)
+        return qml.state()
+
+    f = qt.QNode(qt.from_pennylane(function, qt.Parameter("x", 3)), qt.state())
+    rows = np.array([[1, 0, 1], [0, 1, 0], [1, 1, 1]])
+    judge = node(function, "default.qubit", device={"wires": 3})
+    agree(f(x=rows.astype(float)), [judge(row) for row in rows], atol=1e-12)
+    with pytest.raises(ValueError, match="one entry for each wire"):
+        qt.from_pennylane(embed, qt.Parameter("x"), range(3))
+    with pytest.raises(ValueError, match="only consist of 0s and 1s"):
+        qt.from_pennylane(embed, [2], [0])
+
+
 def test_shots_on_a_hundred_wires_keep_their_correlations():
     def function():
         qml.H(0), [qml.CNOT([wire, wire + 1]) for wire in range(99)]
@@ -190,6 +217,19 @@ def test_a_pulse():
 
     assert node(function)(0.4) == pytest.approx(0.7861, abs=1e-4)
     agree(jax.grad(node(function))(0.4), jax.grad(closed_form)(0.4), 1e-4)
+
+
+def test_a_long_pulse_in_float32():
+    def function(c, **options):
+        qml.evolve(qml.pulse.constant * qml.X(0) + qml.Z(0), **options)([c], 300.0)
+        return qml.expval(qml.Z(0))
+
+    expected = 1 - np.sin(300 * 2**0.5) ** 2
+    assert node(function)(1.0) == pytest.approx(expected, abs=1e-4)
+    # Traced, the solver adds its steps up in float32, and misses the end by about 0.01.
+    assert jax.jit(node(function))(1.0) == pytest.approx(expected, abs=0.01)
+    with pytest.raises(ValueError, match="smaller atol and rtol"):
+        node(function)(1.0, atol=0.01, rtol=0.01)
 
 
 @pytest.mark.parametrize("trainable", [[1], [0, 2]])

@@ -16,7 +16,7 @@ from qtorch.bridges.pennylane.deferred import expand
 from qtorch.bridges.pennylane.dynamic import Bit, has_outcomes, with_bits
 from qtorch.bridges.pennylane.execution import real_angles
 from qtorch.bridges.pennylane.preparations import normalizes, split_preparations
-from qtorch.bridges.pennylane.symbols import trace
+from qtorch.bridges.pennylane.symbols import accepting_bits, trace
 from qtorch.bridges.pennylane.tracing import is_symbolic
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.parameter import Expression, Parameter
@@ -79,6 +79,7 @@ def _record(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
     return qml.tape.make_qscript(function)(*trace(list(args)), **trace(dict(kwargs)))
 
 
+@accepting_bits()
 def convert(
     function: Any,
     args: Sequence[Any],

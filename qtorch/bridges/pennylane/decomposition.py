@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import pennylane as qml
-import torch
 from pennylane.devices import preprocess
 from pennylane.exceptions import DeviceError
 
@@ -45,12 +43,13 @@ def _pennylanes_parts(operation: Any) -> list[Any]:
         ) from error
 
 
-def _parts(operation: Any) -> list[Any]:
+def parts_of(operation: Any) -> list[Any]:
+    """Return one step of the operation's decomposition."""
     if (rule := find_rule(operation)) is not None:
         parts = rule(operation)
     elif isinstance(operation, operations.MODIFIERS):
         # PennyLane would take a controlled gate apart by its matrix, which is not smooth.
-        parts = modified(operation, _parts(operation.base))
+        parts = modified(operation, parts_of(operation.base))
     else:
         parts = _pennylanes_parts(operation)
     # default.qubit keeps these whole, so their wires count, in their order, even if left idle.
@@ -69,7 +68,7 @@ def decompose(tape: Any, wires: Any = None, split: Container[str] = ()) -> Any:
             tape,
             partial(_is_final, split=split),
             skip_initial_state_prep=bool(tape.operations) and isinstance(tape[0], qml.StatePrep),
-            decomposer=_parts,
+            decomposer=parts_of,
             device_wires=wires,
             name=NAME,
         )
@@ -93,24 +92,3 @@ def naming_position(tape: Any) -> Iterator[None]:
             except DeviceError:
                 raise DeviceError(f"operation {index}: {error}") from None
         raise
-
-
-def check_shifted(tape: Any) -> None:
-    """Raise or warn where PennyLane's gradient will take a gate apart before the device can."""
-    for operation in tape.operations if torch.is_grad_enabled() else ():
-        if not any(map(is_variable, operation.data)) or operation.grad_method is not None:
-            continue
-        if find_rule(operations.base_of(operation)) or is_variable_preparation(operation):
-            advice = 'use diff_method="best" without shots'
-            with qml.QueuingManager.stop_recording():
-                parts = _pennylanes_parts(operation)
-            if not any(is_variable(value) for part in parts for value in part.data):
-                raise ValueError(
-                    f"PennyLane's gradient would lose this {operation.name}'s derivative; "
-                    f"{advice}, or make its values constant"
-                )
-            warnings.warn(
-                f"PennyLane's gradient decomposes {operation.name} by its values, and can be "
-                f"wrong where some are 0; {advice}",
-                stacklevel=2,
-            )

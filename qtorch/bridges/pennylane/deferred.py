@@ -11,7 +11,9 @@ import pennylane as qml
 import torch
 from torch import Tensor
 
+from qtorch.autograd.placement import match_gpu_device
 from qtorch.bridges.pennylane.operations import require_values, to_tensor
+from qtorch.bridges.pennylane.tracing import zero_without_derivative
 from qtorch.devices import torch_private
 
 SINGULAR = 1e-12
@@ -32,8 +34,9 @@ class Deferred(qml.operation.Operation):
 
     def parts(self) -> list[Any]:
         require_values(self)
+        data = match_gpu_device(map(to_tensor, self.data))
         with qml.QueuingManager.stop_recording():
-            return self.hyperparameters["rule"](*map(to_tensor, self.data), list(self.wires))
+            return self.hyperparameters["rule"](*data, list(self.wires))
 
 
 class DeferredChannel(Deferred):
@@ -195,7 +198,9 @@ def _is_complete(probability: Tensor) -> bool:
 
 def _inside(probability: Tensor) -> Tensor:
     """Return it 1e-8 off the ends, where rounding loses a Kraus operator's second derivative."""
-    return probability + 1e-8 * (1 - 3 * probability)
+    message = "a channel that relaxes over 99.9% of the state has no third derivative; weaken it"
+    refusal = zero_without_derivative(probability.sum(), message, order=3)
+    return probability + 1e-8 * (1 - 3 * probability) + refusal
 
 
 def _checked(channel: Any, *data: Tensor) -> list[Tensor]:

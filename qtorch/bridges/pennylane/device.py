@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,10 +18,12 @@ from pennylane.math import Interface
 from torch import Tensor
 
 from qtorch.bridges.pennylane import dynamic, in_autograd, jacobians, operations
-from qtorch.bridges.pennylane.decomposition import NAME, check_shifted, decompose, naming_position
+from qtorch.bridges.pennylane.decomposition import NAME, decompose, naming_position
 from qtorch.bridges.pennylane.execution import Executor, wire_order
+from qtorch.bridges.pennylane.gradients import guarded, register_gradients
 from qtorch.bridges.pennylane.metric import register_metrics
 from qtorch.bridges.pennylane.preparations import split_preparations
+from qtorch.bridges.pennylane.rebinding import with_float64
 from qtorch.bridges.pennylane.shots import SHADOWS, sampled
 from qtorch.bridges.pennylane.tracing import is_jax, is_live, is_variable, refuse_derivative
 from qtorch.qnode.options import Choice
@@ -61,9 +64,7 @@ def _runs_row_by_row(tape: Any) -> bool:
     return any(each.batch_size is not None and operations.takes_matrix(each) for each in rest)
 
 
-@qml.transform
-def _prepare(tape: Any, wires: Any) -> tuple[Any, Any]:
-    """Return the tapes to run. One transform does all steps, since each costs time on a call."""
+def _runnable(tape: Any, wires: Any) -> tuple[Any, Any]:
     written = tape
     if dynamic.has_outcomes(tape):
         if any(type(process) is mp.StateMP for process in tape.measurements):
@@ -79,6 +80,12 @@ def _prepare(tape: Any, wires: Any) -> tuple[Any, Any]:
     if tape.batch_size is not None and _runs_row_by_row(tape):
         return qml.transforms.broadcast_expand(tape)
     return (tape,), lambda results: results[0]
+
+
+@qml.transform
+def _prepare(tape: Any, wires: Any) -> tuple[Any, Any]:
+    """Return the tapes to run. One transform does all steps, since each costs time on a call."""
+    return with_float64(_runnable, tape, wires)
 
 
 @simulator_tracking
@@ -131,6 +138,12 @@ class QtorchQubit(Device):
     def name(self) -> str:
         return NAME
 
+    def with_any_wires(self) -> QtorchQubit:
+        """Return a view of this device that has room for an ancilla."""
+        view = copy.copy(self)
+        view._wires = None
+        return view
+
     def supports_derivatives(self, execution_config: Any = None, circuit: Any = None) -> bool:
         if execution_config is None:
             return True
@@ -147,9 +160,8 @@ class QtorchQubit(Device):
         # Every method gives the same distribution. Under this name PennyLane adds no transform.
         config = replace(config, mcm_config=replace(config.mcm_config, mcm_method="deferred"))
         if not self.supports_derivatives(config, circuit):
-            if circuit is not None and config.gradient_method is qml.gradients.param_shift:
-                check_shifted(circuit)
-            return config
+            method = guarded(config.gradient_method, self, config.derivative_order)
+            return replace(config, gradient_method=method)
         return replace(
             config,
             gradient_method="backprop",
@@ -206,4 +218,5 @@ class QtorchQubit(Device):
         return tuple(jacobians.product(self._executor, tape, each) for tape, each in pairs)
 
 
+register_gradients(QtorchQubit)
 register_metrics(QtorchQubit)

@@ -73,6 +73,14 @@ def has_outcomes(tape: Any) -> bool:
     return any(isinstance(operation, kinds) for operation in tape.operations)
 
 
+def postselects(operation: Any) -> bool:
+    while hasattr(operation, "base"):
+        operation = operation.base
+    if isinstance(operation, qml.ops.MidMeasure):
+        return operation.postselect is not None
+    return isinstance(operation, qml.Projector)
+
+
 def with_bits(tape: Any) -> Any:
     """Return the tape with Collapses, and with conditions and statistics on their Bits."""
     bits: dict[str, Bit] = {}

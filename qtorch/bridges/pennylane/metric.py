@@ -1,47 +1,227 @@
-"""Makes `qml.metric_tensor` and `quantum_fisher` exact for QNodes on this device.
+"""`qml.metric_tensor` and `quantum_fisher` for QNodes on this device.
 
-PennyLane's Hadamard tests apply generators as if they were unitary, and get those of CRY and
-PhaseShift wrong. The device sees only the resulting tapes, so QNodes are given the adjoint method,
-as `quantum_fisher` does for `default.qubit`.
+The Fubini-Study metric of gates exp(i t G) is the covariance of their generators, each taken at its
+place in the circuit: g[i, j] = Re <G_i G_j> - <G_i> <G_j>. PennyLane's circuits for it apply
+generators as if they were unitary, which those of CRY and PhaseShift are not. Here each generator
+is a sum of Pauli words, and each word has its own Hadamard test.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import combinations, combinations_with_replacement
 from typing import Any
 
+import numpy as np
 import pennylane as qml
+from pennylane import math
+from pennylane.pauli import PauliSentence, PauliWord
+from rustworkx import ancestors
 
+from qtorch.bridges.pennylane.decomposition import parts_of
+from qtorch.bridges.pennylane.dynamic import has_outcomes, postselects
 from qtorch.bridges.pennylane.execution import is_noisy
+from qtorch.bridges.pennylane.operations import base_of
+from qtorch.bridges.pennylane.rebinding import hidden_values
+from qtorch.bridges.pennylane.rules import is_decomposed_by_value
+from qtorch.bridges.pennylane.tracing import is_variable
+
+_ANCILLA = "the metric's ancilla"
+
+Entry = tuple[int, ...]
+"""The positions of two gates for Re <G_i G_j>, or of one for <G_i>."""
+
+Experiment = tuple[list[Any], dict[Entry, PauliSentence]]
+"""A circuit, and observables whose means add to these entries."""
 
 
-def _expand(tape: Any, device: Any, scale: int, **options: Any) -> tuple[Any, Any]:
-    return qml.metric_tensor.expand_transform(tape, **options)
+def _is_rotation(operation: Any) -> bool:
+    is_exponential = type(base_of(operation)) is qml.ops.Exp  # whose parameter is not an angle
+    return len(operation.data) == 1 and operation.has_generator and not is_exponential
+
+
+def _no_generator(operation: Any) -> ValueError:
+    return ValueError(
+        f"the metric tensor needs a generator for each trainable gate, and this {operation.name} "
+        "has none; make its values constant, or write it as rotations"
+    )
+
+
+def _gates(operation: Any) -> list[Any]:
+    """Return its parts. They cannot depend on what is trainable, which JAX does not say here."""
+    if any(map(is_variable, hidden_values(operation))):
+        raise _no_generator(operation)
+    is_whole = _is_rotation(operation) if operation.data else operation.has_matrix
+    if is_whole or is_decomposed_by_value(operation) or not base_of(operation).has_decomposition:
+        if any(map(is_variable, operation.data)) and not is_whole:
+            raise _no_generator(operation)
+        return [operation]
+    return [gate for part in parts_of(operation) for gate in _gates(part)]
+
+
+def _expand(tape: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
+    with qml.QueuingManager.stop_recording():
+        gates = [gate for operation in tape.operations for gate in _gates(operation)]
+    tape = qml.tape.QuantumScript(gates, shots=tape.shots)
+    tape.trainable_params = math.get_trainable_indices(tape.get_parameters(trainable_only=False))
+    return (tape,), lambda results: results[0]
+
+
+def _generator(gate: Any) -> PauliSentence:
+    """Return it without its multiple of the identity, which no covariance sees."""
+    generator = gate.generator()
+    words = generator.pauli_rep
+    if words is None:
+        matrix = math.toarray(qml.matrix(generator, gate.wires))
+        words = qml.pauli_decompose(matrix, wire_order=gate.wires, pauli=True)
+    return PauliSentence({word: float(math.real(c)) for word, c in words.items() if word})
+
+
+def _experiments(tape: Any, chosen: Sequence[int], approx: str | None) -> Iterator[Experiment]:
+    """Yield the circuits for the gates at these positions.
+
+    No gate of a layer follows from another, so one circuit measures all of a layer's generators.
+    """
+    gates, graph = tape.operations, tape.graph
+    generators = {place: _generator(gates[place]) for place in chosen}
+    layers = [[k for k in each.ops_inds if k in generators] for each in graph.parametrized_layers]
+    layers = [layer for layer in layers if layer]
+    pasts = [_past(graph, layer) for layer in layers]
+    for layer, past in zip(layers, pasts, strict=True):
+        pairs = combinations_with_replacement(layer, 2)
+        observables: dict[Entry, PauliSentence] = {(i,): generators[i] for i in layer}
+        for i, j in pairs if approx != "diag" else zip(layer, layer, strict=True):
+            observables[i, j] = generators[i] @ generators[j]
+        yield [gates[k] for k in past], observables
+    if approx is not None:
+        return
+    for (earlier, _), (later, past) in combinations(zip(layers, pasts, strict=True), 2):
+        for i in earlier:
+            for word, weight in generators[i].items():
+                test = [qml.ctrl(getattr(qml, p)(wire), _ANCILLA) for wire, p in word.items()]
+                circuit = [*gates[:i], qml.H(_ANCILLA), *test, *(gates[k] for k in past if k >= i)]
+                ancilla = PauliSentence({PauliWord({_ANCILLA: "X"}): weight})
+                yield circuit, {(i, j): ancilla @ generators[j] for j in later}
+
+
+def _past(graph: Any, layer: Sequence[int]) -> list[int]:
+    """Return the positions of the gates that the layer follows from, in order."""
+    return sorted({k for place in layer for k in ancestors(graph.graph, place)})
+
+
+def _measured_entries(
+    experiments: Sequence[Experiment], shots: Any, device: Any
+) -> list[dict[Entry, Any]]:
+    """Return the entries for each element of the shot vector."""
+    tapes, measured = [], []
+    for gates, observables in experiments:
+        words = list(dict.fromkeys(word for each in observables.values() for word in each if word))
+        processes = [qml.expval(word.operation()) for word in words]
+        tapes.append(qml.tape.QuantumScript(gates, processes, shots))
+        measured.append(words)
+    results = iter(qml.execute([tape for tape in tapes if tape.measurements], device, "best"))
+    totals: list[dict[Entry, Any]] = [defaultdict(float) for _ in range(shots.num_copies or 1)]
+    for (_, observables), words in zip(experiments, measured, strict=True):
+        if not words:  # a layer of global phases
+            continue
+        result = next(results)
+        copies = result if shots.has_partitioned_shots else [result]
+        for total, values in zip(totals, copies, strict=True):
+            means = dict(zip(words, values if len(words) > 1 else [values], strict=True))
+            for entry, observable in observables.items():
+                for word, weight in observable.items():
+                    total[entry] = total[entry] + float(weight.real) * (means[word] if word else 1)
+    return totals
+
+
+def _covariances(entries: Mapping[Entry, Any], places: Sequence[int]) -> Any:
+    """Return the matrix for the gates at these positions, with 0 where nothing was measured."""
+    zero = 0 * next((mean for entry, mean in entries.items() if len(entry) == 1), 0.0)
+
+    def covariance(i: int, j: int) -> Any:
+        return entries[i, j] - entries[i,] * entries[j,] if (i, j) in entries else zero
+
+    return math.stack([math.stack([covariance(*sorted((i, j))) for j in places]) for i in places])
+
+
+def _has_statevector(tape: Any) -> bool:
+    is_mixed = any(isinstance(each, qml.QubitDensityMatrix) for each in tape.operations)
+    return not (is_mixed or is_noisy(tape) or has_outcomes(tape))
+
+
+def _suits_adjoint_method(tape: Any) -> bool:
+    """Whether PennyLane's own applies. It fails on the generator of a controlled global phase."""
+    gates = tape[isinstance(tape[0], qml.StatePrep) :]
+    controlled = [base_of(gate) for gate in gates if type(gate) is qml.ops.ControlledOp]
+    has_phase = any(base.has_generator and not _generator(base) for base in controlled)
+    return not tape.shots and not has_phase and all(gate.has_matrix for gate in gates)
+
+
+def _contracted(metric: Any, cjac: Any, tape: Any) -> Any:
+    """Return the metric by the QNode's arguments, given the Jacobian of the angles by those."""
+    contract = partial(qml.metric_tensor.classical_cotransform, cjac=cjac, tape=tape)
+    return tuple(map(contract, metric)) if tape.shots.has_partitioned_shots else contract(metric)
 
 
 @partial(
     qml.transform,
     expand_transform=_expand,
-    classical_cotransform=qml.metric_tensor.classical_cotransform,
+    classical_cotransform=_contracted,
     is_informative=True,
 )
-def _metric(tape: Any, device: Any, scale: int, **options: Any) -> tuple[Any, Any]:
-    if tape.trainable_params and not is_noisy(tape):
-        tapes, finish = qml.adjoint_metric_tensor.tape_transform(tape)
-        return tapes, lambda tapes: scale * finish(tapes)
-    options.setdefault("device_wires", device.wires)
-    tapes, finish = qml.metric_tensor.tape_transform(tape, **options)
-    return tapes, lambda tapes: scale * finish(qml.execute(tapes, device, "best"))
+def _metric(
+    tape: Any,
+    device: Any,
+    is_fisher: bool,
+    argnum: Any = None,
+    approx: str | None = None,
+    allow_nonunitary: bool = True,
+    aux_wire: Any = None,
+    device_wires: Any = None,
+) -> tuple[Any, Any]:
+    """The last three options are PennyLane's, about an ancilla that a simulator always has."""
+    if not tape.trainable_params:
+        return qml.metric_tensor.tape_transform(tape)  # which warns
+    if approx not in (None, "diag", "block-diag"):
+        raise ValueError(f'approx must be None, "diag" or "block-diag"; got {approx!r}')
+    if any(map(postselects, tape.operations)):
+        raise ValueError("the metric tensor is of a circuit without postselection; leave that out")
+    if is_fisher and not _has_statevector(tape):
+        raise ValueError(
+            "quantum_fisher is of a pure state, and a channel or a mid-circuit measurement mixes "
+            "this one; leave those out, or use qml.metric_tensor for the generators' covariances"
+        )
+    places = {index: tape.par_info[index]["op_idx"] for index in tape.trainable_params}
+    for place in places.values():
+        if not _is_rotation(tape[place]):
+            raise _no_generator(tape[place])
+    indices = list(places) if argnum is None else np.ravel(argnum).tolist()
+    if not indices or not set(indices) <= set(places):
+        raise ValueError(f"argnum must be among the trainable parameters {[*places]}; got {argnum}")
+    scale = 4 if is_fisher else 1
+    if approx is None and argnum is None and _suits_adjoint_method(tape):
+        tapes, adjoint = qml.adjoint_metric_tensor.tape_transform(tape)
+        return tapes, lambda tapes: scale * adjoint(tapes)
+
+    def finish(_: Any) -> Any:
+        with qml.QueuingManager.stop_recording():
+            experiments = list(_experiments(tape, [places[index] for index in indices], approx))
+            entries = _measured_entries(experiments, tape.shots, device.with_any_wires())
+        matrices = [scale * _covariances(each, [*places.values()]) for each in entries]
+        return tuple(matrices) if tape.shots.has_partitioned_shots else matrices[0]
+
+    return (tape,), finish
 
 
-def _apply(transform: Any, scale: int, kind: Any, node: Any, *args: Any, **options: Any) -> Any:
-    is_whole = not args and options.get("approx") is None and options.get("argnum") is None
-    if is_whole and not node.shots and isinstance(node.device, kind):
-        return _metric(node, device=node.device, scale=scale, **options)
-    return transform.generic_apply_transform(node, *args, **options)
+def _apply(transform: Any, kind: type, node: Any, *args: Any, **options: Any) -> Any:
+    if not isinstance(node.device, kind):
+        return transform.generic_apply_transform(node, *args, **options)
+    return _metric(node, node.device, transform is not qml.metric_tensor, *args, **options)
 
 
 def register_metrics(kind: type) -> None:
     """Serve QNodes on this kind of device. Any other gets PennyLane's own transform."""
-    for transform, scale in ((qml.metric_tensor, 1), (qml.gradients.quantum_fisher, 4)):
-        transform.register(qml.QNode, partial(_apply, transform, scale, kind))
+    for transform in (qml.metric_tensor, qml.gradients.quantum_fisher):
+        transform.register(qml.QNode, partial(_apply, transform, kind))

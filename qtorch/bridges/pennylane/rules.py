@@ -18,6 +18,9 @@ from qtorch.bridges.pennylane.dynamic import Collapse
 from qtorch.bridges.pennylane.operations import PauliEvolution, base_of, to_array
 from qtorch.bridges.pennylane.tracing import is_symbolic, is_variable, refuse_derivative
 
+_PULSE_DRIFT = 0.01
+"""A pulse whose matrix U has a larger entry in U^H U - 1 is too inaccurate to run."""
+
 
 def _scaled_exponential(scalar: Any, matrix: Any, wires: Any) -> Any:
     if is_symbolic(scalar) or is_symbolic(matrix):
@@ -87,13 +90,15 @@ def _select_rotation(operation: Any) -> list[Any]:
 def _fable(operation: Any) -> list[Any]:
     if operation.hyperparameters["tol"] > 0:  # small angles stay dropped when they move a little
         return operation.decomposition()
-    target, *controls = operation.wires
+    (matrix,), (target, *controls) = operation.data, operation.wires
     rows, columns = controls[: len(controls) // 2], controls[len(controls) // 2 :]
-    angles = 2 * math.arccos(math.reshape(operation.data[0], (-1,)))
+    angles = 2 * math.arccos(math.reshape(matrix, (-1,)))
     hadamards = [qml.H([wire]) for wire in rows]
     swaps = [qml.SWAP([a, b]) for a, b in zip(rows, columns, strict=True)]
     oracle = preparations.multiplexed(qml.RY, angles, controls, target)
-    return [*hadamards, *oracle, *swaps, *hadamards]
+    message = "FABLE has no derivative at an entry of 1 or -1; scale the matrix down"
+    refusal = refuse_derivative(matrix, not is_symbolic(matrix) and abs(matrix) >= 1, message)
+    return [*refusal, *hadamards, *oracle, *swaps, *hadamards]
 
 
 def _prepare_and_select(operation: Any) -> list[Any]:
@@ -157,11 +162,36 @@ def _postselection(operation: Any) -> list[Any]:
     return [Collapse([wire], "postselect", int(bit)) for wire, bit in pairs]
 
 
+def _integrated(pulse: Any) -> Any:
+    """Return its matrix, in float64 unless JAX traces it, and so has fixed the precision."""
+    import jax
+
+    if not any(map(is_variable, jax.tree.leaves((pulse.data, pulse.t)))):
+        with jax.enable_x64():
+            if not is_variable(matrix := pulse.matrix()):
+                return np.asarray(matrix)
+    return pulse.matrix()
+
+
 def _pulse(operation: Any) -> list[Any]:
-    """Return the matrix that PennyLane integrates, in JAX and with the tolerances it was given."""
+    """Return the unitary nearest to the matrix that PennyLane integrates in JAX.
+
+    The solver's and the rounding errors add up over a long pulse. Each Newton-Schulz step squares
+    the distance from a unitary, and has derivatives where an SVD has none.
+    """
     if not operation.has_matrix:
         raise ValueError("a pulse needs its values and times: qml.evolve(H)(values, times)")
-    return [qml.QubitUnitary(operation.matrix(), operation.wires)]
+    matrix = _integrated(operation)
+    identity = np.eye(matrix.shape[-1])
+    drift = abs(matrix.conj().swapaxes(-1, -2) @ matrix - identity).max()
+    if not math.is_abstract(is_accurate := drift < _PULSE_DRIFT) and not is_accurate:
+        raise ValueError(
+            f"this pulse's matrix is over {_PULSE_DRIFT} from unitary; check that its Hamiltonian "
+            "is Hermitian, and give qml.evolve a smaller atol and rtol, or enable JAX's float64"
+        )
+    for _ in range(2):
+        matrix = matrix @ (3 * identity - matrix.conj().swapaxes(-1, -2) @ matrix) / 2
+    return [qml.QubitUnitary(matrix, operation.wires)]
 
 
 def _pauli_error(operation: Any) -> list[Any]:
@@ -178,12 +208,23 @@ def _pauli_error(operation: Any) -> list[Any]:
     return [*change, qml.PhaseFlip(operation.data[0], [first]), *undo]
 
 
+def _basis_state(operation: Any) -> list[Any]:
+    """Return X**bit on each wire, as `qt.templates.basis_embedding` does for a Parameter."""
+    if not is_symbolic(bits := operation.data[0]):
+        return operation.decomposition()
+    pairs = zip(bits * np.pi, operation.wires, strict=True)
+    return [
+        g for angle, wire in pairs for g in (qml.RX(angle, [wire]), qml.GlobalPhase(-angle / 2))
+    ]
+
+
 def _defer(kind: type[Deferred], rule: Any, operation: Any) -> list[Any]:
     return [kind(*operation.data, wires=operation.wires, rule=rule, name=operation.name)]
 
 
 _RULES: dict[type, Callable[[Any], list[Any]]] = {
     **dict.fromkeys(preparations.PREPARATIONS, preparations.mottonen),
+    qml.BasisState: _basis_state,
     qml.ops.Pow: _power,
     qml.ops.SProd: _by_matrix,
     qml.ops.Sum: _by_matrix,
@@ -199,6 +240,7 @@ _RULES: dict[type, Callable[[Any], list[Any]]] = {
     qml.ThermalRelaxationError: partial(_defer, DeferredChannel, deferred.thermal_relaxation),
 }
 _KINDS: Any = tuple(_RULES)
+_MATRICES = qml.QubitUnitary, qml.DiagonalQubitUnitary, qml.SpecialUnitary
 _RULES_AT_ANY_VALUES: dict[type, Callable[[Any], list[Any]]] = {
     qml.ops.Exp: _exponential,
     qml.QubitDensityMatrix: _density_matrix,
@@ -224,7 +266,13 @@ def find_rule(operation: Any) -> Callable[[Any], list[Any]] | None:
         return None
     if isinstance(operation, qml.ops.Pow) and isinstance(operation.base, qml.ops.Exp):
         return _power
-    is_needed = any(map(is_variable, [*operation.data, getattr(operation, "z", None)]))
+    exponent = getattr(operation, "z", None)  # PennyLane's powers take no tensor
+    is_needed = isinstance(exponent, Tensor) or any(map(is_variable, [*operation.data, exponent]))
     if not is_needed and not _loses_phases(operation):
         return None
     return next(rule for kind, rule in _RULES.items() if isinstance(operation, kind))
+
+
+def is_decomposed_by_value(operation: Any) -> bool:
+    """Whether PennyLane's gates for this kind of operation lose derivatives at some values."""
+    return isinstance(base_of(operation), (*_KINDS, *_RULES_AT_ANY_VALUES, *_MATRICES))

@@ -134,6 +134,11 @@ def _from_bits(executor: Executor, tape: Any, processes: Sequence[Any], discards
             drawn = bits[..., first:last, :]
             if kept:
                 drawn = drawn[(drawn[:, len(basis.turns) :] == list(kept.values())).all(-1)]
+                if not len(drawn):
+                    raise ValueError(
+                        f"none of the {last - first} shots survived postselection; use more "
+                        'shots, or postselect_mode="fill-shots"'
+                    )
             for index, weight, process in basis.members:
                 read = process.wires or qml.wires.Wires(order)
                 result = process.process_samples(drawn[..., [*map(wires.index, read)]], read)

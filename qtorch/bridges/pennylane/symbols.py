@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import autoray
 import numpy as np
+import pennylane as qml
 from torch import Tensor
 
 from qtorch.bridges.pennylane.tracing import is_symbolic
@@ -148,6 +151,28 @@ class Traced(np.ndarray):
 
 for _kind in (Traced, _UnitNorm):
     autoray.register_backend(_kind, "numpy")
+
+
+@contextmanager
+def accepting_bits() -> Iterator[None]:
+    """Let BasisState and BasisEmbedding take a Traced array, though their constructor reads it."""
+    original = qml.BasisState.__init__
+
+    def construct(self: Any, state: Any, wires: Any, id: str | None = None) -> None:
+        if isinstance(state, list | tuple) and any(map(is_symbolic, state)):
+            state = np.stack(state)
+        if not is_symbolic(state):
+            return original(self, state, wires, id)
+        if state.ndim != 1:
+            raise ValueError(
+                f"from_pennylane: {type(self).__name__} takes a Parameter with one entry for each "
+                f"wire; got shape {state.shape}"
+            )
+        original(self, np.zeros(state.shape, int), wires, id)
+        self.data = (state,)
+
+    with mock.patch.object(qml.BasisState, "__init__", construct):
+        yield
 
 
 def trace(value: Any) -> Any:

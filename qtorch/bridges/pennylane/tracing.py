@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import pennylane as qml
@@ -39,31 +39,72 @@ def is_variable(value: Any) -> bool:
     return "jax" in sys.modules and isinstance(value, sys.modules["jax"].core.Tracer)
 
 
-def _in_torch(value: Tensor, refuse: Any) -> Tensor:
-    class Refusal(torch.autograd.Function):
-        generate_vmap_rule = True
-        forward = staticmethod(lambda value: value.real.new_zeros(()))
-        backward = jvp = staticmethod(refuse)
-
-        @staticmethod
-        def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-            pass
-
-    return Refusal.apply(value)
+def _next_order(order: int, message: str) -> int:
+    """Return the order that is refused of a derivative, unless it is the refused one itself."""
+    if order == 1:
+        raise ValueError(message)
+    return order - 1
 
 
-def _in_autograd(value: Any, refuse: Any) -> Any:
-    zero = primitive(lambda _: 0.0)
-    defvjp(zero, lambda *_: refuse)
-    defjvp(zero, refuse)
+class _InTorch(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(value: Tensor, order: int, message: str) -> Tensor:
+        return value.real.new_zeros(())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        value, ctx.order, ctx.message = inputs
+        ctx.save_for_backward(value)
+        ctx.save_for_forward(value)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
+        order = _next_order(ctx.order, ctx.message)
+        with torch_private.forward_mode_enabled():
+            value = torch.autograd.forward_ad.unpack_dual(ctx.saved_tensors[0]).primal
+            return tangent * _InTorch.apply(value, order, ctx.message)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        order = _next_order(ctx.order, ctx.message)
+        return gradient * _InTorch.apply(*ctx.saved_tensors, order, ctx.message), None, None
+
+
+@primitive
+def _in_autograd(value: Any, order: int, message: str) -> float:
+    return 0.0
+
+
+def _autograd_product(vector: Any, _: Any, value: Any, order: int, message: str) -> Any:
+    return vector * _in_autograd(value, _next_order(order, message), message)
+
+
+defvjp(_in_autograd, lambda *call: lambda cotangent: _autograd_product(cotangent, *call))
+defjvp(_in_autograd, _autograd_product)
+
+
+def _in_jax(value: Any, order: int, message: str) -> Any:
+    import jax
+
+    def push(primals: Any, tangents: Any) -> Any:
+        slope = _in_jax(primals[0], _next_order(order, message), message)
+        return zero(*primals), tangents[0] * slope
+
+    zero = jax.custom_jvp(lambda value: jax.numpy.zeros((), value.real.dtype))
+    zero.defjvp(push)
     return zero(value)
 
 
-def _in_jax(value: Any, is_singular: Any, refuse: Any) -> Any:
+def _in_jax_if(value: Any, is_singular: Any, message: str) -> Any:
+    """Return a 0 whose derivative raises when it runs, if the traced `is_singular` then holds."""
     import jax
 
     def check(flag: Any) -> Any:
-        return refuse() if flag else np.zeros((), np.float32)
+        if flag:
+            raise ValueError(message)
+        return np.zeros((), np.float32)
 
     def push(primals: Any, tangents: Any) -> Any:
         if not qml.math.is_abstract(flag := primals[1]):
@@ -77,24 +118,25 @@ def _in_jax(value: Any, is_singular: Any, refuse: Any) -> Any:
     return zero(value, is_singular)
 
 
+def zero_without_derivative(value: Any, message: str, order: int = 1) -> Any:
+    """Return a 0 whose derivative of this order by the variable `value` raises.
+
+    The lower derivatives are 0. If there are any, the value must be one real number.
+    """
+    if isinstance(value, Tensor):
+        return _InTorch.apply(value, order, message)
+    return (_in_autograd if isbox(value) else _in_jax)(value, order, message)
+
+
 def refuse_derivative(value: Any, is_singular: Any, message: str) -> list[Any]:
     """Return gates without effect whose derivative by `value` raises, if any of `is_singular`.
 
     The circuit's value, and its derivatives by everything else, stay available.
     """
-
-    def refuse(*_: Any) -> NoReturn:
-        raise ValueError(message)
-
     if not is_variable(value) or is_symbolic(value):
         return []
     if isinstance(is_singular, Tensor):
         is_singular = torch_private.peek(is_singular, torch.bool)
     if qml.math.is_abstract(is_singular):
-        return [qml.GlobalPhase(_in_jax(value, is_singular.any(), refuse))]
-    if not np.any(is_singular):
-        return []
-    if isinstance(value, Tensor):
-        return [qml.GlobalPhase(_in_torch(value, refuse))]
-    zero = _in_autograd(value, refuse) if isbox(value) else _in_jax(value, True, refuse)
-    return [qml.GlobalPhase(zero)]
+        return [qml.GlobalPhase(_in_jax_if(value, is_singular.any(), message))]
+    return [qml.GlobalPhase(zero_without_derivative(value, message))] if np.any(is_singular) else []

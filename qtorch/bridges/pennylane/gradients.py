@@ -1,0 +1,236 @@
+"""Keeps PennyLane's gradient transforms to the tapes on which they are right.
+
+Parameter shift, which is the default with shots, takes a result to be a trigonometric polynomial of
+each trained angle. A postselection or an entropy breaks that. All of the transforms also decompose
+some operations by their values, which drops the gates whose angle is zero. Such a tape gets its
+value from the shots, and its derivatives from the device's adjoint method.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import pennylane as qml
+import torch
+from pennylane import math
+from pennylane import measurements as mp
+from pennylane.exceptions import ParameterFrequenciesUndefinedError
+
+from qtorch.autograd.placement import match_gpu_device
+from qtorch.bridges.pennylane.decomposition import parts_of
+from qtorch.bridges.pennylane.dynamic import postselects
+from qtorch.bridges.pennylane.operations import base_of, takes_matrix
+from qtorch.bridges.pennylane.rebinding import all_values, hidden_values, map_values, with_float64
+from qtorch.bridges.pennylane.rules import is_decomposed_by_value
+from qtorch.bridges.pennylane.tracing import is_variable, zero_without_derivative
+
+_ANALYTIC = qml.gradients.param_shift, qml.gradients.hadamard_grad
+_NUMERIC = qml.gradients.finite_diff, qml.gradients.spsa_grad
+_DRAWS = (mp.SampleMP, mp.CountsMP, mp.ClassicalShadowMP, mp.ShadowExpvalMP)
+
+
+class _Unsuitable(Exception):
+    """Names the part of a tape on which a gradient transform would be wrong."""
+
+
+def _has_shift_rule(operation: Any) -> bool:
+    """Whether an operation that claims one has it."""
+    if isinstance(base := base_of(operation), qml.ops.Exp):
+        is_word = isinstance(base, qml.ops.Evolution) and len(base.base.pauli_rep or ()) == 1
+        return is_word and base is operation
+    if base is operation:
+        return True
+    if isinstance(operation, qml.ops.Controlled) and hasattr(operation.base, "base"):
+        return False  # PennyLane's cache takes its angle modulo 2 pi, and mixes up the shifts
+    with suppress(ParameterFrequenciesUndefinedError, TypeError):  # as for a controlled PauliRot
+        return bool(operation.parameter_frequencies)
+    return False
+
+
+def _gates(operation: Any, is_trained: Callable[[Any], bool], is_analytic: bool) -> list[Any]:
+    """Return the operation as gates that a transform can differentiate without decomposing them."""
+    if any(map(is_trained, hidden_values(operation))):
+        raise _Unsuitable(f"a trainable {operation.name}")
+    if not any(map(is_trained, operation.data)):
+        return [operation]
+    method = getattr(operation, "grad_method", None)
+    if _has_shift_rule(operation) if method == "A" else method == "F" and not is_analytic:
+        return [operation]
+    base = base_of(operation)
+    may_lose_phase = base is not operation and not takes_matrix(base)  # which a control would see
+    if may_lose_phase or is_decomposed_by_value(base) or not base.has_decomposition:
+        raise _Unsuitable(f"a trainable {operation.name}")
+    return [gate for part in parts_of(operation) for gate in _gates(part, is_trained, is_analytic)]
+
+
+def _obeys_shift_rule(process: Any) -> bool:
+    """Whether it is linear in the state, or a variance whose square PennyLane gets right."""
+    if isinstance(process, mp.VarianceMP) and process.obs is not None:
+        words = process.obs.pauli_rep or ()
+        return len(words) == 1 or process.obs.name in ("Hermitian", "Projector", "Hadamard")
+    # PennyLane refuses a state itself.
+    return isinstance(process, (mp.ExpectationMP, mp.ProbabilityMP, mp.StateMP, *_DRAWS))
+
+
+def _suited(tape: Any, is_trained: Callable[[Any], bool], is_analytic: bool) -> Any:
+    """Return a tape on which the transform is right, or raise `_Unsuitable`."""
+    # Even finite differences skip a gate that reaches a measurement only through a postselection.
+    if any(map(postselects, tape.operations)):
+        raise _Unsuitable("a postselection")
+    for process in tape.measurements if is_analytic else ():
+        is_constant = process.obs is None or not any(map(is_trained, process.obs.data))
+        if not (is_constant or _has_trainable_weights(process)):
+            raise _Unsuitable("a trainable observable")
+        if not _obeys_shift_rule(process):
+            raise _Unsuitable(f"the measurement {process}")
+    with qml.QueuingManager.stop_recording():
+        gates = [gate for each in tape.operations for gate in _gates(each, is_trained, is_analytic)]
+    return tape.copy(operations=gates)
+
+
+def _has_trainable_weights(process: Any) -> bool:
+    """Whether it is the mean of a Hamiltonian of Pauli words, which PennyLane splits into terms."""
+    is_hamiltonian = isinstance(process.obs, qml.ops.LinearCombination)
+    is_mean = isinstance(process, mp.ExpectationMP)
+    return is_mean and is_hamiltonian and not any(term.data for term in process.obs.ops)
+
+
+def _with_adjoint_derivatives(tape: Any, device: Any) -> tuple[Any, Any]:
+    """Return a tape of constants to sample, and what gives its results their means' derivatives."""
+
+    def exact(processes: Sequence[Any]) -> Any:
+        analytic = tape.copy(measurements=processes, shots=None)
+        return qml.execute([analytic], device, "backprop")[0]
+
+    if not tape.shots:
+        return (), lambda _: exact(tape.measurements)
+    processes = tape.measurements
+    means = [process for process in processes if not isinstance(process, _DRAWS)]
+
+    def finish(results: Any) -> Any:
+        values = iter([exact(means)] if len(means) == 1 else exact(means) if means else ())
+        zeros = [
+            _refusal(tape, process) if isinstance(process, _DRAWS) else _zero(next(values))
+            for process in processes
+        ]
+
+        def joined(drawn: Any) -> Any:
+            if len(processes) == 1:
+                return _plus(drawn, zeros[0])
+            return tuple(map(_plus, drawn, zeros))
+
+        (drawn,) = results
+        return tuple(map(joined, drawn)) if tape.shots.has_partitioned_shots else joined(drawn)
+
+    return (map_values(tape, is_variable, math.detach),), finish
+
+
+def _zero(value: Any) -> Any:
+    """Return 0 with the value's derivatives."""
+    return value - math.detach(value) if is_variable(value) else None
+
+
+def _refusal(tape: Any, process: Any) -> Any:
+    """Return 0 with a derivative that raises, unless the results are integers, which have none."""
+    if isinstance(process, mp.CountsMP) or process.numeric_type is int:
+        return None
+    message = f"{process} has no derivative in this circuit; measure expval, var or probs"
+    return zero_without_derivative(_total(tape), message)
+
+
+def _total(tape: Any) -> Any:
+    """Return a real number that depends on all of the tape's variables."""
+    values = filter(is_variable, all_values(tape))
+    numbers = [math.sum(value) if value.ndim else value for value in values]
+    if isinstance(numbers[0], torch.Tensor):
+        return torch.stack(match_gpu_device(numbers)).sum().real
+    return math.real(math.sum(math.stack(numbers)))
+
+
+def _refusing_order(result: Any, zero: Any) -> Any:
+    if isinstance(result, tuple | list):
+        return tuple(_refusing_order(each, zero) for each in result)
+    if not is_variable(result) or "int" in math.get_dtype_name(result):
+        return result
+    return result + (zero.to(result) if isinstance(zero, torch.Tensor) else zero)
+
+
+def _plus(drawn: Any, zero: Any) -> Any:
+    if zero is None:
+        return drawn
+    drawn = math.detach(drawn)  # in case an operation hid a variable from `map_values`
+    return zero + (torch.as_tensor(drawn).to(zero) if isinstance(zero, torch.Tensor) else drawn)
+
+
+def guarded(method: Any, device: Any, max_diff: int) -> Any:
+    """Return what is to differentiate a QNode in place of this `gradient_method`."""
+    if not any(method is each for each in (*_ANALYTIC, *_NUMERIC)):
+        return method
+    # Beyond max_diff, PennyLane takes its own Jacobian for a constant, and says nothing.
+    message = (
+        f"with shots or a gradient transform, a derivative of order {max_diff + 1} needs "
+        f"max_diff={max_diff + 1} in the QNode"
+    )
+
+    def step(tape: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+        if not any(map(is_variable, all_values(tape))):
+            return (tape,), itemgetter(0)
+        try:
+            tape = _suited(tape, is_variable, method in _ANALYTIC)
+        except _Unsuitable:
+            return _with_adjoint_derivatives(tape, device)
+        tapes, finish = (tape,), itemgetter(0)
+        if any(process.obs is not None and process.obs.data for process in tape.measurements):
+            tapes, finish = method.expand_transform(tape, **options)  # to split a Hamiltonian
+        if not any(map(is_variable, all_values(tape))):  # the decomposition kept none
+            return tapes, finish
+        zero = zero_without_derivative(_total(tape), message, max_diff + 1)
+        return tapes, lambda results: _refusing_order(finish(results), zero)
+
+    def expand(tape: Any, **options: Any) -> tuple[Any, Any]:
+        return with_float64(step, tape, options)
+
+    transform = _Guarded(method.tape_transform, expand_transform=expand)
+    transform.method = method
+    return transform
+
+
+class _Guarded(qml.transforms.core.Transform):
+    """A gradient transform, with another first step for the tapes that a QNode executes."""
+
+    method: Any
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self.method(*args, **options)
+
+
+@qml.transform
+def _check(tape: Any, name: str, is_analytic: bool) -> tuple[Any, Any]:
+    def is_trained(value: Any) -> bool:
+        return is_variable(value) or math.requires_grad(value)
+
+    try:
+        if any(map(is_trained, all_values(tape))):
+            _suited(tape, is_trained, is_analytic)
+    except _Unsuitable as cause:
+        raise ValueError(
+            f"qml.gradients.{name} can be wrong for a circuit with {cause}; differentiate the "
+            "QNode itself, with qml.jacobian, torch or JAX"
+        ) from None
+    return (tape,), itemgetter(0)
+
+
+def _apply(transform: Any, kind: type, node: Any, *args: Any, **options: Any) -> Any:
+    if isinstance(node.device, kind):
+        node = _check(node, name=transform.__name__, is_analytic=transform not in _NUMERIC)
+    return transform.generic_apply_transform(node, *args, **options)
+
+
+def register_gradients(kind: type) -> None:
+    """Check QNodes on this kind of device when a gradient transform is applied to one directly."""
+    for transform in (*_ANALYTIC, *_NUMERIC, qml.gradients.param_shift_hessian):
+        transform.register(qml.QNode, partial(_apply, transform, kind))
