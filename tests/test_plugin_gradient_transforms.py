@@ -130,6 +130,18 @@ def test_a_derivative_beyond_max_diff_raises(grad, array):
         grad(second)(array(0.3))
 
 
+@pytest.mark.parametrize("gradient", [by_autograd, by_jax])
+@pytest.mark.parametrize("is_shifted", [True, False])
+def test_several_measurements_and_a_shot_vector(is_shifted, gradient):
+    def function(t):
+        qml.RY(2 * t, 0) if is_shifted else qml.StatePrep(math.stack([math.cos(t), math.sin(t)]), 0)
+        return qml.expval(Z(0)), qml.probs(0)
+
+    f = on_device(function, shots=[10**4] * 2)
+    actual = gradient(lambda t: sum(mean + p[0] for mean, p in f(t)), 0.4)
+    assert actual == pytest.approx(-6 * np.sin(0.8), abs=0.1)
+
+
 def test_batches_shot_vectors_and_samples():
     def function(t):
         qml.StatePrep(math.stack([math.cos(t), math.sin(t)], -1), 0)

@@ -16,6 +16,7 @@ from typing import Any
 
 import pennylane as qml
 import torch
+from autograd.builtins import SequenceBox
 from pennylane import math
 from pennylane import measurements as mp
 from pennylane.exceptions import ParameterFrequenciesUndefinedError
@@ -152,9 +153,9 @@ def _total(tape: Any) -> Any:
 
 
 def _refusing_order(result: Any, zero: Any) -> Any:
-    if isinstance(result, tuple | list):
+    if isinstance(result, (tuple, list, SequenceBox)):
         return tuple(_refusing_order(each, zero) for each in result)
-    if not is_variable(result) or "int" in math.get_dtype_name(result):
+    if not is_variable(result) or "float" not in str(getattr(result, "dtype", "")):
         return result
     return result + (zero.to(result) if isinstance(zero, torch.Tensor) else zero)
 
