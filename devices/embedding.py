@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache, reduce
+from functools import reduce
 
 import numpy as np
 
 from qtorch.devices import program as ir
+from qtorch.devices.caches import cached
 from qtorch.devices.paulis import masks_of
 
 ZERO, ONE = -2, -1
@@ -15,7 +16,7 @@ ZERO, ONE = -2, -1
 _HADAMARD = np.array([[1, 1], [1, -1]])
 
 
-@lru_cache(maxsize=256)
+@cached(16 << 20, 256)
 def _embedding(targets: tuple[int, ...], controls: ir.Controls, n_wires: int) -> np.ndarray:
     basis = np.arange(1 << n_wires)
     own, rest, is_active = np.zeros_like(basis), basis.copy(), np.ones(len(basis), bool)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
 import torch
 
+from qtorch.devices import caches
 from qtorch.devices.program import Samples
 from qtorch.devices.simulator import Simulator, Task
 
@@ -53,28 +54,35 @@ def _container_headrooms() -> Iterator[int]:
 
 
 def _free_on_host() -> int:
-    limits = [1 << 46]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    limits = [psutil.virtual_memory().available]
     if sys.platform == "linux":
         import resource
 
-        with contextlib.suppress(OSError, KeyError):
-            limits.append(_read_fields(Path("/proc/meminfo"))["MemAvailable"] << 10)
+        with contextlib.suppress(OSError, psutil.Error):
             address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
             if address_space != resource.RLIM_INFINITY:
-                mapped = _read_fields(Path("/proc/self/status"))["VmSize"] << 10
-                limits.append(address_space - mapped)
+                limits.append(address_space - psutil.Process().memory_info().vms)
             limits.extend(_container_headrooms())
     return max(0, min(limits))
 
 
 def free_bytes(device: torch.device) -> int:
-    """Return how much can be allocated on `device`. Other accelerators get the host's figure."""
+    """Return how much can be allocated on `device`. Other accelerators get the host's figure.
+
+    What qtorch's caches hold counts as free, since `make_room` empties them on demand.
+    """
     if device.type == "cuda" and torch.cuda.is_available():
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return _free_on_host()
+    return _free_on_host() + caches.held_bytes()
+
+
+def make_room(needed: int, device: torch.device) -> int:
+    """Return `free_bytes`, after emptying the caches if `needed` bytes do not fit beside them."""
+    if needed <= (free := free_bytes(device)) - caches.held_bytes():
+        return free
+    caches.release()
+    return free_bytes(device)
 
 
 def format_bytes(count: int) -> str:
@@ -94,7 +102,9 @@ def require(needed: int, device: torch.device, subject: str, advice: str) -> Non
 
     `subject` is plural. A size that torch.compile has left symbolic passes.
     """
-    if isinstance(needed, int) and needed > ALWAYS_FITS and needed > (free := free_bytes(device)):
+    if not isinstance(needed, int) or needed <= ALWAYS_FITS:
+        return
+    if needed > (free := make_room(needed, device)):
         raise InsufficientMemoryError(
             f"{subject} need {format_bytes(needed)} and {format_bytes(free)} is free; {advice}"
         )
@@ -123,5 +133,5 @@ def refusal(simulator: Simulator, task: Task, gradient: str | None, needed: int,
 def require_for(simulator: Simulator, task: Task, gradient: str | None, further: int = 0) -> None:
     """Raise unless a simulation, by its own estimate, and `further` bytes fit."""
     needed = simulator.estimate(task, gradient).bytes + further
-    if needed > ALWAYS_FITS and needed > (free := free_bytes(task.device)):
+    if needed > ALWAYS_FITS and needed > (free := make_room(needed, task.device)):
         raise InsufficientMemoryError(refusal(simulator, task, gradient, needed, free))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
+from functools import reduce
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qtorch.devices import program as ir
 from qtorch.devices import states
+from qtorch.devices.caches import cached
 from qtorch.devices.paulis import Matrix, Sum, Term
 from qtorch.devices.tensors import adjoint, constant, scale, take, to_complex
 
@@ -40,7 +41,7 @@ def multiply_entries(factors: Tensor, table: np.ndarray) -> Tensor:
     return reduce(torch.mul, [take(padded, row) for row in table])
 
 
-@lru_cache(maxsize=32)
+@cached(32 << 20, 32)
 def grouped(
     terms: tuple[Term, ...],
 ) -> list[tuple[tuple[Matrix, ...], tuple[Sum, ...], np.ndarray]]:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qtorch.devices.caches import cached
+
 Word = tuple[tuple[int, str], ...]
 """A product of Pauli matrices, as (wire, letter) pairs in the order of the wires."""
 
@@ -65,7 +67,7 @@ class Term(NamedTuple):
         return Term(self.weight, word, self.coefficients, matrices)
 
 
-@functools.lru_cache(maxsize=64)
+@cached(8 << 20, 256)
 def matrix_of(letters: str) -> np.ndarray:
     return functools.reduce(np.kron, [PAULIS["IXYZ".index(letter)] for letter in letters])
 

@@ -7,12 +7,13 @@ import dataclasses
 import json
 import math
 import operator
-from functools import lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from qtorch.devices import program as ir
+from qtorch.devices.caches import ByteCache
 
 FORMAT_VERSION = 2
 
@@ -26,6 +27,11 @@ _RECORDS: dict[str, Any] = {
         *(ir.Expectations, ir.Probabilities, ir.Amplitudes, ir.Slots, ir.Density, ir.Samples),
     )
 }
+
+_written = WeakValueDictionary[str, ir.Program]()
+"""While the program that a text was written from is alive, it keeps what is read from the text."""
+
+_read = ByteCache[tuple[str, ir.Program]](128 << 20, 256)
 
 
 def _encode(value: Any) -> Any:
@@ -198,14 +204,21 @@ def _check(program: ir.Program) -> None:
 def dumps(simulator: str, program: ir.Program) -> str:
     def write() -> str:
         fields = {"version": FORMAT_VERSION, "simulator": simulator, "program": _encode(program)}
-        return json.dumps(fields, separators=(",", ":"), default=operator.index)
+        text = json.dumps(fields, separators=(",", ":"), default=operator.index)
+        _written.setdefault(text, program)
+        return text
 
     return program.derive((dumps, simulator), write)
 
 
-@lru_cache(maxsize=256)
 def loads(text: str) -> tuple[str, ir.Program]:
     """Return a simulator's name and a program that is safe to run."""
+    if (source := _written.get(text)) is not None:
+        return source.derive((loads, text), lambda: _parse(text))
+    return _read.get(text, lambda: _parse(text))
+
+
+def _parse(text: str) -> tuple[str, ir.Program]:
     try:
         fields = json.loads(text)
         if (version := fields["version"]) in (1, FORMAT_VERSION):

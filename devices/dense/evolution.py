@@ -8,7 +8,6 @@ T[k + 1] = 2 (A / R) T[k] - T[k - 1] also runs backwards, so a gradient keeps no
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from torch import Tensor
 from qtorch.devices import program as ir
 from qtorch.devices import states
 from qtorch.devices.angles import AngleMap
+from qtorch.devices.caches import cached
 from qtorch.devices.checks import require_small_norm
 from qtorch.devices.paulis import Sum
 from qtorch.devices.simulator import ADJOINT, Cost, SweepingSimulator, Task
@@ -25,7 +25,7 @@ from qtorch.devices.tensors import as_gradient, as_rows
 _USUAL_TERMS = 50
 
 
-@lru_cache(maxsize=32)
+@cached(32 << 20, 32)
 def sums_program(sums: tuple[Sum, ...], n_wires: int) -> ir.Program:
     """Return the expectations of a start state. Its gradient by that is 2 sum(c[j] P[j]) state."""
     return ir.Program(n_wires, (2 << n_wires,), (), (ir.Expectations(sums),), start=0)
