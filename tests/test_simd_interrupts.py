@@ -1,4 +1,4 @@
-"""Ctrl-C ends a long call of the SIMD kernel, and leaves nothing broken."""
+"""Ctrl-C ends a long call of a compiled kernel, and leaves nothing broken."""
 
 import signal
 import time
@@ -8,10 +8,13 @@ from unittest import mock
 import pytest
 import torch
 from processes import finish, start
-from twin import close, random
+from twin import RandomCircuit, close, derivatives, random
 
 import qtorch as qt
+from qtorch.devices import caches
+from qtorch.devices.density import launcher as density_launcher
 from qtorch.devices.simd import launcher, run, tables, threads
+from qtorch.devices.sparse import launcher as sparse_launcher
 
 
 def ladder(n_wires, depth):
@@ -96,3 +99,29 @@ def test_a_kernel_that_would_run_for_an_hour_stops_midway():
 def test_a_short_call_starts_no_thread():
     with mock.patch.object(launcher, "run_interruptibly", side_effect=AssertionError):
         ladder(4, 6)(t=random(256)).sum().backward()
+
+
+@pytest.mark.parametrize(("n_threads", "rows"), [(1, 1), (1, 3), (2, 1), (2, 3)])
+@pytest.mark.parametrize("simulator", ["density", "sparse"])
+def test_density_and_sparse_return_to_python_between_short_launches(
+    monkeypatch, simulator, n_threads, rows
+):
+    """Python hears Ctrl-C there. Each launch is made as short as it can be."""
+    torch.set_num_threads(n_threads)
+    module = {"density": density_launcher, "sparse": sparse_launcher}[simulator]
+    case, leaves, launches = RandomCircuit(4, 12, seed=3), (random(rows, 2), random(3)), []
+    readout = qt.expval([qt.X(0) @ qt.Y(1) + qt.Z(2), qt.X(3) + n_threads * rows * qt.Z(0)])
+    monkeypatch.setattr(module, "launch", lambda *args: launches.append(threads.launch(*args)))
+    monkeypatch.setattr(sparse_launcher, "VISITS_PER_THREAD", 1)
+
+    def differentiate(name):
+        f = qt.QNode(case.circuit(), readout, name)
+        return derivatives(lambda x, w: f(x=x, w=w), leaves, 2)
+
+    differentiate(simulator)
+    whole = len(launches)
+    caches.release()
+    monkeypatch.setattr(density_launcher, "_NUMBERS_PER_LAUNCH", 1)
+    monkeypatch.setattr(sparse_launcher, "VISITS_PER_LAUNCH", 2)
+    close(differentiate(simulator), differentiate("torch"))
+    assert len(launches) - whole > 2 * whole

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -94,10 +95,17 @@ class Launcher:
         shares = (sizes // _NUMBERS_PER_THREAD).clip(1, self._threads)
         if self._arenas > 1 or shares.max() == 1:
             together = self._arenas * (1 + _NUMBERS_PER_LAUNCH // (int(sizes.sum()) * task.jets**2))
+            # If one row is too long for a launch, each arena holds one row from launch to launch.
+            launches = (sizes.cumsum() * task.jets**2 - 1) // _NUMBERS_PER_LAUNCH
+            bounds = [0, len(steps)]
+            if launches[-1]:
+                bounds[1:1] = (1 + np.flatnonzero(np.diff(launches))).tolist()
             for row in range(0, task.rows, together):
                 rows = min(together, task.rows - row)
-                fields = min(self._arenas, rows), False, row, rows, task.jets, len(steps)
-                yield np.array([Job(0, *fields, *tables)], np.int64)
+                fields = min(self._arenas, rows), False, row, rows, task.jets
+                for first, last in pairwise(bounds):
+                    own = tables[0] + steps.itemsize * first, *tables[1:]
+                    yield np.array([Job(0, *fields, last - first, *own)], np.int64)
             return
         for row in range(task.rows):
             jobs = np.array([Job(0, 0, True, row, 1, task.jets, 1, *tables)] * len(steps), np.int64)

@@ -204,7 +204,7 @@ def run_job(job: Ref) -> None:
         if item >= job.items:
             return
         if job.kind == COUNT or job.kind == FILL:
-            for slot in range(job.size * item // job.items, job.size * (item + 1) // job.items):
+            for slot in range(job.size * item // job.parts, job.size * (item + 1) // job.parts):
                 _build_line(job, slot)
         elif job.kind == READ or job.kind == SEED:
             for left in range(job.jets):

@@ -13,6 +13,9 @@ from qtorch.devices.sparse.job import Job
 VISITS_PER_THREAD = 40_000
 """A thread is worth waking for this many pairs or entries."""
 
+VISITS_PER_LAUNCH = 1 << 26
+"""Ctrl-C is heard between launches, so each thread gets about this many in one."""
+
 
 def count_threads(visits: int) -> int:
     return max(1, min(torch.get_num_threads(), visits // VISITS_PER_THREAD))
@@ -28,6 +31,11 @@ def _routine(bits: int) -> Routine:
     return Routine(get_function(run_job, Job, Precision(bits, 1), what).address)
 
 
-def run(job: Job, dtype: torch.dtype, threads: int) -> None:
-    fields = array("q", job)
-    launch(_routine(8 * dtype.itemsize), fields.buffer_info()[0], min(threads, job.items))
+def run(job: Job, dtype: torch.dtype, threads: int, visits: int) -> None:
+    """Run all of a job's items, each of which makes about so many `visits`."""
+    routine = _routine(8 * dtype.itemsize)
+    together = threads * (1 + VISITS_PER_LAUNCH // (visits + 1))
+    for first in range(0, job.items, together):
+        last = min(first + together, job.items)
+        fields = array("q", (first, job.kind, last, *job[3:]))
+        launch(routine, fields.buffer_info()[0], min(threads, last - first))

@@ -25,18 +25,16 @@ from qtorch.devices.simulator import (
 )
 from qtorch.devices.sparse import draws
 from qtorch.devices.sparse.readouts import Readouts
-from qtorch.devices.sparse.support import (
-    MOST_WIRES,
-    SEARCH_BYTES,
-    TooLarge,
-    fewest_bits,
-    find_support,
-)
+from qtorch.devices.sparse.search import Size, TooLarge, find_support
+from qtorch.devices.sparse.support import MOST_WIRES, fewest_bits
 from qtorch.devices.sparse.sweep import Evolution, Plan
 from qtorch.devices.tensors import as_arrays, as_rows, squared_overlaps, take_rows
 
 FEWEST_WIRES, SPARSITY_BITS, MOST_TRIED_BITS = 10, 3, 21
 """With "auto", it is tried on so many wires, for 1 / 2**3 of the basis and up to 2**21 slots."""
+
+SEARCH_SECONDS, SEARCH_STEPS = 1.0, 2
+"""With "auto", a search may take so long, and so many training steps of the best other way."""
 
 WORKING_BYTES = 32 << 20
 """A batch runs in portions of about this size. One that fits is kept for the backward pass."""
@@ -46,15 +44,20 @@ _GATES = frozenset(get_args(ir.Gate)) | {ir.Rotation}
 _OPERATIONS = _GATES | {ir.Product}
 
 
-def _find(program: ir.Program, most_slots: float = math.inf) -> Plan:
-    """Return the plan, or raise TooLarge."""
+def _find(
+    program: ir.Program,
+    most_slots: float = math.inf,
+    most_seconds: float = math.inf,
+    dense_bytes: float = math.inf,
+) -> Plan:
+    """Return the plan, or raise TooLarge. If `dense_bytes` fit, it leaves half of the memory."""
     if program.n_wires > MOST_WIRES:
-        raise TooLarge(1 << program.n_wires, 16 << program.n_wires)
+        raise TooLarge(Size(1 << program.n_wires, 16 << program.n_wires, 0))
 
     def plan() -> Plan:
-        is_small = SEARCH_BYTES * len(program.operations) << program.n_wires < memory.ALWAYS_FITS
-        free = math.inf if is_small else max(memory.free_bytes(_CPU), memory.ALWAYS_FITS)
-        return Plan(program, find_support(program, most_slots, free))
+        free = memory.free_bytes(_CPU)
+        most_bytes = max(memory.ALWAYS_FITS, free // 2 if dense_bytes < free else free)
+        return Plan(program, find_support(program, Size(most_slots, most_bytes, most_seconds)))
 
     return program.derive(Plan, plan)
 
@@ -63,9 +66,10 @@ def _plan(program: ir.Program) -> Plan:
     try:
         return _find(program)
     except TooLarge as error:  # which an estimate has found before, unless memory has filled since
-        needed = memory.format_bytes(error.needed)
+        needed = memory.format_bytes(int(error.size.bytes))
         raise memory.InsufficientMemoryError(
-            f"the reachable amplitudes need over {needed}"
+            f"the reachable amplitudes of {program.n_wires} qubits need over {needed}; "
+            'free some memory, or use simulator="auto"'
         ) from None
 
 
@@ -96,8 +100,17 @@ def _evolve(task: Task, inputs: Sequence[np.ndarray], rows: slice) -> Evolution:
     return Evolution(_plan(task.program), part, take_rows(inputs, rows))
 
 
+def _copy_arrays(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[np.ndarray]:
+    """Return copies, since `Tensor.numpy` would forbid resizing the caller's storage for good."""
+    return as_arrays(task, [tensor.detach().clone() for tensor in tensors], sizes)
+
+
 def _to_tensor(parts: Sequence[np.ndarray], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.from_numpy(np.concatenate(parts, dtype=f"f{dtype.itemsize}").reshape(shape))
+    """Return a tensor with storage of its own, since one that NumPy owns cannot be resized."""
+    whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return torch.from_numpy(whole.reshape(shape)).to(
+        dtype, copy=True, memory_format=torch.contiguous_format
+    )
 
 
 class SparseSimulator(SweepingSimulator):
@@ -118,23 +131,35 @@ class SparseSimulator(SweepingSimulator):
             return f'{program.n_wires} qubits, of which "sparse" takes up to {MOST_WIRES},'
         return f"the reachable amplitudes of {program.n_wires} qubits"
 
-    def objection(self, job: Task, compiled: Callable[[], ir.Program]) -> str | None:
+    def objection(
+        self, job: Task, compiled: Callable[[], ir.Program], seconds_to_beat: float = math.inf
+    ) -> str | None:
         n_wires = job.program.n_wires
         if not FEWEST_WIRES <= n_wires <= MOST_WIRES:
             return f"it is tried on {FEWEST_WIRES} to {MOST_WIRES} wires"
         most_bits = min(n_wires - SPARSITY_BITS, MOST_TRIED_BITS)
         objection = f"it stops at 2^{most_bits} reachable numbers, unless it is named"
+        too_slow = "its tables would take longer to make than they save, unless it is named"
         # Finding a pair takes longer than a dense step takes for an amplitude.
         visits, most_visits = 0, (1 << n_wires - 5) + 16 * len(job.program.operations)
         for bits in fewest_bits(job.program):
             if bits > most_bits:
                 return objection
             if (visits := visits + (1 << bits) // 2) > most_visits:
-                return "its tables would take longer to make than they save, unless it is named"
+                return too_slow
+        # The route asks this simulator first, so a dense state's step is also estimated here.
+        gates = sum(not isinstance(each, ir.Flip) for each in job.program.operations)
+        step_seconds = min(seconds_to_beat, 2e-9 * job.rows * gates * 2.0**n_wires)
+        most_seconds = SEARCH_SECONDS + SEARCH_STEPS * step_seconds
+        program = products.with_inputs(job._replace(program=compiled())).program
         try:
-            _find(products.with_inputs(job._replace(program=compiled())).program, 1 << most_bits)
-        except TooLarge:
-            return objection
+            _find(program, 1 << most_bits, most_seconds, 2 * job.state_bytes)
+        except TooLarge as error:
+            if error.size.slots > 1 << most_bits:
+                return objection
+            return (
+                too_slow if error.size.seconds > most_seconds else "its tables take too much memory"
+            )
         return None
 
     def estimate(self, task: Task, gradient: str | None) -> Cost:
@@ -143,7 +168,7 @@ class SparseSimulator(SweepingSimulator):
         try:
             plan = _find(program)
         except TooLarge as error:
-            return Cost(math.inf, error.needed)
+            return Cost(math.inf, int(error.size.bytes))
         if program.shots is not None:
             rows = min(rows, self.rows_at_once(program))
         others = [each for each in program.readouts if type(each) not in self.abilities.swept]
@@ -177,7 +202,7 @@ class SparseSimulator(SweepingSimulator):
         program, plan = task.program, _plan(task.program)
         if any(isinstance(each, ir.Slots) and each.count != plan.size for each in program.readouts):
             raise ValueError(f"this exported circuit is damaged: it has {plan.size} slots")
-        given, portions = as_arrays(task, inputs, program.input_sizes), _portions(task, plan)
+        given, portions = _copy_arrays(task, inputs, program.input_sizes), _portions(task, plan)
         if keep and len(portions) == task.jets == 1 and program.output_sizes == (1,) and plan.sums:
             # One product with the matrix serves the value and the gradient.
             evolution = _evolve(task, given, portions[0])
@@ -199,8 +224,8 @@ class SparseSimulator(SweepingSimulator):
         self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
     ) -> list[Tensor]:
         program, plan = task.program, _plan(task.program)
-        given = [] if memo else as_arrays(task, inputs, program.input_sizes)
-        weights = as_arrays(task, cotangents, program.output_sizes)
+        given = [] if memo else _copy_arrays(task, inputs, program.input_sizes)
+        weights = _copy_arrays(task, cotangents, program.output_sizes)
         gradients: list[list[np.ndarray]] = [[] for _ in inputs]
         for rows in _portions(task, plan):
             evolution, costate = memo or (_evolve(task, given, rows), None)
@@ -250,7 +275,7 @@ class SparseSimulator(SweepingSimulator):
     ) -> Iterator[Tally]:
         task, inputs = products.as_inputs(task, [tensor.detach() for tensor in inputs])
         program, readouts = task.program, _readouts(task.program)
-        given = as_arrays(task, inputs, program.input_sizes)
+        given = _copy_arrays(task, inputs, program.input_sizes)
         vectors = readouts.vectors(_evolve(task, given, slice(0, task.rows)).state[:, 0]).numpy()
         for basis in shots.bases_of(program):
             options = program.n_wires, program.shots or 1, random

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,11 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qtorch.devices import memory
 from qtorch.devices.paulis import Sum
 from qtorch.devices.sparse import job, launcher
 from qtorch.devices.sparse.support import IMAGINARY, label_bits, real_form
 
+LOGGED_VISITS = 1 << 31
+"""Building takes several seconds from this many words times slots."""
+
 _SAMPLED_SLOTS = 24
+_logger = logging.getLogger("qtorch")
 
 
 class _Groups(NamedTuple):
@@ -80,12 +86,12 @@ class Sums:
         return int(copies * ((4 + dtype.itemsize) * self.n_entries + 40 * self.n_lines))
 
     def _build_one(self, owner: int, groups: _Groups, dtype: torch.dtype) -> _Lines:
-        size, threads = (
-            len(self._labels),
-            launcher.count_threads(len(self._labels) * len(groups.signs)),
-        )
-        ends = np.zeros(size + 1, np.int64)
-        counting = job.Job(0, job.COUNT, 16 * threads, size, len(groups.masks))._replace(
+        size, visits = len(self._labels), len(self._labels) * (len(groups.signs) + 1)
+        threads = launcher.count_threads(visits)
+        # A visit may need a binary search, so the parts are smaller than a launch.
+        parts = 16 * max(threads, visits // launcher.VISITS_PER_LAUNCH)
+        ends, visits = np.zeros(size + 1, np.int64), 4 * visits // parts
+        counting = job.Job(0, job.COUNT, parts, size, len(groups.masks), parts=parts)._replace(
             numbers=groups.weights.ctypes.data,
             ends=ends.ctypes.data,
             term_ends=groups.ends.ctypes.data,
@@ -93,50 +99,70 @@ class Sums:
             masks=groups.masks.ctypes.data,
             labels=self._labels.ctypes.data,
         )
-        launcher.run(counting, dtype, threads)
+        launcher.run(counting, dtype, threads, visits)
         (slots,) = np.nonzero(ends[1:])
         np.cumsum(ends, out=ends)
+        needed, advice = int(ends[-1]) * (4 + dtype.itemsize), 'use simulator="auto" or fewer terms'
+        memory.require(needed, torch.device("cpu"), "the observable's matrix elements", advice)
         columns, values = np.empty(ends[-1], np.uint32), np.empty(ends[-1], f"f{dtype.itemsize}")
         addresses = {"slots": columns.ctypes.data, "values": values.ctypes.data}
-        launcher.run(counting._replace(kind=job.FILL, **addresses), dtype, threads)
+        launcher.run(counting._replace(kind=job.FILL, **addresses), dtype, threads, visits)
         owners = np.stack([slots, np.full(len(slots), owner)], 1).astype(np.uint32)
         return _Lines(owners, np.diff(ends)[slots], columns, values)
 
     def _build(self, dtype: torch.dtype) -> _Lines:
+        if len(self._labels) * sum(len(each.signs) for each in self._groups) > LOGGED_VISITS:
+            _logger.warning(
+                'qtorch is planning for the "sparse" simulator: it builds an observable\'s matrix '
+                f"on {len(self._labels)} numbers, of about "
+                f"{memory.format_bytes(self.count_bytes(dtype))}."
+            )
         each = [self._build_one(*pair, dtype) for pair in enumerate(self._groups)]
         lines = each[0] if len(each) == 1 else _Lines(*map(np.concatenate, zip(*each, strict=True)))
         return lines._replace(ends=np.concatenate([[0], np.cumsum(lines.ends)]))
 
-    def _job(self, kind: int, state: Tensor) -> tuple[job.Job, int, np.ndarray]:
-        """Return a job, its number of threads, and the parts' bounds, which must outlive it."""
-        rows, jets, size = state.shape
-        if (lines := self._lines.get(state.dtype)) is None:
-            lines = self._lines.setdefault(state.dtype, self._build(state.dtype))
-        threads = launcher.count_threads(rows * jets * len(lines.values))
-        parts = -(-threads // rows)
-        bounds = lines.ends.searchsorted([len(lines.values) * i // parts for i in range(parts + 1)])
-        fields = job.Job(
-            *(0, kind, rows * parts, size, len(self._groups), jets, parts),
-            state=state.data_ptr(),
-            ends=lines.ends.ctypes.data,
-            slots=lines.columns.ctypes.data,
-            values=lines.values.ctypes.data,
-            term_ends=bounds.ctypes.data,
-            terms=lines.owners.ctypes.data,
-        )
-        return fields, threads, bounds
+    def _lines_in(self, dtype: torch.dtype) -> _Lines:
+        if (lines := self._lines.get(dtype)) is None:
+            lines = self._lines.setdefault(dtype, self._build(dtype))
+        return lines
+
+    def _share(self, state: Tensor) -> tuple[int, int]:
+        """Return the number of threads, and the number of parts that they split a row into."""
+        rows, jets, _ = state.shape
+        threads = launcher.count_threads(rows * jets * len(self._lines_in(state.dtype).values))
+        return threads, -(-threads // rows)
+
+    def _run(self, kind: int, state: Tensor, threads: int, parts: int, **addresses: int) -> None:
+        """Add up the lines of each part, in as many rounds as keep each launch short."""
+        (rows, jets, size), lines = state.shape, self._lines[state.dtype]
+        visits = jets**2 * len(lines.values) // parts
+        rounds = 1 + visits // launcher.VISITS_PER_LAUNCH
+        count = parts * rounds
+        bounds = lines.ends.searchsorted([len(lines.values) * i // count for i in range(count + 1)])
+        for first in range(0, count, parts):
+            fields = job.Job(
+                *(0, kind, rows * parts, size, len(self._groups), jets, parts),
+                state=state.data_ptr(),
+                ends=lines.ends.ctypes.data,
+                slots=lines.columns.ctypes.data,
+                values=lines.values.ctypes.data,
+                term_ends=bounds.ctypes.data + first * bounds.itemsize,
+                terms=lines.owners.ctypes.data,
+                **addresses,
+            )
+            launcher.run(fields, state.dtype, threads, visits // rounds)
 
     def read(self, state: Tensor) -> np.ndarray:
         """Return the expectations, (rows, jets, sums), of a state of shape (rows, jets, slots)."""
-        fields, threads, _bounds = self._job(job.READ, state)
-        totals = np.zeros((len(state), fields.parts, fields.jets, fields.length))
-        launcher.run(fields._replace(totals=totals.ctypes.data), state.dtype, threads)
+        threads, parts = self._share(state)
+        totals = np.zeros((len(state), parts, state.shape[1], len(self._groups)))
+        self._run(job.READ, state, threads, parts, totals=totals.ctypes.data)
         return totals.sum(1)
 
     def seed(self, state: Tensor, cotangents: np.ndarray) -> Tensor:
         """Return the gradient of sum(cotangents * expectations) by the state."""
-        fields, threads, _bounds = self._job(job.SEED, state)
-        costates = state.new_zeros(len(state), fields.parts, *state.shape[1:])
+        threads, parts = self._share(state)
+        costates = state.new_zeros(len(state), parts, *state.shape[1:])
         addresses = {"costate": costates.data_ptr(), "numbers": cotangents.ctypes.data}
-        launcher.run(fields._replace(**addresses), state.dtype, threads)
-        return costates[:, 0] if fields.parts == 1 else costates.sum(1)
+        self._run(job.SEED, state, threads, parts, **addresses)
+        return costates[:, 0] if parts == 1 else costates.sum(1)

@@ -28,6 +28,11 @@ class Plan:
         """Where each input begins in a row of numbers, which starts with a 1."""
         self._tables: list[np.ndarray] = []
         self.steps = [s if isinstance(s, Mix) else self._as_job(s) for s in support.steps]
+        self.run_visits = max(
+            (len(s.pairs) + 16 * len(s.angles) for s in support.steps if isinstance(s, Turns)),
+            default=0,
+        )
+        """The work of the longest run of rotations, where an angle counts as 16 pairs."""
         self.n_pairs = sum(len(step.pairs) for step in support.steps if isinstance(step, Turns))
         self.mixes = [step for step in support.steps if isinstance(step, Mix)]
         self.sums = [
@@ -90,7 +95,7 @@ class Evolution:
         step = step._replace(
             items=task.rows, jets=task.jets, state=state, numbers=numbers, **fields
         )
-        launcher.run(step, task.dtype, self._threads)
+        launcher.run(step, task.dtype, self._threads, task.jets**2 * self._plan.run_visits)
 
     def _entries(self, numbers: np.ndarray, gate: ir.InputMatrix) -> Tensor:
         """Return a view of a matrix's pairs, of shape (rows, jets, size, size, 2)."""

@@ -36,7 +36,7 @@ if hasattr(os, "register_at_fork"):  # so that no other thread holds it then
 
 
 def _retire(entries: list[caches.Entry[Evaluator]], attributes: dict[str, Any]) -> None:
-    """Cache the original of a copy that has died. Both arguments are emptied, to free its tables."""
+    """Cache the original of a copy that has died. The arguments are emptied, so it can be freed."""
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(_retire)(entries, attributes)
     try:

@@ -1,0 +1,409 @@
+"""Finds a program's support and its gates' tables, within limits of size, memory and time.
+
+The search follows the set of reachable labels gate by gate. From time to time it takes a sample of
+them through the remaining gates, which bounds from below what the rest would take. So a search that
+must fail is given up long before it has filled the memory. Time is counted by a model of the work,
+and not by a clock, so that the route does not depend on the machine's load.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+from qtorch.devices import caches, memory
+from qtorch.devices import program as ir
+from qtorch.devices.sparse.sums import Sums
+from qtorch.devices.sparse.support import (
+    IMAGINARY,
+    PART,
+    ROUNDING,
+    Mix,
+    Support,
+    Turns,
+    fewest_bits,
+    label_bits,
+    parity,
+    real_form,
+    whole_turns,
+)
+
+SEARCH_BYTES = 96
+"""What each slot takes while they are found."""
+
+FORECAST_SECONDS = 0.2
+"""A search that has taken this long begins to look ahead."""
+
+LOG_SECONDS = 5.0
+"""A search reports its progress after this long, and then at doubling intervals."""
+
+_GATE_SECONDS, _SLOT_SECONDS, _ENTRY_SECONDS = 5e-5, 5e-9, 3e-8
+"""What a gate takes: in any case, for each slot of the support, and for each that it acts on."""
+
+_PAIRS_PER_RUN = 1 << 20
+_SAMPLED_SLOTS, _SAFETY = 4096, 0.8
+"""A forecast is scaled down by more than its sampling error."""
+
+_logger = logging.getLogger("qtorch")
+
+
+class Size(NamedTuple):
+    """What a search has taken, or may take."""
+
+    slots: float
+    bytes: float
+    seconds: float
+
+    def exceeds(self, limits: Size) -> bool:
+        return any(own > most for own, most in zip(self, limits, strict=True))
+
+
+class TooLarge(Exception):
+    """A search was given up, since it would take at least `size`."""
+
+    def __init__(self, size: Size) -> None:
+        self.size = size
+
+
+class _Walk(ABC):
+    """Takes labels through gates. A CNOT changes only how a wire is read off a label.
+
+    A `place` is an index into `labels`.
+    """
+
+    def __init__(self, n_wires: int, labels: np.ndarray) -> None:
+        self.labels, self._masks = labels, label_bits(n_wires)
+        self.flips, self.signs = dict(self._masks), dict(self._masks)
+        self.negated = dict.fromkeys(self._masks, False)
+        self.table_bytes = self.seconds = 0.0
+
+    @abstractmethod
+    def _turn(self, rotation: ir.Rotation, signed: list[int], sign: int, flips: np.uint64) -> None:
+        """Follow a rotation that mixes each label with the one that differs by `flips`."""
+
+    @abstractmethod
+    def _mix(
+        self,
+        places: np.ndarray,
+        members: np.ndarray,
+        offsets: np.ndarray,
+        matrix: np.ndarray | ir.InputMatrix,
+    ) -> None:
+        """Follow a matrix on sets of labels that differ by `offsets`. Each place is one member."""
+
+    @abstractmethod
+    def _scale(self, places: np.ndarray, factor: float) -> None:
+        """Follow a multiplication by a constant."""
+
+    @abstractmethod
+    def _permute(self, places: np.ndarray, flips: np.ndarray | np.uint64) -> None:
+        """Move amplitudes to other labels."""
+
+    def apply(self, operation: ir.Operation) -> None:
+        if isinstance(operation, ir.Flip):
+            target, control = operation
+            self.negated[target] ^= control is None or self.negated[control]
+            if control is not None:
+                self.signs[target] ^= self.signs[control]
+                self.flips[control] ^= self.flips[target]
+        elif isinstance(operation, ir.Dense | ir.InputMatrix):
+            self._multiply(operation)
+        for rotation in ir.rotations_of(operation):
+            self._rotate(rotation)
+
+    def true_labels(self, labels: np.ndarray) -> np.ndarray:
+        """Return labels with each wire in its own bit."""
+        result = np.zeros_like(labels)
+        for wire, mask in self._masks.items():
+            result |= self._is_odd(labels, [wire]) * np.uint64(mask)
+        return result
+
+    def _is_odd(self, labels: np.ndarray, wires: Sequence[int]) -> np.ndarray:
+        mask, is_negated = 0, False
+        for wire in wires:
+            mask, is_negated = mask ^ self.signs[wire], is_negated ^ self.negated[wire]
+        return parity(labels, mask) ^ is_negated
+
+    def _where(self, controls: ir.Controls) -> tuple[np.ndarray, np.ndarray]:
+        """Return the places in which the controls hold, and their labels."""
+        places, labels = None, self.labels
+        for wire, bit in controls:
+            (kept,) = np.nonzero(self._is_odd(labels, [wire]) == bool(bit))
+            places, labels = kept if places is None else places[kept], labels[kept]
+        return np.arange(len(labels)) if places is None else places, labels
+
+    def _count(self, slots: float, entries: float, entry_bytes: int) -> None:
+        self.table_bytes += entry_bytes * entries
+        self.seconds += _GATE_SECONDS + _SLOT_SECONDS * slots + _ENTRY_SECONDS * entries
+
+    def _rotate(self, rotation: ir.Rotation) -> None:
+        flipped, signed, sign = real_form(rotation.word, 1)
+        flips = np.uint64(0)
+        for wire in flipped:
+            flips ^= np.uint64(self.flips[wire])
+        if (count := whole_turns(rotation.angle)) is None:
+            self._turn(rotation, signed, sign, flips)
+            return
+        places, labels = self._where(rotation.controls)
+        if count % 2:
+            is_second = self._is_odd(labels, signed) ^ (sign < 0)
+            self._permute(places, flips)
+            self._scale(places[is_second == (count % 4 == 3)], -1)
+        else:
+            self._scale(places, -1 if count % 4 else 1)
+
+    def _multiply(self, gate: ir.Dense | ir.InputMatrix) -> None:
+        places, labels = self._where(gate.controls)
+        codes, offsets = np.zeros(len(places), np.int64), np.zeros(1, np.uint64)
+        for wire in (*reversed(gate.targets), PART):
+            codes += len(offsets) * self._is_odd(labels, [wire])
+            offsets = np.concatenate([offsets, offsets ^ np.uint64(self.flips[wire])])
+        if isinstance(gate, ir.InputMatrix):
+            self._mix(places, codes, offsets, gate)
+            return
+        real, imag = gate.matrix.real, gate.matrix.imag
+        matrix = np.block([[real, -imag], [imag, real]]).astype(float)
+        is_linked = abs(matrix) > ROUNDING
+        if is_linked.sum() == len(matrix):  # which permutes the slots
+            images = is_linked.argmax(0)
+            self._permute(places, offsets[codes] ^ offsets[images[codes]])
+            factors = matrix[images[codes], codes]
+            for factor in np.unique(factors):
+                self._scale(places[factors == factor], factor)
+            return
+        _, blocks = scipy.sparse.csgraph.connected_components(is_linked, directed=False)
+        for block in np.unique(blocks[codes]):
+            (members,), is_inside = np.nonzero(blocks == block), blocks[codes] == block
+            own = np.searchsorted(members, codes[is_inside])
+            self._mix(places[is_inside], own, offsets[members], matrix[np.ix_(members, members)])
+
+
+class _Forecast(_Walk):
+    """Follows a sample of a search's labels, each of which stands for `weight` of them.
+
+    The support never shrinks. It surely grows where a gate flips a bit in which all labels agree,
+    and any other growth is left out.
+    """
+
+    def __init__(self, search: _Walk, n_wires: int) -> None:
+        super().__init__(n_wires, search.labels)
+        self.flips, self.signs = dict(search.flips), dict(search.signs)
+        self.negated = dict(search.negated)
+        self._varied = int(np.bitwise_or.reduce(self.labels ^ self.labels[0]))
+        self._random, self._weight, self.has_permuted = np.random.default_rng(0), 1.0, False
+        self._thin()
+
+    @property
+    def slots(self) -> float:
+        return self._weight * len(self.labels)
+
+    def _thin(self) -> None:
+        count = min(len(self.labels), _SAMPLED_SLOTS)
+        self._weight *= len(self.labels) / count
+        self.labels = self._random.choice(self.labels, count, replace=False)
+
+    def _turn(self, rotation: ir.Rotation, signed: list[int], sign: int, flips: np.uint64) -> None:
+        _, labels = self._where(rotation.controls)
+        grows = bool(int(flips) & ~self._varied)
+        self._count(self.slots, self._weight * len(labels) * (1 + grows), 4)
+        self._varied |= int(flips)
+        if grows:
+            self.labels = np.concatenate([self.labels, labels ^ flips])
+            self._thin()
+
+    def _mix(
+        self,
+        places: np.ndarray,
+        members: np.ndarray,
+        offsets: np.ndarray,
+        matrix: np.ndarray | ir.InputMatrix,
+    ) -> None:
+        self._count(self.slots, self._weight * len(places), 8)
+
+    def _scale(self, places: np.ndarray, factor: float) -> None:
+        self._count(self.slots, self._weight * len(places) * (factor != 1), 8)
+
+    def _permute(self, places: np.ndarray, flips: np.ndarray | np.uint64) -> None:
+        self.labels[places] ^= flips
+        self._varied |= int(np.bitwise_or.reduce(flips, None))
+        self.has_permuted = True
+
+    def _multiply(self, gate: ir.Dense | ir.InputMatrix) -> None:
+        super()._multiply(gate)
+        for wire in (*gate.targets, PART):  # also for the labels that the sample lacks
+            self._varied |= self.flips[wire]
+
+
+class _Search(_Walk):
+    """Slots are numbered as they are found. Their labels are kept sorted, to pair them quickly."""
+
+    def __init__(self, program: ir.Program, limits: Size) -> None:
+        super().__init__(program.n_wires, np.zeros(1, np.uint64))
+        self._program, self._limits = program, limits
+        self._bytes_beside_caches = limits.bytes - caches.held_bytes()
+        if program.start is not None:
+            self._require((2 << program.n_wires) - 1)
+            basis = np.arange(1 << program.n_wires, dtype=np.uint64)
+            self.labels = np.stack([basis, basis | np.uint64(IMAGINARY)], 1).ravel()
+        self._slots, self._is_sorted = np.arange(len(self.labels), dtype=np.uint32), False
+        self._steps: list[Turns | Mix] = []
+        self._angles, self._pairs, self._n_pairs = list[ir.Angle](), list[np.ndarray](), 0
+
+    def _size(self, slots: float, more_bytes: float = 0, more_seconds: float = 0) -> Size:
+        needed = SEARCH_BYTES * slots + self.table_bytes + more_bytes
+        return Size(slots, needed, self.seconds + more_seconds)
+
+    def _require(self, more_slots: int) -> None:
+        if (size := self._size(len(self.labels) + more_slots)).exceeds(self._limits):
+            raise TooLarge(size)
+        if size.bytes > self._bytes_beside_caches:
+            caches.release()
+            self._bytes_beside_caches = self._limits.bytes
+
+    def _add(self, labels: np.ndarray) -> np.ndarray:
+        """Return the slots of new labels."""
+        slots = np.arange(len(self.labels), len(self.labels) + len(labels), dtype=np.uint32)
+        if len(labels):
+            self.labels = np.concatenate([self.labels, labels])
+            self._slots, self._is_sorted = np.concatenate([self._slots, slots]), False
+        return slots
+
+    def _turn(self, rotation: ir.Rotation, signed: list[int], sign: int, flips: np.uint64) -> None:
+        if not self._is_sorted:
+            order = np.argsort(self.labels, kind="stable")  # which merges sorted runs
+            self.labels, self._slots, self._is_sorted = self.labels[order], self._slots[order], True
+        places, labels = self._where(rotation.controls)
+        slots, is_second = self._slots[places], self._is_odd(labels, signed) ^ (sign < 0)
+        (firsts,) = np.nonzero(~is_second)
+        wanted = labels[firsts] ^ flips
+        partners = np.minimum(np.searchsorted(labels, wanted), len(labels) - 1)
+        is_found = labels[partners] == wanted
+        is_second[partners[is_found]] = False
+        (unpaired,), (missing,) = np.nonzero(is_second), np.nonzero(~is_found)
+        self._count(len(self.labels), 2 * (len(firsts) + len(unpaired)), 4)
+        self._require(len(missing) + len(unpaired))
+        added = self._add(np.concatenate([wanted[missing], labels[unpaired] ^ flips]))
+        pairs = np.empty((len(firsts) + len(unpaired), 2), np.uint32)
+        own, others = pairs[: len(firsts)], pairs[len(firsts) :]
+        own[:, 0], own[:, 1] = slots[firsts], slots[partners]
+        own[missing, 1] = added[: len(missing)]
+        others[:, 0], others[:, 1] = added[len(missing) :], slots[unpaired]
+        self._angles.append(rotation.angle)
+        self._pairs.append(pairs)
+        self._n_pairs += len(pairs)
+        if self._n_pairs >= _PAIRS_PER_RUN:
+            self._end_run()
+
+    def _end_run(self) -> None:
+        if self._angles:
+            ends = np.cumsum([0, *map(len, self._pairs)])
+            self._steps.append(Turns(self._angles, ends, np.concatenate(self._pairs)))
+            self._angles, self._pairs, self._n_pairs = [], [], 0
+
+    def _mix(
+        self,
+        places: np.ndarray,
+        members: np.ndarray,
+        offsets: np.ndarray,
+        matrix: np.ndarray | ir.InputMatrix,
+    ) -> None:
+        firsts, rows = np.unique(self.labels[places] ^ offsets[members], return_inverse=True)
+        size = len(firsts) * len(offsets)
+        self._count(len(self.labels), size, 8)
+        self._require(size - len(places))
+        table = np.full((len(firsts), len(offsets)), -1, np.int64)
+        table[rows, members] = self._slots[places]
+        rows, members = np.nonzero(table < 0)
+        table[rows, members] = self._add(firsts[rows] ^ offsets[members])
+        self._end_run()
+        self._steps.append(Mix(table, matrix))
+
+    def _scale(self, places: np.ndarray, factor: float) -> None:
+        self._count(len(self.labels), len(places) * (factor != 1), 8)
+        self._require(0)
+        if len(places) and factor != 1:
+            self._end_run()
+            slots = self._slots[places, None].astype(np.int64)
+            self._steps.append(Mix(slots, np.array([[factor]], float)))
+
+    def _permute(self, places: np.ndarray, flips: np.ndarray | np.uint64) -> None:
+        self.labels[places] ^= flips
+        self._is_sorted = False
+
+    def _look_ahead(self, remaining: Sequence[ir.Operation]) -> None:
+        """Give up if the remaining gates, or the observables' matrices, are sure to be too much."""
+        program = self._program
+        forecast = _Forecast(self, program.n_wires)
+        for operation in remaining:
+            forecast.apply(operation)
+        more_bytes = forecast.table_bytes
+        sums = [each.sums for each in program.readouts if isinstance(each, ir.Expectations)]
+        # A word has at most one entry for each pair of slots, of 8 bytes in float32.
+        most = 8 * len(self.labels) * sum(len(terms) for each in sums for terms in each)
+        if most > self._limits.bytes and program.shots is None and not forecast.has_permuted:
+            labels = np.sort(forecast.true_labels(self.labels))
+            more_bytes += sum(8 * Sums(each, labels, program.n_wires).n_entries for each in sums)
+        slots = max(len(self.labels), _SAFETY * forecast.slots)
+        size = self._size(slots, _SAFETY * more_bytes, _SAFETY * forecast.seconds)
+        if size.exceeds(self._limits):
+            raise TooLarge(size)
+
+    def run(self) -> Support:
+        operations, n_first = self._program.operations, len(self.labels)
+        began, log_after = time.monotonic(), LOG_SECONDS
+        # Forecasts are spaced so that they take a small share of the search.
+        next_seconds = max(FORECAST_SECONDS, 4 * _GATE_SECONDS * len(operations))
+        next_slots = 0.0
+        for index, operation in enumerate(operations):
+            if self.seconds >= next_seconds and len(self.labels) >= next_slots:
+                self._look_ahead(operations[index:])
+                next_seconds, next_slots = 1.5 * self.seconds, 1.2 * len(self.labels)
+            self.apply(operation)
+            if time.monotonic() - began >= log_after:
+                log_after *= 2
+                _logger.warning(
+                    f'qtorch is planning for the "sparse" simulator: {index + 1} of '
+                    f"{len(operations)} operations reach {len(self.labels)} numbers, with "
+                    f"tables of {memory.format_bytes(int(self.table_bytes))}."
+                )
+        self._end_run()
+        labels = self.true_labels(self.labels)
+        order, ranks = np.argsort(labels), np.empty(len(labels), np.uint32)
+        ranks[self._slots[order]] = np.arange(len(labels))
+        for step in self._steps:
+            table = step.pairs if isinstance(step, Turns) else step.slots
+            table[...] = ranks[table]
+        return Support(labels[order], ranks[:n_first].astype(np.int64), self._steps)
+
+
+def find_support(program: ir.Program, limits: Size) -> Support:
+    """Return the support of a program of gates and Pauli rotations, or raise TooLarge.
+
+    A search that has failed is repeated only under limits that are well above those that it hit.
+    """
+    limits = limits._replace(slots=min(limits.slots, (1 << 32) - 1))
+    failures = program.derive(TooLarge, list[tuple[Size, Size]])
+    for size, wanted in failures:
+        if wanted.exceeds(limits):
+            raise TooLarge(size)
+    for bits in fewest_bits(program):
+        if (size := Size(1 << bits, SEARCH_BYTES << bits, 0)).exceeds(limits):
+            break
+    else:
+        try:
+            return _Search(program, limits).run()
+        except TooLarge as error:  # which is not kept, since its traceback holds the arrays
+            size = error.size
+        except MemoryError:  # others may have taken memory since the limits were set
+            size = Size(0, 1.25 * limits.bytes, 0)
+    pairs = zip(size, limits, strict=True)
+    failures.append(
+        (size, Size(*[max(own, 1.25 * most) if own > most else 0 for own, most in pairs]))
+    )
+    raise TooLarge(size)
