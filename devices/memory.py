@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -121,7 +122,8 @@ def refusal(simulator: Simulator, task: Task, gradient: str | None, needed: int,
         f"{simulator.subject(task.program)} in {str(task.dtype).removeprefix('torch.')}{batch} "
         f"need {format_bytes(needed)}{purpose} and {format_bytes(free)} is free"
     ]
-    if task.dtype == torch.float64:
+    # An endless time means that planning was given up, and plans are as large in either precision.
+    if task.dtype == torch.float64 and math.isfinite(simulator.estimate(task, gradient).seconds):
         parts.append(f"float32 would need {format_bytes(needed // 2)}")
     if task.program.outcome_wires:
         parts.append("with shots, only the outcomes that occur are followed")

@@ -51,7 +51,9 @@ def objection(f, *seconds_to_beat):
 
 @pytest.fixture
 def searches(monkeypatch):
-    """The searches that are begun."""
+    """The searches that are begun. They look ahead early and not far, to keep the tests short."""
+    monkeypatch.setattr(search, "FORECAST_SECONDS", 0.02)
+    monkeypatch.setattr(search, "_MOST_KNOWN", 1 << 19)
     begun, run = [], search._Search.run
     monkeypatch.setattr(search._Search, "run", lambda self: begun.append(self) or run(self))
     return begun
@@ -59,6 +61,7 @@ def searches(monkeypatch):
 
 def test_auto_soon_leaves_a_givens_network_with_a_phase_to_simd(monkeypatch, searches):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 2 << 30)
+    monkeypatch.setattr(search, "_MOST_KNOWN", 1 << 23)
     f = parity_of(givens_network(24, 10, 24, phase_after=20))
     assert f.explain(w=random(24, 23)).simulator == "simd"
     (only,) = searches
@@ -68,8 +71,8 @@ def test_auto_soon_leaves_a_givens_network_with_a_phase_to_simd(monkeypatch, sea
 def test_the_budget_follows_the_time_to_beat(monkeypatch, searches):
     monkeypatch.setattr(simulator, "SEARCH_SECONDS", 0)
     f = parity_of(givens_network(18, 4, 18))
-    assert "longer to make than they save" in objection(f, 1e-3)
-    assert "longer to make than they save" in objection(f, 1.1e-3)
+    assert "too much time or memory" in objection(f, 1e-3)
+    assert "too much time or memory" in objection(f, 1.1e-3)
     assert len(searches) == 1 and searches[0].seconds < 3e-3
     assert objection(f) is None
 
@@ -98,7 +101,7 @@ TOO_LARGE = {
         1 << 30,
         lambda: (parity_of(givens_network(40, 20, 60), "sparse"), {"w": random(60, 39)}),
     ),
-    "observable": (40 << 20, lambda: molecule(10)),
+    "observable": (60 << 20, lambda: molecule(10)),
 }
 
 
@@ -132,19 +135,22 @@ def test_memory_that_others_take_during_a_search_gives_a_refusal(monkeypatch):
         parity_of(circuit, "sparse")(w=w)
 
 
-@given(seed=st.integers(0, 2**31), first=st.integers(0, 12))
-def test_a_forecast_is_a_lower_bound(seed, first):
+@given(
+    seed=st.integers(0, 2**31), first=st.integers(0, 12), most_known=st.sampled_from([0, 8, 999])
+)
+def test_a_forecast_is_a_lower_bound(seed, first, most_known):
     """On so few wires, the sample is the whole support."""
     program = compiled(qt.QNode(RandomCircuit(7, 14, seed).circuit(), qt.state(), "sparse"))
     program = simulator.products.with_inputs(Task(program, 1, 1, torch.float64, "cpu")).program
     walk = search._Search(program, UNLIMITED)
     for operation in program.operations[:first]:
         walk.apply(operation)
-    forecast, before = search._Forecast(walk, program.n_wires), walk.table_bytes
+    forecast, before = search._Forecast(walk, program.n_wires, most_known), walk.table_bytes
     for operation in program.operations[first:]:
         forecast.apply(operation)
         walk.apply(operation)
     assert forecast.slots <= len(walk.labels)
+    assert forecast.known is None or np.isin(forecast.known, walk.labels).all()
     assert forecast.table_bytes <= walk.table_bytes - before
 
 

@@ -1,9 +1,9 @@
 """Finds a program's support and its gates' tables, within limits of size, memory and time.
 
-The search follows the set of reachable labels gate by gate. From time to time it takes a sample of
-them through the remaining gates, which bounds from below what the rest would take. So a search that
-must fail is given up long before it has filled the memory. Time is counted by a model of the work,
-and not by a clock, so that the route does not depend on the machine's load.
+The search follows the set of reachable labels gate by gate. From time to time a quick pass over
+the remaining gates bounds from below what the rest would take. So a search that must fail is given
+up long before it has filled the memory. Time is counted by a model of the work, and not by a clock,
+so that the route does not depend on the machine's load.
 """
 
 from __future__ import annotations
@@ -50,6 +50,9 @@ _PAIRS_PER_RUN = 1 << 20
 _SAMPLED_SLOTS, _SAFETY = 4096, 0.8
 """A forecast is scaled down by more than its sampling error."""
 
+_MOST_KNOWN, _LEAST_GROWTH = 1 << 23, 1 / 16
+"""A forecast lists up to so many labels, and follows the gates that add at least this share."""
+
 _logger = logging.getLogger("qtorch")
 
 
@@ -69,6 +72,12 @@ class TooLarge(Exception):
 
     def __init__(self, size: Size) -> None:
         self.size = size
+
+
+def _look_up(labels: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the places of some labels among sorted ones, and whether they are there."""
+    places = np.minimum(np.searchsorted(labels, wanted), len(labels) - 1)
+    return places, labels[places] == wanted
 
 
 class _Walk(ABC):
@@ -185,18 +194,21 @@ class _Walk(ABC):
 
 
 class _Forecast(_Walk):
-    """Follows a sample of a search's labels, each of which stands for `weight` of them.
+    """Follows a subset of the support, and makes no tables. The support is at least as large.
 
-    The support never shrinks. It surely grows where a gate flips a bit in which all labels agree,
-    and any other growth is left out.
+    `labels` is a sample, of which each stands for `weight` labels. Until there are `most_known`,
+    they are also all listed in `known`, and only the gates that add many are applied to that list.
+    So it takes a few passes over its final size. After that, the sample grows only where a gate
+    flips a bit in which all labels agree, since then every partner is new.
     """
 
-    def __init__(self, search: _Walk, n_wires: int) -> None:
+    def __init__(self, search: _Walk, n_wires: int, most_known: float) -> None:
         super().__init__(n_wires, search.labels)
         self.flips, self.signs = dict(search.flips), dict(search.signs)
         self.negated = dict(search.negated)
+        self.known: np.ndarray | None = np.sort(search.labels, kind="stable")
         self._varied = int(np.bitwise_or.reduce(self.labels ^ self.labels[0]))
-        self._random, self._weight, self.has_permuted = np.random.default_rng(0), 1.0, False
+        self._random, self._weight, self._most_known = np.random.default_rng(0), 1.0, most_known
         self._thin()
 
     @property
@@ -209,13 +221,20 @@ class _Forecast(_Walk):
         self.labels = self._random.choice(self.labels, count, replace=False)
 
     def _turn(self, rotation: ir.Rotation, signed: list[int], sign: int, flips: np.uint64) -> None:
-        _, labels = self._where(rotation.controls)
-        grows = bool(int(flips) & ~self._varied)
-        self._count(self.slots, self._weight * len(labels) * (1 + grows), 4)
-        self._varied |= int(flips)
-        if grows:
-            self.labels = np.concatenate([self.labels, labels ^ flips])
+        partners = self._where(rotation.controls)[1] ^ flips
+        entries = self._weight * len(partners)
+        if self.known is not None and len(self.known) < self._most_known:
+            if np.sum(~_look_up(self.known, partners)[1]) > _LEAST_GROWTH * len(self.labels):
+                self.labels, self._weight = self.known, 1.0
+                partners = self._where(rotation.controls)[1] ^ flips
+                new = partners[~_look_up(self.known, partners)[1]]
+                self.labels = self.known = np.sort(np.append(self.known, new), kind="stable")
+                self._thin()
+        elif int(flips) & ~self._varied:
+            self.labels = np.append(self.labels, partners)
             self._thin()
+        self._varied |= int(flips)
+        self._count(self.slots, entries, 4)
 
     def _mix(
         self,
@@ -232,7 +251,7 @@ class _Forecast(_Walk):
     def _permute(self, places: np.ndarray, flips: np.ndarray | np.uint64) -> None:
         self.labels[places] ^= flips
         self._varied |= int(np.bitwise_or.reduce(flips, None))
-        self.has_permuted = True
+        self.known = None
 
     def _multiply(self, gate: ir.Dense | ir.InputMatrix) -> None:
         super()._multiply(gate)
@@ -282,8 +301,7 @@ class _Search(_Walk):
         slots, is_second = self._slots[places], self._is_odd(labels, signed) ^ (sign < 0)
         (firsts,) = np.nonzero(~is_second)
         wanted = labels[firsts] ^ flips
-        partners = np.minimum(np.searchsorted(labels, wanted), len(labels) - 1)
-        is_found = labels[partners] == wanted
+        partners, is_found = _look_up(labels, wanted)
         is_second[partners[is_found]] = False
         (unpaired,), (missing,) = np.nonzero(is_second), np.nonzero(~is_found)
         self._count(len(self.labels), 2 * (len(firsts) + len(unpaired)), 4)
@@ -338,32 +356,33 @@ class _Search(_Walk):
 
     def _look_ahead(self, remaining: Sequence[ir.Operation]) -> None:
         """Give up if the remaining gates, or the observables' matrices, are sure to be too much."""
-        program = self._program
-        forecast = _Forecast(self, program.n_wires)
+        program, limits = self._program, self._limits
+        room = (self._bytes_beside_caches - self.table_bytes) / SEARCH_BYTES
+        forecast = _Forecast(self, program.n_wires, min(_MOST_KNOWN, limits.slots + 1, room))
         for operation in remaining:
             forecast.apply(operation)
-        more_bytes = forecast.table_bytes
+        more_bytes, known = forecast.table_bytes, forecast.known
         sums = [each.sums for each in program.readouts if isinstance(each, ir.Expectations)]
-        # A word has at most one entry for each pair of slots, of 8 bytes in float32.
-        most = 8 * len(self.labels) * sum(len(terms) for each in sums for terms in each)
-        if most > self._limits.bytes and program.shots is None and not forecast.has_permuted:
-            labels = np.sort(forecast.true_labels(self.labels))
+        n_words = sum(len(terms) for each in sums for terms in each) if program.shots is None else 0
+        # A word has at most one entry for each slot, of 8 bytes in float32.
+        if known is not None and 8 * len(known) * n_words > limits.bytes:
+            labels = np.sort(forecast.true_labels(known))
             more_bytes += sum(8 * Sums(each, labels, program.n_wires).n_entries for each in sums)
-        slots = max(len(self.labels), _SAFETY * forecast.slots)
+        slots = max(len(self.labels if known is None else known), _SAFETY * forecast.slots)
         size = self._size(slots, _SAFETY * more_bytes, _SAFETY * forecast.seconds)
-        if size.exceeds(self._limits):
+        if size.exceeds(limits):
             raise TooLarge(size)
 
     def run(self) -> Support:
         operations, n_first = self._program.operations, len(self.labels)
         began, log_after = time.monotonic(), LOG_SECONDS
         # Forecasts are spaced so that they take a small share of the search.
-        next_seconds = max(FORECAST_SECONDS, 4 * _GATE_SECONDS * len(operations))
-        next_slots = 0.0
+        n_gates = sum(not isinstance(each, ir.Flip) for each in operations)
+        next_seconds, next_slots = max(FORECAST_SECONDS, 8 * _GATE_SECONDS * n_gates), 0.0
         for index, operation in enumerate(operations):
             if self.seconds >= next_seconds and len(self.labels) >= next_slots:
                 self._look_ahead(operations[index:])
-                next_seconds, next_slots = 1.5 * self.seconds, 1.2 * len(self.labels)
+                next_seconds, next_slots = 3 * self.seconds, 1.5 * len(self.labels)
             self.apply(operation)
             if time.monotonic() - began >= log_after:
                 log_after *= 2

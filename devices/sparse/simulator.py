@@ -139,14 +139,13 @@ class SparseSimulator(SweepingSimulator):
             return f"it is tried on {FEWEST_WIRES} to {MOST_WIRES} wires"
         most_bits = min(n_wires - SPARSITY_BITS, MOST_TRIED_BITS)
         objection = f"it stops at 2^{most_bits} reachable numbers, unless it is named"
-        too_slow = "its tables would take longer to make than they save, unless it is named"
         # Finding a pair takes longer than a dense step takes for an amplitude.
         visits, most_visits = 0, (1 << n_wires - 5) + 16 * len(job.program.operations)
         for bits in fewest_bits(job.program):
             if bits > most_bits:
                 return objection
             if (visits := visits + (1 << bits) // 2) > most_visits:
-                return too_slow
+                return "its tables would take longer to make than they save, unless it is named"
         # The route asks this simulator first, so a dense state's step is also estimated here.
         gates = sum(not isinstance(each, ir.Flip) for each in job.program.operations)
         step_seconds = min(seconds_to_beat, 2e-9 * job.rows * gates * 2.0**n_wires)
@@ -157,9 +156,7 @@ class SparseSimulator(SweepingSimulator):
         except TooLarge as error:
             if error.size.slots > 1 << most_bits:
                 return objection
-            return (
-                too_slow if error.size.seconds > most_seconds else "its tables take too much memory"
-            )
+            return "its tables would take too much time or memory to make, unless it is named"
         return None
 
     def estimate(self, task: Task, gradient: str | None) -> Cost:
