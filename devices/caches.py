@@ -18,6 +18,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from weakref import WeakSet
 
 import numpy as np
+import torch
 from cachetools import Cache, LRUCache
 from cachetools.keys import hashkey
 from torch import Tensor
@@ -56,7 +57,7 @@ def _measure(*roots: object) -> tuple[int, list[dict[Any, Any]]]:
                 total += sys.getsizeof(each)  # which includes the data, unless it is a view
                 level.append(each.base)
             elif isinstance(each, Tensor):
-                total += each.nbytes if type(each) is Tensor else 0
+                total += each.numel() * each.element_size() if type(each) is Tensor else 0
             elif isinstance(each, FunctionType):
                 level += each.__closure__, each.__defaults__
             elif not isinstance(each, type | ModuleType | BuiltinFunctionType | FrameType):
@@ -175,6 +176,8 @@ def cached(max_bytes: int, max_entries: int) -> Callable[[Callable[P, T]], Calla
 
         @functools.wraps(function)
         def lookup(*args: P.args, **kwargs: P.kwargs) -> T:
+            if torch.compiler.is_dynamo_compiling():  # which would trace the cache
+                return function(*args, **kwargs)
             return cache.get(hashkey(*args, **kwargs), lambda: function(*args, **kwargs))
 
         return lookup

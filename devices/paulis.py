@@ -67,7 +67,7 @@ class Term(NamedTuple):
         return Term(self.weight, word, self.coefficients, matrices)
 
 
-@cached(8 << 20, 256)
+@cached(8 << 20, 64)
 def matrix_of(letters: str) -> np.ndarray:
     return functools.reduce(np.kron, [PAULIS["IXYZ".index(letter)] for letter in letters])
 

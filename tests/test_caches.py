@@ -72,7 +72,6 @@ def test_a_rebuilt_qnode_is_weighed_again_only_if_it_has_grown(monkeypatch):
     for _ in range(5):
         node(0.5)()
     assert len(weighed) == 1
-    add_table(node(0.5)._evaluator.program, 0)
     f = node(0.5)
     add_table(f._evaluator.program, 3 * MIB)
     del f
@@ -104,6 +103,18 @@ def test_the_route_counts_the_caches_as_free_and_a_call_empties_them(monkeypatch
     with pytest.raises(MemoryError, match="and 120 MiB is free"):
         memory.require(121 * MIB, torch.device("cpu"), "these numbers", "use fewer")
     assert caches.held_bytes() == 0
+
+
+def test_a_qnode_may_die_in_a_compiled_function():
+    @torch.compile(backend="eager")
+    def run(nodes, t):
+        return nodes.pop()(t=t) + 1
+
+    t = torch.tensor(0.3, dtype=torch.float64)
+    result = run([qt.QNode(qt.Circuit(1).ry(T, 0).x(0), qt.expval(qt.Z(0)))], t)
+    assert result.item() == pytest.approx(1 - t.cos().item())
+    gc.collect()
+    assert len(cache._recent) == 1
 
 
 def test_a_cached_function_is_bounded_when_its_results_grow():

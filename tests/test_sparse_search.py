@@ -53,6 +53,7 @@ def objection(f, *seconds_to_beat):
 def searches(monkeypatch):
     """The searches that are begun. They look ahead early and not far, to keep the tests short."""
     monkeypatch.setattr(search, "FORECAST_SECONDS", 0.02)
+    monkeypatch.setattr(search, "_GATE_SECONDS", 0)
     monkeypatch.setattr(search, "_MOST_KNOWN", 1 << 19)
     begun, run = [], search._Search.run
     monkeypatch.setattr(search._Search, "run", lambda self: begun.append(self) or run(self))
@@ -157,7 +158,6 @@ def test_a_forecast_is_a_lower_bound(seed, first, most_known):
 def test_a_search_that_just_fits_survives_its_forecasts(monkeypatch, searches):
     monkeypatch.setattr(search, "FORECAST_SECONDS", 0)
     monkeypatch.setattr(search, "_SAMPLED_SLOTS", 256)
-    monkeypatch.setattr(search, "_GATE_SECONDS", 0)
     program = compiled(qt.QNode(givens_network(16, 8, 16), qt.probs(), "sparse"))
     assert len(search.find_support(program, UNLIMITED).labels) == math.comb(16, 8)
     taken = searches[0]._size(math.comb(16, 8))
