@@ -178,7 +178,8 @@ def cached(max_bytes: int, max_entries: int) -> Callable[[Callable[P, T]], Calla
         def lookup(*args: P.args, **kwargs: P.kwargs) -> T:
             if torch.compiler.is_dynamo_compiling():  # which would trace the cache
                 return function(*args, **kwargs)
-            return cache.get(hashkey(*args, **kwargs), lambda: function(*args, **kwargs))
+            key = hashkey(*args, *kwargs.items())
+            return cache.get(key, lambda: function(*args, **kwargs))
 
         return lookup
 
