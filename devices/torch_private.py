@@ -135,7 +135,8 @@ def peek(tensor: Tensor, dtype: torch.dtype) -> Any:
     if not have_memory([tensor]):
         return None
     with torch._C._DisableFuncTorch():
-        return tensor.detach().cpu().to(dtype).numpy(force=True)  # its device may lack the dtype
+        # Its device may lack the dtype, and `numpy` would make the caller's storage unresizable.
+        return tensor.detach().cpu().to(dtype, copy=True).numpy(force=True)
 
 
 def forward_mode_enabled() -> AbstractContextManager[None]:

@@ -86,10 +86,21 @@ def test_training_on_a_folder(capsys, monkeypatch, backbone, photographs, tmp_pa
         train(capsys, backbone, tmp_path, *options)
 
 
+TWO_GPUS = [pytest.mark.gpu, pytest.mark.multi_gpu]
+NO_DDP = pytest.mark.real_gpu("DistributedDataParallel calls NCCL from C++")
+
+
 @pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.multi_gpu])]
+    ("device", "ways"),
+    [
+        ("cpu", "qt torchrun"),
+        pytest.param("cuda", "qt nn", marks=TWO_GPUS),
+        pytest.param("cuda", "torchrun", marks=[*TWO_GPUS, NO_DDP]),
+    ],
 )
-def test_replicas_and_processes_train_as_one_does(capsys, backbone, photographs, tmp_path, device):
+def test_replicas_and_processes_train_as_one_does(
+    capsys, monkeypatch, backbone, photographs, tmp_path, device, ways
+):
     def weights():
         return torch.load(tmp_path / "transfer_learning.pt")["state_dict"]
 
@@ -101,14 +112,19 @@ def test_replicas_and_processes_train_as_one_does(capsys, backbone, photographs,
         Image.new("RGB", (40, 30), (150 + 10 * index, 20, 20)).save(third / f"{index}.png")
     options = ["--data", str(photographs), "--epochs", "2", "--device", device]
     lines, expected = train(capsys, backbone, tmp_path, *options), weights()
-    assert train(capsys, backbone, tmp_path, *options, "--data-parallel") == lines
-    torch.testing.assert_close(weights(), expected)
-    (tmp_path / "transfer_learning.pt").unlink()
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    torchrun += ["--local-addr=127.0.0.1", "--nproc-per-node=2", transfer_learning.__file__]
-    options += ["--backbone", backbone, "--output", str(tmp_path)]
-    assert subprocess.check_output(torchrun + options, text=True, timeout=200).splitlines() == lines
-    torch.testing.assert_close(weights(), expected)
+    for way in ways.split():
+        (tmp_path / "transfer_learning.pt").unlink()
+        if way == "torchrun":
+            command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+            command += ["--local-addr=127.0.0.1", "--nproc-per-node=2", transfer_learning.__file__]
+            command += [*options, "--backbone", backbone, "--output", str(tmp_path)]
+            printed = subprocess.check_output(command, text=True, timeout=200).splitlines()
+        else:
+            if way == "nn":
+                monkeypatch.setattr("qtorch.DataParallel", torch.nn.DataParallel)
+            printed = train(capsys, backbone, tmp_path, *options, "--data-parallel")
+        assert printed == lines
+        torch.testing.assert_close(weights(), expected)
 
 
 def test_training_on_the_digits(capsys, backbone, tmp_path):

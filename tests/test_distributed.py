@@ -15,6 +15,8 @@ from twin import RandomCircuit, close
 
 import qtorch as qt
 
+NO_DDP = pytest.mark.real_gpu("DistributedDataParallel calls NCCL from C++")
+
 
 def hybrid():
     torch.manual_seed(0)
@@ -47,7 +49,8 @@ def work(rank, backend, port, model, x, folder):
 
 
 @pytest.mark.parametrize(
-    "backend", ["gloo", pytest.param("nccl", marks=[pytest.mark.gpu, pytest.mark.multi_gpu])]
+    "backend",
+    ["gloo", pytest.param("nccl", marks=[pytest.mark.gpu, pytest.mark.multi_gpu, NO_DDP])],
 )
 def test_two_processes_give_the_gradients_of_one(backend, tmp_path):
     model, x = hybrid(), torch.randn(6, 3, dtype=torch.float64)

@@ -16,7 +16,7 @@ from qtorch.devices.dense.simulator import GATES
 from qtorch.devices.sharded.schedule import Schedule
 
 JOIN = """
-import datetime, sys, torch
+import datetime, sys, torch, torch.distributed.nn
 if {backend!r} == "nccl":
     torch.cuda.set_device({rank})
 torch.set_num_threads(1)

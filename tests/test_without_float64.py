@@ -79,3 +79,16 @@ def test_noise_and_a_reduced_state(is_autocast):
     with torch.autocast("cuda", torch.bfloat16, is_autocast):
         check_with_gradient(noisy, 0.8 * math.cos(0.7), -0.8 * math.sin(0.7))
         check_with_gradient(purity, 1 - math.sin(0.7) ** 2 / 2, -math.sin(1.4) / 2)
+
+
+@pytest.mark.parametrize("shots", [None, 1000])
+def test_an_amplitude_embedding_on_the_pennylane_device(shots):
+    qml = pytest.importorskip("pennylane")
+
+    @qml.qnode(qml.device("qtorch.qubit", seed=0), shots=shots)
+    def f(v):
+        qml.AmplitudeEmbedding(v, [0, 1], normalize=True)
+        return qml.expval(qml.Z(0) + qml.X(1))
+
+    v = on_gpu([0.6, 0, 0.8, 0])
+    check(torch.autograd.grad(f(v), v)[0], [1.536, 1.2, -1.152, 1.6])

@@ -104,7 +104,8 @@ class Agreement(Team):
         needed = self._simulator.estimate(task, how).bytes if task.rows else 0
         where = socket.gethostname(), hardware.identify(task.device)
         intents = []
-        own = _Intent(facts, where, needed, memory.free_bytes(task.device), _checksum(tensors))
+        room = memory.make_room(needed * self._ranks.size, task.device)  # they may share a device
+        own = _Intent(facts, where, needed, room, _checksum(tensors))
         for rank, each in enumerate(self._ranks.gather(own)):
             if isinstance(each, _Failure):
                 raise _raised_by_all(each.kind(f"on rank {rank}: {each.message}"))

@@ -84,7 +84,7 @@ class QNode:
 
     Args:
         measurements: One, such as `qt.probs()`, or a tuple, which gives a tuple of results.
-        simulator: `"auto"` is the fastest exact one that fits on the values' device. The others are
+        simulator: `"auto"` is the fastest exact one that fits, on a GPU or the CPU. The others are
             `"simd"`, `"triton"`, `"torch"`, `"sparse"`, `"mps"`, `"density"`, `qt.MPS(max_bond)`,
             `qt.Trajectories(count)` and `qt.Sharded()`. See docs/simulators.md.
         diff_method: `"adjoint"`, `"parameter-shift"` or `"backprop"`. `"auto"` is the first, or
@@ -221,8 +221,9 @@ class QNode:
     def explain(self, /, **values: Any) -> Explanation:
         """Return how a call with these values would run, without running it.
 
-        The result has `simulator`, `diff_method` and `bytes`: an estimate of the memory, with the
-        gradient's if a value requires grad. It prints as the tables in docs/simulators.md.
+        The result has `simulator`, `diff_method`, the `device` that computes, and `bytes`: an
+        estimate of the memory, with the gradient's if a value requires grad. It prints as the
+        tables in docs/simulators.md.
 
         >>> qt.QNode(qt.Circuit(1).bit_flip(0.1, 0), qt.probs()).explain().simulator
         'density'

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pennylane as qml
 import torch
-from cachetools import LRUCache
 from torch import Tensor
 
 from qtorch.autograd.placement import match_gpu_device
@@ -23,10 +22,11 @@ from qtorch.bridges.pennylane.tracing import is_traced
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.parameter import Parameter
 from qtorch.devices import torch_private
+from qtorch.devices.caches import ByteCache
 from qtorch.qnode.options import Choice, Trajectories
 from qtorch.qnode.qnode import QNode
 
-CACHED_NODES = 32
+CACHED_BYTES, CACHED_NODES = 256 << 20, 32
 
 
 def wire_order(tape: Any) -> list[Hashable]:
@@ -120,7 +120,7 @@ class Executor:
         self.simulator, self._dtype = simulator, dtype
         self.generator = torch.Generator()
         """Draws trajectories, and the shots that PennyLane does not."""
-        self._nodes: LRUCache[Hashable, QNode] = LRUCache(CACHED_NODES)
+        self._nodes = ByteCache[QNode](CACHED_BYTES, CACHED_NODES)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Executor, (self.simulator, self._dtype)
@@ -140,12 +140,13 @@ class Executor:
         steps = tuple(translation.steps)
         key = translation.n_wires, steps, readings.key, shots
         is_kept = key[2] is not None and not any(isinstance(s.matrices, Tensor) for s, _ in steps)
-        if (node := self._nodes.get(key) if is_kept else None) is None:
+
+        def build() -> QNode:
             generator = self.generator if shots or self.is_random else None
             arguments = translation.circuit(), readings.measurements(), self.simulator
-            node = QNode(*arguments, shots=shots, generator=generator)
-            if is_kept:
-                self._nodes[key] = node
+            return QNode(*arguments, shots=shots, generator=generator)
+
+        node = self._nodes.get(key, build) if is_kept else build()
         names, values = list(translation.traced), self._cast(translation.values)
 
         def run(*groups: Tensor) -> list[Any]:
