@@ -13,11 +13,20 @@ from torch import Tensor
 from qtorch.devices.program import Angle
 from qtorch.devices.tensors import constant, take
 
+LARGE_WEIGHT = 256
+"""Past this, float32's rounding of weight * input would move a rotation by more than about 1e-5."""
+
+_CPU = torch.device("cpu")
+
 
 class AngleMap:
-    """Holds no tensors: one made under a transform or in inference mode could not be used again."""
+    """Holds no tensors: one made under a transform or in inference mode could not be used again.
 
-    def __init__(self, angles: Sequence[Angle]) -> None:
+    Angles that `are_periodic` matter only modulo 4 pi. If they have large weights, they are
+    computed in float64 on the CPU, and are rounded only after whole periods have been taken off.
+    """
+
+    def __init__(self, angles: Sequence[Angle], are_periodic: bool = False) -> None:
         self.offsets = np.array([angle.offset for angle in angles], float)
         terms: dict[int, list[tuple[int, int, float]]] = defaultdict(list)
         for index, angle in enumerate(angles):
@@ -27,6 +36,9 @@ class AngleMap:
         self.sources = frozenset(self._terms)
         self._is_gather = len(terms) == 1 and all(
             angle.offset == 0 and [weight for *_, weight in angle.terms] == [1] for angle in angles
+        )
+        self._needs_float64 = are_periodic and any(
+            abs(table[2]).max() > LARGE_WEIGHT for table in self._terms.values()
         )
 
     def _by_source(self, like: Tensor) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
@@ -41,12 +53,17 @@ class AngleMap:
         if self._is_gather:
             ((source, table),) = self._terms.items()
             return take(inputs[source], table[1]).to(dtype)
+        if self._needs_float64 and dtype != torch.float64 and device.type != "meta":
+            wide = [t.cpu().double() if i in self.sources else t for i, t in enumerate(inputs)]
+            angles = self.apply(wide, jets, torch.float64, _CPU)
+            reduced = torch.cat([within_one_period(angles[:, :1]), angles[:, 1:]], 1)
+            return reduced.to(dtype).to(device)
         offsets = constant(self.offsets[None, None], dtype, device)
         result = torch.nn.functional.pad(offsets, (0, 0, 0, jets - 1))
-        for source, angles, entries, weights in self._by_source(offsets):
+        for source, places, entries, weights in self._by_source(offsets):
             terms = inputs[source].index_select(-1, entries) * weights
             blank = terms.new_zeros(*terms.shape[:-1], len(self.offsets))
-            result = result + blank.index_add(-1, angles, terms)
+            result = result + blank.index_add(-1, places, terms)
         return result
 
     def transpose(self, by_angle: Tensor, input_sizes: Sequence[int]) -> list[Tensor]:
@@ -55,6 +72,14 @@ class AngleMap:
         for source, angles, entries, weights in self._by_source(by_angle):
             gradients[source].index_add_(-1, entries, by_angle.index_select(-1, angles) * weights)
         return gradients
+
+
+def with_small_offset(angle: Angle) -> Angle:
+    """Take whole periods of 4 pi off a rotation's constant part, before float32 can round it."""
+    if abs(angle.offset) <= 4 * math.pi:
+        return angle
+    half = angle.offset / 2
+    return Angle(2 * math.atan2(math.sin(half), math.cos(half)), angle.terms)
 
 
 def within_one_period(angles: Tensor) -> Tensor:

@@ -8,7 +8,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from qtorch.compiler.lower import combine
-from qtorch.devices.program import WIDEST_PHASE, Angle, Block, Flip, Operation, Phase, Turn
+from qtorch.devices.angles import with_small_offset
+from qtorch.devices.program import (
+    WIDEST_PHASE,
+    Angle,
+    Block,
+    Conditional,
+    Flip,
+    Operation,
+    Phase,
+    Rotation,
+    Turn,
+)
 
 
 def _total(angles: Sequence[Angle]) -> Angle:
@@ -19,8 +30,6 @@ def _total(angles: Sequence[Angle]) -> Angle:
         for source, entry, weight in angle.terms:
             weights[source, entry] += weight
     offset = math.fsum(angle.offset for angle in angles)
-    if abs(offset) > 4 * math.pi:  # a long sum would lose digits in float32
-        offset = 2 * math.atan2(math.sin(offset / 2), math.cos(offset / 2))
     return Angle(offset, tuple((*place, weight) for place, weight in weights.items()))
 
 
@@ -126,7 +135,20 @@ def merge_phases(operations: Iterable[Operation]) -> list[Operation]:
     return result
 
 
-PASSES = fuse_blocks, expose_phases, fold_cnot_pairs, merge_phases
+def reduce_offsets(operations: Iterable[Operation]) -> Iterator[Operation]:
+    """Bring the constant part of each rotation within one period, where float32 holds it well."""
+    for each in operations:
+        if isinstance(each, Block) and any(abs(t.angle.offset) > 4 * math.pi for t in each.turns):
+            yield each._replace(turns=tuple([Turn(p, with_small_offset(t)) for p, t in each.turns]))
+        elif isinstance(each, Phase | Rotation) and abs(each.angle.offset) > 4 * math.pi:
+            yield each._replace(angle=with_small_offset(each.angle))
+        elif isinstance(each, Conditional):
+            yield each._replace(operations=tuple(reduce_offsets(each.operations)))
+        else:
+            yield each
+
+
+PASSES = fuse_blocks, expose_phases, fold_cnot_pairs, merge_phases, reduce_offsets
 
 
 def fuse(operations: Iterable[Operation]) -> tuple[Operation, ...]:

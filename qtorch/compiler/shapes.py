@@ -13,6 +13,7 @@ from qtorch.compiler.cones import ANY, Cone, Walker, numbering
 from qtorch.compiler.relabel import moved
 from qtorch.compiler.translate import SEED_SIZE
 from qtorch.devices import program as ir
+from qtorch.devices.angles import LARGE_WEIGHT
 
 _BLANK = ir.Angle(0.0)
 
@@ -35,6 +36,8 @@ class Group(NamedTuple):
     runs: int
     inputs: tuple[int | tuple[ir.Angle, ...], ...]
     """One of the whole program's inputs, or angles in terms of those, run by run."""
+    periodic: frozenset[int]
+    """The inputs that hold the angles of rotations, which matter only modulo 4 pi."""
 
     @property
     def sources(self) -> frozenset[int]:
@@ -68,6 +71,12 @@ def _is_symmetric(operation: ir.Operation) -> bool:
     return isinstance(operation, ir.Phase)
 
 
+def _large_constants(angle: ir.Angle) -> tuple[float, ...]:
+    """Return its offset and its weights if float32 would round one of them noticeably."""
+    constants = angle.offset, *[weight for *_, weight in angle.terms]
+    return constants if max(map(abs, constants)) > LARGE_WEIGHT else ()
+
+
 class Shapes:
     def __init__(self, program: ir.Program, walker: Walker) -> None:
         self._program, self._letters = program, walker.letters
@@ -76,8 +85,14 @@ class Shapes:
         """A number for each operation, which is the same if only wires and angles differ."""
         for each in program.operations:
             plain = moved(each, {wire: i for i, wire in enumerate(each.wires)}, lambda _: _BLANK)
-            self._kinds.append(kinds.setdefault(_frozen(plain), len(kinds)))
-        self._is_symmetric = [*map(_is_symmetric, program.operations)]
+            # An evolution has no period to take off, so its large constants stay in the program.
+            pairs = zip(ir.angles_of(each), _frequencies(each), strict=True)
+            constants = [_large_constants(angle) for angle, count in pairs if count == 0]
+            self._kinds.append(kinds.setdefault((_frozen(plain), *constants), len(kinds)))
+        self._is_symmetric = [
+            _is_symmetric(each) and len(letters) == len(each.wires)
+            for each, letters in zip(program.operations, self._letters, strict=True)
+        ]
 
     def _levels(self, cone: Cone) -> list[list[int]]:
         """Return the operations in layers from the end, each as late as commuting lets it be."""
@@ -127,6 +142,12 @@ def _frequencies(operation: ir.Operation) -> Iterator[int]:
         yield from (0 for _ in ir.angles_of(operation))
 
 
+def _entries_of_term(angles: Sequence[ir.Angle], index: int) -> tuple[ir.Angle, ...]:
+    """Return the input entry that one term of each angle reads, as an angle of weight 1."""
+    terms = (angle.terms[index] for angle in angles)
+    return tuple([ir.Angle(0.0, ((source, entry, 1.0),)) for source, entry, _ in terms])
+
+
 def _sources_read(operation: ir.Operation) -> Iterator[int]:
     for inner in getattr(operation, "operations", getattr(operation, "factors", ())):
         yield from _sources_read(inner)
@@ -162,20 +183,27 @@ class Batch:
         matrices = sorted({s for each in operations for s in _sources_read(each)} - {*prepared})
         frequencies = [count for each in operations for count in _frequencies(each)]
         # Apart by what they depend on, so that no shift is spent where no gradient is needed.
-        gathered: dict[Hashable, tuple[int, list[tuple[ir.Angle, ...]], list[int]]] = {}
+        gathered: dict[
+            tuple[Hashable, bool], tuple[int, list[tuple[ir.Angle, ...]], list[int]]
+        ] = {}
         angles = []
         for column, count in zip(self._columns, frequencies, strict=True):
             sources = _reads(column)
             if not sources and len(set(column)) == 1:
                 angles.append(column[0])
                 continue
-            key = None if whole.shifts is None else (sources, count == 0)
+            offset, parts = 0.0, [(1.0, column)]
+            if count == 0 and (constants := _large_constants(column[0])):
+                offset, *weights = constants
+                parts = [(w, _entries_of_term(column, i)) for i, w in enumerate(weights)]
+            key = None if whole.shifts is None else sources, count > 0
             index, columns, counts = gathered.setdefault(
                 key, (len(matrices) + len(gathered), [], [])
             )
-            angles.append(ir.Angle(0.0, ((index, len(columns), 1.0),)))
-            columns.append(column)
-            counts.append(count)
+            terms = [(index, len(columns) + i, weight) for i, (weight, _) in enumerate(parts)]
+            angles.append(ir.Angle(offset, tuple(terms)))
+            columns += [own for _, own in parts]
+            counts += [count] * len(parts)
         tables = [
             tuple(angle for run in zip(*columns, strict=True) for angle in run)
             for _, columns, _ in gathered.values()
@@ -208,4 +236,5 @@ class Batch:
             shots=whole.shots,
             is_random=whole.is_random,
         )
-        return Group(program, self._count, tuple(inputs))
+        periodic = frozenset(index for key, (index, *_) in gathered.items() if key[1])
+        return Group(program, self._count, tuple(inputs), periodic)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import numpy as np
 import torch
@@ -22,11 +22,37 @@ from qtorch.qnode import arrays
 from qtorch.qnode.route import Candidate
 from qtorch.qnode.stage import Shapes, Stage
 
-Outputs = Sequence[Sequence[Tensor]]
-"""For each group and each of its readouts, a tensor of shape (rows, runs, size)."""
+_SHORT_PRODUCT = 4
+"""Terms of up to so many factors are padded to one length. Longer ones are grouped by theirs."""
+
+
+class Outputs:
+    """For each group and each of its readouts, a tensor of shape (rows, runs, size)."""
+
+    def __init__(self, tensors: Sequence[Sequence[Tensor]]) -> None:
+        self.tensors = tensors
+        self._runs: dict[tuple[int, int], Sequence[Tensor]] = {}
+
+    def factor(self, place: Place) -> Tensor:
+        """Return a place's run. Selecting them one by one makes the backward pass quadratic."""
+        if (key := (place.group, place.readout)) not in self._runs:
+            self._runs[key] = self.tensors[place.group][place.readout].unbind(1)
+        return self._runs[key][place.run]
+
 
 Assemble = Callable[[Outputs, Tensor], Tensor]
 """Returns one readout of the whole program. The tensor is a 1 for each row: (rows, 1)."""
+
+
+def _products(pool: Tensor, table: np.ndarray) -> Tensor:
+    """Return the product of the entries in each column of `table`, by halving the rows."""
+    if len(table) <= _SHORT_PRODUCT:
+        return functools.reduce(torch.mul, [take(pool, row) for row in table])
+    padded = np.pad(table, ((0, (1 << (len(table) - 1).bit_length()) - len(table)), (0, 0)))
+    values = take(pool, padded.ravel())
+    while values.shape[1] > table.shape[1]:
+        values = torch.mul(*values.chunk(2, 1))
+    return values
 
 
 def _sums(cut: Cut, terms: Sequence[Term], size: int) -> Assemble:
@@ -34,26 +60,24 @@ def _sums(cut: Cut, terms: Sequence[Term], size: int) -> Assemble:
     widths = {group: cut.groups[group].program.output_sizes[-1] for group in used}
     lengths = [cut.groups[group].runs * width for group, width in widths.items()]
     starts = dict(zip(used, accumulate(lengths, initial=0), strict=False))
-    table = product_table(
-        [
-            tuple(starts[p.group] + p.run * widths[p.group] + p.entry for p in t.factors)
-            for t in terms
-        ]
-    )
+
+    def places(term: Term) -> tuple[int, ...]:
+        return tuple(starts[p.group] + p.run * widths[p.group] + p.entry for p in term.factors)
+
+    def length_class(term: Term) -> int:
+        return (max(len(term.factors), _SHORT_PRODUCT) - 1).bit_length()
+
+    terms = sorted(terms, key=length_class)
+    tables = [product_table([*map(places, same)]) for _, same in groupby(terms, length_class)]
     weights, owners = np.array([t.weight for t in terms]), np.array([t.output for t in terms])
 
     def assemble(outputs: Outputs, one: Tensor) -> Tensor:
-        pool = torch.cat([one, *[outputs[group][-1].flatten(1) for group in used]], 1)
-        values = functools.reduce(torch.mul, [take(pool, row) for row in table])
+        pool = torch.cat([one, *[outputs.tensors[group][-1].flatten(1) for group in used]], 1)
+        parts = [_products(pool, table) for table in tables]
+        values = torch.cat(parts, 1) if parts[1:] else parts[0]
         return add_up(values * constant(weights, one.dtype, one.device), owners, size)
 
     return assemble
-
-
-def _factors(outputs: Outputs, places: Sequence[Place]) -> list[Tensor]:
-    """Return each place's run. Selecting them one by one would make the backward pass quadratic."""
-    runs = {key: outputs[key[0]][key[1]].unbind(1) for key in {place[:2] for place in places}}
-    return [runs[place[:2]][place.run] for place in places]
 
 
 def _tensor_product(readout: ir.Probabilities | ir.Density, places: Sequence[Place]) -> Assemble:
@@ -61,14 +85,16 @@ def _tensor_product(readout: ir.Probabilities | ir.Density, places: Sequence[Pla
     axes = [(side, wire) for place in places for side in sides for wire in place.wires]
     order = [axes.index((side, wire)) for side in sides for wire in readout.wires]
     entries = np.arange(1 << len(axes)).reshape([2] * len(axes)).transpose(order).ravel()
+    is_in_order = order == sorted(order)
 
     def probabilities(outputs: Outputs, one: Tensor) -> Tensor:
-        for factor in _factors(outputs, places):
-            one = (one[:, :, None] * factor[:, None]).flatten(1)
-        return take(one, entries)
+        values, *others = map(outputs.factor, places)
+        for factor in others:
+            values = (values[:, :, None] * factor[:, None]).flatten(1)
+        return values.clone() if is_in_order else take(values, entries)
 
     def density(outputs: Outputs, one: Tensor) -> Tensor:
-        factors = [each.unflatten(1, (-1, 2)) for each in _factors(outputs, places)]
+        factors = [outputs.factor(place).unflatten(1, (-1, 2)) for place in places]
         pairs = functools.reduce(outer, factors, arrays.to_pairs(one, one.dtype))
         return take(pairs.mT, entries).mT.contiguous()
 
@@ -80,7 +106,7 @@ def _outcomes(readout: ir.Samples | ir.Counts, places: Sequence[Place], shots: i
     order = [columns[wire] for wire in readout.wires]
 
     def samples(outputs: Outputs, one: Tensor) -> Tensor:
-        parts = [each.unflatten(1, (shots, -1)) for each in _factors(outputs, places)]
+        parts = [outputs.factor(place).unflatten(1, (shots, -1)) for place in places]
         return take(torch.cat(parts, 2), order)
 
     def counts(outputs: Outputs, one: Tensor) -> Tensor:
@@ -97,7 +123,10 @@ class _Tables:
     def __init__(self, cut: Cut) -> None:
         program = cut.program
         self.inputs = [
-            [each if isinstance(each, int) else AngleMap(each) for each in group.inputs]
+            [
+                each if isinstance(each, int) else AngleMap(each, index in group.periodic)
+                for index, each in enumerate(group.inputs)
+            ]
             for group in cut.groups
         ]
         self.assemblers: list[Assemble] = []
@@ -151,23 +180,25 @@ class Cones:
         tables = program.derive(_Tables, lambda: _Tables(cut))
         if ir.Counts in program.readout_kinds and not torch_private.are_plain(inputs, device):
             refuse_counts(program)
-        given, outputs = as_rows(task, inputs, program.input_sizes), []
+        # The angles are gathered and the results put together where the dearest part runs.
+        home = device if device.type == "meta" else task.device
+        given, batches = as_rows(task, [t.to(home) for t in inputs], program.input_sizes), []
         for group, stage, sources in zip(cut.groups, self._stages, tables.inputs, strict=True):
             own, sizes = [], group.program.input_sizes
             for source, size in zip(sources, sizes, strict=False):
                 if isinstance(source, int):
                     tensor = given[source]
                 else:
-                    tensor = source.apply(given, 1, task.dtype, device)
+                    tensor = source.apply(given, 1, task.dtype, home)
                 if tensor.numel() not in (size, task.rows * group.runs * size):
                     tensor = tensor.reshape(tensor.shape[0], tensor.shape[2] // size, size)
                     tensor = tensor.expand(task.rows, group.runs, size)
                 if tensor.numel() != size:
                     tensor = tensor.reshape(task.rows * group.runs, size)
                 own.append(tensor)
-            results = stage.run(own, device, under, seed)
-            outputs.append([r.reshape(task.rows, group.runs, r.shape[-1]) for r in results])
-        one = torch.ones(task.rows, 1, dtype=task.dtype, device=device)
-        results = [assemble(outputs, one) for assemble in tables.assemblers]
+            results = stage.run(own, home, under, seed)
+            batches.append([r.reshape(task.rows, group.runs, r.shape[-1]) for r in results])
+        outputs, one = Outputs(batches), torch.ones(task.rows, 1, dtype=task.dtype, device=home)
+        results = [assemble(outputs, one).to(device) for assemble in tables.assemblers]
         pairs = zip(results, task.shapes, strict=True)
         return [each if each.dtype == torch.int64 else each.reshape(shape) for each, shape in pairs]
