@@ -6,6 +6,7 @@ This lies below autograd because an exported graph draws its shots inside the cu
 from __future__ import annotations
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,14 +37,22 @@ class Basis(NamedTuple):
 
 def _group(program: ir.Program) -> list[Basis]:
     bases: list[Basis] = []
+    # Bit j of clashes[wire, letter] says that basis j measures that wire along another axis.
+    clashes: dict[tuple[int, str], int] = defaultdict(int)
 
     def basis_for(word: ir.Word) -> Basis:
-        for basis in bases:
-            if all(basis.letters.get(wire, letter) == letter for wire, letter in word):
-                break
-        else:
-            bases.append(basis := Basis({}, [], []))
-        basis.letters.update(word)
+        ruled_out = 0
+        for pair in word:
+            ruled_out |= clashes[pair]
+        first = ~ruled_out & ruled_out + 1  # the lowest bit that is not set
+        if first.bit_length() > len(bases):
+            bases.append(Basis({}, [], []))
+        basis = bases[first.bit_length() - 1]
+        for wire, letter in word:
+            if wire not in basis.letters:
+                basis.letters[wire] = letter
+                for other in "XYZ".replace(letter, ""):
+                    clashes[wire, other] |= first
         return basis
 
     for index, readout in enumerate(program.readouts):
@@ -59,7 +68,7 @@ def _group(program: ir.Program) -> list[Basis]:
 
 
 def bases_of(program: ir.Program) -> list[Basis]:
-    """Return the sets of shots. Words that agree on every wire share one."""
+    """Return the sets of shots. Each word joins the first with which it agrees on every wire."""
     return program.derive(Basis, lambda: _group(program))
 
 
@@ -118,7 +127,7 @@ class _Estimates:
 def estimate(simulator: Simulator, task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Return each readout's estimate. The last input is the seed, so this is a pure function."""
     program, chunk = task.program, simulator.rows_at_once(task.program)
-    seed = hashlib.sha256(inputs[-1].numpy(force=True).tobytes()).digest()
+    seed = hashlib.sha256(inputs[-1].clone().numpy(force=True).tobytes()).digest()
     random = np.random.default_rng([int.from_bytes(seed, "little"), task.rows])
     estimates, given = _Estimates(task, random), as_rows(task, inputs, program.input_sizes)
     for first in range(0, task.rows, chunk):

@@ -1,14 +1,18 @@
 """Cuts a program into the light cones of its readouts' terms.
 
 A word's cone is the union of its letters' cones, and where those share no wire, its expectation is
-a product. So are the distribution and the reduced state of such wires. With shots, terms must see
-the same outcomes, so only independent parts are cut apart.
+a product. So are the distribution and the reduced state of such wires.
+
+With shots, the joint distribution of all results must stay that of the whole program. So only
+independent parts are cut apart, each is sampled in one run, and its words share their shots exactly
+as they do in the whole.
 """
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +21,7 @@ from qtorch.compiler.cones import FEWEST_WIRES, Cone, read_letters, walker_of
 from qtorch.compiler.relabel import moved_readout
 from qtorch.compiler.shapes import Batch, Group, Member, Shapes
 from qtorch.devices import program as ir
+from qtorch.devices.shots import bases_of
 
 WIDEST_CONE = 30
 """A wider one is not followed further. It becomes the whole independent part that it lies in."""
@@ -26,6 +31,13 @@ LARGEST_OUTPUT = 1 << 26
 
 MOST_STATES = 1
 """The cones' states together must be smaller than this many of the whole program's."""
+
+PLANNING_ALLOWANCE, PLANNING_FACTOR = 1 << 20, 256
+"""The cones may list so many operations in all, and so many more for each operation and letter of
+the program. Past that, they become whole independent parts. Past twice that, nothing is cut."""
+
+_LETTER_SECONDS = 1e-5
+"""What cutting takes for each letter of the readouts."""
 
 _LONG_SUM = 16
 """A cone's terms of one sum are added up by the simulator if there are more than this many."""
@@ -94,62 +106,84 @@ def _independent_parts(program: ir.Program, links: Iterable[Iterable[int]]) -> d
     return {wire: parts[root] for wire, root in roots.items()}
 
 
-def _union(cones: Collection[Cone]) -> Cone:
-    first, *others = cones
-    if not others:
-        return first
-    wires, operations = zip(*others, strict=True)
-    return Cone(first.wires.union(*wires), first.operations.union(*operations))
-
-
 def _words(readout: ir.Readout) -> list[ir.Word]:
     if isinstance(readout, ir.Expectations):
         return [word for terms in readout.sums for _, word in terms]
     return [tuple(read_letters(readout))]
 
 
+def _count_letters(program: ir.Program) -> int:
+    return sum(len(word) for readout in program.readouts for word in _words(readout))
+
+
 class _Cutter:
     def __init__(self, program: ir.Program) -> None:
         self._program, self._walker = program, walker_of(program)
-        self._base = self._walker.walk((), self._walker.scaling)
+        # Shots are drawn from normalised distributions, so there the norm joins no parts.
+        self._base = self._walker.walk((), () if program.shots else self._walker.scaling)
+        """The cone of the state's norm, which every other holds."""
         # A product of estimates has another variance than the estimate of a product.
         estimated = (r for r in program.readouts if not isinstance(r, ir.Samples | ir.Counts))
         links = [dict(word) for each in estimated for word in _words(each) if program.shots]
         self._parts = _independent_parts(program, [self._base.wires, *links])
         self._seeds: dict[tuple[int, str], Cone] = {}
+        self._unions: dict[frozenset[Cone], Cone] = {}
         self.cones: dict[Cone, tuple[int, ...]] = {}
         """Each with the wires of the first piece that is read from it."""
-        self._widest = 0 if program.shots else WIDEST_CONE
+        self._follows_cones = not program.shots and len(self._base.wires) <= WIDEST_CONE
         self._bits, self._size = 1 if program.is_pure else 2, 0
         """The size of all cones' states, at so many bits for a wire."""
+        size = len(program.operations) + _count_letters(program)
+        self._budget = PLANNING_ALLOWANCE + PLANNING_FACTOR * size
+        self._listed = 0
 
     def _seed(self, pair: tuple[int, str]) -> Cone:
         if pair not in self._seeds:
-            self._seeds[pair] = self._walker.walk([pair], (), self._widest)
+            self._seeds[pair] = cone = self._walker.walk([pair], (), WIDEST_CONE)
+            self._listed += len(cone.operations)
         return self._seeds[pair]
 
-    def _gather(self, word: ir.Word, seeds: Sequence[Cone]) -> dict[Cone, ir.Word]:
+    def _union(self, cones: Iterable[Cone]) -> Cone:
+        if (key := frozenset(cones)) not in self._unions:
+            cone, *others = key
+            if others:
+                wires, operations = zip(*others, strict=True)
+                cone = Cone(cone.wires.union(*wires), cone.operations.union(*operations))
+                self._listed += len(cone.wires) + len(cone.operations)
+            self._unions[key] = cone
+        return self._unions[key]
+
+    def _gather(self, word: ir.Word, seeds: Sequence[Cone], are_parts: bool) -> dict[Cone, ir.Word]:
         """Return the word in pieces whose cones share no wire, given each letter's cone."""
         # The base's norm scales every piece, and must count only once. Sampled pieces may be
         # correlated, and the product of their estimates would then be biased.
         if self._base.wires or (self._program.is_random and not self._program.shots and seeds):
-            return {_union({self._base, *seeds}): word}
-        roots = _connect([cone.wires for cone in set(seeds)])
-        pieces: dict[int, dict[tuple[int, str], Cone]] = defaultdict(dict)
+            return {self._union([self._base, *seeds]): word}
+        roots = {} if are_parts else _connect([cone.wires for cone in set(seeds)])
+        pieces: dict[Hashable, dict[tuple[int, str], Cone]] = defaultdict(dict)
         for pair, cone in zip(word, seeds, strict=True):
-            pieces[roots[pair[0]]][pair] = cone
-        return {_union({*piece.values()}): (*piece,) for piece in pieces.values()}
+            pieces[cone if are_parts else roots[pair[0]]][pair] = cone
+        return {self._union(piece.values()): (*piece,) for piece in pieces.values()}
 
     def _clusters(self, word: ir.Word) -> Iterable[tuple[Cone, ir.Word]]:
-        pieces = self._gather(word, [*map(self._seed, word)])
-        if any(len(cone.wires) > self._widest for cone in pieces):
-            pieces = self._gather(word, [self._parts[wire] for wire, _ in word])
+        pieces = None
+        if self._follows_cones and self._listed <= self._budget:
+            pieces = self._gather(word, [*map(self._seed, word)], False)
+        if pieces is None or any(len(cone.wires) > WIDEST_CONE for cone in pieces):
+            pieces = self._gather(word, [self._parts[wire] for wire, _ in word], True)
         for cone in [each for each in pieces if each not in self.cones]:
             self.cones[cone] = (*dict(pieces[cone]),)
             self._size += 1 << self._bits * len(cone.wires)
-        if self._size >> self._bits * (self._program.n_wires + self._program.n_bits) >= MOST_STATES:
+        states = self._size >> self._bits * (self._program.n_wires + self._program.n_bits)
+        if states >= MOST_STATES or self._listed > 2 * self._budget:
             raise _NoGain
         return pieces.items()
+
+    def add_postselected_parts(self) -> None:
+        """Have those run that nothing reads, so that an impossible outcome is still refused."""
+        for operation in self._program.operations:
+            if isinstance(operation, ir.Postselection):
+                self.cones.setdefault(self._parts[operation.wire], operation.wires)
 
     def products(self, readout: ir.Readout) -> list[_Product]:
         if isinstance(readout, ir.Expectations):
@@ -177,7 +211,8 @@ def _find_hosts(cones: Iterable[Cone]) -> dict[Cone, Cone]:
     """Return for each cone one that holds it, and that no other holds."""
     hosts, by_wire = {}, defaultdict[int, list[Cone]](list)
     for cone in sorted(cones, key=lambda each: -len(each.operations) - len(each.wires)):
-        hosts[cone] = next((each for each in by_wire[min(cone.wires)] if each.holds(cone)), cone)
+        candidates = min([by_wire[wire] for wire in cone.wires], key=len)
+        hosts[cone] = next((each for each in candidates if each.holds(cone)), cone)
         for wire in cone.wires if hosts[cone] is cone else ():
             by_wire[wire].append(cone)
     return hosts
@@ -200,22 +235,63 @@ def _hosted(products: list[_Product], hosts: dict[Cone, Cone]) -> list[_Product]
     return result
 
 
+def _local_bases(program: ir.Program, members: Sequence[Member]) -> list[list[dict[int, str]]]:
+    """Return for each independent part the axes of its sets of shots, by place in `Member.wires`.
+
+    A word lies in one part, and joins the first set that agrees with it. So the sets that measure a
+    part are the first few of the whole program.
+    """
+    homes = {w: (index, i) for index, each in enumerate(members) for i, w in enumerate(each.wires)}
+    result: list[list[dict[int, str]]] = [[] for _ in members]
+    for number, basis in enumerate(bases_of(program)):
+        for wire, letter in basis.letters.items():
+            index, place = homes[wire]
+            if len(result[index]) == number:
+                result[index].append({})
+            result[index][number][place] = letter
+    return result
+
+
+def _turned_axes(basis: dict[int, str]) -> frozenset[tuple[int, str]]:
+    return frozenset(pair for pair in basis.items() if pair[1] != "Z")
+
+
+def _leading_words(
+    bases: Sequence[list[dict[int, str]]], wires: Sequence[int]
+) -> list[ir.Expectations]:
+    """Return a word that spells out each set of shots of a batch, given those of its members.
+
+    When these come first, every other word joins the set that it has in the whole program.
+    """
+    words = [
+        tuple(sorted({(wires[place], p) for basis in same for place, p in basis.items()}))
+        for same in zip(*bases, strict=True)
+    ]
+    return [_sum_of([(1.0, word)]) for word in words] if len(words) > 1 else []
+
+
 def _cut(program: ir.Program) -> Cut:
     cutter = _Cutter(program)
     products = [cutter.products(readout) for readout in program.readouts]
+    if program.shots:
+        cutter.add_postselected_parts()
     hosts, shapes = _find_hosts(cutter.cones), Shapes(program, walker_of(program))
-    by_shape: dict[Hashable, dict[Cone, Member]] = defaultdict(dict)
-    for cone, read in cutter.cones.items():
-        if hosts[cone] is cone:
-            shape, member = shapes.classify(cone, read)
-            by_shape[shape][cone] = member
-    if not by_shape:
+    cones = [cone for cone in cutter.cones if hosts[cone] is cone]
+    if not cones:
         raise _NoGain
-    batches = [Batch(program, [*members.values()]) for members in by_shape.values()]
+    kinds, members = zip(*[shapes.classify(c, cutter.cones[c]) for c in cones], strict=True)
+    bases = _local_bases(program, members) if program.shots else [[] for _ in cones]
+    by_shape: dict[Hashable, list[int]] = defaultdict(list)
+    for index, (kind, own_bases) in enumerate(zip(kinds, bases, strict=True)):
+        by_shape[kind, *map(_turned_axes, own_bases)].append(index)
+    batches = [Batch(program, [members[i] for i in same]) for same in by_shape.values()]
     homes = {
-        c: (g, i) for g, members in enumerate(by_shape.values()) for i, c in enumerate(members)
+        cones[i]: (g, m) for g, same in enumerate(by_shape.values()) for m, i in enumerate(same)
     }
-    sums: list[dict[ir.Readout, int]] = [{} for _ in batches]
+    sums: list[dict[ir.Readout, int]] = []
+    for batch, same in zip(batches, by_shape.values(), strict=True):
+        leading = _leading_words([bases[i] for i in same], [*batch.numbers[0].values()])
+        sums.append({word: entry for entry, word in enumerate(leading)})
     others: list[dict[ir.Readout, int]] = [{} for _ in batches]
 
     def place(cone: Cone, readout: ir.Readout) -> Place:
@@ -237,19 +313,26 @@ def _cut(program: ir.Program) -> Cut:
     groups = []
     for batch, own, readouts in zip(batches, sums, others, strict=True):
         listed = tuple(each.sums[0] for each in own if isinstance(each, ir.Expectations))
-        groups.append(batch.group([*readouts, ir.Expectations(listed)] if own else [*readouts]))
+        read = [*readouts, ir.Expectations(listed)] if own else [*readouts]
+        groups.append(batch.group(read or [ir.Probabilities((0,))]))  # a part that only postselects
     return Cut(program, tuple(groups), tuple(terms))
 
 
-def cut(program: ir.Program) -> Cut | None:
-    """Return the program as batches of cones, unless those are no smaller. It is cached."""
+def cut(program: ir.Program, seconds_to_beat: float = math.inf) -> Cut | None:
+    """Return the program as batches of cones, unless those are no smaller. It is cached.
+
+    Nothing is cut if that would take longer than a hundred steps of `seconds_to_beat`.
+    """
+    if program.n_wires < FEWEST_WIRES or not program.readout_kinds <= _CUT:
+        return None
+    compiled = compile_for(program, REWRITTEN)
+    if _LETTER_SECONDS * _count_letters(compiled) > 0.1 + 100 * seconds_to_beat:
+        return None
 
     def attempt() -> Cut | None:
         try:
-            return _cut(compile_for(program, REWRITTEN))
+            return _cut(compiled)
         except _NoGain:
             return None
 
-    if program.n_wires < FEWEST_WIRES or not program.readout_kinds <= _CUT:
-        return None
     return program.derive(cut, attempt)
