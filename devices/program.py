@@ -552,6 +552,9 @@ class Program:
         except KeyError:
             return self._derived.setdefault(key, make())
 
+    def has_derived(self, key: Hashable) -> bool:
+        return key in self._derived
+
     @cached_property
     def output_sizes(self) -> tuple[int, ...]:
         return tuple(readout.size for readout in self.readouts)

@@ -3,8 +3,11 @@
 import io
 import math
 import warnings
+import weakref
 from functools import partial
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -12,6 +15,10 @@ from hypothesis import strategies as st
 from twin import RandomCircuit, close, derivatives, random
 
 import qtorch as qt
+from qtorch.circuit.gates import GATES
+from qtorch.devices.mps.network import Numbers, identity
+from qtorch.devices.mps.operators import Operators, passing
+from qtorch.devices.program import Dense
 
 T = qt.Parameter("t")
 
@@ -184,3 +191,98 @@ def test_a_stored_layer_keeps_its_bond():
     torch.save(qt.QuantumLayer(ghz(3), qt.probs(), simulator=qt.MPS(7)), file := io.BytesIO())
     file.seek(0)
     assert "simulator=MPS(max_bond=7)" in repr(torch.load(file))
+
+
+@pytest.mark.filterwarnings("error::qtorch.TruncationWarning")
+@pytest.mark.parametrize("readout", ["all", "one", "probs"])
+@pytest.mark.parametrize("gate", ["single", "fermionic", "xy", "swap", "iswap", "heisenberg"])
+def test_one_excitation_moved_far_keeps_a_bond_of_two(gate, readout):
+    """Its rank is 2 after each gate, but not after a gate's pieces."""
+    w, circuit, rng = qt.Parameter("w", 14), qt.Circuit(8).x(0), np.random.default_rng(1)
+    pairs = [(0, 5), (0, 3), (5, 7), *[rng.permutation(8)[:2].tolist() for _ in range(11)]]
+    for index, (a, b) in enumerate(pairs):
+        hopping = qt.X(a) @ qt.X(b) + qt.Y(a) @ qt.Y(b)
+        if gate in ("swap", "iswap") and index % 2:
+            getattr(circuit, gate)(a, b)
+        elif gate == "fermionic":
+            circuit.fermionic_excitation(w[index], [a, b])
+        elif gate in ("xy", "heisenberg"):
+            circuit.evolve(hopping if gate == "xy" else hopping + qt.Z(a) @ qt.Z(b), w[index])
+        else:
+            circuit.single_excitation(w[index], a, b)
+    measurement = {
+        "all": qt.expval([*map(qt.Z, range(8))]),
+        "one": qt.expval(qt.Z(a)),
+        "probs": qt.probs([a, 3]),
+    }[readout]
+    f, w = qt.QNode(circuit, measurement, qt.MPS(2)), random(14)
+    assert f.explain(w=w).simulator == "MPS(max_bond=2)"
+    exact = qt.QNode(circuit, (measurement, qt.state()), "torch", "backprop")
+    close(derivatives(lambda w: f(w=w), [w], 1), derivatives(lambda w: exact(w=w)[0], [w], 1))
+
+
+def wide_gates():
+    for name, record in GATES.items():
+        block = qt.Circuit(len(record.wires))
+        getattr(block, name)(*[T] * len(record.angles), *range(block.n_wires))
+        if block.n_wires > 1:
+            yield pytest.param(block, id=name)
+        yield pytest.param(block.control([0]), id=f"controlled-{name}")
+    yield pytest.param(qt.Circuit(1).p(T, 0).control(5), id="p-with-five-controls")
+    yield pytest.param(qt.Circuit(6).fermionic_excitation(T, [0, 2, 3, 5]), id="fermionic")
+
+
+@pytest.mark.filterwarnings("ignore::qtorch.TruncationWarning")
+@pytest.mark.parametrize("block", [*wide_gates()])
+def test_truncation_comes_once_after_each_gate(block):
+    """The reference applies the gate's matrix, and then truncates by SVDs from right to left."""
+    torch.manual_seed(len(block.instructions))
+    circuit, wires = qt.Circuit(7).declare(T), [6, 0, 3, 1, 5, 2][: block.n_wires]
+    for wire in range(7):
+        circuit.ry(float(torch.randn(())), wire)
+    for wire in range(6):
+        circuit.rxx(float(torch.randn(())), wire, wire + 1)
+    circuit.append(block, wires)
+    state = qt.QNode(circuit, qt.state(), "torch")(t=0.9)
+    for cut in range(6, 0, -1):
+        u, s, vh = torch.linalg.svd(state.reshape(1 << cut, -1), full_matrices=False)
+        state = (u[:, :2] * s[:2] @ vh[:2]).flatten() / s[:2].norm()
+    with mock.patch("qtorch.devices.mps.simulator.find_sites", lambda _: [*range(7)]):
+        close(qt.QNode(circuit, qt.state(), qt.MPS(2))(t=0.9), state)
+
+
+def test_a_trained_complex_start_has_a_second_derivative():
+    def projected(n_wires, simulator):
+        circuit = qt.Circuit(n_wires).prepare(start, wires=0)
+        for wire in range(n_wires):
+            circuit.ry(0.5 + 0.3 * wire, wire)
+        for wire in range(n_wires - 1):
+            circuit.cx(wire, wire + 1)
+        observable = qt.X(0) @ qt.Projector("11111", range(1, 6))
+        f = qt.QNode(circuit, qt.expval(observable), simulator)
+        (slope,) = torch.autograd.grad(f(), start, create_graph=True)
+        return slope, torch.autograd.grad(slope.abs().sum(), start)
+
+    start = torch.tensor([0.6, 0.8j], dtype=torch.complex128, requires_grad=True)
+    close(projected(40, "mps"), projected(6, "torch"))
+
+
+@pytest.mark.filterwarnings("ignore::qtorch.TruncationWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("simulator", "shots"), [("mps", None), ("mps", 9), (qt.MPS(1), None)])
+def test_a_call_leaves_every_tensor_resizable(simulator, shots, dtype):
+    w, upstream = random(3, 1, 2, 4, dtype=dtype), torch.ones(3, dtype=dtype)
+    value = qt.QNode(bricks(4, 1), energy(4), simulator, shots=shots)(w=w)
+    (gradient,) = torch.autograd.grad(value, w, upstream)
+    for tensor in (w, upstream, value, gradient):
+        tensor.untyped_storage().resize_(0)  # as FSDP does
+
+
+def test_large_operators_are_freed_with_their_plan():
+    matrix = np.linalg.qr(np.random.default_rng(0).normal(size=(32, 32)))[0].astype(complex)
+    operators = Operators(range(9), Numbers(()))
+    (operator,) = operators.of(Dense((0, 2, 4, 6, 8), matrix))
+    assert operators.of(Dense((0, 1, 2, 3, 4), matrix))[0].leaves is operator.leaves
+    leaves = [*map(weakref.ref, [*operator.leaves, identity(12345), passing(12345)])]
+    del operators, operator
+    assert not any(leaf() for leaf in leaves)

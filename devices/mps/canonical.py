@@ -18,6 +18,8 @@ class Canonical:
         self.sites, self.centre, self._max_bond = list(sites), centre, max_bond
         self.discarded = sites[0].real.new_zeros(len(sites[0]))
         """For each row, 1 - the product of the weights that truncations have kept."""
+        self.growth = 1
+        """Within a gate of several pieces, a bond may be this many times `max_bond`."""
 
     def _step_right(self) -> None:
         sites, index = self.sites, self.centre
@@ -29,10 +31,13 @@ class Canonical:
     def _step_left(self) -> None:
         """What is truncated is made up for, so that the norm stays."""
         sites, index, kept = self.sites, self.centre, self._max_bond
-        if min((matrix := sites[index].flatten(2)).shape[1:]) <= kept:
+        if min((matrix := sites[index].flatten(2)).shape[1:]) <= kept * min(self.growth, 2):
             isometry, rest = (each.mT for each in torch.linalg.qr(matrix.mT))
         else:
             rest, values, isometry = torch.linalg.svd(matrix, full_matrices=False)
+            if self.growth > 1:  # keep all that is not rounding
+                is_real = values > 8 * torch.finfo(values.dtype).eps * values[:, :1]
+                kept = min(max(kept, int(is_real.sum(1).max())), kept * self.growth)
             weights = values * values
             lost = (weights[:, kept:].sum(1) / weights.sum(1)).nan_to_num(0)
             self.discarded += lost - self.discarded * lost
@@ -62,6 +67,14 @@ class Canonical:
         self.move(last)
         self.move(first)
         return range(min(first, centre), max(last, centre) + 1)
+
+    def end_gate(self, sites: range) -> range:
+        """Truncate the bonds that have grown between `sites`. Return the sites that changed."""
+        centre = self.centre
+        self.move(sites[-1])
+        self.growth = 1
+        self.move(sites[0])
+        return range(min(sites.start, centre), max(sites.stop, centre + 1))
 
 
 def _across(environment: Tensor, bra: Tensor, ket: Tensor, tensor: Tensor | None) -> Tensor:

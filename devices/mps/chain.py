@@ -14,7 +14,7 @@ import numpy as np
 from qtorch.devices import program as ir
 from qtorch.devices.embedding import ONE, embedding
 from qtorch.devices.mps.network import Leaf, Network, Node, Terms, fixed_leaf, identity
-from qtorch.devices.mps.operators import Operator, first_entry, operators_of, padded, pair_weights
+from qtorch.devices.mps.operators import Operator, Operators, first_entry, padded, pair_weights
 
 _ZERO = fixed_leaf((1, 2, 1), lambda: np.zeros(1, np.int64))
 
@@ -133,9 +133,8 @@ class Chain:
         block = self._network.contract(f"{gate},l{old}r->l{new}r", matrix, block)
         self._split(block.reshaped(left, size, right), first, last)
 
-    def run(self, operation: ir.Operation, sites: Sequence[int]) -> None:
-        """Apply an operation, given each wire's site."""
-        network, own = self._network, [sites[wire] for wire in operation.wires]
+    def run(self, operation: ir.Operation, operators: Operators) -> None:
+        network, own = self._network, [operators.sites[wire] for wire in operation.wires]
         if isinstance(operation, ir.Preparation):
             first, last = min(own), max(own)
             if last - first < len(own) and self._sites[first].shape[0] == 1:
@@ -153,5 +152,5 @@ class Chain:
                 self._apply_whole(network.leaf(_matrix(operation), place), own)
                 return
             network.require(4**width, 4**width)
-        for operator in operators_of(operation, sites, network.numbers):
+        for operator in operators.of(operation):
             self.apply(operator)

@@ -65,7 +65,7 @@ def _contract(contraction: Contraction, left: Tensor, right: Tensor) -> Tensor:
 class _Tables:
     def __init__(self, plan: Plan) -> None:
         network = plan.network
-        self.angles = AngleMap([*network.numbers.angles])
+        self.angles = AngleMap([*network.numbers.angles], are_periodic=True)
         self.sizes = [2 * network.sizes[number] for number in plan.leaves]
         uses = [use for number in plan.leaves if isinstance(use := network.nodes[number], Use)]
         starts = [*accumulate([size // 2 for size in self.sizes[:-1]], initial=0)]
@@ -87,7 +87,9 @@ def _evaluate(
     dtype = hardware.dtype_for_products(task.device, task.dtype)
     given = as_rows(task, inputs, np.diff(numbers.offsets).tolist())
     given, one = [t.to(task.device, dtype) for t in given], constant([[[1]]], dtype, task.device)
-    parts = number_parts(tables.angles, given, one)
+    # A slice of the row's gradient may begin at an odd place, which view_as_complex refuses. The
+    # product's backward pass copies it.
+    parts = number_parts(tables.angles, [tensor * 1 for tensor in given], one)
     for readout in plan.program.readouts:
         if isinstance(readout, ir.Moments):
             for terms in readout.observables:

@@ -18,8 +18,9 @@ from qtorch.devices import program as ir
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.mps import eager, observables
 from qtorch.devices.mps.canonical import Canonical, Overlap
+from qtorch.devices.mps.gates import whole_gates
 from qtorch.devices.mps.network import Leaf, Numbers
-from qtorch.devices.mps.operators import Operator, operators_of, padded
+from qtorch.devices.mps.operators import Operator, Operators, padded
 from qtorch.devices.paulis import Matrix, Term
 from qtorch.devices.simulator import Task
 from qtorch.devices.tensors import as_gradient, as_rows, constant, take
@@ -31,10 +32,8 @@ COSTATE_BONDS = 4
 class Schedule:
     def __init__(self, program: ir.Program, sites: Sequence[int]) -> None:
         self.sites, self.numbers = sites, Numbers(program.input_sizes)
-        self.operators = [
-            each for o in program.operations for each in operators_of(o, sites, self.numbers)
-        ]
-        self.angles = AngleMap([*self.numbers.angles])
+        self.gates = whole_gates(program.operations, Operators(sites, self.numbers))
+        self.angles = AngleMap([*self.numbers.angles], are_periodic=True)
         is_normalized = all(each.is_normalized for each in program.preparations)
         self.keeps_norm = is_normalized and not program.matrix_sizes
         """Whether the norm has no derivative."""
@@ -97,8 +96,12 @@ class Evolution:
         self._terms: dict[Leaf, tuple[Tensor, Tensor, Tensor]] = {}
         zero = constant([[[[1], [0]]]], self._dtype.to_complex(), device).expand(task.rows, 1, 2, 1)
         self.state = Canonical([zero] * task.program.n_wires, 0, max_bond)
-        for operator in schedule.operators:
-            self.state.apply(self._tensors(operator, self._numbers), operator.sites[0])
+        for gate in schedule.gates:
+            self.state.growth = gate.growth
+            for operator in gate.operators:
+                self.state.apply(self._tensors(operator, self._numbers), operator.sites[0])
+            if gate.growth > 1:
+                self.state.end_gate(gate.sites)
 
     def _placed(self, leaf: Leaf, first: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return a leaf's terms, with places in the row."""
@@ -147,16 +150,20 @@ class Evolution:
         spoiled = self.spoiled + 0 * sum(each.sum(1, keepdim=True) for each in given)
         costate = self._costate(seed, [each.nan_to_num(0, 0, 0) for each in given])
         overlap, by_number = Overlap(costate, state), torch.zeros_like(self._numbers)
-        for operator in reversed(schedule.operators):
-            tensors, first = self._tensors(operator, self._numbers), operator.sites[0]
-            adjoints = [tensor.conj_physical().transpose(2, 3) for tensor in tensors]
-            overlap.forget(state.apply(adjoints, first))
-            for site, leaf in zip(operator.sites, operator.leaves, strict=True):
-                if operator.varies and not leaf.is_fixed:
-                    entries, places, weights = self._placed(leaf, operator.first)
-                    by_entry = overlap.by_tensor(tensors, first, site).flatten(1)
-                    by_number.index_add_(1, places, (by_entry[:, entries] * weights).real)
-            overlap.forget(costate.apply(adjoints, first))
+        for gate in reversed(schedule.gates):
+            state.growth = costate.growth = gate.growth
+            for operator in reversed(gate.operators):
+                tensors, first = self._tensors(operator, self._numbers), operator.sites[0]
+                adjoints = [tensor.conj_physical().transpose(2, 3) for tensor in tensors]
+                overlap.forget(state.apply(adjoints, first))
+                for site, leaf in zip(operator.sites, operator.leaves, strict=True):
+                    if operator.varies and not leaf.is_fixed:
+                        entries, places, weights = self._placed(leaf, operator.first)
+                        by_entry = overlap.by_tensor(tensors, first, site).flatten(1)
+                        by_number.index_add_(1, places, (by_entry[:, entries] * weights).real)
+                overlap.forget(costate.apply(adjoints, first))
+            for each in (state, costate) if gate.growth > 1 else ():
+                overlap.forget(each.end_gate(gate.sites))
         offsets, by_number = schedule.numbers.offsets, by_number + spoiled
         (cos, sin), (by_cos, by_sin) = (
             each[:, offsets[-1] :].unflatten(1, (-1, 2)).unbind(2)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -77,7 +78,13 @@ def fixed_leaf(shape: tuple[int, ...], find_ones: Callable[[], np.ndarray]) -> L
     return Leaf(shape, make, True)
 
 
-@lru_cache(maxsize=256)
+def shared_while_used(make: Callable[[int], Leaf]) -> Callable[[int], Leaf]:
+    """Cache leaves only for as long as a plan holds them, since their terms can be large."""
+    leaves = WeakValueDictionary[int, Leaf]()
+    return lambda size: leaves.get(size) or leaves.setdefault(size, make(size))
+
+
+@shared_while_used
 def identity(size: int) -> Leaf:
     return fixed_leaf((size, size), lambda: np.arange(size) * (size + 1))
 
@@ -98,7 +105,8 @@ class Contraction:
         return [label for label in self.labels[first] if label in self.labels[second]]
 
 
-_contraction = lru_cache(maxsize=1 << 14)(Contraction)
+_contraction = lru_cache(maxsize=1 << 12)(Contraction)
+"""Each takes under a kilobyte, whatever the sizes of its tensors."""
 
 
 class Node(NamedTuple):

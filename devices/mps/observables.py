@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import moments
+from qtorch.devices import memory, moments
 from qtorch.devices import program as ir
 from qtorch.devices.mps.network import Terms, TooLarge
 from qtorch.devices.mps.operators import (
@@ -22,6 +22,9 @@ from qtorch.devices.mps.operators import (
 )
 from qtorch.devices.paulis import Matrix, Term
 from qtorch.devices.tensors import outer, to_pairs
+
+_CELL_BYTES = 32
+"""What building an operator takes for each pair of a term and a site."""
 
 
 def _arrays(term: Term) -> list[Matrix]:
@@ -38,6 +41,9 @@ def to_operator(terms: Sequence[Term], sites: Sequence[int], first: int) -> Oper
     if (count := count_numbers(terms)) > 2 * MOST_TERMS:
         raise TooLarge(count**2)
     own = sorted({sites[wire] for term in terms for wire in term.wires}) or [0]
+    needed = _CELL_BYTES * len(terms) * len(own)
+    if needed > memory.ALWAYS_FITS and needed > memory.free_bytes(torch.device("cpu")):
+        raise TooLarge(needed // 8)
     columns = {site: column for column, site in enumerate(own)}
     codes, pivots = np.zeros((len(terms), len(own)), np.uint8), np.zeros(len(terms), np.int64)
     for index, term in enumerate(terms):

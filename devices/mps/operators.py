@@ -7,14 +7,16 @@ controlled gate and a Pauli rotation have bonds of 2, and so has a sum of Zs.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qtorch.devices import program as ir
-from qtorch.devices.mps.network import Leaf, Numbers, Terms, TooLarge, fixed_leaf
+from qtorch.devices.ladders import Conjugation
+from qtorch.devices.mps.network import Leaf, Numbers, Terms, TooLarge, fixed_leaf, shared_while_used
 from qtorch.devices.paulis import PAULIS
 
 CODES = {"I": 0, "X": 1, "Y": 2, "Z": 3, "0": 4, "1": 7}
@@ -25,6 +27,15 @@ MATRICES = np.concatenate([PAULIS, np.eye(4).reshape(4, 2, 2)])
 
 MOST_TERMS = 1 << 20
 
+_SMALL_SITES = 3
+"""An operator on up to so many sites takes a few kilobytes, and all plans share its leaves."""
+
+_Marks = tuple[int | str, ...]
+"""For each site of a gate, the place among its targets, or the "0" or "1" of a control."""
+
+_Ladder = tuple[tuple[int, int], ...]
+"""CNOTs as (target, control), by the places of those among a gate's sites."""
+
 
 class Operator(NamedTuple):
     sites: tuple[int, ...]
@@ -34,7 +45,7 @@ class Operator(NamedTuple):
     varies: bool = False
 
 
-@lru_cache(maxsize=64)
+@shared_while_used
 def passing(bond: int) -> Leaf:
     """Return the tensor of a site that an operator only crosses."""
     return fixed_leaf(
@@ -102,10 +113,31 @@ def constant_weights(values: Sequence[complex] | np.ndarray) -> Terms:
     return Terms(np.arange(len(values)), np.full(len(values), -1), np.array(values, complex))
 
 
+def _conjugated(terms: np.ndarray, weights: Terms, ladder: _Ladder) -> tuple[np.ndarray, Terms]:
+    """Return the terms of L M L^-1, given those of M. CNOTs L take |i><j| to |L i><L j|."""
+    columns = sorted({column for pair in ladder for column in pair})
+    images, origins, factors = [], [], []
+    for origin, term in enumerate(terms):
+        matrices = MATRICES.reshape(8, 4)[term[columns]]
+        is_idle = not term[columns].any()
+        for entries in [()] if is_idle else product(*map(np.flatnonzero, matrices)):
+            images.append(image := term.copy())
+            origins.append(origin)
+            factors.append(np.prod([m[entry] for m, entry in zip(matrices, entries, strict=False)]))
+            if entries:
+                image[columns] = entries
+                for target, control in ladder:
+                    image[target] ^= image[control]
+                image[columns] += UNITS
+    old, new = np.nonzero(weights.entries[:, None] == origins)
+    scaled = weights.weights[old] * np.array(factors)[new]
+    return np.array(images), Terms(new, weights.slots[old], scaled)
+
+
 def _controlled(
-    marks: tuple[int | str, ...], codes: np.ndarray, weights: Terms
+    marks: _Marks, ladder: _Ladder, codes: np.ndarray, weights: Terms
 ) -> tuple[Leaf, ...]:
-    """`marks` has for each site a column of `codes`, or the "0" or "1" of a control."""
+    """`codes` has a column for each target. The ladder follows, and its inverse comes before."""
     targets = [site for site, mark in enumerate(marks) if isinstance(mark, int)]
     projector = np.array([0 if isinstance(mark, int) else CODES[mark] for mark in marks])
     terms = np.tile(projector, (len(codes), 1))
@@ -119,29 +151,33 @@ def _controlled(
         shifted = weights._replace(entries=weights.entries + len(idle))
         terms = np.concatenate([idle, terms])
         weights = Terms(*map(np.concatenate, zip(constant_weights(signs), shifted, strict=True)))
+    if ladder:
+        terms, weights = _conjugated(terms, weights, ladder)
     pivot = targets[(len(targets) - 1) // 2] if targets else 0
     return from_terms(terms, np.full(len(terms), pivot), weights)
 
 
-@lru_cache(maxsize=1024)
-def _rotation(marks: tuple[int | str, ...], letters: str) -> tuple[Leaf, ...]:
+def _rotation(marks: _Marks, ladder: _Ladder, letters: str) -> tuple[Leaf, ...]:
     codes = np.array([[0] * len(letters), [CODES[letter] for letter in letters]], np.int64)
-    return _controlled(marks, codes, Terms(np.arange(2), np.arange(2), np.array([1, -1j])))
+    return _controlled(marks, ladder, codes, Terms(np.arange(2), np.arange(2), np.array([1, -1j])))
 
 
-@lru_cache(maxsize=1024)
-def _constant(marks: tuple[int | str, ...], matrix: bytes, width: int) -> tuple[Leaf, ...]:
+def _constant(marks: _Marks, ladder: _Ladder, matrix: bytes, width: int) -> tuple[Leaf, ...]:
     entries = np.frombuffer(matrix, complex)
     (places,) = np.nonzero(entries)
     codes = unit_codes(*np.divmod(places, 1 << width), width)
-    return _controlled(marks, codes, constant_weights(entries[places]))
+    return _controlled(marks, ladder, codes, constant_weights(entries[places]))
 
 
-@lru_cache(maxsize=256)
-def _given(marks: tuple[int | str, ...], width: int, columns: int) -> tuple[Leaf, ...]:
+def _given(marks: _Marks, ladder: _Ladder, width: int, columns: int) -> tuple[Leaf, ...]:
     """Return the leaves of a matrix in the row, or with one column, of amplitudes."""
     codes = unit_codes(*np.divmod(np.arange(columns << width), columns), width)
-    return _controlled(marks, codes, pair_weights(len(codes)))
+    return _controlled(marks, ladder, codes, pair_weights(len(codes)))
+
+
+@lru_cache(maxsize=512)
+def _small_leaves(make: Callable[..., tuple[Leaf, ...]], *arguments: Any) -> tuple[Leaf, ...]:
+    return make(*arguments)
 
 
 _NOT = PAULIS[1].astype(complex).tobytes()
@@ -152,39 +188,72 @@ def first_entry(gate: ir.InputMatrix | ir.Preparation, numbers: Numbers) -> int:
     return numbers.offsets[gate.source] + place * (2 << 2 * len(gate.targets))
 
 
-def operators_of(
-    operation: ir.Operation, sites: Sequence[int], numbers: Numbers
-) -> Iterator[Operator]:
-    """Yield an operation's operators, first to last, given each wire's site."""
+class Operators:
+    """Makes the operators of a program's gates, given each wire's site. Like gates share leaves."""
 
-    def arrange(targets: Sequence[int], controls: ir.Controls) -> Iterator[Any]:
+    def __init__(self, sites: Sequence[int], numbers: Numbers) -> None:
+        self.sites, self._numbers = sites, numbers
+        self._large_leaves: dict[tuple[Any, ...], tuple[Leaf, ...]] = {}
+
+    def _make(
+        self,
+        make: Callable[..., tuple[Leaf, ...]],
+        targets: Sequence[int],
+        controls: ir.Controls,
+        closing: Sequence[ir.Operation],
+        *arguments: Any,
+    ) -> tuple[tuple[int, ...], tuple[Leaf, ...]]:
+        sites = self.sites
         marks: dict[int, int | str] = {sites[wire]: place for place, wire in enumerate(targets)}
         marks.update((sites[wire], str(bit)) for wire, bit in controls)
-        return zip(*sorted(marks.items()), strict=True)
+        own, ordered = zip(*sorted(marks.items()), strict=True)
+        ladder = tuple([tuple([own.index(sites[wire]) for wire in each.wires]) for each in closing])
+        key = make, ordered, ladder, *arguments
+        if len(own) <= _SMALL_SITES:
+            return own, _small_leaves(*key)
+        if key not in self._large_leaves:
+            self._large_leaves[key] = make(*key[1:])
+        return own, self._large_leaves[key]
 
-    if rotations := ir.rotations_of(operation):
-        for word, angle, controls in rotations:
+    def of(self, operation: ir.Operation, closing: Sequence[ir.Operation] = ()) -> list[Operator]:
+        """Return an operation's operators in order, each conjugated by the `closing` CNOTs."""
+        numbers, operators = self._numbers, []
+        for word, angle, controls in ir.rotations_of(operation):
             letters: Mapping[int, str] = dict(word) if word or controls else {0: "I"}
-            own, marks = arrange([*letters], controls)
-            leaves = _rotation(marks, "".join(letters.values()))
-            yield Operator(own, leaves, numbers.circle(angle), bool(angle.terms))
-    elif isinstance(operation, ir.Flip):
-        target, control = operation
-        own, marks = arrange([target], () if control is None else ((control, 1),))
-        yield Operator(own, _constant(marks, _NOT, 1))
-    else:
+            made = self._make(_rotation, [*letters], controls, closing, "".join(letters.values()))
+            operators.append(Operator(*made, numbers.circle(angle), bool(angle.terms)))
+        if operators:
+            return operators
+        if isinstance(operation, ir.Flip):
+            controls = () if operation.control is None else ((operation.control, 1),)
+            return [Operator(*self._make(_constant, operation.targets, controls, closing, _NOT, 1))]
         assert isinstance(operation, ir.Dense | ir.InputMatrix | ir.Preparation)
         width = len(operation.targets)
         columns = 1 if isinstance(operation, ir.Preparation) else 1 << width
         if columns << width > MOST_TERMS:
             raise TooLarge(columns**2 << 2 * width)
-        own, marks = arrange(operation.targets, getattr(operation, "controls", ()))
+        place = operation.targets, getattr(operation, "controls", ()), closing
         if isinstance(operation, ir.Dense):
-            yield Operator(own, _constant(marks, operation.matrix.astype(complex).tobytes(), width))
-        else:
-            yield Operator(
-                own, _given(marks, width, columns), first_entry(operation, numbers), True
-            )
+            matrix = operation.matrix.astype(complex).tobytes()
+            return [Operator(*self._make(_constant, *place, matrix, width))]
+        made = self._make(_given, *place, width, columns)
+        return [Operator(*made, first_entry(operation, numbers), True)]
+
+    def as_one(self, operations: Sequence[ir.Operation], gate: Conjugation) -> Operator | None:
+        """Return a swap or an excitation as one operator, with a smaller bond than its pieces have.
+
+        Each wire of the ladder that is not a control of the core doubles the number of terms.
+        """
+        core, closing = operations[gate.core.start], [operations[place] for place in gate.closing]
+        wires = {wire for each in closing for wire in each.wires}
+        is_simple = len(gate.core) == 1 and len(ir.angles_of(core)) <= 1
+        if not is_simple or not wires <= set(core.wires):
+            return None
+        if isinstance(core, ir.Dense) and len(core.targets) > 1:
+            return None
+        if len(wires - dict(getattr(core, "controls", ())).keys()) > 2:
+            return None
+        return self.of(core, closing)[0]
 
 
 def padded(operator: Operator) -> list[Leaf]:

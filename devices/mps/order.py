@@ -10,6 +10,9 @@ import numpy as np
 
 from qtorch.devices import program as ir
 
+_MOST_BITS = 256
+"""Larger bonds all count as this, so that their sizes stay short integers."""
+
 
 def bond_bits(program: ir.Program, sites: Sequence[int]) -> np.ndarray:
     """Return log2 of each bond, roughly, from the operations that cross it."""
@@ -21,7 +24,7 @@ def bond_bits(program: ir.Program, sites: Sequence[int]) -> np.ndarray:
             changes[min(own)] += bits
             changes[max(own)] -= bits
     cuts = np.arange(1, program.n_wires)
-    return np.minimum(changes.cumsum()[:-1], np.minimum(cuts, cuts[::-1]))
+    return np.minimum(changes.cumsum()[:-1], np.minimum(cuts, cuts[::-1])).clip(max=_MOST_BITS)
 
 
 def _breadth_first(start: int, neighbours: Mapping[int, set[int]]) -> list[int]:

@@ -9,9 +9,10 @@ from functools import cached_property, partial
 from itertools import pairwise
 
 from qtorch.devices import program as ir
+from qtorch.devices.ladders import find_conjugations
 from qtorch.devices.mps.chain import Chain
 from qtorch.devices.mps.network import Contraction, Leaf, Network, Node, Reading, Step
-from qtorch.devices.mps.operators import pair_weights
+from qtorch.devices.mps.operators import Operators, pair_weights
 from qtorch.devices.mps.readouts import Readouts
 
 
@@ -44,8 +45,15 @@ class Plan:
     def of(cls, program: ir.Program, sites: Sequence[int], most_products: float = math.inf) -> Plan:
         network = Network(program.input_sizes, most_products)
         chain = Chain.at_zero(network, program.n_wires)
-        for operation in program.operations:
-            chain.run(operation, sites)
+        operations, operators, done = program.operations, Operators(sites, network.numbers), 0
+        for gate in find_conjugations(operations):
+            if (whole := operators.as_one(operations, gate)) is not None:
+                for operation in operations[done : gate.places.start]:
+                    chain.run(operation, operators)
+                chain.apply(whole)
+                done = gate.places.stop
+        for operation in operations[done:]:
+            chain.run(operation, operators)
         return cls(program, network, sites, chain.sites())
 
     @classmethod

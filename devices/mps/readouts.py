@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -64,18 +65,20 @@ class _Sweeps:
 
         Words that begin alike share their environments that far.
         """
-        network, known, nodes = self._network, dict[tuple[int, int, str], Node](), []
+        network, nodes = self._network, []
+        runs: dict[tuple[int, int, str], list[Node]] = {}
+        """The environments after a letter, and after each idle site that follows it."""
         for word in words:
-            (first, _), (last, _), letters = word[0], word[-1], dict(word)
-            environment = self.before(first)
-            for index in range(first, last):
-                key = environment.number, index, (letter := letters.get(index, "I"))
-                if key not in known:
-                    bra = ket = self.sites[index]
-                    if letter != "I":
-                        bra = network.contract("os,lsr->lor", network.leaf(_PAULIS[letter]), ket)
-                    known[key] = self.across(environment, bra, ket)
-                environment = known[key]
+            environment, last = self.before(word[0][0]), word[-1][0]
+            for (index, letter), (following, _) in pairwise(word):
+                if (key := (environment.number, index, letter)) not in runs:
+                    ket = self.sites[index]
+                    bra = network.contract("os,lsr->lor", network.leaf(_PAULIS[letter]), ket)
+                    runs[key] = [self.across(environment, bra, ket)]
+                if len(run := runs[key]) < following - index:
+                    for site in self.sites[index + len(run) : following]:
+                        run.append(self.across(run[-1], site, site))
+                environment = run[following - index - 1]
             halves = (
                 self._half_after(self.after(last), last),
                 self._half(environment, self.sites[last]),
@@ -108,6 +111,23 @@ def _longest_total(words: Sequence[_Word], end: int) -> int:
     for word in words:
         longest[word[end]] = max(longest.get(word[end], 0), word[-1][0] - word[0][0])
     return sum(longest.values())
+
+
+def count_crossings(readouts: Sequence[ir.Readout], sites: Sequence[int]) -> int:
+    """Return about how many sites the readouts' environments cross.
+
+    Only this part of a network can grow faster than the program: as terms times wires.
+    """
+    count = 0
+    for readout in readouts:
+        if isinstance(readout, ir.Expectations):
+            placed = ([(sites[w], p) for w, p in word] for own in readout.sums for _, word in own)
+            ends = [[min(word), max(word)] for word in placed if word]
+            count += min(_longest_total(ends, 0), _longest_total(ends, -1))
+        elif isinstance(readout, ir.Probabilities | ir.Density) and len(readout.wires) > 1:
+            read = [sites[wire] for wire in readout.wires]
+            count += max(read) - min(read)
+    return count
 
 
 def _rearranged(node: Node, axes: Sequence[int], is_complex: bool) -> Read:

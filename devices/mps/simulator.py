@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, get_args
 
@@ -18,6 +19,7 @@ from qtorch.devices.mps.launcher import Extent, Run
 from qtorch.devices.mps.network import TooLarge
 from qtorch.devices.mps.order import bond_bits, find_sites
 from qtorch.devices.mps.plan import Plan
+from qtorch.devices.mps.readouts import count_crossings
 from qtorch.devices.simulator import (
     ADJOINT,
     BACKPROP,
@@ -34,6 +36,8 @@ from qtorch.devices.simulator import (
 FEWEST_WIRES = 10
 """On fewer, "auto" does not try it."""
 
+_TOO_WIDE_FOR_DENSE = 40
+
 GATES = frozenset(get_args(ir.Gate)) | {ir.Rotation, ir.Preparation}
 OPERATIONS = GATES | {ir.Product}
 SWEPT = frozenset({ir.Expectations, ir.Probabilities, ir.Amplitudes, ir.Density})
@@ -41,15 +45,35 @@ SWEPT = frozenset({ir.Expectations, ir.Probabilities, ir.Amplitudes, ir.Density}
 TABLE_BYTES = 200
 """What the tables take for each output."""
 
+EAGER_CROSSINGS, CROSSING_BYTES = 1 << 14, 1500
+"""Readouts that cross more sites than this, and than 8 for each wire, are estimated by counting and
+planned only if they run. Planning takes so many bytes for each site that they cross."""
+
 
 def sites_of(program: ir.Program) -> list[int]:
     return program.derive(find_sites, lambda: find_sites(program))
+
+
+def _many_crossings(program: ir.Program) -> int:
+    """Return how many sites the readouts cross, or 0 if they are quick to plan."""
+
+    def count() -> int:
+        if program.shots is not None or program.n_wires < _TOO_WIDE_FOR_DENSE:
+            return 0
+        total = count_crossings(program.readouts, sites_of(program))
+        return total if total > EAGER_CROSSINGS + 8 * program.n_wires else 0
+
+    return program.derive(_many_crossings, count)
 
 
 def find_plan(program: ir.Program, most_products: float = math.inf) -> Plan | int:
     """Return the plan or, if it is too large to build, about how many numbers it would hold."""
 
     def build() -> Plan | int:
+        needed, subject = CROSSING_BYTES * _many_crossings(program), "the tables of these readouts"
+        memory.require(
+            needed, torch.device("cpu"), subject, "measure fewer far-apart wires at once"
+        )
         try:
             return program.derive(Plan, lambda: Plan.of(program, sites_of(program), most_products))
         except TooLarge as error:
@@ -63,6 +87,24 @@ def _plan(program: ir.Program) -> Plan:
     if isinstance(plan := find_plan(program), int):
         raise memory.InsufficientMemoryError(f"its bonds need {memory.format_bytes(16 * plan)}")
     return plan
+
+
+def _counted_cost(task: Task, gradient: str | None) -> Cost | None:
+    """Return the cost of a job whose readouts would take long to plan, or None for any other."""
+    program = task.program
+    if program.has_derived((find_plan, math.inf)) or not (count := _many_crossings(program)):
+        return None
+    state = find_plan(program.derive(_counted_cost, lambda: replace(program, readouts=())))
+    if isinstance(state, int):
+        return None
+    passes, numbers = 3 if gradient else 1, sum(state.network.sizes) + 3 * count * state.bond**2
+    multiplications = state.network.products + 4 * count * state.bond**3
+    seconds = 6e-8 * count + 1e-9 * task.rows * multiplications
+    lanes, _, portion = Extent.of(task, 3 * numbers)
+    rows = lanes * portion if task.device.type == "cpu" and gradient != BACKPROP else 4 * task.rows
+    needed = CROSSING_BYTES * count + 24 * rows * task.jets * numbers + 4 * task.output_bytes
+    needed += TABLE_BYTES * sum(program.output_sizes)
+    return Cost(passes * task.jets * seconds, needed)
 
 
 def _kernel_seconds(plan: Plan, task: Task) -> float:
@@ -118,8 +160,8 @@ class MpsSimulator(SweepingSimulator):
             return "it would be no smaller than a dense state"
         own = products.with_inputs(job._replace(program=compiled())).program
         # A dense state takes less than a product for each amplitude and gate.
-        most_products = (len(own.operations) + 16) << own.n_wires if own.n_wires < 40 else math.inf
-        if isinstance(find_plan(own, most_products), int) and most_products < math.inf:
+        most_products = (len(own.operations) + 16) << own.n_wires
+        if own.n_wires < _TOO_WIDE_FOR_DENSE and isinstance(find_plan(own, most_products), int):
             return "its bonds grow too large to gain, unless it is named"
         return None
 
@@ -146,6 +188,8 @@ class MpsSimulator(SweepingSimulator):
 
     def estimate(self, task: Task, gradient: str | None) -> Cost:
         building, whole, task = products.estimate(task, gradient), task, products.with_inputs(task)
+        if (counted := _counted_cost(task, gradient)) is not None:
+            return Cost(counted.seconds + building.seconds, counted.bytes + building.bytes)
         program, plan = task.program, find_plan(task.program)
         if isinstance(plan, int):
             return Cost(math.inf, 2 * task.rows * task.jets * plan * task.dtype.itemsize)

@@ -6,14 +6,14 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import products
+from qtorch.devices import memory, products
 from qtorch.devices import program as ir
 from qtorch.devices.mps import draws, eager
 from qtorch.devices.mps import simulator as exact
@@ -102,16 +102,21 @@ class TruncatedSimulator(SweepingSimulator):
         program, bond = task.program, max(self._bonds(task.program))
         read = [each for each in program.readouts if not isinstance(each, ir.Slots)]
         try:
-            operators = _schedule(program).operators
+            gates = _schedule(program).gates
             plan = self._reading(program, read)
         except TooLarge as error:
             return Cost(math.inf, 16 * error.entries)
-        widest = max((leaf.shape[0] for each in operators for leaf in each.leaves), default=1)
-        steps = sum(each.sites[-1] - each.sites[0] + 1 for each in operators)
+        steps = sum(op.sites[-1] - op.sites[0] + 1 for gate in gates for op in gate.operators)
         seconds = steps * (1e-4 + 1e-8 * task.rows * bond**3) * (20 if gradient else 1)
         rows = task.rows if program.shots is None else min(task.rows, self.rows_at_once(program))
-        copies = widest**2 * (1 + COSTATE_BONDS**2 if gradient else 1) + 4
-        needed = 8 * rows * copies * self._slots(program).count + building.bytes
+        ends = [0, *accumulate(4 * left * right for left, right in pairwise(self._bonds(program)))]
+        widened = [
+            (gate.growth * max(gate.bonds)) ** 2 * (ends[gate.sites.stop] - ends[gate.sites.start])
+            for gate in gates
+            if gate.bonds
+        ]
+        held = max([4 * ends[-1], *widened]) * (1 + COSTATE_BONDS**2 if gradient else 1)
+        needed = 8 * rows * (held + 4 * ends[-1]) + building.bytes
         if program.shots is None:
             further = exact.torch_seconds(plan, task), exact.torch_bytes(plan, task, gradient)
         else:
@@ -168,9 +173,14 @@ class TruncatedSimulator(SweepingSimulator):
                     f"qt.{self.name} truncates this circuit, and so cannot differentiate state(), "
                     "the variance of a long sum, or an observable with a wide or trainable matrix"
                 )
-        seed = program.derive(
-            seed_operator, lambda: seed_operator(program, exact.sites_of(program))
-        )
+        try:
+            sites = exact.sites_of(program)
+            seed = program.derive(seed_operator, lambda: seed_operator(program, sites))
+        except TooLarge:
+            raise memory.InsufficientMemoryError(
+                f"qt.{self.name} cannot hold the operator that differentiates so many terms or "
+                "probabilities; measure fewer of them in one call"
+            ) from None
         gradients, discarded = (memo or self._evolve(task, inputs)).undo(seed, inputs, cotangents)
         self._warn(discarded, "for the gradient")
         return gradients

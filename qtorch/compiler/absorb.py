@@ -7,23 +7,38 @@ from itertools import islice
 
 import numpy as np
 
+from qtorch.devices.ladders import find_conjugations
 from qtorch.devices.paulis import words_of
 from qtorch.devices.program import Block, Expectations, Flip, Operation, Program
 
 MOST_LETTERS = 1 << 22
 """Each word can come to span all wires, which for a wide circuit's sum would be quadratic."""
 
+LETTERS_PER_ITEM = 16
+"""On over 64 wires, the words may grow to this many letters for each operation and each letter
+that they had. Where a layer of entangling gates remains, the smaller bonds are worth any growth."""
 
-def absorb_final_flips(program: Program) -> Program:
-    """Use <psi|F P F|psi>, in which F P F is again a Pauli word, up to its sign."""
+
+def _closing_ladders(program: Program) -> set[int]:
+    """Return the places of the CNOTs that end a gate. A swap has only CNOTs, and may go whole."""
+    found = find_conjugations(operations := program.operations)
+    return {i for each in found for i in each.closing if type(operations[each.core[0]]) is not Flip}
+
+
+def absorb_final_flips(program: Program, splits_gates: bool) -> Program:
+    """Use <psi|F P F|psi>, in which F P F is again a Pauli word, up to its sign.
+
+    Unless it `splits_gates`, the CNOTs that end a larger gate stay with the rest of that gate.
+    """
     readouts = [readout for readout in program.readouts if isinstance(readout, Expectations)]
     if len(readouts) < len(program.readouts):
         return program
     kept: list[Operation] = []
     flips: list[Flip] = []
     used: set[int] = set()
-    for operation in reversed(program.operations):
-        if isinstance(operation, Flip) and used.isdisjoint(operation.wires):
+    fixed = set() if splits_gates else _closing_ladders(program)
+    for place, operation in reversed([*enumerate(program.operations)]):
+        if isinstance(operation, Flip) and used.isdisjoint(operation.wires) and place not in fixed:
             flips.append(operation)
         else:
             kept.append(operation)
@@ -46,6 +61,10 @@ def absorb_final_flips(program: Program) -> Program:
             negated ^= xs[control] & zs[target] & ~(xs[target] ^ zs[control])
             xs[target] ^= xs[control]
             zs[control] ^= zs[target]
+    is_shallow = 3 * sum(len(each.wires) > 1 for each in kept) < program.n_wires
+    allowed = LETTERS_PER_ITEM * (len(wires) + len(program.operations))
+    if program.n_wires > 64 and is_shallow and np.count_nonzero(xs | zs) > allowed:
+        return program
 
     weights = np.where(negated, -1.0, 1.0) * [weight for weight, _ in terms]
     conjugated = zip(weights.tolist(), words_of(xs.T, zs.T), strict=True)

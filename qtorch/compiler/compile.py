@@ -49,7 +49,8 @@ def _compile(program: ir.Program, removed: frozenset[type]) -> ir.Program:
     fused = replace(program, operations=fuse(operations), readouts=readouts)
     # With shots, the words as written decide which of them share their shots.
     if program.is_pure and program.shifts is None:
-        fused = absorb_final_turns(absorb_final_flips(fused))
+        # A simulator that has its Rotations lowered holds no matrix-product state.
+        fused = absorb_final_turns(absorb_final_flips(fused, splits_gates=ir.Rotation in removed))
     return fused
 
 

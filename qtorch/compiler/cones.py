@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ import numpy as np
 from qtorch.compiler.compile import REWRITTEN, compile_for
 from qtorch.compiler.relabel import moved, moved_readout
 from qtorch.devices import program as ir
+from qtorch.devices.ladders import find_conjugations
 from qtorch.devices.paulis import PAULIS
 
 ANY = "*"
@@ -49,6 +50,18 @@ def letters_of(operation: ir.Operation) -> ir.Word:
     else:
         letters.update(dict.fromkeys(operation.targets, ANY))
     return tuple(letters.items())
+
+
+def _letters_by_gate(operations: Sequence[ir.Operation]) -> list[ir.Word]:
+    """Give the pieces of one gate the letters of all, so that a cone has all of them or none."""
+    letters = [*map(letters_of, operations)]
+    for conjugation in find_conjugations(operations):
+        joint: dict[int, str] = {}
+        for wire, letter in (pair for place in conjugation.places for pair in letters[place]):
+            joint[wire] = letter if joint.get(wire, letter) == letter else ANY
+        for place in conjugation.places:
+            letters[place] = tuple((dict(letters[place]) | joint).items())
+    return letters
 
 
 def _keeps_letter(operation: ir.Operation, letter: str) -> bool:
@@ -93,15 +106,21 @@ class Walker:
 
     def __init__(self, program: ir.Program) -> None:
         self._program = program
-        self.letters = [*map(letters_of, program.operations)]
+        self.letters = _letters_by_gate(program.operations)
         self.scaling = {i for i, each in enumerate(program.operations) if _may_scale(each)}
         """The operations that are in every cone."""
         self.last: dict[int, int] = {}
         """The place of the last operation on each wire that has one."""
-        self._earlier: list[list[int]] = []
+        self._earlier: list[list[tuple[int, int]]] = []
+        """For each wire of each operation: the last before it, and the last with another letter."""
+        runs: dict[int, tuple[str, int]] = {}
         for place, letters in enumerate(self.letters):
-            self._earlier.append([self.last.get(wire, -1) for wire, _ in letters])
-            for wire, _ in letters:
+            self._earlier.append(earlier := [])
+            for wire, letter in letters:
+                previous = self.last.get(wire, -1)
+                if letter == ANY or runs.get(wire, (ANY,))[0] != letter:
+                    runs[wire] = letter, previous
+                earlier.append((previous, runs[wire][1]))
                 self.last[wire] = place
 
     def walk(
@@ -124,9 +143,9 @@ class Walker:
             ):
                 gathered.add(place)
                 self._cross(place, reached)
-            for (wire, _), earlier in zip(letters, self._earlier[place], strict=True):
-                if wire in reached:
-                    heapq.heappush(waiting, -earlier)
+            for (wire, letter), earlier in zip(letters, self._earlier[place], strict=True):
+                if wire in reached:  # a run with the wire's own letter commutes, and is skipped
+                    heapq.heappush(waiting, -earlier[reached[wire] == letter])
         return Cone(frozenset(reached), frozenset(gathered))
 
     def _cross(self, place: int, reached: dict[int, str]) -> None:

@@ -1,0 +1,78 @@
+"""Finds the gates that lowering has written as a ladder of CNOTs, a core, and the ladder's inverse.
+
+Swaps, excitations and merged Pauli rotations have that form. Halfway through one, a state can be
+far more entangled than before or after it, so a matrix-product state must take it as a whole.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import NamedTuple, TypeGuard
+
+from qtorch.devices import program as ir
+
+LONGEST = 64
+"""How many operations of a ladder or of a core are looked at, so that the search is linear."""
+
+
+class Conjugation(NamedTuple):
+    """Places in a list of operations: `core`, with `length` CNOTs before it and after it."""
+
+    core: range
+    length: int
+
+    @property
+    def places(self) -> range:
+        return range(self.core.start - self.length, self.core.stop + self.length)
+
+    @property
+    def closing(self) -> range:
+        return range(self.core.stop, self.core.stop + self.length)
+
+
+def _is_cnot(operation: ir.Operation) -> TypeGuard[ir.Flip]:
+    return isinstance(operation, ir.Flip) and operation.control is not None
+
+
+def _core(operations: Sequence[ir.Operation], start: int) -> range:
+    """Return the middle CNOT of a swap, or a controlled gate and what follows on the same wires."""
+    first, stop = operations[start], start
+    if _is_cnot(first):
+        stop += operations[start - 1].wires == first.wires[::-1]
+    elif isinstance(first, ir.Block | ir.Rotation | ir.Dense) and first.controls:
+        for each in operations[start : start + LONGEST]:
+            is_gate = isinstance(each, ir.Block | ir.Rotation | ir.Dense | ir.Phase)
+            if not is_gate or set(each.wires) != set(first.wires):
+                break
+            stop += 1
+    return range(start, stop)
+
+
+def _ladder_length(operations: Sequence[ir.Operation], core: range, first_free: int) -> int:
+    longest = 1 if _is_cnot(operations[core.start]) else LONGEST
+    earlier = operations[max(first_free, core.start - longest) : core.start]
+    wires, opening = set(operations[core.start].wires), list[ir.Flip]()
+    for each in reversed(earlier):
+        if not _is_cnot(each) or wires.isdisjoint(each.wires):
+            break
+        wires.update(each.wires)
+        opening.append(each)
+    closing = [*takewhile(_is_cnot, operations[core.stop : core.stop + len(opening)])]
+    for length in range(len(closing), 0, -1):
+        before, after = opening[:length], closing[:length]
+        commute = len({each.control for each in before}) == 1
+        if before == after or (commute and before[::-1] == after):
+            return length
+    return 0
+
+
+def find_conjugations(operations: Sequence[ir.Operation]) -> Iterator[Conjugation]:
+    """Yield them from first to last. They do not overlap."""
+    first_free = 0
+    for place in range(1, len(operations) - 1):
+        if place > first_free and _is_cnot(operations[place - 1]):
+            core = _core(operations, place)
+            if core and (length := _ladder_length(operations, core, first_free)):
+                yield Conjugation(core, length)
+                first_free = core.stop + length
