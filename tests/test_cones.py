@@ -1,6 +1,8 @@
 """Idle wires, independent parts and light cones change no result."""
 
+import cProfile
 import math
+import pstats
 from functools import partial
 from itertools import pairwise
 
@@ -9,13 +11,15 @@ import numpy as np
 import pytest
 import torch
 from free_twin import FreeCircuit
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from mixed_twin import RandomProcess
 from torch import func
+from torch.utils._python_dispatch import TorchDispatchMode
 from twin import RandomCircuit, close, derivatives, random
 
 import qtorch as qt
+from qtorch.compiler.cut import cut
 
 T = qt.Parameter("t")
 seeds = st.integers(0, 2**31)
@@ -198,3 +202,214 @@ def test_transforms_compile_and_export_on_many_wires(name):
     exported = torch.export.export(layer, (x.detach(),), dynamic_shapes=shapes).module()
     close(exported(x := random(5, 40)), closed(x))
     assert layer(x[:0]).shape == (0, 20)
+
+
+# Shots
+
+
+def test_a_prepared_pair_agrees_across_two_samples():
+    circuit = qt.Circuit(20).prepare([2**-0.5, 0, 0, 2**-0.5], wires=[0, 1])
+    f = qt.QNode(circuit, (qt.sample(range(0, 20, 2)), qt.sample(range(1, 20, 2))), shots=200)
+    even, odd = f()
+    assert torch.equal(even, odd) and 60 < even.sum() < 140
+
+
+def test_words_of_one_pair_share_their_shots_whatever_other_pairs_measure(always_cut):
+    circuit = qt.Circuit(24)
+    for wire in range(0, 24, 2):
+        circuit.h(wire).cx(wire, wire + 1)
+    others = [(qt.Z if wire % 2 else qt.X)(wire) for wire in range(2, 24)]
+    f = qt.QNode(circuit, qt.expval([*others, qt.Z(0) - qt.Z(1)]), shots=10)
+    assert is_cut(f)
+    assert [f()[-1] for _ in range(10)] == [0] * 10
+
+
+def test_an_impossible_postselection_that_no_shot_reads_is_refused(always_cut):
+    f = qt.QNode(qt.Circuit(8).h(0).ry(T, 5).postselect(5, 1), qt.sample([0]), shots=5)
+    assert is_cut(f, t=1.0) and f(t=1.0).shape == (5, 1)
+    with pytest.raises(ValueError, match="wire 5 is never 1"):
+        f(t=0.0)
+
+
+def sampled_pairs(seed):
+    """Return a circuit of five entangled pairs, most of them alike, and several measurements."""
+    rng, circuit = np.random.default_rng(seed), qt.Circuit(10)
+    pairs = rng.permutation(10).reshape(5, 2).tolist()
+    kinds = [*rng.choice(["gates", "prepare", "matrix", "postselect"], 2), *["gates"] * 3]
+    for kind, pair in zip(kinds, pairs, strict=True):
+        if kind == "prepare":
+            circuit.prepare([0.6, 0, 0, 0.8], wires=pair)
+    for kind, (a, b) in zip(kinds, pairs, strict=True):
+        if kind != "prepare":
+            circuit.ry(T + rng.normal(0, 0.2), a).cx(a, b)
+        if kind == "matrix":  # which is unitary only to float32's digits
+            circuit.unitary(torch.linalg.matrix_exp(0.3j * torch.ones(4, 4)), [a, b])
+        if kind == "postselect":
+            circuit.ry(0.4, b).postselect(b, 0).cx(a, b)
+
+    def word(wires):
+        wires = rng.permutation(wires)[: rng.integers(1, 3)].tolist()
+        return qt.pauli_sum([(1.0, "".join(rng.choice(list("XYZZ"), len(wires))), wires)])
+
+    words = [word(pairs[index]) for index in rng.integers(5, size=20)]
+    words.append(word([pairs[1][0], pairs[2][1]]))
+    samples = [qt.sample([pairs[0][side], pairs[3 + side][0]]) for side in range(2)]
+    others = [*samples, qt.probs(pairs[rng.integers(5)][::-1])]
+    return circuit, (qt.expval(words), *[each for each in others if rng.random() < 0.7])
+
+
+@given(seed=seeds, simulator=st.sampled_from(["simd", "mps"]))
+@settings(max_examples=12)
+def test_cutting_keeps_the_joint_distribution_of_shots(always_cut, seed, simulator):
+    """All first and second moments of a call's results agree with those of the whole circuit."""
+    circuit, measurements = sampled_pairs(seed)
+    if any(each.name == "postselect" for each in circuit.instructions):
+        simulator = "simd"
+
+    def moments(f):
+        torch.manual_seed(seed)
+        results = f(t=torch.full((1000,), 1.3, dtype=torch.float64))
+        columns = [torch.ones(1000, 1), *[each.flatten(1) for each in results]]
+        values = torch.cat([each.double() for each in columns], 1)
+        means, squares = (each.T @ each / 1000 for each in (values, values**2))
+        return means, (squares - means**2).clamp(min=0) / 1000
+
+    in_parts = qt.QNode(circuit, measurements, simulator, shots=2)
+    assume(is_cut(in_parts, t=1.3))
+    mean, variance = moments(in_parts)
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("cones", "cut"):
+            patch.setattr(f"qtorch.compiler.{module}.FEWEST_WIRES", 100)
+        whole = qt.QNode(circuit, measurements, "simd", "parameter-shift", shots=2)
+        assert not is_cut(whole, t=1.3)
+        expected, other_variance = moments(whole)
+    assert ((mean - expected).abs() <= 5.5 * (variance + other_variance).sqrt() + 1e-12).all()
+
+
+# Precision
+
+LARGE = 1000000.3
+
+
+@pytest.mark.parametrize(
+    ("n_wires", "options"),
+    [(40, {"simulator": "simd"}), (2, {"simulator": "mps", "diff_method": "backprop"})],
+    ids=["cut", "mps"],
+)
+def test_large_constants_keep_their_precision_in_float32(n_wires, options):
+    t, wires = torch.tensor(0.25, requires_grad=True), range(0, n_wires, 2)
+    large = LARGE + torch.tensor(wires, dtype=torch.float64)
+    for add, closed in (
+        (lambda c, i: c.rx(LARGE + i, i).ry(T, i), lambda t: large.cos() * t.cos()),
+        (lambda c, i: c.rxx(LARGE + i + T, i, i + 1), lambda t: (large + t).cos()),
+        (lambda c, i: c.rx((LARGE + i) * T, i), lambda t: (large * t).cos()),
+        (
+            lambda c, i: c.evolve(0.6 * qt.X(i) + 0.8 * qt.Z(i), (LARGE + i % 4) / 64 + T),
+            lambda t: 0.64 + 0.36 * ((LARGE + (large - LARGE) % 4) / 32 + 2 * t).cos(),
+        ),
+    ):
+        circuit = qt.Circuit(n_wires)
+        for wire in wires:
+            add(circuit, wire)
+        f = qt.QNode(circuit, qt.expval([*map(qt.Z, wires)]), **options)
+        assert is_cut(f, t=t) == (n_wires > 2)
+        value, expected = f(t=t), closed(t.double()).float()
+        close(value, expected, 2e-6)
+        close(*[torch.autograd.grad(each[0], t) for each in (value, expected)], 2e-5)
+
+
+# Growth
+
+
+def count_calls(function):
+    """Return how many Python and built-in functions it calls."""
+    profile = cProfile.Profile()
+    profile.runcall(function)
+    return pstats.Stats(profile).total_calls
+
+
+def cnot_chain(n):
+    w, circuit = qt.Parameter("w", n), qt.Circuit(n)
+    for wire in range(n):
+        circuit.ry(w[wire], wire)
+    for wire in range(n - 1):
+        circuit.cx(wire, wire + 1)
+    return circuit, [(1.0, "Z", [wire]) for wire in range(n)], lambda w: w.cos().cumprod(0).sum()
+
+
+def star(n):
+    w, circuit = qt.Parameter("w", n), qt.Circuit(n)
+    for wire in range(n):
+        circuit.h(wire)
+    for wire in range(1, n):
+        circuit.rzz(w[wire], 0, wire)
+    return circuit, [(1.0, "X", [wire]) for wire in range(1, n)], lambda w: w[1:].cos().sum()
+
+
+def distant_pairs(n):
+    w, circuit = qt.Parameter("w", n), qt.Circuit(n)
+    for wire in range(n):
+        circuit.ry(w[wire], wire)
+    terms = [(1.0, "ZZ", [wire, wire + n // 2]) for wire in range(n // 2)]
+    return circuit, terms, lambda w: w.cos().reshape(2, -1).prod(0).sum()
+
+
+@pytest.mark.parametrize("make", [cnot_chain, star, distant_pairs])
+def test_planning_grows_linearly_with_the_wires(make):
+    def planning_calls(n):
+        circuit, terms, closed = make(n)
+        f, w = qt.QNode(circuit, qt.expval(qt.pauli_sum(terms))), 0.2 * random(n)
+        count = count_calls(lambda: f.explain(w=w))
+        close(f(w=w), closed(w))
+        return count
+
+    assert planning_calls(900) < 3.5 * planning_calls(300)
+
+
+def test_cutting_long_words_is_skipped_beside_a_fast_simulator():
+    circuit, words = qt.Circuit(300).h(0), [(1.0, "Z" * n, range(n)) for n in range(1, 300)]
+    program = qt.QNode(circuit, qt.expval(qt.pauli_sum(words)))._evaluator.program
+    assert cut(program, seconds_to_beat=1e-3) is None
+
+
+def test_cones_past_the_planning_budget_become_whole_parts(always_cut, monkeypatch):
+    monkeypatch.setattr("qtorch.compiler.cut.PLANNING_ALLOWANCE", 20)
+    monkeypatch.setattr("qtorch.compiler.cut.PLANNING_FACTOR", 0)
+    circuit = qt.Circuit(21).append(ising(10, 1, lambda *_: T), range(10)).h(20)
+    f = qt.QNode(circuit, qt.expval([*map(qt.X, [*range(10), 20])]))
+    assert "light cones: 2 of up to 10 wires" in str(f.explain(t=0.3))
+    assert f(t=0.3).tolist() == pytest.approx([math.cos(0.3) ** 2] * 10 + [1])
+
+
+class CountedTensors(TorchDispatchMode):
+    """Counts the tensors that torch's operations return, and their entries."""
+
+    tensors = entries = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for each in result if isinstance(result, (tuple, list)) else [result]:
+            self.tensors += 1
+            self.entries += each.numel() if isinstance(each, torch.Tensor) else 0
+        return result
+
+
+def test_a_step_of_many_readouts_grows_linearly():
+    def work(n):
+        w, circuit = qt.Parameter("w", n), qt.Circuit(n)
+        for wire in range(n):
+            circuit.ry(w[wire], wire)
+        for wire in range(0, n, 2):
+            circuit.cx(wire, wire + 1)
+        words = qt.expval([qt.pauli_sum([(1.0, "Z" * n, range(n))]), *map(qt.Z, range(n))])
+        f = qt.QNode(circuit, (words, *[qt.probs([wire]) for wire in range(n)]), "simd")
+        w = 0.3 * random(n)
+        with CountedTensors() as counted:
+            means, *probs = f(w=w)
+            torch.autograd.grad(means.sum() + torch.stack(probs)[:, 0].sum(), w)
+        expected = w.cos().reshape(-1, 2).cumprod(1).flatten()
+        close(means, torch.cat([w[1::2].cos().prod(0, True), expected]))
+        close(torch.stack(probs)[:, 0], (1 + expected) / 2)
+        return np.array([counted.tensors, counted.entries])
+
+    assert (work(200) < 4.5 * work(50)).all()
