@@ -55,15 +55,15 @@ class AngleMap:
             return take(inputs[source], table[1]).to(dtype)
         if self._needs_float64 and dtype != torch.float64 and device.type != "meta":
             wide = [t.cpu().double() if i in self.sources else t for i, t in enumerate(inputs)]
-            angles = self.apply(wide, jets, torch.float64, _CPU)
-            reduced = torch.cat([within_one_period(angles[:, :1]), angles[:, 1:]], 1)
+            exact = self.apply(wide, jets, torch.float64, _CPU)
+            reduced = torch.cat([within_one_period(exact[:, :1]), exact[:, 1:]], 1)
             return reduced.to(dtype).to(device)
         offsets = constant(self.offsets[None, None], dtype, device)
         result = torch.nn.functional.pad(offsets, (0, 0, 0, jets - 1))
-        for source, places, entries, weights in self._by_source(offsets):
+        for source, angles, entries, weights in self._by_source(offsets):
             terms = inputs[source].index_select(-1, entries) * weights
             blank = terms.new_zeros(*terms.shape[:-1], len(self.offsets))
-            result = result + blank.index_add(-1, places, terms)
+            result = result + blank.index_add(-1, angles, terms)
         return result
 
     def transpose(self, by_angle: Tensor, input_sizes: Sequence[int]) -> list[Tensor]:

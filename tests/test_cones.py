@@ -318,6 +318,20 @@ def test_large_constants_keep_their_precision_in_float32(n_wires, options):
         close(*[torch.autograd.grad(each[0], t) for each in (value, expected)], 2e-5)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("simulator", ["auto", "simd", "torch"])
+def test_a_cut_gives_results_and_gradients_on_the_inputs_device(always_cut, simulator):
+    circuit, t = qt.Circuit(40), torch.tensor([0.25, 0.5], device="cuda", requires_grad=True)
+    for wire in range(0, 40, 2):
+        circuit.rx((1000 + wire) * T, wire).cx(wire, wire + 1)
+    f = qt.QNode(circuit, (qt.expval(qt.Z(39)), qt.probs([1])), simulator)
+    assert is_cut(f, t=t)
+    (mean, probs), own = f(t=t), t.detach().cpu().double()
+    close(mean, (1038 * own).cos().to(t), 1e-5)
+    close(probs[:, 1], (500 * own).sin().square().to(t), 1e-5)
+    close(torch.autograd.grad(mean.sum(), t)[0] / 1038, -(1038 * own).sin().to(t), 1e-5)
+
+
 # Growth
 
 
