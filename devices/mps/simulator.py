@@ -151,7 +151,9 @@ class MpsSimulator(SweepingSimulator):
     def subject(self, program: ir.Program) -> str:
         return f"the matrix-product states of {program.n_wires} qubits"
 
-    def objection(self, job: Task, compiled: Callable[[], ir.Program]) -> str | None:
+    def objection(
+        self, job: Task, compiled: Callable[[], ir.Program], seconds_to_beat: float = math.inf
+    ) -> str | None:
         program, n_wires = job.program, job.program.n_wires
         if n_wires < FEWEST_WIRES:
             return f"it is tried on {FEWEST_WIRES} wires or more"
