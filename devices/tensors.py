@@ -40,12 +40,19 @@ def as_rows(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list
 
 
 def as_arrays(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[np.ndarray]:
-    """Return arrays of shape (rows or 1, jets, size). Forward mode's lazy zeros have no memory."""
+    """Return arrays of shape (rows or 1, jets, size). Forward mode's lazy zeros have no memory.
+
+    `Tensor.numpy` would mark the caller's storage as not resizable for good, and DLPack does not.
+    """
+    arrays = (
+        np.from_dlpack(each.detach().resolve_neg().cpu())
+        if each.data_ptr()
+        else np.zeros(each.shape)
+        for each in tensors
+    )
     return [
-        (each.numpy(force=True) if each.data_ptr() else np.zeros(each.shape)).reshape(
-            1 if each.numel() == task.jets * size else task.rows, task.jets, size
-        )
-        for each, size in zip(tensors, sizes, strict=True)
+        each.reshape(1 if each.size == task.jets * size else task.rows, task.jets, size)
+        for each, size in zip(arrays, sizes, strict=True)
     ]
 
 

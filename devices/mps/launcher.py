@@ -19,6 +19,7 @@ from qtorch.devices.mps.tape import Tape
 from qtorch.devices.simd import host
 from qtorch.devices.simd.threads import Routine, launch
 from qtorch.devices.simulator import Task
+from qtorch.devices.tensors import as_arrays
 
 WORKING_BYTES = 256 << 20
 """A batch of up to this size is kept for the backward pass. A larger one runs in portions."""
@@ -112,7 +113,7 @@ class Run:
 
     def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         task, program, bounds = self._task, self._plan.program, self._tape.outputs
-        inputs = _as_arrays(task, tensors, program.input_sizes)
+        inputs = as_arrays(task, tensors, program.input_sizes)
         outputs = [np.empty((task.rows, task.jets, size)) for size in program.output_sizes]
         for rows, arena in self._portions():
             self._evolve(inputs, rows, arena)
@@ -127,8 +128,8 @@ class Run:
         self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor], is_evolved: bool
     ) -> list[Tensor]:
         task, program, tape = self._task, self._plan.program, self._tape
-        inputs = [] if is_evolved else _as_arrays(task, tensors, program.input_sizes)
-        weights = _as_arrays(task, cotangents, program.output_sizes)
+        inputs = [] if is_evolved else as_arrays(task, tensors, program.input_sizes)
+        weights = as_arrays(task, cotangents, program.output_sizes)
         gradients = [
             np.zeros((t.numel() // (task.jets * n), task.jets, n) if n else (1, 1, 0))
             for t, n in zip(tensors, program.input_sizes, strict=True)
@@ -152,23 +153,6 @@ class Run:
         return torch.from_numpy(values.reshape(shape)).to(
             self._task.device, self._task.dtype, copy=True
         )
-
-
-def _as_arrays(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[np.ndarray]:
-    """Return arrays of shape (rows or 1, jets, size). Forward mode's lazy zeros have no memory.
-
-    `Tensor.numpy` would mark the caller's storage as not resizable for good, and DLPack does not.
-    """
-    arrays = (
-        np.from_dlpack(each.detach().resolve_neg().cpu())
-        if each.data_ptr()
-        else np.zeros(each.shape)
-        for each in tensors
-    )
-    return [
-        each.reshape(1 if each.size == task.jets * size else task.rows, task.jets, size)
-        for each, size in zip(arrays, sizes, strict=True)
-    ]
 
 
 def _write(arena: np.ndarray, first: int, values: np.ndarray) -> None:

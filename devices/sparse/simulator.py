@@ -100,11 +100,6 @@ def _evolve(task: Task, inputs: Sequence[np.ndarray], rows: slice) -> Evolution:
     return Evolution(_plan(task.program), part, take_rows(inputs, rows))
 
 
-def _copy_arrays(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[np.ndarray]:
-    """Return copies, since `Tensor.numpy` would forbid resizing the caller's storage for good."""
-    return as_arrays(task, [tensor.detach().clone() for tensor in tensors], sizes)
-
-
 def _to_tensor(parts: Sequence[np.ndarray], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Return a tensor with storage of its own, since one that NumPy owns cannot be resized."""
     whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -199,7 +194,7 @@ class SparseSimulator(SweepingSimulator):
         program, plan = task.program, _plan(task.program)
         if any(isinstance(each, ir.Slots) and each.count != plan.size for each in program.readouts):
             raise ValueError(f"this exported circuit is damaged: it has {plan.size} slots")
-        given, portions = _copy_arrays(task, inputs, program.input_sizes), _portions(task, plan)
+        given, portions = as_arrays(task, inputs, program.input_sizes), _portions(task, plan)
         if keep and len(portions) == task.jets == 1 and program.output_sizes == (1,) and plan.sums:
             # One product with the matrix serves the value and the gradient.
             evolution = _evolve(task, given, portions[0])
@@ -221,8 +216,8 @@ class SparseSimulator(SweepingSimulator):
         self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
     ) -> list[Tensor]:
         program, plan = task.program, _plan(task.program)
-        given = [] if memo else _copy_arrays(task, inputs, program.input_sizes)
-        weights = _copy_arrays(task, cotangents, program.output_sizes)
+        given = [] if memo else as_arrays(task, inputs, program.input_sizes)
+        weights = as_arrays(task, cotangents, program.output_sizes)
         gradients: list[list[np.ndarray]] = [[] for _ in inputs]
         for rows in _portions(task, plan):
             evolution, costate = memo or (_evolve(task, given, rows), None)
@@ -272,7 +267,7 @@ class SparseSimulator(SweepingSimulator):
     ) -> Iterator[Tally]:
         task, inputs = products.as_inputs(task, [tensor.detach() for tensor in inputs])
         program, readouts = task.program, _readouts(task.program)
-        given = _copy_arrays(task, inputs, program.input_sizes)
+        given = as_arrays(task, inputs, program.input_sizes)
         vectors = readouts.vectors(_evolve(task, given, slice(0, task.rows)).state[:, 0]).numpy()
         for basis in shots.bases_of(program):
             options = program.n_wires, program.shots or 1, random
