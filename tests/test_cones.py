@@ -293,8 +293,14 @@ LARGE = 1000000.3
 
 @pytest.mark.parametrize(
     ("n_wires", "options"),
-    [(40, {"simulator": "simd"}), (2, {"simulator": "mps", "diff_method": "backprop"})],
-    ids=["cut", "mps"],
+    [
+        (40, {"simulator": "simd"}),
+        (2, {"simulator": "mps", "diff_method": "backprop"}),
+        (2, {"simulator": "torch"}),
+        (2, {"simulator": "density"}),
+        (2, {"simulator": "simd", "diff_method": "parameter-shift"}),
+    ],
+    ids=["cut", "mps", "torch", "density", "shift"],
 )
 def test_large_constants_keep_their_precision_in_float32(n_wires, options):
     t, wires = torch.tensor(0.25, requires_grad=True), range(0, n_wires, 2)
@@ -307,7 +313,7 @@ def test_large_constants_keep_their_precision_in_float32(n_wires, options):
             lambda c, i: c.evolve(0.6 * qt.X(i) + 0.8 * qt.Z(i), (LARGE + i % 4) / 64 + T),
             lambda t: 0.64 + 0.36 * ((LARGE + (large - LARGE) % 4) / 32 + 2 * t).cos(),
         ),
-    ):
+    )[: 3 if "parameter-shift" in options.values() else 4]:  # which has no rule for that evolve
         circuit = qt.Circuit(n_wires)
         for wire in wires:
             add(circuit, wire)

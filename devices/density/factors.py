@@ -101,7 +101,7 @@ class _Pool:
         for feature in range(1, 7):
             own = [each.angle for each in factors if feature in _FEATURES[each.kind]]
             if angles := list(dict.fromkeys(own)):
-                self._angles[feature] = AngleMap(angles)
+                self._angles[feature] = AngleMap(angles, are_periodic=feature < 5)
                 self._places |= {(feature, each): size + i for i, each in enumerate(angles)}
                 size += len(angles)
 

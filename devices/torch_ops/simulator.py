@@ -56,7 +56,7 @@ def _unfuse(program: ir.Program) -> tuple[list[_Step], AngleMap]:
         for word, angle, controls in ir.rotations_of(operation):
             steps.append(_Rotation(word, controls, len(angles)))
             angles.append(angle)
-    return steps, AngleMap(angles)
+    return steps, AngleMap(angles, are_periodic=True)
 
 
 def _exp_jet(angles: Tensor) -> Tensor:

@@ -220,9 +220,11 @@ class _Translation:
         group = frozenset(source for source, _, _ in terms), frequencies == 0
         new = len(self.stack_sizes) + len(self.exposed)
         index, angles, counts = self.exposed.setdefault(group, (new, [], []))
-        angles.append(angle)
+        # A large offset stays in the program, where float32 does not round it.
+        offset = angle.offset if abs(angle.offset) > 4 * math.pi else 0.0
+        angles.append(Angle(angle.offset - offset, terms))
         counts.append(frequencies)
-        return Angle(0.0, ((index, len(angles) - 1, 1.0),))
+        return Angle(offset, ((index, len(angles) - 1, 1.0),))
 
     def _lower(self, instruction: Instruction) -> Sequence[ir.Operation]:
         name, wires, tensor = instruction.name, instruction.wires, instruction.tensor

@@ -96,7 +96,10 @@ class Inputs:
         self._sizes = [source.size for source in self._sources]
         self._stacks = [i for i, source in enumerate(self._sources) if source.kind == "matrix"]
         self._picks = {i: self._find_picks(s) for i, s in enumerate(self._sources) if s.readers}
-        self._gate_angles = None if gate_angles is None else [*map(AngleMap, gate_angles)]
+        are_periodic = map(all, (translated.program.shifts or ())[len(self._stacks) :])
+        self._gate_angles = (
+            None if gate_angles is None else [*map(AngleMap, gate_angles, are_periodic)]
+        )
         self._limits = [limit for _, limit in limits]
         self._limited = AngleMap([angle for angle, _ in limits])
         self._ranges = np.array([(limit.lowest, limit.highest) for limit in self._limits]).T

@@ -258,7 +258,10 @@ class Route:
 
     def _weigh_cut(self, job: Task, seconds_to_beat: float) -> list[Candidate]:
         """Return the candidate that runs the job's cones, unless it is sure to be slower."""
-        if seconds_to_beat < 2 * GROUP_SECONDS or (found := cut(job.program)) is None:
+        if (
+            seconds_to_beat < 2 * GROUP_SECONDS
+            or (found := cut(job.program, seconds_to_beat)) is None
+        ):
             return []
         seconds, parts = GROUP_SECONDS * (1 + len(found.groups)), list[Candidate]()
         for group in found.groups:
