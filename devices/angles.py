@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices.program import Angle
+from qtorch.devices.ir import Angle
 from qtorch.devices.tensors import constant, take
 
 LARGE_WEIGHT = 256

@@ -7,9 +7,9 @@ from functools import reduce
 
 import numpy as np
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
+from qtorch.devices.algebra.paulis import masks_of
 from qtorch.devices.caches import cached
-from qtorch.devices.paulis import masks_of
 
 ZERO, ONE = -2, -1
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple, TypeGuard
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 
 LONGEST = 64
 """How many operations of a ladder or of a core are looked at, so that the search is linear."""

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from qtorch.devices import caches
-from qtorch.devices.program import Samples
+from qtorch.devices.ir import Samples
 from qtorch.devices.simulator import Simulator, Task
 
 ALWAYS_FITS = 32 << 20

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import program as ir
-from qtorch.devices import states
+from qtorch.devices import ir, states
+from qtorch.devices.algebra.paulis import Matrix, Sum, Term
 from qtorch.devices.caches import cached
-from qtorch.devices.paulis import Matrix, Sum, Term
 from qtorch.devices.tensors import adjoint, constant, scale, take, to_complex
 
 ApplySums = Callable[[Tensor, tuple[Sum, ...], Tensor], Tensor]

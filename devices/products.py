@@ -15,8 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import hardware
-from qtorch.devices import program as ir
+from qtorch.devices import hardware, ir
 from qtorch.devices.angles import AngleMap, within_one_period
 from qtorch.devices.checks import require_small_norm
 from qtorch.devices.embedding import ONE, diagonals, embedding, word_masks

@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import memory
-from qtorch.devices import program as ir
+from qtorch.devices import ir, memory
 from qtorch.devices.simulator import Simulator, Tally, Task
 from qtorch.devices.tensors import as_rows, take_rows
 

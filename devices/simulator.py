@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices.program import Postselection, Program
+from qtorch.devices.ir import Postselection, Program
 
 ADJOINT, SHIFT, BACKPROP = "adjoint", "parameter-shift", "backprop"
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from qtorch.devices.algebra.paulis import Sum, Word
 from qtorch.devices.checks import refuse_where
 from qtorch.devices.hardware import matmul
-from qtorch.devices.paulis import Sum, Word
-from qtorch.devices.program import Controls, Postselection
+from qtorch.devices.ir import Controls, Postselection
 
 ROUNDING_STEPS = 128
 """A result of up to so many times the precision's epsilon may be nothing but rounding."""

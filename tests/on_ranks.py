@@ -11,9 +11,9 @@ from twin import RandomCircuit, close, derivatives, random
 
 import qtorch as qt
 from qtorch.devices import kernels
+from qtorch.devices.jit.host import Processor
 from qtorch.devices.memory import InsufficientMemoryError
 from qtorch.devices.sharded.simulator import ShardedSimulator
-from qtorch.devices.simd.host import Processor
 from qtorch.devices.triton_kernels.simulator import TritonSimulator
 
 RANK, SIZE, SHARDED = distributed.get_rank(), distributed.get_world_size(), qt.Sharded()
@@ -35,9 +35,9 @@ def test_values_gradients_and_hessians(n_wires, batch, monkeypatch):
     monkeypatch.setattr(
         "qtorch.devices.sharded.exchange.piece_bytes", lambda _: 3 << max(n_wires, 6)
     )
-    own = qt.devices.simd.host.processor()
+    own = qt.devices.jit.host.processor()
     processor = Processor(own.vector_bits, 256 << 10 if IS_LAST else 2 << 20)
-    monkeypatch.setattr("qtorch.devices.simd.host.processor", lambda: processor)
+    monkeypatch.setattr("qtorch.devices.jit.host.processor", lambda: processor)
     monkeypatch.setattr("qtorch.devices.sharded.simulator._kernels", {})
     torch.set_num_threads(1 + IS_LAST)
     case = RandomCircuit(n_wires, 5 * n_wires, seed=n_wires)

@@ -14,8 +14,8 @@ import torch
 from twin import scrambled
 
 import qtorch as qt
-from qtorch.devices import caches, memory, serial
-from qtorch.devices import program as ir
+from qtorch.devices import caches, ir, memory
+from qtorch.devices.ir import serial
 from qtorch.qnode import cache
 
 MIB = 1 << 20

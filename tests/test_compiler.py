@@ -14,7 +14,7 @@ from qtorch.compiler.compile import compile_for
 from qtorch.compiler.rotations import lower_rotations
 from qtorch.compiler.translate import translate
 from qtorch.devices.dense.schedule import schedule
-from qtorch.devices.program import Amplitudes, Block, Flip, Phase, Rotation
+from qtorch.devices.ir import Amplitudes, Block, Flip, Phase, Rotation
 from qtorch.devices.registry import SIMULATORS
 from qtorch.devices.simulator import Task
 from qtorch.qnode import cache

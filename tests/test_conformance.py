@@ -15,7 +15,7 @@ from twin import HAS_REAL_GPU, TRITON_MARKS, RandomCircuit, close, derivatives, 
 import qtorch as qt
 from qtorch.circuit.gates import GATES
 from qtorch.circuit.measurements import Measurement
-from qtorch.devices.program import Amplitudes, Postselection
+from qtorch.devices.ir import Amplitudes, Postselection
 from qtorch.devices.registry import SIMULATORS, find_simulator
 
 seeds = st.integers(0, 2**31)

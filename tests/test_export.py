@@ -13,7 +13,7 @@ from torch.autograd import forward_ad, functional
 from twin import RandomCircuit, close, damaged, random
 
 import qtorch as qt
-from qtorch.devices import serial
+from qtorch.devices.ir import serial
 
 CASE = RandomCircuit(3, 25, seed=0)
 STORED = [

@@ -19,7 +19,7 @@ from twin import RandomCircuit, close, derivatives, random
 
 import qtorch as qt
 from qtorch.compiler import blocks
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.qnode import cache
 
 T, U = qt.Parameter("t"), qt.Parameter("u", (4, 4))

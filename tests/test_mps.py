@@ -16,9 +16,9 @@ from twin import RandomCircuit, close, derivatives, random
 
 import qtorch as qt
 from qtorch.circuit.gates import GATES
+from qtorch.devices.ir import Dense
 from qtorch.devices.mps.network import Numbers, identity
 from qtorch.devices.mps.operators import Operators, passing
-from qtorch.devices.program import Dense
 
 T = qt.Parameter("t")
 

@@ -10,8 +10,9 @@ import numba
 import pytest
 from processes import ROOT, finish, start
 
-from qtorch.devices.simd import build, tables
-from qtorch.devices.simd.formula import Precision
+from qtorch.devices.jit import build
+from qtorch.devices.jit.formula import Precision
+from qtorch.devices.simd import tables
 
 TRAIN = """
     import os, sys, torch, qtorch as qt
@@ -61,7 +62,7 @@ def test_a_clone_without_symlinks_imports(tmp_path):
         import sys, qtorch as qt
 
         print(qt.QNode(qt.Circuit(1).x(0), qt.expval(qt.Z(0)), "torch")().item())
-        print(sys.modules["qtorch.devices.program"].__file__)
+        print(sys.modules["qtorch.devices.ir"].__file__)
     """
     value, path = finish(start(code, tmp_path))[0].splitlines()
     assert (value, path) == ("-1.0", str(tmp_path / "devices" / "program.py"))

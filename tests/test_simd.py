@@ -13,8 +13,9 @@ from twin import RandomCircuit, close, derivatives, random
 
 import qtorch as qt
 from qtorch.devices.dense import schedule
+from qtorch.devices.jit import host, threads
 from qtorch.devices.registry import SIMULATORS
-from qtorch.devices.simd import host, plan, run, threads
+from qtorch.devices.simd import plan, run
 from qtorch.devices.simulator import Task
 
 seeds = st.integers(0, 2**31)

@@ -13,7 +13,8 @@ from twin import RandomCircuit, close, derivatives, random
 import qtorch as qt
 from qtorch.devices import caches
 from qtorch.devices.density import launcher as density_launcher
-from qtorch.devices.simd import launcher, run, tables, threads
+from qtorch.devices.jit import threads
+from qtorch.devices.simd import launcher, run, tables
 from qtorch.devices.sparse import launcher as sparse_launcher
 
 
@@ -72,7 +73,8 @@ def test_forward_and_backward_stop_and_can_be_run_again(
 def test_a_kernel_that_would_run_for_an_hour_stops_midway():
     code = """
         import atexit, signal, threading, torch, qtorch as qt
-        from qtorch.devices.simd import launcher, threads
+        from qtorch.devices.simd import launcher
+        from qtorch.devices.jit import threads
 
         circuit = qt.Circuit(11)
         for index in range(2000):

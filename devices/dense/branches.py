@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.shots import DRAW_BYTES, draw
 from qtorch.devices.simulator import SweepingSimulator, Tally, Task
 from qtorch.devices.tensors import take_rows

@@ -13,12 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import program as ir
-from qtorch.devices import states
+from qtorch.devices import ir, states
+from qtorch.devices.algebra.paulis import Sum
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.caches import cached
 from qtorch.devices.checks import require_small_norm
-from qtorch.devices.paulis import Sum
 from qtorch.devices.simulator import ADJOINT, Cost, SweepingSimulator, Task
 from qtorch.devices.tensors import as_gradient, as_rows
 

@@ -11,7 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from qtorch.devices.program import Block, Gate, Phase, Program
+from qtorch.devices.ir import Block, Gate, Phase, Program
 
 DIAGONAL_WIRES = 6
 """Phases on up to this many wires in all are applied as one table of 2**DIAGONAL_WIRES factors."""

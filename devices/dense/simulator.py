@@ -12,11 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import moments, products, shots, states
-from qtorch.devices import program as ir
+from qtorch.devices import ir, moments, products, shots, states
+from qtorch.devices.algebra.paulis import Sum
 from qtorch.devices.dense import evolution, stages
 from qtorch.devices.dense.branches import Tree
-from qtorch.devices.paulis import Sum
 from qtorch.devices.simulator import (
     ADJOINT,
     BACKPROP,

@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.simulator import Task
 from qtorch.devices.states import ROUNDING_STEPS, require_possible
 from qtorch.devices.tensors import constant

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.density import transfer
 from qtorch.devices.density.plan import Fused, Plan

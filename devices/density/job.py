@@ -2,7 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
-from qtorch.devices.simd.tables import Integers
+from qtorch.devices.jit.records import Integers
 
 LANES = 16
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from numba.core import cgutils
 
 from qtorch.devices.density.job import LANES
-from qtorch.devices.simd import host
-from qtorch.devices.simd.formula import Ref, formula, kernel, pointer_maker, words_of
-from qtorch.devices.simd.tables import DoubleLanes, RealLanes
-from qtorch.devices.simd.values import Index, Memory
-from qtorch.devices.simd.walks import count_up, row_at
+from qtorch.devices.jit import host
+from qtorch.devices.jit.formula import Ref, formula, kernel, pointer_maker, words_of
+from qtorch.devices.jit.records import DoubleLanes, RealLanes
+from qtorch.devices.jit.values import Index, Memory
+from qtorch.devices.jit.walks import count_up, row_at
 
 _vectors_at = pointer_maker(RealLanes)
 _doubles_at = pointer_maker(DoubleLanes)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from qtorch.devices.density.job import LANES, Job
 from qtorch.devices.density.schedule import Schedule, layout_of
-from qtorch.devices.simd import buffers
-from qtorch.devices.simd.threads import Routine, launch
+from qtorch.devices.jit import buffers
+from qtorch.devices.jit.threads import Routine, launch
 from qtorch.devices.simulator import Task
 from qtorch.devices.tensors import as_arrays
 
@@ -34,8 +34,8 @@ _spare: list[np.ndarray] = []
 @cache
 def _routine(bits: int) -> Routine:
     from qtorch.devices.density.kernel import run_job  # Numba is slow to load
-    from qtorch.devices.simd.build import get_function
-    from qtorch.devices.simd.formula import Precision
+    from qtorch.devices.jit.build import get_function
+    from qtorch.devices.jit.formula import Precision
 
     what = f"float{bits} density kernels for this processor, which takes a few seconds"
     return Routine(get_function(run_job, Job, Precision(bits, LANES), what).address)

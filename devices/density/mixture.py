@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.devices.paulis import PAULIS
+from qtorch.devices.algebra.paulis import PAULIS
 from qtorch.devices.tensors import adjoint, complex_matmul, constant
 
 _TO_ENTRIES = PAULIS.reshape(4, 4).T / 2

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 
 
 class Fused:

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from qtorch.devices import moments
-from qtorch.devices import program as ir
+from qtorch.devices import ir, moments
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.density import transfer
 from qtorch.devices.density.factors import Factors, constant_operators

@@ -12,9 +12,9 @@ from operator import xor
 
 import numpy as np
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.density.job import LANES, TILE, Step
-from qtorch.devices.simd import tables
+from qtorch.devices.jit.records import pack
 
 KEPT_BYTES = 16 << 20
 
@@ -126,7 +126,7 @@ class Schedule:
             places = [(START, 0), *[pair[index % 2] for index in range(count - 1)], (END, 0)]
             for index in range(count):
                 self._forward(index, places[index], places[index + 1])
-        self.steps = tables.pack(Step, self._steps)
+        self.steps = pack(Step, self._steps)
 
     def _allocate(self, size: int) -> Place:
         self.numbers += size

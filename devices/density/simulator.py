@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import hardware, moments, products, shots, torch_private
-from qtorch.devices import program as ir
+from qtorch.devices import hardware, ir, moments, products, shots, torch_private
 from qtorch.devices.density.launcher import Launcher
 from qtorch.devices.density.plan import Plan
 from qtorch.devices.density.run import Run

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qtorch.devices import program as ir
-from qtorch.devices.paulis import PAULIS, matrix_of
+from qtorch.devices import ir
+from qtorch.devices.algebra.paulis import PAULIS, matrix_of
 
 OUTCOMES = {
     letter: (np.eye(4)[0] + np.outer([1, -1], axis)) / 2

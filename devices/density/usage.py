@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qtorch.devices import memory, torch_private
-from qtorch.devices import program as ir
+from qtorch.devices import ir, memory, torch_private
 from qtorch.devices.density.launcher import count_arenas
 from qtorch.devices.density.plan import Plan
 from qtorch.devices.density.schedule import count_kept, stride_for

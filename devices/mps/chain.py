@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.embedding import ONE, embedding
 from qtorch.devices.mps.network import Leaf, Network, Node, Terms, fixed_leaf, identity
 from qtorch.devices.mps.operators import Operator, Operators, first_entry, padded, pair_weights

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from qtorch.devices import program as ir
-from qtorch.devices import shots
+from qtorch.devices import ir, shots
 from qtorch.devices.simulator import Tally
 
 _TO_Z_BASIS = {

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from qtorch.devices import hardware
-from qtorch.devices import program as ir
+from qtorch.devices import hardware, ir
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.mps import observables
 from qtorch.devices.mps.network import Contraction, Terms, Use, leaf_terms, reading_terms

@@ -13,15 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import hardware
-from qtorch.devices import program as ir
+from qtorch.devices import hardware, ir
+from qtorch.devices.algebra.paulis import Matrix, Term
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.mps import eager, observables
 from qtorch.devices.mps.canonical import Canonical, Overlap
 from qtorch.devices.mps.gates import whole_gates
 from qtorch.devices.mps.network import Leaf, Numbers
 from qtorch.devices.mps.operators import Operator, Operators, padded
-from qtorch.devices.paulis import Matrix, Term
 from qtorch.devices.simulator import Task
 from qtorch.devices.tensors import as_gradient, as_rows, constant, take
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.ladders import find_conjugations
 from qtorch.devices.mps.operators import Operator, Operators
 

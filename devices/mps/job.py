@@ -2,7 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
-from qtorch.devices.simd.tables import Doubles, Integers
+from qtorch.devices.jit.records import Doubles, Integers
 
 CONTRACT, ADD_CONTRACTION, CLEAR, SPREAD, CIRCLE, UNCIRCLE = range(6)
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from qtorch.devices.jit.formula import Ref, formula, kernel, pointer_maker, words_of
+from qtorch.devices.jit.records import ComplexLanes, RealLanes
+from qtorch.devices.jit.values import Index, Memory
+from qtorch.devices.jit.walks import count_up
 from qtorch.devices.mps.job import ADD_CONTRACTION, CIRCLE, CLEAR, CONTRACT, SPREAD
 from qtorch.devices.simd.factors import cos_sin
-from qtorch.devices.simd.formula import Ref, formula, kernel, pointer_maker, words_of
-from qtorch.devices.simd.tables import ComplexLanes, RealLanes
-from qtorch.devices.simd.values import Index, Memory
-from qtorch.devices.simd.walks import count_up
 
 _reals_at = pointer_maker(RealLanes)
 _pairs_at = pointer_maker(ComplexLanes)

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
+from qtorch.devices.jit import host
+from qtorch.devices.jit.threads import Routine, launch
 from qtorch.devices.mps.job import Job
 from qtorch.devices.mps.plan import Plan
 from qtorch.devices.mps.tape import Tape
-from qtorch.devices.simd import host
-from qtorch.devices.simd.threads import Routine, launch
 from qtorch.devices.simulator import Task
 from qtorch.devices.tensors import as_arrays
 
@@ -31,9 +31,9 @@ _spare: list[np.ndarray] = []
 
 @cache
 def _routine(lanes: int) -> Routine:
+    from qtorch.devices.jit.build import get_function
+    from qtorch.devices.jit.formula import Precision
     from qtorch.devices.mps.kernel import run_job  # Numba is slow to load
-    from qtorch.devices.simd.build import get_function
-    from qtorch.devices.simd.formula import Precision
 
     what = "mps kernels for this processor, which takes a few seconds"
     return Routine(get_function(run_job, Job, Precision(64, lanes), what).address)

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from qtorch.devices.program import Angle
+from qtorch.devices.ir import Angle
 
 LARGEST_TENSOR = 1 << 40
 """No machine holds a chain that has a tensor with more entries."""

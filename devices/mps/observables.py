@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import memory, moments
-from qtorch.devices import program as ir
+from qtorch.devices import ir, memory, moments
+from qtorch.devices.algebra.paulis import Matrix, Term
 from qtorch.devices.mps.network import Terms, TooLarge
 from qtorch.devices.mps.operators import (
     CODES,
@@ -20,7 +20,6 @@ from qtorch.devices.mps.operators import (
     pair_weights,
     unit_codes,
 )
-from qtorch.devices.paulis import Matrix, Term
 from qtorch.devices.tensors import outer, to_pairs
 
 _CELL_BYTES = 32

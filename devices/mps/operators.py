@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
+from qtorch.devices.algebra.paulis import PAULIS
 from qtorch.devices.ladders import Conjugation
 from qtorch.devices.mps.network import Leaf, Numbers, Terms, TooLarge, fixed_leaf, shared_while_used
-from qtorch.devices.paulis import PAULIS
 
 CODES = {"I": 0, "X": 1, "Y": 2, "Z": 3, "0": 4, "1": 7}
 UNITS = 4

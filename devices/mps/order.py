@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 
 _MOST_BITS = 256
 """Larger bonds all count as this, so that their sizes stay short integers."""

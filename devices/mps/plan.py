@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.ladders import find_conjugations
 from qtorch.devices.mps.chain import Chain
 from qtorch.devices.mps.network import Contraction, Leaf, Network, Node, Reading, Step

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.mps import observables
 from qtorch.devices.mps.chain import Chain
 from qtorch.devices.mps.network import Leaf, Network, Node, Reading, Terms, fixed_leaf, identity

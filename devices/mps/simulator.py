@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import hardware, memory, products, shots
-from qtorch.devices import program as ir
+from qtorch.devices import hardware, ir, memory, products, shots
 from qtorch.devices.mps import draws, eager
 from qtorch.devices.mps.launcher import Extent, Run
 from qtorch.devices.mps.network import TooLarge

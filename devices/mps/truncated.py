@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import memory, products
-from qtorch.devices import program as ir
+from qtorch.devices import ir, memory, products
 from qtorch.devices.mps import draws, eager
 from qtorch.devices.mps import simulator as exact
 from qtorch.devices.mps.evolution import COSTATE_BONDS, Evolution, Schedule, seed_operator

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.devices import hardware, memory, serial
+from qtorch.devices import hardware, memory
+from qtorch.devices.ir import serial
 from qtorch.devices.sharded.ranks import Ranks
 from qtorch.devices.simulator import Simulator, Task, Team
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.dense.schedule import partition
 from qtorch.devices.dense.simulator import turns_to_z
 

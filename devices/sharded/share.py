@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.sharded.schedule import Round, Schedule
 
 _NOT = np.array([[0, 1], [1, 0]], complex)

@@ -12,17 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import kernels, memory, products, shots
-from qtorch.devices import program as ir
+from qtorch.devices import ir, kernels, memory, products, shots
 from qtorch.devices.dense.branches import Tree
 from qtorch.devices.dense.simulator import ABILITIES, GATES, SWEPT, DenseSimulator, plan_trees
+from qtorch.devices.jit import host
 from qtorch.devices.sharded import draws
 from qtorch.devices.sharded.agreement import Agreement
 from qtorch.devices.sharded.exchange import Exchange, piece_bytes
 from qtorch.devices.sharded.ranks import Ranks
 from qtorch.devices.sharded.schedule import Schedule
 from qtorch.devices.sharded.share import Share
-from qtorch.devices.simd import host
 from qtorch.devices.simd.simulator import SimdSimulator
 from qtorch.devices.simulator import Cost, Tally, Task
 from qtorch.devices.tensors import as_rows

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from qtorch.devices.simd.formula import Ref, Vec, formula, kernel, pointer_maker
+from qtorch.devices.jit.formula import Ref, Vec, formula, kernel, pointer_maker
+from qtorch.devices.jit.records import Reals
+from qtorch.devices.jit.values import LANE, Index, Lanes, Memory
 from qtorch.devices.simd.sweeps import clear
-from qtorch.devices.simd.tables import Reals
-from qtorch.devices.simd.values import LANE, Index, Lanes, Memory
 
 reals_at = pointer_maker(Reals)
 

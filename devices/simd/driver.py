@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from qtorch.devices.jit.formula import Ptr, Ref, inlined, kernel, pointer_maker, words_of
+from qtorch.devices.jit.records import ComplexLanes, Doubles
+from qtorch.devices.jit.walks import count_up, is_set, row_at, share_of, step_after
 from qtorch.devices.simd import readouts, tables
 from qtorch.devices.simd.arrays import clear_totals, deliver_totals
-from qtorch.devices.simd.formula import Ptr, Ref, inlined, kernel, pointer_maker, words_of
 from qtorch.devices.simd.passes import run_pass
 from qtorch.devices.simd.sweeps import clear
-from qtorch.devices.simd.walks import count_up, is_set, row_at, share_of, step_after
 
 _TASKS_BEGUN, _TASKS_ENDED = map(tables.Job._fields.index, ("tasks_begun", "tasks_ended"))
 _worker_at = pointer_maker(tables.Worker)
-_doubles_at = pointer_maker(tables.Doubles)
-_rows_at = pointer_maker(tables.ComplexLanes)
+_doubles_at = pointer_maker(Doubles)
+_rows_at = pointer_maker(ComplexLanes)
 
 
 @kernel

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 
+from qtorch.devices.jit.formula import Ptr, Ref, Vec, formula, kernel
+from qtorch.devices.jit.values import Index, Lanes, Memory
 from qtorch.devices.simd.arrays import add_to_entry, read_entry
-from qtorch.devices.simd.formula import Ptr, Ref, Vec, formula, kernel
 from qtorch.devices.simd.sweeps import clear
 from qtorch.devices.simd.tables import BLOCK_SLOTS
-from qtorch.devices.simd.values import Index, Lanes, Memory
 
 # pi in three parts. The first two are short, so that their multiples by an integer are exact.
 _PI_HIGH = round(math.pi * 2**28) / 2**28

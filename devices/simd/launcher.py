@@ -10,10 +10,12 @@ from itertools import accumulate
 
 import numpy as np
 
-from qtorch.devices.program import Expectations, Program
-from qtorch.devices.simd import buffers, tables
+from qtorch.devices.ir import Expectations, Program
+from qtorch.devices.jit import buffers
+from qtorch.devices.jit.records import pack
+from qtorch.devices.jit.threads import Routine, launch, receives_signals, run_interruptibly
+from qtorch.devices.simd import tables
 from qtorch.devices.simd.run import Run
-from qtorch.devices.simd.threads import Routine, launch, receives_signals, run_interruptibly
 
 _NEVER = c_int64()
 """The stop flag of calls that run to their end."""
@@ -71,7 +73,7 @@ class Launcher:
         )
         *offsets, self.scratch_bytes = accumulate(parts)
         _, self._costates_offset, self._states_offset = offsets
-        self._tables = [tables.pack(tables.Array, arrays), np.array(worker, np.int64)]
+        self._tables = [pack(tables.Array, arrays), np.array(worker, np.int64)]
         fields = tables.Launch(
             plan.address,
             self._tables[0].ctypes.data,
@@ -84,17 +86,21 @@ class Launcher:
             worker_bytes,
             *offsets,
         )
-        self._tables.append(tables.pack(tables.Launch, [fields]))
+        self._tables.append(pack(tables.Launch, [fields]))
         self._address = self._tables[-1].ctypes.data
         self._stages = plan.stages(backward, kept)
         self._whole = [(0, 0, self._address, *self._stages, 0, run.groups, True, True)]
 
     @cached_property
     def _routine(self) -> Routine:
-        from qtorch.devices.simd.build import get_kernel  # Numba is slow to load
+        from qtorch.devices.jit.build import get_function  # Numba is slow to load
+        from qtorch.devices.jit.formula import Precision
+        from qtorch.devices.simd.driver import run_job
 
         layout = self.run.plan.layout
-        return Routine(get_kernel(8 * layout.itemsize, layout.lanes).address)
+        precision = Precision(8 * layout.itemsize, layout.lanes)
+        what = f"float{precision.bits} kernels for this processor, which takes 10 to 25 seconds"
+        return Routine(get_function(run_job, tables.Job, precision, what).address)
 
     def _stage_by_stage(self, stop: c_int64) -> Iterator[tuple[int, ...]]:
         """Yield a Job's first fields for each launch, whose end is the barrier between stages."""

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from qtorch.devices.jit.formula import Ptr, Ref, formula, kernel, pointer_maker
+from qtorch.devices.jit.records import Complexes
+from qtorch.devices.jit.values import Index, Lanes, Memory
 from qtorch.devices.simd.arrays import add_to_entry, gather
-from qtorch.devices.simd.formula import Ptr, Ref, formula, kernel, pointer_maker
 from qtorch.devices.simd.sweeps import clear, rows_of
-from qtorch.devices.simd.tables import Complexes
-from qtorch.devices.simd.values import Index, Lanes, Memory
 
 MATRIX, INVERSE, ADJOINT = range(3)
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from qtorch.devices.jit.formula import Ptr, Ref, kernel
+from qtorch.devices.jit.walks import is_set, row_at, share_of
 from qtorch.devices.simd import matrices, sweeps, tables
 from qtorch.devices.simd.factors import accumulate_gradients, build_factors
-from qtorch.devices.simd.formula import Ptr, Ref, kernel
 from qtorch.devices.simd.sweeps import about_x, about_y, one, two
-from qtorch.devices.simd.walks import is_set, row_at, share_of
 
 
 @kernel

@@ -16,9 +16,11 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.dense.schedule import DIAGONAL_WIRES, Pass, Sweep, schedule
-from qtorch.devices.simd import buffers, tables
+from qtorch.devices.jit import buffers
+from qtorch.devices.jit.records import pack
+from qtorch.devices.simd import tables
 from qtorch.devices.tensors import jet_products
 
 CONTIGUOUS_BITS = 2
@@ -74,16 +76,16 @@ class Plan:
         common = [[(i & j).bit_count() for j in range(layout.lanes)] for i in range(layout.lanes)]
         products = list(jet_products(layout.jets))
         self._arrays = {
-            "stages": tables.pack(tables.Stage, stages),
-            "passes": tables.pack(tables.Pass, builder.passes),
-            "steps": tables.pack(tables.Step, builder.steps),
-            "factors": tables.pack(tables.Factor, builder.factors),
-            "turns": tables.pack(tables.Turn, builder.turns),
-            "terms": tables.pack(tables.AngleTerm, builder.terms),
-            "readouts": tables.pack(tables.Readout, builder.readouts),
-            "groups": tables.pack(tables.Group, builder.groups),
-            "words": tables.pack(tables.Word, builder.words),
-            "products": tables.pack(tables.Product, products),
+            "stages": pack(tables.Stage, stages),
+            "passes": pack(tables.Pass, builder.passes),
+            "steps": pack(tables.Step, builder.steps),
+            "factors": pack(tables.Factor, builder.factors),
+            "turns": pack(tables.Turn, builder.turns),
+            "terms": pack(tables.AngleTerm, builder.terms),
+            "readouts": pack(tables.Readout, builder.readouts),
+            "groups": pack(tables.Group, builder.groups),
+            "words": pack(tables.Word, builder.words),
+            "products": pack(tables.Product, products),
             "walks": np.array(builder.walks, np.int64),
             "matrices": np.concatenate([[], *builder.matrices]).astype(f"c{2 * layout.itemsize}"),
             "lane_signs": (-1.0) ** np.array(common),
@@ -100,7 +102,7 @@ class Plan:
             tile_stride=self.tile_stride,
             resident=builder.resident,
         )
-        self._setup = tables.pack(tables.Setup, [setup])
+        self._setup = pack(tables.Setup, [setup])
         self.address: int = self._setup.ctypes.data
 
     @cached_property

@@ -9,12 +9,12 @@ rows with every pattern of signs at once. So each further word costs one additio
 
 from __future__ import annotations
 
+from qtorch.devices.jit.formula import Ptr, Ref, formula, kernel
+from qtorch.devices.jit.values import Index, Lanes, Memory
+from qtorch.devices.jit.walks import is_set, row_at, share_of, step_after
 from qtorch.devices.simd.arrays import add_to_entry, gather, read_entry, reals_at, scatter_add
-from qtorch.devices.simd.formula import Ptr, Ref, formula, kernel
 from qtorch.devices.simd.sweeps import clear, rows_of
 from qtorch.devices.simd.tables import CHUNK, CHUNK_BITS
-from qtorch.devices.simd.values import Index, Lanes, Memory
-from qtorch.devices.simd.walks import is_set, row_at, share_of, step_after
 
 
 def _walsh_hadamard(values: list[Lanes]) -> list[Lanes]:

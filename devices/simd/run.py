@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from qtorch.devices.simd import host, tables
+from qtorch.devices.jit import host
+from qtorch.devices.simd import tables
 from qtorch.devices.simd.plan import Layout, Plan
 from qtorch.devices.simulator import Task
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from qtorch.devices.dense.simulator import ABILITIES, DenseSimulator
-from qtorch.devices.program import Expectations
-from qtorch.devices.simd import buffers
-from qtorch.devices.simd.host import Processor
+from qtorch.devices.ir import Expectations
+from qtorch.devices.jit import buffers
+from qtorch.devices.jit.host import Processor
 from qtorch.devices.simd.launcher import Launcher
 from qtorch.devices.simd.run import Run
 from qtorch.devices.simulator import Cost, Task

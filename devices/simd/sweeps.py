@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from qtorch.devices.simd.formula import formula
+from qtorch.devices.jit.formula import formula
+from qtorch.devices.jit.values import Index, Lanes, Memory
 from qtorch.devices.simd.tables import BLOCK_SLOTS
-from qtorch.devices.simd.values import Index, Lanes, Memory
 
 Pair = tuple[Lanes, Lanes]
 

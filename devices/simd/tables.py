@@ -8,19 +8,16 @@ A *walk* lists the rows of an affine subspace, whose index bits combine by XOR. 
 position with j trailing zeros to that position's row.
 """
 
-from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple, get_type_hints
+from typing import Annotated, NamedTuple
 
-import numpy as np
-
-# Addresses. Reals and Complexes have the precision of the state.
-Integers = Annotated[int, "integers"]
-Reals = Annotated[int, "reals"]
-Complexes = Annotated[int, "complexes"]
-Doubles = Annotated[int, "doubles"]
-RealLanes = Annotated[int, "real lanes"]
-ComplexLanes = Annotated[int, "complex lanes"]
-DoubleLanes = Annotated[int, "double lanes"]
+from qtorch.devices.jit.records import (
+    Complexes,
+    ComplexLanes,
+    DoubleLanes,
+    Doubles,
+    Integers,
+    RealLanes,
+)
 
 CHUNK_BITS = 4
 CHUNK = 1 << CHUNK_BITS
@@ -306,11 +303,3 @@ class Job(NamedTuple):
     scratch: int
     kept: int
     """The address of a state for every group, or 0 if states are scratch memory."""
-
-
-def pack(record: Any, items: Sequence[tuple[Any, ...]]) -> np.ndarray:
-    """Lay records out as the kernels read them."""
-    hints = get_type_hints(record)
-    return np.array(
-        items, [(name, "f8" if hint is float else "i8") for name, hint in hints.items()]
-    )

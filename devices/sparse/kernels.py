@@ -9,8 +9,8 @@ from typing import Any
 from numba import njit, types
 from numba.extending import intrinsic
 
-from qtorch.devices.simd.formula import Ptr, Ref, words_of
-from qtorch.devices.simd.walks import count_up
+from qtorch.devices.jit.formula import Ptr, Ref, words_of
+from qtorch.devices.jit.walks import count_up
 from qtorch.devices.sparse.job import APPLY, COUNT, FILL, READ, SEED
 
 _CANCELLED = 1e-14

@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from qtorch.devices.simd.threads import Routine, launch
+from qtorch.devices.jit.threads import Routine, launch
 from qtorch.devices.sparse.job import Job
 
 VISITS_PER_THREAD = 40_000
@@ -23,8 +23,8 @@ def count_threads(visits: int) -> int:
 
 @cache
 def _routine(bits: int) -> Routine:
-    from qtorch.devices.simd.build import get_function  # Numba is slow to load
-    from qtorch.devices.simd.formula import Precision
+    from qtorch.devices.jit.build import get_function  # Numba is slow to load
+    from qtorch.devices.jit.formula import Precision
     from qtorch.devices.sparse.kernels import run_job
 
     what = f"sparse float{bits} kernels for this processor, which takes a few seconds"

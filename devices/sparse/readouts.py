@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import moments
-from qtorch.devices import program as ir
-from qtorch.devices.paulis import Matrix, Sum, Term, masks_of
+from qtorch.devices import ir, moments
+from qtorch.devices.algebra.paulis import Matrix, Sum, Term, masks_of
 from qtorch.devices.sparse.support import IMAGINARY, parity
 from qtorch.devices.tensors import (
     add_up,

@@ -17,8 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from qtorch.devices import caches, memory
-from qtorch.devices import program as ir
+from qtorch.devices import caches, ir, memory
 from qtorch.devices.sparse.sums import Sums
 from qtorch.devices.sparse.support import (
     IMAGINARY,

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import memory, products, shots
-from qtorch.devices import program as ir
+from qtorch.devices import ir, memory, products, shots
 from qtorch.devices.simulator import (
     ADJOINT,
     SHIFT,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qtorch.devices import memory
-from qtorch.devices.paulis import Sum
+from qtorch.devices.algebra.paulis import Sum
 from qtorch.devices.sparse import job, launcher
 from qtorch.devices.sparse.support import IMAGINARY, label_bits, real_form
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 
 MOST_WIRES = 63
 IMAGINARY = 1 << MOST_WIRES

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.hardware import matmul
 from qtorch.devices.simulator import Task
 from qtorch.devices.sparse import job, launcher

@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qtorch.devices import program as ir
-from qtorch.devices import states
+from qtorch.devices import ir, states
 from qtorch.devices.states import apply_sum
 from qtorch.devices.tensors import jet_product, real_product, to_complex, to_pairs
 

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import moments, states
-from qtorch.devices import program as ir
+from qtorch.devices import ir, moments, states
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.dense.simulator import ABILITIES, OPERATIONS, DenseSimulator, answer_from_state
 from qtorch.devices.hardware import matmul

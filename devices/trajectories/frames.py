@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 
 
 class Error(NamedTuple):

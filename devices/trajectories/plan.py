@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.trajectories.frames import Error, place_errors
 from qtorch.devices.trajectories.odds import Group, kind_of
 from qtorch.devices.trajectories.sites import Site, site_of

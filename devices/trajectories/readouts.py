@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import moments
-from qtorch.devices import program as ir
+from qtorch.devices import ir, moments
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.tensors import add_up, constant, take, to_complex
 

@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import program as ir
-from qtorch.devices import states
+from qtorch.devices import ir, states
 from qtorch.devices.hardware import matmul
 from qtorch.devices.simulator import SweepingSimulator, Task
 from qtorch.devices.tensors import adjoint, reduced_density, take_rows, to_complex, to_pairs

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import hardware, kernels, products, shots
-from qtorch.devices import program as ir
+from qtorch.devices import hardware, ir, kernels, products, shots
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.checks import refuse_where
 from qtorch.devices.dense.simulator import GATES

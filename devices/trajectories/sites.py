@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtorch.devices import program as ir
-from qtorch.devices.paulis import masks_of, matrix_of
+from qtorch.devices import ir
+from qtorch.devices.algebra.paulis import masks_of, matrix_of
 
 ANY_WORD = -1
 """In place of an error's masks: any Pauli word but the identity, all being equally likely."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.dense.simulator import turns_to_z
 from qtorch.devices.shots import bases_of
 from qtorch.devices.simulator import Tally

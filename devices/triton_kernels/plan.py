@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.dense import schedule
 
 STEP_FIELDS = 6

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtorch.devices import hardware, products
-from qtorch.devices import program as ir
+from qtorch.devices import hardware, ir, products
 from qtorch.devices.dense import stages
 from qtorch.devices.dense.simulator import ABILITIES, DenseSimulator
-from qtorch.devices.program import Program
+from qtorch.devices.ir import Program
 from qtorch.devices.simulator import Cost, Simulator, Task
 from qtorch.devices.tensors import as_gradient, as_rows, take_rows
 from qtorch.devices.torch_ops.simulator import SIMULATOR as GENERAL

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.simulator import SweepingSimulator, Task
 from qtorch.devices.torch_ops.simulator import SIMULATOR as REFERENCE
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qtorch.devices import memory, shots
-from qtorch.devices.program import Counts, Program
+from qtorch.devices.ir import Counts, Program
 from qtorch.devices.simulator import ADJOINT, Task
 from qtorch.devices.tensors import as_rows
 

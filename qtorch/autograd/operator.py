@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from qtorch.autograd.call import Call, refuse_counts, simulate
-from qtorch.devices import serial, torch_private
-from qtorch.devices.program import Evolution
+from qtorch.devices import torch_private
+from qtorch.devices.ir import Evolution, serial
 from qtorch.devices.registry import find_simulator
 from qtorch.devices.simulator import ADJOINT, SHIFT, Task
 

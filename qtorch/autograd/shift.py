@@ -19,7 +19,7 @@ from qtorch.autograd.call import Call
 from qtorch.autograd.placement import match_gpu_device
 from qtorch.devices import memory
 from qtorch.devices.angles import within_one_period
-from qtorch.devices.program import Amplitudes, Counts, Postselection, Program, Readout, Samples
+from qtorch.devices.ir import Amplitudes, Counts, Postselection, Program, Readout, Samples
 from qtorch.devices.tensors import as_rows, constant
 
 # f'(t) is the sum of weight * (f(t + shift) - f(t - shift)) over these (shift, weight) pairs.

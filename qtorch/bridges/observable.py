@@ -15,7 +15,7 @@ from qtorch.circuit.observables import (
     Projector,
     pauli_sum,
 )
-from qtorch.devices.paulis import Term, words_of
+from qtorch.devices.algebra.paulis import Term, words_of
 
 _EIGENVECTORS: dict[str, list[complex]] = {"+": [1, 1], "-": [1, -1], "r": [1, 1j], "l": [1, -1j]}
 """Of a SparseObservable's projectors, times sqrt(2)."""

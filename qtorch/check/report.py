@@ -17,7 +17,7 @@ from torch import Tensor, distributed
 
 from qtorch.check.reference import Job
 from qtorch.devices import hardware
-from qtorch.devices.simd import host
+from qtorch.devices.jit import host
 from qtorch.qnode.options import MPS, Choice, Sharded, Trajectories
 
 CPU = torch.device("cpu")

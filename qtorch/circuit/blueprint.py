@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qtorch.circuit.channels import COLLAPSES, NOISE
-from qtorch.devices.paulis import Word
+from qtorch.devices.algebra.paulis import Word
 
 Formula = tuple[Any, ...]
 """A function's name, followed by its arguments, which are Affines."""

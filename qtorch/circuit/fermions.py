@@ -13,7 +13,7 @@ from qtorch.circuit import origins
 from qtorch.circuit.checks import as_tensor
 from qtorch.circuit.observables import Observable
 from qtorch.devices import torch_private
-from qtorch.devices.paulis import Term, words_of
+from qtorch.devices.algebra.paulis import Term, words_of
 
 MOST_ORBITALS = 32
 

@@ -12,8 +12,8 @@ import numpy as np
 from qtorch.circuit import origins
 from qtorch.circuit.observables import Observable
 from qtorch.circuit.parameter import Expression, as_expression
-from qtorch.devices import paulis
-from qtorch.devices.paulis import Matrix, Term, Word
+from qtorch.devices.algebra import paulis
+from qtorch.devices.algebra.paulis import Matrix, Term, Word
 
 _WIDEST_LIVE_MATRIX = 4
 _MOST_WORDS = 4**8

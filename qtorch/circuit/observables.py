@@ -12,7 +12,7 @@ from torch import Tensor
 from qtorch.circuit import origins, products, storage
 from qtorch.circuit.checks import as_matrix, as_number, as_wires, require_shallow, shown
 from qtorch.circuit.parameter import Expression
-from qtorch.devices.paulis import Matrix, Term, Word
+from qtorch.devices.algebra.paulis import Matrix, Term, Word
 
 IMAGINARY_TOLERANCE = 1e-8
 """Chemistry codes leave imaginary parts up to this size in a Hamiltonian's weights."""

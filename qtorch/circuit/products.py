@@ -21,7 +21,15 @@ from qtorch.circuit import origins
 from qtorch.circuit.formula import signed_zeros
 from qtorch.circuit.parameter import Expression
 from qtorch.devices import torch_private
-from qtorch.devices.paulis import EXPANDED_WIRES, PAULIS, Matrix, Term, Word, expand, masks_of
+from qtorch.devices.algebra.paulis import (
+    EXPANDED_WIRES,
+    PAULIS,
+    Matrix,
+    Term,
+    Word,
+    expand,
+    masks_of,
+)
 
 WORD_TOLERANCE, MATRIX_TOLERANCE = 1e-12, 1e-6
 """The share of a product that may fail to be Hermitian. Matrices may have come from float32."""

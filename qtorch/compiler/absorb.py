@@ -7,9 +7,9 @@ from itertools import islice
 
 import numpy as np
 
+from qtorch.devices.algebra.paulis import words_of
+from qtorch.devices.ir import Block, Expectations, Flip, Operation, Program
 from qtorch.devices.ladders import find_conjugations
-from qtorch.devices.paulis import words_of
-from qtorch.devices.program import Block, Expectations, Flip, Operation, Program
 
 MOST_LETTERS = 1 << 22
 """Each word can come to span all wires, which for a wide circuit's sum would be quadratic."""

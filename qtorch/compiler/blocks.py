@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
+from qtorch.devices.algebra.paulis import PAULIS, matrix_of
 from qtorch.devices.embedding import diagonals, embedding, word_masks
-from qtorch.devices.paulis import PAULIS, matrix_of
 
 MATRIX_COSTS = {1: 12, 2: 17, 3: 38, 4: 70}
 """By the number of wires, in vector instructions per amplitude, with a share for the memory."""

@@ -9,7 +9,7 @@ from qtorch.compiler.blocks import exponentiate, fuse_matrices
 from qtorch.compiler.defer import defer
 from qtorch.compiler.fuse import fuse
 from qtorch.compiler.rotations import lower_rotations
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 
 REWRITTEN = frozenset({ir.Rotation, ir.Evolution, ir.Preparation, ir.Collapse, ir.Conditional})
 """The kinds of operation that can be turned into others."""

@@ -17,9 +17,9 @@ import numpy as np
 
 from qtorch.compiler.compile import REWRITTEN, compile_for
 from qtorch.compiler.relabel import moved, moved_readout
-from qtorch.devices import program as ir
+from qtorch.devices import ir
+from qtorch.devices.algebra.paulis import PAULIS
 from qtorch.devices.ladders import find_conjugations
-from qtorch.devices.paulis import PAULIS
 
 ANY = "*"
 

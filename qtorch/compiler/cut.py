@@ -20,7 +20,7 @@ from qtorch.compiler.compile import REWRITTEN, compile_for
 from qtorch.compiler.cones import FEWEST_WIRES, Cone, read_letters, walker_of
 from qtorch.compiler.relabel import moved_readout
 from qtorch.compiler.shapes import Batch, Group, Member, Shapes
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.shots import bases_of
 
 WIDEST_CONE = 30

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from qtorch.compiler.lower import controlled_not
 from qtorch.compiler.modify import control
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 
 _IN_Z_BASIS = ir.Probabilities, ir.Samples, ir.Counts
 

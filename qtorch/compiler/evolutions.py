@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from qtorch.circuit.blueprint import Instruction, scaled
 from qtorch.circuit.generators import every_word
-from qtorch.devices.paulis import Word
+from qtorch.devices.algebra.paulis import Word
 
 
 def _linked(words: Sequence[Word]) -> Iterator[list[int]]:

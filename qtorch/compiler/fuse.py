@@ -9,7 +9,7 @@ from itertools import groupby
 
 from qtorch.compiler.lower import combine
 from qtorch.devices.angles import with_small_offset
-from qtorch.devices.program import (
+from qtorch.devices.ir import (
     WIDEST_PHASE,
     Angle,
     Block,

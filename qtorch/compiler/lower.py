@@ -8,8 +8,8 @@ from functools import lru_cache
 import numpy as np
 
 from qtorch.circuit.gates import Gate, Not
-from qtorch.devices import program as ir
-from qtorch.devices.program import Angle, Block, Controls, Dense, Flip, Phase, Turn
+from qtorch.devices import ir
+from qtorch.devices.ir import Angle, Block, Controls, Dense, Flip, Phase, Turn
 
 _NOT = np.array([[0, 1], [1, 0]], complex)
 

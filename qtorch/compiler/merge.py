@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from qtorch.circuit.blueprint import Affine, Instruction, scaled
 from qtorch.compiler.sandwiches import unwrap, word_of
-from qtorch.devices.paulis import masks_of
+from qtorch.devices.algebra.paulis import masks_of
 
 _FARTHEST, _MOST_PARITIES = 256, 6
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from qtorch.compiler.lower import combine, controlled_not
-from qtorch.devices.program import (
+from qtorch.devices.ir import (
     Angle,
     Block,
     Controls,

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from qtorch.devices import program as ir
-from qtorch.devices.paulis import Sum
+from qtorch.devices import ir
+from qtorch.devices.algebra.paulis import Sum
 
 
 def _same(value: Any) -> Any:

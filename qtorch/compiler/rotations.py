@@ -7,8 +7,8 @@ from itertools import pairwise
 
 from qtorch.compiler.lower import combine
 from qtorch.compiler.modify import control
-from qtorch.devices import program as ir
-from qtorch.devices.program import Angle, Block, Flip, Phase, Turn
+from qtorch.devices import ir
+from qtorch.devices.ir import Angle, Block, Flip, Phase, Turn
 
 
 def _pauli_rotation(letters: dict[int, str], angle: Angle) -> list[ir.Gate]:

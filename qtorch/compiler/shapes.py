@@ -12,7 +12,7 @@ import numpy as np
 from qtorch.compiler.cones import ANY, Cone, Walker, numbering
 from qtorch.compiler.relabel import moved
 from qtorch.compiler.translate import SEED_SIZE
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.angles import LARGE_WEIGHT
 
 _BLANK = ir.Angle(0.0)

@@ -18,9 +18,9 @@ from qtorch.compiler.evolutions import split
 from qtorch.compiler.lower import lower
 from qtorch.compiler.merge import merge_rotations
 from qtorch.compiler.modify import control, invert
-from qtorch.devices import program as ir
-from qtorch.devices.paulis import Matrix, Term
-from qtorch.devices.program import Angle
+from qtorch.devices import ir
+from qtorch.devices.algebra.paulis import Matrix, Term
+from qtorch.devices.ir import Angle
 
 SEED_SIZE = 3
 

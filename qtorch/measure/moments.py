@@ -11,9 +11,9 @@ from torch import Tensor
 
 from qtorch.circuit.checks import as_wires
 from qtorch.circuit.products import hermitian_part, multiply
-from qtorch.devices import program as ir
+from qtorch.devices import ir
+from qtorch.devices.algebra.paulis import EXPANDED_WIRES, Matrix, Term, expand
 from qtorch.devices.moments import multiply_entries, product_table
-from qtorch.devices.paulis import EXPANDED_WIRES, Matrix, Term, expand
 from qtorch.devices.tensors import add_up, constant, take
 from qtorch.measure.setting import Output, Request, Setting
 

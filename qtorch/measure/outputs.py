@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 
 from qtorch.circuit.checks import as_wires
-from qtorch.devices import memory, torch_private
-from qtorch.devices import program as ir
+from qtorch.devices import ir, memory, torch_private
 from qtorch.measure.entropy import von_neumann
 from qtorch.measure.moments import plan_observables
 from qtorch.measure.setting import Output, Request, Setting

@@ -12,8 +12,8 @@ from qtorch.circuit.checks import MOST_WIRES
 from qtorch.circuit.formula import signed_zeros
 from qtorch.circuit.measurements import Measurement
 from qtorch.circuit.parameter import Expression
-from qtorch.devices import program as ir
-from qtorch.devices.paulis import Term
+from qtorch.devices import ir
+from qtorch.devices.algebra.paulis import Term
 
 
 class Request(NamedTuple):

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from qtorch.autograd.call import refuse_counts
 from qtorch.compiler.cut import Cut, Place, Term
-from qtorch.devices import memory, torch_private
-from qtorch.devices import program as ir
+from qtorch.devices import ir, memory, torch_private
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.moments import product_table
 from qtorch.devices.tensors import add_up, as_rows, constant, outer, take

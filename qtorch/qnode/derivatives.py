@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, func
 
 from qtorch.devices import memory
-from qtorch.devices.program import Counts, Samples
+from qtorch.devices.ir import Counts, Samples
 from qtorch.qnode import binding
 from qtorch.qnode.evaluator import Evaluator
 

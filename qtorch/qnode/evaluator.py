@@ -17,8 +17,7 @@ from qtorch.autograd.function import run
 from qtorch.autograd.placement import find_gpu, move
 from qtorch.circuit.blueprint import Blueprint, Instruction
 from qtorch.compiler.translate import SEED_SIZE, translate
-from qtorch.devices import hardware, memory, torch_private
-from qtorch.devices import program as ir
+from qtorch.devices import hardware, ir, memory, torch_private
 from qtorch.devices.simulator import Task
 from qtorch.measure.outputs import plan_output
 from qtorch.measure.setting import Coefficients, Output, Request, Setting

@@ -12,7 +12,7 @@ from torch import Tensor
 from qtorch.circuit.blueprint import Affine, Blueprint, Formula, Key
 from qtorch.circuit.formula import FUNCTIONS, signed_zeros
 from qtorch.devices.angles import AngleMap
-from qtorch.devices.program import Angle
+from qtorch.devices.ir import Angle
 from qtorch.devices.tensors import take
 
 _SMOOTH = frozenset({"mul", "sin", "cos", "atan", "tanh", "sigmoid"})

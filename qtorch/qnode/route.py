@@ -13,8 +13,7 @@ from qtorch.circuit.checks import shown
 from qtorch.compiler.compile import REWRITTEN, compile_for
 from qtorch.compiler.cones import narrow
 from qtorch.compiler.cut import Cut, cut
-from qtorch.devices import memory
-from qtorch.devices import program as ir
+from qtorch.devices import ir, memory
 from qtorch.devices.registry import FAMILIES, SIMULATORS, USAGES, find_simulator
 from qtorch.devices.simulator import (
     ADJOINT,

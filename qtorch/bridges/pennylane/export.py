@@ -24,7 +24,7 @@ from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.gates import GATES
 from qtorch.compiler import relaxation
 from qtorch.compiler.evolutions import split
-from qtorch.devices.paulis import matrix_of
+from qtorch.devices.algebra.paulis import matrix_of
 from qtorch.qnode.binding import gather_values
 
 

@@ -18,7 +18,7 @@ from qtorch.circuit import origins, products
 from qtorch.circuit.checks import MATRIX_TOLERANCE, as_integer
 from qtorch.circuit.observables import IMAGINARY_TOLERANCE, Hermitian, Observable, Projector
 from qtorch.devices import torch_private
-from qtorch.devices.paulis import Term, Word
+from qtorch.devices.algebra.paulis import Term, Word
 
 
 def _scaled(coefficient: Any, word: Word = ()) -> list[Term]:

@@ -19,7 +19,7 @@ from qtorch.circuit.checks import as_kraus
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.gates import GATES
 from qtorch.circuit.parameter import Entries, Parameter, as_expression
-from qtorch.devices.paulis import Word
+from qtorch.devices.algebra.paulis import Word
 
 _NAMES = {gate.pennylane: name for name, gate in GATES.items() if gate.steps} | {"U1": "p"}
 _NAMES |= {channel.pennylane: name for name, channel in CHANNELS.items()}

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import scipy  # which loads its slow submodules when they are used
 
-from qtorch.devices.program import Angle, Block, Flip, Gate, Phase, Turn
+from qtorch.devices.ir import Angle, Block, Flip, Gate, Phase, Turn
 
 
 def _turn(wire: int, axis: str, angle: float) -> Iterator[Gate]:

@@ -22,7 +22,7 @@ from qtorch.compiler.lower import combine
 from qtorch.compiler.modify import control
 from qtorch.compiler.rotations import lower_rotations
 from qtorch.compiler.translate import lower_gate
-from qtorch.devices.program import (
+from qtorch.devices.ir import (
     Angle,
     Block,
     Controls,

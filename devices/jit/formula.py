@@ -28,7 +28,7 @@ from numba.extending import (
     register_model,
 )
 
-from qtorch.devices.simd.values import INDEX, Index, Lanes, Memory
+from qtorch.devices.jit.values import INDEX, Index, Lanes, Memory
 
 Ref = Any
 """In a kernel: a pointer to one of the records of tables.py. Its fields are attributes."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from qtorch.devices.simd.formula import Ptr, Ref, formula, kernel
-from qtorch.devices.simd.values import INDEX, Index, Memory
+from qtorch.devices.jit.formula import Ptr, Ref, formula, kernel
+from qtorch.devices.jit.values import INDEX, Index, Memory
 
 
 @formula

@@ -14,10 +14,9 @@ from typing import Any
 import numba
 from numba.core import event
 
-from qtorch.devices.simd import host, tables
-from qtorch.devices.simd.cache import CacheFiles
-from qtorch.devices.simd.driver import run_job
-from qtorch.devices.simd.formula import Precision, RecordType
+from qtorch.devices.jit import host
+from qtorch.devices.jit.cache import CacheFiles
+from qtorch.devices.jit.formula import Precision, RecordType
 
 _logger = logging.getLogger("qtorch")
 _lock = threading.Lock()
@@ -84,8 +83,3 @@ def get_function(entry: Any, job: Any, precision: Precision, what: str) -> Any:
         if (entry, precision) not in _kernels:
             _kernels[entry, precision] = _compile(entry, job, precision, what)
         return _kernels[entry, precision]
-
-
-def get_kernel(bits: int, lanes: int) -> Any:
-    what = f"float{bits} kernels for this processor, which takes 10 to 25 seconds"
-    return get_function(run_job, tables.Job, Precision(bits, lanes), what)

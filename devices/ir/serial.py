@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from qtorch.devices import program as ir
+from qtorch.devices import ir
 from qtorch.devices.caches import ByteCache
 
 FORMAT_VERSION = 2
