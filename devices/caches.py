@@ -26,6 +26,8 @@ from torch import Tensor
 GARBAGE_BYTES = 128 << 20
 """Programs and their tables refer to each other, so dropping this much runs Python's collector."""
 
+SMALL_BYTES = 2 << 20
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -69,15 +71,24 @@ def _measure(*roots: object) -> tuple[int, list[dict[Any, Any]]]:
 
 
 class Entry(Generic[T]):
-    """A value, with what it weighed when it was last looked at."""
+    """A value, with what it weighed when it was last looked at.
 
-    def __init__(self, key: Hashable, value: T) -> None:
-        self.key, self.value, self.bytes = key, value, 0
+    Weighing a small plan takes as long as making it. So `most_bytes` may give a quick upper bound,
+    which serves as the weight while it is under SMALL_BYTES.
+    """
+
+    def __init__(
+        self, key: Hashable, value: T, most_bytes: Callable[[T], float] | None = None
+    ) -> None:
+        self.key, self.value, self.bytes, self._most_bytes = key, value, 0, most_bytes
         self._dictionaries: list[dict[Any, Any]] = []
         self._items = -1
 
     def update_bytes(self) -> bool:
         """Weigh it again if it has changed, and return whether it had."""
+        if self._most_bytes and (bound := self._most_bytes(self.value)) <= SMALL_BYTES:
+            self.bytes = int(bound)
+            return False
         if sum(map(len, self._dictionaries)) == self._items:
             return False
         self.bytes, self._dictionaries = _measure(self.key, self.value)

@@ -8,8 +8,8 @@ the rows in order again, and at no cost it also chooses which wire goes to which
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Container, Iterable, Sequence
+from functools import cache, cached_property
 from itertools import accumulate
 from operator import xor
 from typing import Any, NamedTuple, cast
@@ -41,6 +41,15 @@ class Layout(NamedTuple):
     itemsize: int
 
 
+@cache
+def _lane_tables(lanes: int) -> dict[str, np.ndarray]:
+    lane = np.arange(lanes)
+    return {
+        "lane_signs": (-1.0) ** np.bitwise_count(lane & lane[:, None]),
+        "first_lanes": (lane < np.arange(lanes + 1)[:, None]).astype(np.float64),
+    }
+
+
 class Plan:
     """A program as tables. `address` is that of its Setup, and lasts as long as the plan does."""
 
@@ -54,7 +63,7 @@ class Plan:
         self.slots, self.turn_slots = builder.slots, builder.turn_slots
         self.spare_rows = max(builder.dense_rows, tables.CHUNK)
         self.matrix_rows = builder.matrix_rows
-        self.table_rows = max((factor.phases for factor in builder.factors), default=0)
+        self.table_rows = builder.table_rows
         self.n_sums = max(
             (r.size for r in program.readouts if type(r) is ir.Expectations), default=0
         )
@@ -72,8 +81,6 @@ class Plan:
         }
         """For each such stage: the swap, the wires' strides, and whether there is a costate."""
 
-        lane = np.arange(layout.lanes)
-        common = [[(i & j).bit_count() for j in range(layout.lanes)] for i in range(layout.lanes)]
         products = list(jet_products(layout.jets))
         self._arrays = {
             "stages": pack(tables.Stage, stages),
@@ -88,8 +95,7 @@ class Plan:
             "products": pack(tables.Product, products),
             "walks": np.array(builder.walks, np.int64),
             "matrices": np.concatenate([[], *builder.matrices]).astype(f"c{2 * layout.itemsize}"),
-            "lane_signs": (-1.0) ** np.array(common),
-            "first_lanes": (lane < np.arange(layout.lanes + 1)[:, None]).astype(np.float64),
+            **_lane_tables(layout.lanes),
         }
         setup = tables.Setup(
             **{name: array.ctypes.data for name, array in self._arrays.items()},
@@ -133,10 +139,13 @@ class Plan:
         return (self._ends[1 if kept else 0], self._ends[2]) if backward else (0, self._ends[0])
 
 
+_AXES: dict[Any, int] = {"X": 0, "Y": 1, "Z": 2}
+
+
 def _slots_of(sweep: Sweep) -> int:
-    if isinstance(sweep[0], ir.Phase):
+    if (kind := type(sweep[0])) is ir.Phase:
         return 1 << len({wire for phase in sweep for wire in phase.wires})
-    return tables.BLOCK_SLOTS * len(sweep) if isinstance(sweep[0], ir.Block) else 0
+    return tables.BLOCK_SLOTS * len(sweep) if kind is ir.Block else 0
 
 
 class _Builder:
@@ -147,8 +156,9 @@ class _Builder:
         self.tile_bits = min(max(layout.tile_bits, program.widest, DIAGONAL_WIRES), self.row_bits)
 
         self.passes: list[tables.Pass] = []
-        self.steps: list[tables.Step] = []
-        self.factors: list[tables.Factor] = []
+        # These four have plain tuples for records, which are several times as quick to make.
+        self.steps: list[tuple[int, ...]] = []
+        self.factors: list[tuple[int, ...]] = []
         self.turns: list[tuple[Any, ...]] = []
         self.terms: list[tuple[Any, ...]] = []
         self.readouts: list[tables.Readout] = []
@@ -158,13 +168,13 @@ class _Builder:
         self.matrices: list[np.ndarray] = []
         self._known_walks: dict[tuple[int, ...], int] = {}
         self._matrix_entries = self._next_slot = self.slots = self.dense_rows = self.cost = 0
-        self._turn_base = self.turn_slots = 0
+        self._turn_base = self.turn_slots = self.table_rows = 0
         self.matrix_rows = 2 * 4 * 4
 
         segments = schedule(program, self.tile_bits, CONTIGUOUS_BITS, 2 if layout.jets == 1 else 1)
         passes = [pass_ for own in segments for pass_ in own]
-        slots = sum(_slots_of(sweep) for pass_ in passes for sweep in pass_.sweeps)
-        self.resident = slots * layout.jets <= RESIDENT_SLOTS
+        slots = accumulate(_slots_of(sweep) for pass_ in passes for sweep in pass_.sweeps)
+        self.resident = all(count * layout.jets <= RESIDENT_SLOTS for count in slots)
         self._uses: dict[int, list[int]] = defaultdict(list)
         """For each wire, the passes that have yet to use it, the next one last."""
         for index in reversed(range(len(passes))):
@@ -234,27 +244,24 @@ class _Builder:
     def _walk(self, masks: Iterable[int], origin: int = 0) -> int:
         """Return a walk in which bit i of the position adds masks[i] to the row."""
         key = (origin, *masks)
-        if key not in self._known_walks:
-            self._known_walks[key] = len(self.walks)
-            self.walks += [1 << len(key) - 1, origin, *accumulate(key[1:], xor), 0]
-        return self._known_walks[key]
+        if (place := self._known_walks.get(key)) is None:
+            place = self._known_walks[key] = len(self.walks)
+            self.walks += 1 << len(key) - 1, origin, *accumulate(key[1:], xor), 0
+        return place
 
     def _row_masks(self, wires: Iterable[int]) -> list[int]:
         chosen = set(wires)
         return [1 << bit for bit, wire in enumerate(self.row_wires) if wire in chosen]
 
-    def _sweep_walk(self, involved: Sequence[int], controls: ir.Controls = ()) -> int:
+    def _sweep_walk(self, involved: Container[int], controls: ir.Controls = ()) -> int:
         """Return a walk over the tile's waking wires but those `involved`, where controls hold."""
-        origin = self.origin
+        origin, awake = self.origin, self.awake
         for wire, bit in controls:
             if bit:
                 origin ^= self.columns[wire]
-        masks = [
-            column
-            for wire, column in self.columns.items()
-            if wire in self.awake and wire not in involved
-        ]
-        return self._walk(sorted(masks), origin)
+        masks = [c for wire, c in self.columns.items() if wire in awake and wire not in involved]
+        masks.sort()
+        return self._walk(masks, origin)
 
     def _copy_walks(self, bits: Sequence[int]) -> tuple[int, int]:
         """Return walks that pair the state's rows with the tile's."""
@@ -275,13 +282,18 @@ class _Builder:
         firsts = [len(table) for table in (self.steps, self.factors, self.turns)]
         if not self.resident:
             self._next_slot, self._turn_base = 0, len(self.turns)
+        columns, awake = self.columns, self.awake
         for sweep in sweeps:
-            self._add_sweep(sweep)
-            rows = 1 << len(self.awake.difference(self.lane_wires))
-            if isinstance(sweep[0], ir.Dense | ir.InputMatrix):
-                self.cost += rows << max(len(sweep[0].targets) - 2, 0)
-            elif not isinstance(sweep[0], ir.Flip):
-                self.cost += rows
+            if type(first := sweep[0]) is not ir.Flip:
+                self._add_sweep(sweep)
+            elif first.control is None:
+                awake.add(first.target)
+                self.origin ^= columns[first.target]
+            else:
+                awake.update(first.wires)
+                columns[first.control] ^= columns[first.target]
+        self.slots = max(self.slots, self._next_slot)
+        self.turn_slots = max(self.turn_slots, len(self.turns) - self._turn_base)
         for wire in wires:
             self._uses[wire].pop()
         self._refill_lanes(following)
@@ -310,50 +322,58 @@ class _Builder:
                 self.steps.append(tables.Step(tables.EXCHANGE, walk, self.columns[wire], slot=bit))
                 self.lane_wires[bit] = other
 
-    def _add_factor(self, turns: Iterable[tuple[int, ir.Angle]], phases: int = 0) -> int:
-        first_turn, sources, slot = len(self.turns), 0, self._next_slot
+    def _add_factor(self, turns: Iterable[tuple[Any, ir.Angle]], phases: int = 0) -> int:
+        """Add a matrix's turns about X, Y and Z, or a table's about masks. Return its slot."""
+        all_turns, all_terms, slot = self.turns, self.terms, self._next_slot
+        first_turn, sources = len(all_turns), 0
         for axis, (offset, terms) in turns:
-            own = sum({tables.source_bit(source) for source, _, _ in terms})
-            span = len(self.terms), len(self.terms) + len(terms)
-            self.turns.append((axis, offset, *span, len(self.turns) - self._turn_base, own))
-            self.terms += terms
+            own, first_term = 0, len(all_terms)
+            for term in terms:
+                own |= tables.source_bit(term[0])
+            all_terms += terms
+            place = len(all_turns) - self._turn_base
+            all_turns.append(
+                (_AXES.get(axis, axis), offset, first_term, len(all_terms), place, own)
+            )
             sources |= own
-        self.turn_slots = max(self.turn_slots, len(self.turns) - self._turn_base)
-        self.factors.append(tables.Factor(phases, slot, first_turn, len(self.turns), sources))
+        self.factors.append((phases, slot, first_turn, len(all_turns), sources))
         self._next_slot += phases or tables.BLOCK_SLOTS
-        self.slots = max(self.slots, self._next_slot)
         return slot
 
     def _add_sweep(self, sweep: Sweep) -> None:
-        first, columns = sweep[0], self.columns
-        wires = list({wire: None for operation in sweep for wire in operation.wires})
-        self.awake.update(wires)
-        if isinstance(first, ir.Flip):
-            if first.control is None:
-                self.origin ^= columns[first.target]
-            else:
-                columns[first.control] ^= columns[first.target]
-        elif isinstance(first, ir.Block):
-            blocks = cast(Sequence[ir.Block], sweep)
-            slots = [
-                self._add_factor(("XYZ".index(axis), angle) for axis, angle in block.turns)
-                for block in blocks
-            ]
-            axes = "".join({axis for block in blocks for axis, _ in block.turns})
-            kind = (tables.ONE if len(blocks) == 1 else tables.TWO) + {"X": 1, "Y": 2}.get(axes, 0)
-            partners = columns[first.target], columns[blocks[-1].target]
+        first, columns, awake, extra_bits = sweep[0], self.columns, self.awake, 0
+        if type(first) is ir.Block:
+            last = cast(ir.Block, sweep[-1])
+            wires: Sequence[int] = first.wires if first.controls else (first.target, last.target)
+            awake.update(wires)
+            kind, slot, turns = tables.ONE, self._add_factor(first.turns), first.turns
+            if len(sweep) > 1:
+                self._add_factor(last.turns)
+                kind, turns = tables.TWO, turns + last.turns
+            if len(axes := dict(turns)) == 1:
+                kind += ("X" in axes) + 2 * ("Y" in axes)
             walk = self._sweep_walk(wires, first.controls)
-            self.steps.append(tables.Step(kind, walk, *partners, slots[0]))
-        elif isinstance(first, ir.Phase):
-            turns = [
-                (sum(1 << wires.index(wire) for wire in phase.wires), phase.angle)
-                for phase in cast(Sequence[ir.Phase], sweep)
-            ]
-            slot = self._add_factor(turns, 1 << len(wires))
-            walk, members = self._sweep_walk(wires), self._walk(columns[wire] for wire in wires)
-            self.steps.append(tables.Step(tables.DIAGONAL, walk, slot=slot, members=members))
+            partners = columns[first.target], columns[last.target]
+            self.steps.append((kind, walk, *partners, slot, 0, -1, 0))
+        elif type(first) is ir.Phase:
+            bits: dict[int, int] = {}
+            masked = []
+            for phase in cast(Sequence[ir.Phase], sweep):
+                mask = 0
+                for wire in phase.wires:
+                    mask |= bits.setdefault(wire, 1 << len(bits))
+                masked.append((mask, phase.angle))
+            awake.update(bits)
+            self.table_rows = max(self.table_rows, 1 << len(bits))
+            slot, walk = self._add_factor(masked, 1 << len(bits)), self._sweep_walk(bits)
+            members = self._walk(map(columns.__getitem__, bits))
+            self.steps.append((tables.DIAGONAL, walk, 0, 0, slot, members, -1, 0))
         else:
+            assert isinstance(first, ir.Dense | ir.InputMatrix)
+            awake.update(first.wires)
             self._add_matrix(first)
+            extra_bits = max(len(first.targets) - 2, 0)
+        self.cost += 1 << len(awake.difference(self.lane_wires)) + extra_bits
 
     def _add_matrix(self, gate: ir.Dense | ir.InputMatrix) -> None:
         program, offsets = self.program, [0]

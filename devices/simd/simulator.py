@@ -52,18 +52,22 @@ class _Prepared:
         for shape, size in zip(task.shapes, program.output_sizes, strict=True):
             if math.prod(shape) != task.rows * task.jets * size:
                 raise ValueError(f"expected a shape for {task.rows} rows of {size}; got {shape}")
-        self.run = run = Run(task, threads, processor)
+        self.run = Run(task, threads, processor)
         self.counts = counts + tuple(map(math.prod, task.shapes))
-        self.forwards = Launcher(program, run, self.counts, False, False)
-        self.keeping = Launcher(program, run, self.counts, False, run.may_keep)
-        self.backwards = Launcher(program, run, self.counts, True, False)
-        self.resuming = Launcher(program, run, self.counts, True, run.may_keep)
+        self._program = program
         self.allocators = [
             (torch.empty if type(readout) is Expectations else buffers.zeros, shape)
             for readout, shape in zip(program.readouts, task.shapes, strict=True)
         ]
         self.spare: list[buffers.Buffer] = []
         self.start_bytes = 0 if program.start is None else task.rows * task.state_bytes
+        self._launchers: dict[tuple[bool, bool], Launcher] = {}
+
+    def launcher(self, backward: bool, kept: bool) -> Launcher:
+        if (found := self._launchers.get((backward, kept))) is None:
+            found = Launcher(self._program, self.run, self.counts, backward, kept)
+            self._launchers[backward, kept] = found
+        return found
 
 
 def _prepare(task: Task, counts: tuple[int, ...], processor: Processor | None) -> _Prepared:
@@ -128,13 +132,13 @@ class SimdSimulator(DenseSimulator):
             outputs.append(output := allocate(shape, dtype=dtype, device=_CPU))
             addresses.append(output.data_ptr())
         if not (keep and prepared.run.may_keep):
-            prepared.forwards(addresses, 0)
+            prepared.launcher(False, False)(addresses, 0)
             return outputs, None
         try:
             kept = prepared.spare.pop()
         except IndexError:
             kept = buffers.allocate(prepared.run.kept_bytes)
-        prepared.keeping(addresses, kept[0])
+        prepared.launcher(False, True)(addresses, kept[0])
         return outputs, (prepared, kept)
 
     def backward_gates(
@@ -145,7 +149,7 @@ class SimdSimulator(DenseSimulator):
         prepared, kept = memo or (_prepare(task, counts[:n_inputs], self._processor), None)
         if counts != prepared.counts:
             raise ValueError(f"expected tensors of {prepared.counts} numbers; got {counts}")
-        launcher = prepared.resuming if kept else prepared.backwards
+        launcher = prepared.launcher(True, kept is not None)
         gradients = [*map(torch.empty_like, given[:n_inputs])]
         if start is not None:
             start_is_shared = given[start].nbytes != prepared.start_bytes

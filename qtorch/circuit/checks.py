@@ -69,6 +69,11 @@ def as_number(value: Any, what: str) -> float | None:
 
 def as_wires(wires: Any, owner: str, n_wires: int | None = None) -> tuple[int, ...]:
     """Return one wire or several as a tuple of distinct integers."""
+    if type(wires) is tuple and n_wires is not None and 0 < len(wires) <= 2:  # as most gates have
+        first, last = wires[0], wires[-1]
+        are_distinct = type(first) is type(last) is int and (first != last or len(wires) == 1)
+        if are_distinct and 0 <= first < n_wires and 0 <= last < n_wires:
+            return wires
     if isinstance(wires, (set, frozenset)):
         raise TypeError(f"{owner}: the order of wires matters, so give a list and not a set")
     if not isinstance(wires, Iterable) or isinstance(wires, str) or getattr(wires, "ndim", 1) == 0:

@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from qtorch.circuit import arrays, records, storage, stored, transforms
+from qtorch.circuit.blueprint import Instruction
 from qtorch.circuit.channels import CHANNELS, Channel
 from qtorch.circuit.checks import as_integer, as_kraus, as_wires, shown
 from qtorch.circuit.fermions import excitation_layout
@@ -515,7 +516,7 @@ def _looks_like_wires(value: Any) -> bool:
 
 def _gate_method(gate: Gate | Channel) -> Callable[..., Circuit]:
     angles, wires = (gate.angles, gate.wires) if isinstance(gate, Gate) else (("p",), ("wire",))
-    names, n_angles = (*angles, *wires), len(angles)
+    names, n_angles, is_gate = (*angles, *wires), len(angles), isinstance(gate, Gate)
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     signature = inspect.Signature([inspect.Parameter(name, kind) for name in ("self", *names)])
 
@@ -526,6 +527,16 @@ def _gate_method(gate: Gate | Channel) -> Callable[..., Circuit]:
             except TypeError as error:
                 raise TypeError(f"{gate.name} takes ({', '.join(names)}): {error}") from None
         wires = as_wires(args[n_angles:], gate.name, self._n_wires)
+        if is_gate and not (self._condition or self._stale_depth):
+            # The commonest gates skip the checks that only other angles need.
+            if not n_angles:
+                self._recorded.append(Instruction(gate.name, (), wires))
+                return self
+            if n_angles == 1 and type(angle := args[0]) is Entries:
+                name, shape = angle._parameter._shapes[0]
+                if self._shapes.get(name) == shape:
+                    self._recorded.append(Instruction(gate.name, (angle._as_data(),), wires))
+                    return self
         return self._append(gate.name, args[:n_angles], wires)
 
     method.__name__, method.__qualname__ = gate.name, f"Circuit.{gate.name}"

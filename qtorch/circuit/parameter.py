@@ -254,6 +254,11 @@ class Entries(_Indexed):
     def _declared(self) -> list[tuple[str, tuple[int, ...]]]:
         return list(self._parameter._shapes)
 
+    def _as_data(self, place: Callable[[Tensor], int] | None = None) -> Affine:
+        if self._is_array:
+            self._affine()  # which raises
+        return 0.0, ((self._parameter._key, int(self._positions), 1.0),)
+
     def __getitem__(self, index: Any) -> Entries:
         try:
             return Entries(self._parameter, self._positions[index])

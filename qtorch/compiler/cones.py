@@ -170,10 +170,35 @@ def numbering(wires: Collection[int], program: ir.Program) -> tuple[dict[int, in
     return numbers, n_wires, len(bits)
 
 
+def _keeps_everything(program: ir.Program, read: Iterable[tuple[int, str]]) -> bool:
+    """Return True if a short walk from the end shows that narrowing would change nothing.
+
+    Once each wire's letter is ANY, no earlier operation commutes with the observable.
+    """
+    reached: dict[int, str] = {}
+    for wire, letter in set(read):
+        reached[wire] = letter if reached.get(wire, letter) == letter else ANY
+    n_mixed = [*reached.values()].count(ANY)
+    for operation in program.operations[: -16 * program.n_wires - 1 : -1]:
+        if n_mixed == program.n_wires or not isinstance(operation, ir.Gate):
+            break
+        letters = letters_of(operation)
+        if any(w in reached and (p == ANY or reached[w] != p) for w, p in letters):
+            for wire, letter in letters:
+                if (own := reached.get(wire)) != ANY:
+                    reached[wire] = letter if own in (None, letter) else ANY
+                    n_mixed += reached[wire] == ANY
+        elif len(letters) > 1:
+            return False
+    return n_mixed == program.n_wires and not program.n_bits
+
+
 def _narrow(program: ir.Program) -> ir.Program:
     fused = compile_for(program, REWRITTEN)
-    walker = walker_of(fused)
     read = [pair for readout in fused.readouts for pair in read_letters(readout)]
+    if ir.OwnState not in fused.readout_kinds and _keeps_everything(fused, read):
+        return program
+    walker = walker_of(fused)
     if ir.OwnState in fused.readout_kinds:  # an idle wire changes no fidelity
         read = [(wire, ANY) for wire in (*walker.last, 0) if wire < fused.n_wires]
     cone = walker.walk(read, walker.scaling)

@@ -6,6 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from operator import itemgetter
+from typing import cast
 
 from qtorch.compiler.lower import combine
 from qtorch.devices.angles import with_small_offset
@@ -20,6 +22,9 @@ from qtorch.devices.ir import (
     Rotation,
     Turn,
 )
+
+_axis_of = itemgetter(0)
+_PERIOD = 4 * math.pi
 
 
 def _total(angles: Sequence[Angle]) -> Angle:
@@ -40,51 +45,66 @@ def _before_not(turn: Turn) -> Turn:
 def fuse_blocks(operations: Iterable[Operation]) -> list[Operation]:
     """Join the Blocks that follow each other on a wire, across any NOTs between them."""
     result: list[Operation] = []
-    turns: dict[int, list[Turn]] = {}
+    longer: dict[int, list[Turn]] = {}
+    """The turns of each Block that others have joined."""
     latest: dict[int, int] = {}
     """For each wire, the position of the last operation on it but for NOTs."""
     negated: set[int] = set()
     for operation in operations:
-        wires = operation.wires
-        if isinstance(operation, Flip) and operation.control is None:
+        if type(operation) is Block:
+            target, turns, controls = operation
+            wires = operation.wires if controls else (target,)
+            position = latest.get(target, -1)
+            if (
+                position >= 0
+                and type(earlier := result[position]) is Block
+                and earlier.target == target
+                and earlier.controls == controls
+                and (
+                    not controls
+                    or all(latest[w] == position and w not in negated for w in wires[1:])
+                )
+            ):
+                if position not in longer:
+                    longer[position] = list(earlier.turns)
+                longer[position] += map(_before_not, turns) if target in negated else turns
+                continue
+            if len(turns) > 1:
+                longer[len(result)] = list(turns)
+        elif type(operation) is Flip and operation.control is None:
             negated ^= {operation.target}
             result.append(operation)
             continue
-        if isinstance(operation, Block):
-            position = latest.get(operation.target, -1)
-            if (
-                position in turns
-                and result[position][::2] == operation[::2]  # the same target and controls
-                and all(latest[wire] == position and wire not in negated for wire in wires[1:])
-            ):
-                moved = operation.target in negated
-                turns[position] += map(_before_not, operation.turns) if moved else operation.turns
-                continue
-            turns[len(result)] = list(operation.turns)
+        else:
+            wires = operation.wires
         for wire in wires:
             latest[wire] = len(result)
-        negated.difference_update(wires)
+        if negated:
+            negated.difference_update(wires)
         result.append(operation)
-    for position, run in turns.items():
-        block = result[position]
-        assert isinstance(block, Block)
-        by_axis = groupby(run, key=lambda turn: turn.axis)
-        merged = tuple([Turn(axis, _total([t.angle for t in same])) for axis, same in by_axis])
-        result[position] = Block(block.target, merged, block.controls)
+    for position, run in longer.items():
+        merged = []
+        for axis, group in groupby(run, _axis_of):
+            same = [*group]
+            merged.append(Turn(axis, _total([t.angle for t in same])) if same[1:] else same[0])
+        target, _, controls = cast(Block, result[position])
+        result[position] = Block(target, tuple(merged), controls)
     return result
 
 
 def expose_phases(operations: Iterable[Operation]) -> Iterator[Operation]:
     """Turn each Block that only turns about Z into Phases, which commute and pack together."""
-    for operation in operations:
+    for each in operations:
         if (
-            isinstance(operation, Block)
-            and not operation.controls
-            and all(turn.axis == "Z" for turn in operation.turns)
+            type(each) is Block
+            and each.turns[0].axis == "Z"
+            and not each.controls
+            and len(dict(each.turns)) == 1
         ):
-            yield from (Phase(operation.wires, turn.angle) for turn in operation.turns)
+            for _, angle in each.turns:
+                yield Phase((each.target,), angle)
         else:
-            yield operation
+            yield each
 
 
 def fold_cnot_pairs(operations: Iterable[Operation]) -> list[Operation]:
@@ -92,7 +112,7 @@ def fold_cnot_pairs(operations: Iterable[Operation]) -> list[Operation]:
     result: list[Operation | None] = []
     stacks: dict[int, list[int]] = defaultdict(list)
     for operation in operations:
-        if isinstance(operation, Flip) and (control := operation.control) is not None:
+        if type(operation) is Flip and (control := operation.control) is not None:
             on_target, on_control = stacks[operation.target], stacks[control]
             if len(on_target) > 1 and on_control and on_control[-1] == on_target[-2]:
                 first, phase = result[on_target[-2]], result[on_target[-1]]
@@ -108,8 +128,11 @@ def fold_cnot_pairs(operations: Iterable[Operation]) -> list[Operation]:
                     )
                     on_control[-1] = on_target[-1]
                     continue
-        for wire in operation.wires:
-            stacks[wire].append(len(result))
+            on_target.append(len(result))
+            on_control.append(len(result))
+        else:
+            for wire in operation.wires:
+                stacks[wire].append(len(result))
         result.append(operation)
     return [operation for operation in result if operation is not None]
 
@@ -121,14 +144,19 @@ def merge_phases(operations: Iterable[Operation]) -> list[Operation]:
     latest: dict[tuple[int, ...], int] = {}
     barrier: dict[int, int] = {}
     for operation in operations:
-        if isinstance(operation, Phase):
-            position = latest.get(operation.wires)
-            if position is not None and all(barrier.get(w, -1) < position for w in operation.wires):
+        if type(operation) is Phase:
+            position = latest.get(wires := operation.wires, -1)
+            for wire in wires:
+                if barrier.get(wire, -1) > position:
+                    position = -1
+            if position >= 0:
+                angles.setdefault(position, [cast(Phase, result[position]).angle])
                 angles[position].append(operation.angle)
                 continue
-            latest[operation.wires], angles[len(result)] = len(result), [operation.angle]
-        for wire in operation.targets:
-            barrier[wire] = len(result)
+            latest[wires] = len(result)
+        else:
+            for wire in operation.targets:
+                barrier[wire] = len(result)
         result.append(operation)
     for position, same in angles.items():
         result[position] = Phase(result[position].wires, _total(same))
@@ -138,14 +166,17 @@ def merge_phases(operations: Iterable[Operation]) -> list[Operation]:
 def reduce_offsets(operations: Iterable[Operation]) -> Iterator[Operation]:
     """Bring the constant part of each rotation within one period, where float32 holds it well."""
     for each in operations:
-        if isinstance(each, Block) and any(abs(t.angle.offset) > 4 * math.pi for t in each.turns):
-            yield each._replace(turns=tuple([Turn(p, with_small_offset(t)) for p, t in each.turns]))
-        elif isinstance(each, Phase | Rotation) and abs(each.angle.offset) > 4 * math.pi:
-            yield each._replace(angle=with_small_offset(each.angle))
-        elif isinstance(each, Conditional):
-            yield each._replace(operations=tuple(reduce_offsets(each.operations)))
-        else:
-            yield each
+        if type(each) is Block:
+            for _, (offset, _) in each.turns:
+                if abs(offset) > _PERIOD:
+                    turns = [Turn(axis, with_small_offset(angle)) for axis, angle in each.turns]
+                    each = each._replace(turns=tuple(turns))
+                    break
+        elif (type(each) is Phase or type(each) is Rotation) and abs(each.angle.offset) > _PERIOD:
+            each = each._replace(angle=with_small_offset(each.angle))
+        elif type(each) is Conditional:
+            each = each._replace(operations=tuple(reduce_offsets(each.operations)))
+        yield each
 
 
 PASSES = fuse_blocks, expose_phases, fold_cnot_pairs, merge_phases, reduce_offsets

@@ -21,6 +21,8 @@ from qtorch.measure.entropy import von_neumann
 from qtorch.measure.moments import plan_observables
 from qtorch.measure.setting import Output, Request, Setting
 
+_KEPT_OUTPUTS = 4
+
 _WIDEST_ESTIMATED = 10_000
 """An array over more wires is refused before any simulator is asked what it would need."""
 
@@ -87,6 +89,15 @@ def _plan_with_blanks(wires: Sequence[int], blank: frozenset[int]) -> Output:
 
 
 def plan_output(request: Request, setting: Setting) -> Output:
+    key = setting._replace(registers=()), *setting.registers.items()  # type: ignore[arg-type]
+    if (output := request.outputs.get(key)) is None:
+        if len(request.outputs) >= _KEPT_OUTPUTS:
+            request.outputs.clear()
+        output = request.outputs[key] = _plan_output(request, setting)
+    return output
+
+
+def _plan_output(request: Request, setting: Setting) -> Output:
     kind, shots = request.kind, setting.shots
     if kind in ("expval", "var"):
         return plan_observables(request, setting)

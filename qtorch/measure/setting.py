@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+from cachetools.keys import hashkey
 from torch import Tensor
 
 from qtorch.circuit.blueprint import Affine, Blueprint
@@ -16,7 +20,8 @@ from qtorch.devices import ir
 from qtorch.devices.algebra.paulis import Term
 
 
-class Request(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Request:
     """A measurement as hashable data, with places for its coefficients and its live matrices."""
 
     kind: str
@@ -25,6 +30,20 @@ class Request(NamedTuple):
     wires: tuple[int, ...] | None
     registers: tuple[str, ...] | None
     base: float | None
+    outputs: dict[Any, Output] = field(default_factory=dict, repr=False)
+    """Its plan for each Setting, which serves all circuits that it measures."""
+
+    @cached_property
+    def _key(self) -> Any:
+        """A key that hashes the terms once."""
+        fields = self.is_list, self.wires, self.registers, self.base
+        return hashkey(self.kind, self.observables, *fields)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Request) and self._key == other._key
 
 
 class Coefficients(NamedTuple):
@@ -33,6 +52,10 @@ class Coefficients(NamedTuple):
     affines: tuple[Affine, ...] = ()
     parameters: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """The name and the shape of each Parameter in them that the circuit lacks."""
+
+
+_constant_requests = WeakKeyDictionary[object, dict[str, Request]]()
+"""For an observable or a measurement without tensors and Parameters, its request of each kind."""
 
 
 def make_requests(
@@ -74,11 +97,18 @@ def make_requests(
         ]
         return Term(term.weight, term.word, coefficients, tuple(matrices))
 
-    requests = []
-    for each in measurements:
-        terms = tuple(tuple(map(placed, observable._terms)) for observable in each._listed)
-        fields = each._wires, each._registers, each._base
-        requests.append(Request(each._kind, terms, isinstance(each._observables, tuple), *fields))
+    def request_for(each: Measurement) -> Request:
+        is_list = isinstance(each._observables, tuple)
+        known = _constant_requests.setdefault(each if is_list else each._observables, {})
+        if (request := known.get(each._kind)) is None:
+            given = tuple(observable._terms for observable in each._listed)
+            terms = tuple(tuple(map(placed, own)) for own in given)
+            request = Request(each._kind, terms, is_list, each._wires, each._registers, each._base)
+            if not any(t.coefficients or t.matrices for own in given for t in own):
+                known[each._kind] = request
+        return request
+
+    requests = [*map(request_for, measurements)]
     added = tuple(shapes.items())[len(blueprint.parameters) :]
     return tuple(requests), Coefficients(tuple(affines), added)
 

@@ -2,25 +2,34 @@
 
 QNodes hold a shallow copy of it. When the last of them dies, so does the copy, and the original is
 weighed with all the tables that its calls have made, and kept for a circuit that is built again.
+
+A plan for fixed angles can be the faster one, so a circuit first gets its own. Once that has died,
+circuits that differ from it only in constant angles are taken for a loop, and share one plan.
 """
 
 from __future__ import annotations
 
 import _thread
 import copy
+import math
 import os
 import threading
+from collections import deque
 from typing import Any
 from weakref import WeakValueDictionary, finalize
 
 import torch
 from cachetools.keys import hashkey
 
-from qtorch.devices import caches
+from qtorch.devices import caches, ir
+from qtorch.qnode import constants
 from qtorch.qnode.evaluator import Evaluator, Structure
 
 KEPT_BYTES, KEPT_EVALUATORS = 256 << 20, 128
 """How much outlives its QNodes."""
+
+_WITHOUT_ARRAYS = {ir.Block, ir.Flip, ir.Phase, ir.Rotation}
+_PLAIN = {ir.Expectations, ir.Probabilities, ir.Amplitudes}
 
 BY_KEY = WeakValueDictionary[str, Evaluator]()
 """For torch.compile, which follows a string but cannot follow an Evaluator."""
@@ -28,6 +37,8 @@ BY_KEY = WeakValueDictionary[str, Evaluator]()
 _by_structure = WeakValueDictionary[object, caches.Entry[Evaluator]]()
 _in_use = WeakValueDictionary[str, Evaluator]()
 _recent = caches.ByteCache[Evaluator](KEPT_BYTES, KEPT_EVALUATORS)
+_dead_patterns = deque[int](maxlen=KEPT_EVALUATORS)
+"""The hashes of dead QNodes' structures, without their constant angles."""
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):  # so that no other thread holds it then
     os.register_at_fork(
@@ -35,30 +46,60 @@ if hasattr(os, "register_at_fork"):  # so that no other thread holds it then
     )
 
 
-def _retire(entries: list[caches.Entry[Evaluator]], attributes: dict[str, Any]) -> None:
+def _retire(
+    entries: list[caches.Entry[Evaluator]], attributes: dict[str, Any], pattern: int | None
+) -> None:
     """Cache the original of a copy that has died. The arguments are emptied, so it can be freed."""
     if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(_retire)(entries, attributes)
+        return torch.compiler.disable(_retire)(entries, attributes, pattern)
     try:
         attributes.clear()
+        if pattern is not None:
+            _dead_patterns.append(pattern)
         _recent.add(entries.pop())
         caches.collect_garbage()
     except KeyboardInterrupt:  # which Python ignores in a finalizer, so it is raised again later
         threading.Timer(0.05, _thread.interrupt_main).start()
 
 
-def get_evaluator(structure: Structure) -> Evaluator:
-    if torch.compiler.is_dynamo_compiling():  # which would trace every structure in the cache
-        return torch.compiler.disable(get_evaluator)(structure)
-    key = hashkey(*structure)  # which hashes the gates once
+def _most_bytes(evaluator: Evaluator) -> float:
+    """Return a bound on its plans. Their tables are smaller than the memory that runs take."""
+    program, bounds = evaluator.program, list(evaluator._bound.values())
+    if not (bounds and program.kinds <= _WITHOUT_ARRAYS and program.readout_kinds <= _PLAIN):
+        return math.inf
+    sums = (each.sums for each in program.readouts if isinstance(each, ir.Expectations))
+    records = len(program.operations) + sum(len(terms) for each in sums for terms in each)
+    runs = sum(each.costs[1].bytes for b in bounds for each in b.candidates if each.costs)
+    return (2000 + 100 * program.n_wires) * (records + 20 * len(bounds)) + runs
+
+
+def _share(key: Any, structure: Structure, pattern: int | None) -> Evaluator:
     if (entry := _by_structure.get(key)) is None:
-        entry = caches.Entry(key, Evaluator(structure))
+        entry = caches.Entry(key, Evaluator(structure), _most_bytes)
     with _lock:
         entry = _by_structure.setdefault(entry.key, entry)
         original = entry.value
         if (evaluator := _in_use.get(original.key)) is None:
             BY_KEY[original.key] = original
             evaluator = _in_use[original.key] = copy.copy(original)
-            finalize(evaluator, _retire, [entry], vars(evaluator)).atexit = False
+            finalize(evaluator, _retire, [entry], vars(evaluator), pattern).atexit = False
     _recent.discard(entry.key)
+    return evaluator
+
+
+def get_evaluator(structure: Structure) -> Evaluator:
+    if torch.compiler.is_dynamo_compiling():  # which would trace every structure in the cache
+        return torch.compiler.disable(get_evaluator)(structure)
+    key = hashkey(*structure)  # which hashes the gates once
+    # An approximation depends on the plan, and so must not depend on which circuits came before.
+    if key in _by_structure or not isinstance(structure.simulator, str):
+        return _share(key, structure, None)
+    blueprint, values = constants.extract(structure.blueprint)
+    if not values:
+        return _share(key, structure, None)
+    general = structure._replace(blueprint=blueprint)
+    if hash(pattern := hashkey(*general)) not in _dead_patterns and pattern not in _by_structure:
+        return _share(key, structure, hash(pattern))
+    evaluator = constants.WithConstants(_share(pattern, general, None), values)
+    BY_KEY[evaluator.key] = evaluator
     return evaluator

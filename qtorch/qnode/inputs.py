@@ -23,6 +23,9 @@ from qtorch.qnode import arrays
 from qtorch.qnode.binding import Extent, Slot
 from qtorch.qnode.formulas import FormulaMap
 
+CONSTANTS = "constant angles"
+"""The name of a hidden Parameter, which no user's can have since it is no identifier."""
+
 _INFINITE_SLOPE = (
     "the derivative by a damping's strength can be infinite at {}; keep the strength below that, "
     "as with clamp(max=1 - 1e-6), or detach it"
@@ -54,7 +57,8 @@ def _find_slots(
 ) -> dict[Key, Slot]:
     parameters = blueprint.parameters + coefficients.parameters
     slots: dict[Key, Slot] = {
-        name: Slot(f"Parameter {name!r}", shape) for name, shape in parameters
+        name: Slot(f"Parameter {name!r}", shape, is_weak=name == CONSTANTS)
+        for name, shape in parameters
     }
     used = set(keys_in(coefficients.affines))
     for key, shape in blueprint.tensor_shapes:
