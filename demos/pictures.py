@@ -72,7 +72,7 @@ def _white(brightest: float) -> float:
     Files seldom say which it is. A 12-bit camera writes 16-bit PNGs, for one.
     """
     usual = next((white for white in WHITES if brightest <= white), brightest)
-    return usual if usual == 1 or brightest > usual / 64 else brightest
+    return usual if not brightest or brightest > usual / 16 else brightest
 
 
 def open_picture(picture: Picture, whites: Mapping[str, float] | None = None) -> Image.Image:

@@ -31,7 +31,8 @@ _RECORDS: dict[str, Any] = {
 _written = WeakValueDictionary[str, ir.Program]()
 """While the program that a text was written from is alive, it keeps what is read from the text."""
 
-_read = ByteCache[tuple[str, ir.Program]](128 << 20, 256)
+_read = ByteCache[tuple[str, ir.Program]](1 << 30, 256)
+"""The programs of loaded graphs, which have no other owner while those graphs are in use."""
 
 
 def _encode(value: Any) -> Any:

@@ -80,6 +80,18 @@ def test_a_large_dense_job_stays_on_the_gpu(monkeypatch):
         assert "copied" not in str(explanation)
 
 
+def test_the_choice_counts_a_vmap_and_ignores_a_gradient_that_nobody_wants(monkeypatch):
+    monkeypatch.setattr("qtorch.devices.triton_kernels.trial._compare", lambda *_: None)
+    monkeypatch.setattr("qtorch.devices.triton_kernels.trial._faults", {})
+    monkeypatch.setattr(memory, "free_bytes", lambda device: (24 if device == GPU else 256) << 30)
+    small, seen = qt.QNode(scrambled(10, T), qt.expval(qt.Z(0))), []
+    t = torch.ones((), device=GPU, requires_grad=True)
+    torch.func.vmap(lambda t: seen.append(small.explain(t=t).device) or t)(t.expand(8192))
+    assert [small.explain(t=t).device, *seen] == [CPU, GPU]
+    large = qt.QNode(scrambled(31, T), qt.expval(qt.Z(0)))
+    assert [large.explain(t=each).device for each in (t, t.detach())] == [CPU, GPU]
+
+
 @pytest.mark.parametrize("name", ["auto", "torch", "mps", "density"])
 def test_a_job_that_fits_only_on_the_cpu_runs_there(monkeypatch, stay_on_the_gpu, name):
     monkeypatch.setattr("qtorch.devices.triton_kernels.simulator.is_installed", lambda: False)

@@ -1,5 +1,6 @@
 """Programs that look right, and must give the right number or say why they cannot."""
 
+import copy
 import math
 
 import pytest
@@ -461,3 +462,60 @@ def test_tensors_move_to_the_host_before_they_are_widened():
         plain().backward()
         qt.NaturalGradient(plain, lr=0.25, damping=0).step()
     assert plain.w.item() == pytest.approx(1 + math.sin(1))
+
+
+def frozen(*values):
+    return torch.nn.Parameter(torch.tensor(values), requires_grad=False)
+
+
+def test_a_copy_of_a_model_watches_its_own_frozen_weights():
+    model = torch.nn.Module()
+    model.m = frozen([1.0, 0.0], [0.0, -1.0])
+    product = qt.Hermitian(model.m, 0) @ qt.Z(0)
+    model.layer = qt.QuantumLayer(qt.Circuit(1).h(0), qt.expval(product))
+    other = copy.deepcopy(model)
+    other.m.mul_(3)
+    assert model.double().layer().item() == pytest.approx(1)
+    with pytest.raises(ValueError, match="out of date"):
+        other.layer()
+
+
+def test_views_of_a_frozen_weight():
+    model = torch.nn.Module()
+    model.h = frozen(0.5, 2.0)
+    circuit, z = qt.Circuit(1).ry(model.h[0], 0), qt.expval(qt.Z(0))
+    f, layer = qt.QNode(circuit, z), qt.QuantumLayer(circuit, z)
+    model.double()
+    assert [f().item(), layer().item()] == pytest.approx([math.cos(0.5)] * 2)
+    model.h.mul_(3)
+    for call in (f, layer):
+        with pytest.raises(ValueError, match="out of date"):
+            call()
+
+
+def test_an_option_that_is_a_class_attribute_is_not_ignored():
+    class Noisy(qt.QuantumLayer):
+        shots = 1
+
+    with pytest.raises(ValueError, match="pass it to __init__"):
+        Noisy(qt.Circuit(1).h(0), qt.probs())
+    assert sorted(Noisy(qt.Circuit(1).h(0), qt.probs(), shots=1)().tolist()) == [0, 1]
+
+
+def test_a_density_matrix_is_no_batch_of_amplitudes():
+    f = qt.QNode(qt.Circuit(1).prepare(qt.Parameter("a", 2), normalize=True), qt.probs())
+    with pytest.raises(ValueError, match="got a density matrix"):
+        f(a=torch.eye(2) / 2)
+
+
+def test_noise_that_cannot_reach_inside_a_block_says_so():
+    text = 'include "qelib1.inc"; gate bell a, b { h a; cx a, b; } qreg q[2]; bell q[0], q[1];'
+    circuit, model = (
+        qt.from_qasm(f"OPENQASM 2.0; {text}"),
+        qt.NoiseModel().add("bit_flip", 0.5, "cx"),
+    )
+    with pytest.warns(UserWarning, match="bell is one instruction"):
+        model.apply(circuit)
+    assert qt.QNode(model.apply(circuit.decompose()), qt.probs())().tolist() == pytest.approx(
+        [0.25] * 4
+    )

@@ -226,8 +226,10 @@ def test_a_long_pulse_in_float32():
 
     expected = 1 - np.sin(300 * 2**0.5) ** 2
     assert node(function)(1.0) == pytest.approx(expected, abs=1e-4)
-    # Traced, the solver adds its steps up in float32, and misses the end by about 0.01.
-    assert jax.jit(node(function))(1.0) == pytest.approx(expected, abs=0.01)
+    value, slope = jax.jit(jax.value_and_grad(node(function)))(1.0)
+    assert value == pytest.approx(expected, abs=1e-4)
+    angle = 300 * 2**0.5
+    assert slope == pytest.approx(-(np.sin(angle) ** 2) - np.sin(2 * angle) * angle / 2, rel=1e-3)
     with pytest.raises(ValueError, match="smaller atol and rtol"):
         node(function)(1.0, atol=0.01, rtol=0.01)
 

@@ -43,7 +43,7 @@ FORECAST_SECONDS = 0.2
 LOG_SECONDS = 5.0
 """A search reports its progress after this long, and then at doubling intervals."""
 
-_GATE_SECONDS, _SLOT_SECONDS, _ENTRY_SECONDS = 5e-5, 5e-9, 3e-8
+GATE_SECONDS, _SLOT_SECONDS, _ENTRY_SECONDS = 5e-5, 5e-9, 3e-8
 """What a gate takes: in any case, for each slot of the support, and for each that it acts on."""
 
 _PAIRS_PER_RUN = 1 << 20
@@ -149,7 +149,7 @@ class _Walk(ABC):
 
     def _count(self, slots: float, entries: float, entry_bytes: int) -> None:
         self.table_bytes += entry_bytes * entries
-        self.seconds += _GATE_SECONDS + _SLOT_SECONDS * slots + _ENTRY_SECONDS * entries
+        self.seconds += GATE_SECONDS + _SLOT_SECONDS * slots + _ENTRY_SECONDS * entries
 
     def _rotate(self, rotation: ir.Rotation) -> None:
         flipped, signed, sign = real_form(rotation.word, 1)
@@ -378,7 +378,7 @@ class _Search(_Walk):
         began, log_after = time.monotonic(), LOG_SECONDS
         # Forecasts are spaced so that they take a small share of the search.
         n_gates = sum(not isinstance(each, ir.Flip) for each in operations)
-        next_seconds, next_slots = max(FORECAST_SECONDS, 8 * _GATE_SECONDS * n_gates), 0.0
+        next_seconds, next_slots = max(FORECAST_SECONDS, 8 * GATE_SECONDS * n_gates), 0.0
         for index, operation in enumerate(operations):
             if self.seconds >= next_seconds and len(self.labels) >= next_slots:
                 self._look_ahead(operations[index:])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from qtorch.circuit import arrays, records, storage, stored, transforms
+from qtorch.circuit import arrays, origins, records, storage, stored, transforms
 from qtorch.circuit.channels import CHANNELS, Channel
 from qtorch.circuit.checks import as_integer, as_kraus, as_wires, shown
 from qtorch.circuit.fermions import excitation_layout
@@ -485,6 +485,7 @@ class Circuit(Recorder):
             tensors=list(self._tensors),
             weak=sorted(self._weak),
             registers=dict(self._registers),
+            **origins.store(self._copies),
         )
 
     def __setstate__(self, data: dict[str, Any]) -> None:
@@ -495,6 +496,7 @@ class Circuit(Recorder):
                 self.register(*item)
             self._recorded = [stored.read_instruction(*gate) for gate in data["gates"]]
             self._tensors, self._weak = list(data["tensors"]), set(data["weak"])
+            self._copies = origins.restore(data)
             stored.check(self._blueprint(), self._recorded)
 
     def __repr__(self) -> str:

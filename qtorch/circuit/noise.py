@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from qtorch.circuit import aer, storage
-from qtorch.circuit.blueprint import Instruction, Recorded, scaled
+from qtorch.circuit.blueprint import Composite, Instruction, Recorded, scaled
 from qtorch.circuit.channels import COLLAPSES, NOISE
 from qtorch.circuit.checks import as_wires
 from qtorch.circuit.circuit import Circuit
@@ -137,7 +138,15 @@ class _Application:
     def _channels(self, gate: Recorded) -> tuple[list[Instruction], list[Instruction]]:
         """Return those before the gate, and those after it."""
         touched, before, after = _touched(gate), list[Instruction](), list[Instruction]()
-        for position in self._matching(gate, touched):
+        matching = self._matching(gate, touched)
+        is_block = isinstance(gate, Composite) and gate.name not in _KNOWN and not matching
+        if is_block and any(self._matching(part, _touched(part)) for part in expanded([gate])):
+            warnings.warn(
+                f"{gate.name} is one instruction, so the gates inside it get no noise; apply the "
+                "model to circuit.decompose(), or transpile the circuit in Qiskit",
+                stacklevel=5,
+            )
+        for position in matching:
             rule = self._rules[position]
             for wires in rule.places(touched):
                 added = moved(rule.channel._instructions[0], wires, self.firsts[position])

@@ -163,11 +163,12 @@ class Observable:
             return matrix.bits or matrix.constant or matrix.live, matrix.wires
 
         terms = [(*term[:3], [*map(stored, term.matrices)]) for term in self._terms]
-        return storage.stamped(terms=terms)
+        return storage.stamped(terms=terms, **origins.store(self._copies))
 
     def __setstate__(self, data: dict[str, Any]) -> None:
         with storage.opened(data, "observable") as data:
-            self._content = tuple(_read_term(*term) for term in data["terms"]), (), {}
+            terms = tuple(_read_term(*term) for term in data["terms"])
+            self._content = terms, (), origins.restore(data)
 
     def __repr__(self) -> str:
         shown = [*map(_describe, self._terms[:_SHOWN_TERMS])]

@@ -110,18 +110,24 @@ class _Copied(NamedTuple):
             return False
         # A tensor that has been unfrozen would get no gradient through its copy.
         is_unfrozen = now.requires_grad and not self.requires_grad
-        return not is_unfrozen and torch.equal(now.to(self.values.device), self.values)
+        return not is_unfrozen and torch.equal(now, self.values.to(now))
 
 
 class _Viewed(NamedTuple):
     """A view such as `w[0]` follows its leaf, until that gets other memory, as from `.double()`."""
 
     leaf: Tensor
-    address: int
+    view: Tensor
 
     def check(self) -> None:
-        if not torch.compiler.is_compiling() and _address(self.leaf) != self.address:
+        leaf, view = self
+        if torch.compiler.is_compiling() or _address(leaf) == _address(view):
+            return
+        if leaf.requires_grad:
             raise ValueError(_STALE)
+        now = leaf.as_strided(view.shape, view.stride(), view.storage_offset())
+        if not torch.equal(now, view.to(now)):
+            raise ValueError(_STALE_COPY)
 
 
 Origin = _Computed | _Copied | _Viewed
@@ -186,7 +192,7 @@ def find(tensors: Iterable[Tensor], copies: Iterable[Copy] = ()) -> list[Origin]
             found.update(_noted(root))
             continue
         for leaf in _viewed_weights(tensor):
-            found[id(leaf), _address(tensor)] = _Viewed(leaf, _address(tensor))
+            found[id(leaf), _address(tensor)] = _Viewed(leaf, tensor)
     groups: dict[tuple[Any, ...], list[Copy]] = defaultdict(list)
     for each in copies:
         groups[each.value.shape, each.value.dtype, each.value.device, each.requires_grad] += [each]
@@ -205,6 +211,17 @@ def copies_of(*values: Any) -> Copies:
             key = id(tensor), hash(torch_private.peek(value, torch.complex128).tobytes())
             copies[key] = Copy(tensor, value, tensor.requires_grad)
     return copies
+
+
+def store(copies: Copies) -> dict[str, Any]:
+    """Return the stored field for the copies of weights, which a model's copy must watch too."""
+    weights = [tuple(each) for each in copies.values() if is_weight(each.tensor)]
+    return {"copies": weights} if weights else {}
+
+
+def restore(data: dict[str, Any]) -> Copies:
+    copies = [Copy(*each) for each in data.get("copies", ())]
+    return {(id(each.tensor), id(each.value)): each for each in copies if each.value.numel()}
 
 
 def note(tensor: Tensor) -> Tensor:

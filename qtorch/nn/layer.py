@@ -131,6 +131,12 @@ class QuantumLayer(nn.Module):
                     kept = tensor.to(device, real.to_complex() if tensor.is_complex() else real)
                     self.register_buffer(name, kept.clone(memory_format=torch.contiguous_format))
             self._live_names.append(names.get(id(tensor)))
+        # The buffer of a frozen weight's view would not follow that weight.
+        bases = {torch_private.base_of(each) for each in self._qnode._tensors} - {
+            *self._qnode._tensors
+        }
+        frozen = [base for base in bases if isinstance(base, nn.Parameter)]
+        self._qnode._weight_origins += origins.find((), origins.copies_of(*frozen).values())
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An option takes effect. A weight or a submodule of that name is no option."""
@@ -224,6 +230,7 @@ class QuantumLayer(nn.Module):
         """A copy of the circuit, whose live tensors are the layer's own."""
         circuit = self._qnode._copy_circuit()
         circuit._tensors = self._live_tensors()[: len(circuit._tensors)]
+        circuit._copies = {k: c for k, c in circuit._copies.items() if origins.is_weight(c.tensor)}
         return circuit
 
     circuit: Any = Member(property(_current_circuit))

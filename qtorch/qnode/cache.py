@@ -40,8 +40,9 @@ def _retire(entries: list[caches.Entry[Evaluator]], attributes: dict[str, Any]) 
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(_retire)(entries, attributes)
     try:
-        attributes.clear()
-        _recent.add(entries.pop())
+        _recent.add(entries[0])
+        if entries.pop().bytes > KEPT_BYTES:
+            attributes.clear()
         caches.collect_garbage()
     except KeyboardInterrupt:  # which Python ignores in a finalizer, so it is raised again later
         threading.Timer(0.05, _thread.interrupt_main).start()

@@ -58,6 +58,8 @@ class Bound(NamedTuple):
     """Set if the tensors are a sweep's inputs as they stand, and its outputs the results."""
     extent: Extent
     candidates: list[route.Candidate]
+    use: route.Use | None
+    """What its device was chosen for, if the inputs are on an accelerator."""
 
 
 def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
@@ -67,6 +69,13 @@ def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
 def _home(tensors: Sequence[Tensor]) -> torch.device:
     """Return the device that a call's results land on."""
     return find_gpu(tensors) or _CPU
+
+
+def _use_of(tensors: Sequence[Tensor]) -> route.Use:
+    if not (torch_private.transforms_active() and torch_private.have_memory(tensors)):
+        return route.Use(_needs_gradient(tensors))
+    under = torch_private.transforms_of(tensors)
+    return route.Use(under.is_recorded, math.prod(size for _, size in under.batches))
 
 
 def _measuring_in(structure: Structure, basis: ir.Word) -> Structure:
@@ -127,7 +136,10 @@ class Evaluator:
         job = Task(
             self.program, torch_private.size_hint(rows) or 1, 1, extent.dtype, device, (), shared
         )
-        candidates = self._route.weigh(job, thorough)
+        if (use := None if device == _CPU else _use_of(tensors)) is None:
+            candidates = self._route.weigh(job, thorough)
+        else:
+            candidates = self._route.weigh_for(job, use, thorough)
         chosen, scalars = candidates[0], [output.is_scalar for output in self.outputs]
         assert chosen.task is not None
         shapes = tuple(
@@ -136,7 +148,7 @@ class Evaluator:
         )
         input_bytes = self._inputs.count_bytes(chosen.task, tensors)
         if chosen.cut is not None:
-            return Bound(Cones(chosen, rows, shapes, *input_bytes), None, extent, candidates)
+            return Bound(Cones(chosen, rows, shapes, *input_bytes), None, extent, candidates, use)
         stage = Stage(chosen, rows, shapes, *input_bytes)
         is_direct = (
             stage.is_swept
@@ -145,7 +157,7 @@ class Evaluator:
             and all(output.finish is None for output in self.outputs)
             and self._inputs.are_ready(tensors, extent)
         )
-        return Bound(stage, stage.call if is_direct else None, extent, candidates)
+        return Bound(stage, stage.call if is_direct else None, extent, candidates, use)
 
     def evaluate(self, values: Sequence[Any], weak: tuple[int, ...] = ()) -> Sequence[Any]:
         """Return a result per measurement. `weak` lists tensors that stand for plain numbers."""
@@ -169,6 +181,8 @@ class Evaluator:
             key = (weak, *map(_signature, tensors))
         try:
             bound = self._bound[key]
+            if bound.use is not None and bound.use != (use := _use_of(tensors)):
+                bound = self._bound[key := (key, use)]
         except KeyError:
             if len(self._bound) >= _CACHED_SIGNATURES:
                 self._bound.clear()
@@ -193,7 +207,7 @@ class Evaluator:
             memory.require(task.output_bytes, home, f"the results on {home}", "use a smaller batch")
 
     def _run(self, bound: Bound, tensors: Sequence[Tensor]) -> list[Any]:
-        (runner, _, extent, _), device = bound, _home(tensors)
+        (runner, _, extent, *_), device = bound, _home(tensors)
         task, under = runner.task, None
         if any(each.device != device for each in tensors):
             tensors = binding.on_one_device(tensors, extent.dtype)
@@ -266,7 +280,7 @@ class Evaluator:
 
     def explain(self, values: Sequence[Any]) -> Explanation:
         tensors, weak = binding.to_tensors(self.slots, values)
-        runner, *_, candidates = self.bind(tensors, weak, thorough=True)
+        runner, *_, candidates, _ = self.bind(tensors, weak, thorough=True)
         gradient, home = _needs_gradient(tensors), _home(tensors)
         return explain(candidates, gradient, runner.input_bytes, self.program.n_wires, home)
 

@@ -45,7 +45,8 @@ def is_option(name: str, value: Any, in_subclass: bool) -> bool:
 
 def require_same_options(owner: object, options: Mapping[str, Any]) -> None:
     """Raise if a subclass has assigned an option before `__init__`, which was given another."""
-    for name, value in vars(owner).items():
+    declared = {name: getattr(type(owner), name) for name in OPTIONS if hasattr(type(owner), name)}
+    for name, value in (declared | vars(owner)).items():
         if is_option(name, value, True) and value is not options[name] and value != options[name]:
             raise ValueError(
                 f"{name} was assigned before __init__, which was given {name}={options[name]!r}; "

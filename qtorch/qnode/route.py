@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -83,6 +84,14 @@ def team_of(choice: Choice) -> Team | None:
     return None if named is None else named.team
 
 
+class Use(NamedTuple):
+    """How a call is made, which its shapes do not show."""
+
+    has_gradient: bool = True
+    copies: int = 1
+    """How many calls `vmap` makes one of."""
+
+
 class Candidate(NamedTuple):
     simulator: Simulator
     method: str = ""
@@ -105,14 +114,14 @@ class Candidate(NamedTuple):
     def gradient(self) -> str | None:
         return None if self.method == SHIFT else self.method
 
-    def rank(self) -> tuple[Any, ...]:
+    def rank(self, has_gradient: bool = True) -> tuple[Any, ...]:
         """Return what to sort by: whether it runs, whether it trains, and then its time."""
         (forward, step), free = self.costs, math.inf
         if self.task is not None and step.bytes > memory.ALWAYS_FITS:
             free = memory.free_bytes(self.task.device)
         if forward.bytes > free:
             return True, forward.bytes
-        return False, step.bytes > free, self.is_reserve, step.seconds
+        return False, has_gradient and step.bytes > free, self.is_reserve, step.seconds
 
     @property
     def seconds_to_beat(self) -> float:
@@ -181,6 +190,8 @@ class Route:
         self._wanted = diff_method if program.shifts is None else SHIFT
         # Processes that run together cannot each choose by their own estimates.
         self._team = team_of(choice)
+        self._may_leave = self._team is None
+        """Whether a job with inputs on an accelerator may compute on the CPU."""
         self._truncates = not (is_exact(choice) or samples_noise(choice))
         self._simulators = [] if self._team else [*SIMULATORS.values()]
         if name not in SIMULATORS and (named := find_simulator(name)):
@@ -200,7 +211,7 @@ class Route:
         Those on the CPU come first. They win small jobs, which spares the others' estimates.
         """
         home, placed = job.device, []
-        may_leave = home.type not in ("cpu", "meta") and not self._team
+        may_leave = home.type not in ("cpu", "meta") and self._may_leave
         for candidate in self._screen(job.program):
             simulator, computes_on = candidate.simulator, candidate.simulator.abilities.computes_on
             if simulator.name == self._name:
@@ -300,6 +311,23 @@ class Route:
                     raise RuntimeError(f'{fault}; use simulator="auto"')
                 return self._weigh(job, is_thorough)  # in which that simulator objects
         return candidates
+
+    def weigh_for(self, job: Task, use: Use, is_thorough: bool) -> list[Candidate]:
+        """Return `weigh`, but stay on the inputs' accelerator if that suits this use better."""
+        candidates, shifts = self.weigh(job, is_thorough), job.program.shifts or ()
+        runs = use.copies * (1 + 2 * sum(map(sum, shifts)) if use.has_gradient else 1)
+        assert candidates[0].task is not None
+        if candidates[0].task.device == job.device or (runs == 1 and use.has_gradient):
+            return candidates
+        able = [
+            each for each in self.weigh(job._replace(rows=job.rows * runs)) if not each.obstacle
+        ]
+        best = min(able, key=partial(Candidate.rank, has_gradient=use.has_gradient))
+        if best.task is None or best.task.device != job.device:
+            return candidates
+        staying = copy.copy(self)
+        staying._may_leave = False
+        return staying.weigh(job, is_thorough)
 
     def _weigh(self, job: Task, is_thorough: bool) -> list[Candidate]:
         candidates = self._weigh_whole(job, is_thorough)

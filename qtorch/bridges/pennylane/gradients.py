@@ -42,7 +42,7 @@ def _has_shift_rule(operation: Any) -> bool:
     """Whether an operation that claims one has it."""
     if isinstance(base := base_of(operation), qml.ops.Exp):
         is_word = isinstance(base, qml.ops.Evolution) and len(base.base.pauli_rep or ()) == 1
-        return is_word and base is operation
+        return is_word and base is operation and not base.base.data
     if base is operation:
         return True
     if isinstance(operation, qml.ops.Controlled) and hasattr(operation.base, "base"):

@@ -162,15 +162,38 @@ def _postselection(operation: Any) -> list[Any]:
     return [Collapse([wire], "postselect", int(bit)) for wire, bit in pairs]
 
 
+def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a JAX function of float32 arrays that computes in float64, as its derivatives do."""
+    import jax
+
+    def cast(tree: Any, real: type, complex_: type) -> Any:
+        return jax.tree.map(lambda a: a.astype(complex_ if a.dtype.kind == "c" else real), tree)
+
+    def call(*arrays: Any) -> Any:
+        with jax.enable_x64():
+            result = function(*cast(arrays, np.float64, np.complex128))
+            return cast(result, np.float32, np.complex64)
+
+    def pull(arrays: Any, upstream: Any) -> Any:
+        return jax.vjp(function, *arrays)[1](upstream)
+
+    wrapped = jax.custom_vjp(call)
+    wrapped.defvjp(lambda *arrays: (wrapped(*arrays), arrays), lambda *a: _in_float64(pull)(*a))
+    return wrapped
+
+
 def _integrated(pulse: Any) -> Any:
-    """Return its matrix, in float64 unless JAX traces it, and so has fixed the precision."""
+    """Return its matrix, integrated in float64, since float32 steps drift over a long pulse."""
     import jax
 
     if not any(map(is_variable, jax.tree.leaves((pulse.data, pulse.t)))):
         with jax.enable_x64():
             if not is_variable(matrix := pulse.matrix()):
                 return np.asarray(matrix)
-    return pulse.matrix()
+    if jax.enable_x64.value:
+        return pulse.matrix()
+    values = jax.tree.map(lambda a: jax.numpy.asarray(a) * 1.0, (list(pulse.data), pulse.t))
+    return _in_float64(lambda data, times: pulse(data, times).matrix())(*values)
 
 
 def _pulse(operation: Any) -> list[Any]:
