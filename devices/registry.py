@@ -1,40 +1,60 @@
-"""The list of simulators. Each folder's `simulator.py` holds one, as `SIMULATOR`."""
+"""The simulators that users ask for by name, and the options that build the others."""
 
-import re
+from collections.abc import Mapping
 from importlib import import_module
+from typing import Any, TypeVar
 
-from qtorch.devices.mps.truncated import TruncatedSimulator
-from qtorch.devices.sharded.simulator import ShardedSimulator
-from qtorch.devices.simulator import Simulator
-from qtorch.devices.trajectories.simulator import TrajectorySimulator
+import torch
 
-_FOLDERS = [
-    "sparse",
-    "mps",
-    "simd",
-    "triton_kernels",
-    "torch_ops",
-    "density",
-]
+from qtorch.devices.simulator import Option, Simulator
 
-SIMULATORS: dict[str, Simulator] = {
-    simulator.name: simulator
-    for simulator in (import_module(f"qtorch.devices.{f}.simulator").SIMULATOR for f in _FOLDERS)
-}
-"""By name. Those that win where they apply come first, to spare the route the others' estimates."""
+T = TypeVar("T", bound=type[Option])
 
-FAMILIES: dict[str, type[TruncatedSimulator | TrajectorySimulator]] = {
-    "MPS(max_bond=": TruncatedSimulator,
-    "Trajectories(count=": TrajectorySimulator,
-}
-"""Those that take a positive number, by how their names begin. "auto" never chooses one."""
+SIMULATORS: dict[str, Simulator] = {}
+"""By name, which exported programs store."""
 
-USAGES = [each.usage for each in (*FAMILIES.values(), ShardedSimulator)]
+OPTIONS: dict[str, type[Option]] = {}
+"""By stored name. "auto" never chooses one."""
 
 
-def find_simulator(name: str) -> Simulator | None:
-    if (match := re.fullmatch(r"(.*=)([1-9][0-9]*)\)", name)) and match[1] in FAMILIES:
-        return FAMILIES[match[1]](int(match[2]))
-    if match := re.fullmatch(r"Sharded\((?:group='(.*)')?\)", name):
-        return ShardedSimulator(match[1])
-    return SIMULATORS.get(name)
+def add_option(option: T) -> T:
+    OPTIONS[option.stored_name] = option
+    torch.serialization.add_safe_globals([option])
+    return option
+
+
+def add_folder(package: str) -> None:
+    """Register the `SIMULATOR`, the `OPTION` class, or both, of a package's `simulator.py`."""
+    module = import_module(f"{package}.simulator")
+    if hasattr(module, "OPTION"):
+        add_option(module.OPTION)
+    if hasattr(module, "SIMULATOR"):
+        SIMULATORS[module.SIMULATOR.name] = module.SIMULATOR
+
+
+# Those that win where they apply come first, to spare the route the others' estimates.
+add_folder("qtorch.devices.sparse")
+add_folder("qtorch.devices.mps")
+add_folder("qtorch.devices.simd")
+add_folder("qtorch.devices.triton_kernels")
+add_folder("qtorch.devices.torch_ops")
+add_folder("qtorch.devices.density")
+
+
+def find_simulator(choice: str | Option) -> Simulator | None:
+    """Return the simulator that `simulator=choice` asks for, or None for "auto"."""
+    return choice.build() if isinstance(choice, Option) else SIMULATORS.get(choice)
+
+
+def find_exported(name: str, settings: Mapping[str, Any] | None) -> Simulator:
+    """Return the simulator that an exported program names."""
+    if name not in (SIMULATORS if settings is None else OPTIONS):
+        raise ValueError(f"this circuit was exported for simulator={name!r}; upgrade qtorch")
+    if settings is None:
+        return SIMULATORS[name]
+    option = object.__new__(OPTIONS[name])
+    try:
+        option.restore(settings)
+    except (LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"this exported circuit is damaged: {error}") from error
+    return option.build()

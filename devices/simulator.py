@@ -14,7 +14,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -65,6 +65,7 @@ class Abilities(NamedTuple):
     ADJOINT says that it is a SweepingSimulator, and BACKPROP that plain autograd differentiates it.
     """
     readouts: frozenset[type]
+    """With OwnState among them it gives overlaps, and so has `fidelities`."""
     devices: tuple[str, ...] | None
     """The types of device that it computes on, or None for any."""
     operation_seconds: float
@@ -78,6 +79,14 @@ class Abilities(NamedTuple):
     """Whether its results are means over random draws, so that its programs are `is_random`."""
     fuses_matrices: bool = False
     """Whether it gains when neighbouring gates become one matrix on a few wires."""
+    has_shots: bool = False
+    """Whether it samples measurement outcomes, and so has `draw`."""
+    max_order: float = math.inf
+    """The highest order of derivative that it has by ADJOINT."""
+    has_forward_mode: bool = True
+    """Whether its sweeps take jets, which every order past the first needs too."""
+    values_only: frozenset[type] = frozenset()
+    """The readouts that it gives but cannot differentiate by ADJOINT."""
 
     def computes_on(self, device: torch.device) -> bool:
         return self.devices is None or device.type in self.devices
@@ -131,8 +140,10 @@ class Simulator(ABC):
 
     name: str
     abilities: Abilities
-    usage = ""
-    """How users ask for it, if it takes an option."""
+    option: Option | None = None
+    """What built it, unless users ask for it by name."""
+    order_advice = 'use simulator="auto"'
+    """The way to the derivatives that it lacks, for an error's message."""
     team: Team | None = None
 
     def stand_in(self, task: Task) -> Simulator:
@@ -197,15 +208,45 @@ class Simulator(ABC):
         with torch.no_grad():
             return [output.detach() for output in self.answer(task, inputs, None)]
 
-    @abstractmethod
     def draw(
         self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
     ) -> Iterator[Tally]:
         """Yield the outcomes of the program's shots, in each of `shots.bases_of(program)`."""
+        raise NotImplementedError(f"{self.name} has no shots")
 
-    @abstractmethod
     def fidelities(self, left: Tensor, right: Tensor) -> Tensor:
         """Return trace(rho_i rho_j) for the rows of two outputs of OwnState, differentiably."""
+        raise NotImplementedError(f"{self.name} gives no overlaps")
+
+
+class Option:
+    """A value of `simulator=` that holds settings and builds its simulator from them.
+
+    A subclass is a frozen dataclass that checks its fields, which are numbers, strings or None.
+    Pickles and exported programs store them by name.
+    """
+
+    simulator_class: ClassVar[type[Simulator]]
+    """Its constructor takes the settings by name."""
+    stored_name: ClassVar[str]
+    """What exported programs call it, which must never change."""
+    usage: ClassVar[str]
+    """How users write it, for error messages."""
+
+    def settings(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def restore(self, settings: Mapping[str, Any]) -> None:
+        """Fill an empty instance with settings from a file, and check them."""
+        type(self).__init__(self, **settings)
+
+    def __setstate__(self, settings: dict[str, Any]) -> None:
+        self.restore(settings)
+
+    def build(self) -> Simulator:
+        simulator = self.simulator_class(**self.settings())
+        simulator.name, simulator.option = repr(self), self
+        return simulator
 
 
 class SweepingSimulator(Simulator):

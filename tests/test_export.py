@@ -1,5 +1,6 @@
 """Graphs that are shared between layers and batch sizes, and that run in another process."""
 
+import inspect
 import json
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from torch.autograd import forward_ad, functional
 from twin import RandomCircuit, close, damaged, random
 
 import qtorch as qt
+from qtorch.devices import registry
 from qtorch.devices.ir import serial
 
 CASE = RandomCircuit(3, 25, seed=0)
@@ -93,8 +95,60 @@ def test_each_format_runs(sample):
     """The results agreed with PennyLane's. Never write the files again."""
     for output, expected in zip(run_stored(sample, sample["text"]), sample["outputs"], strict=True):
         close(output.flatten(), torch.tensor(expected, dtype=torch.float64), sample["tolerance"])
-    with pytest.raises(ValueError, match="exported in format 3.*upgrade qtorch"):
+    with pytest.raises(ValueError, match="exported in format 4.*upgrade qtorch"):
         run_stored(sample, {**sample["text"], "version": serial.FORMAT_VERSION + 1})
+
+
+def test_stored_names_and_the_order_of_fields_stay():
+    """Files hold these. Renaming a field changes its entry here, but nothing may move."""
+    pinned = {
+        "Program": "n_wires input_sizes operations readouts start n_bits outcome_wires "
+        "shifts shots is_random",
+        "Angle": "offset terms",
+        "Turn": "axis angle",
+        "Block": "target turns controls",
+        "Flip": "target control",
+        "Phase": "wires angle",
+        "Dense": "targets matrix controls",
+        "Rotation": "word angle controls",
+        "InputMatrix": "targets source place controls",
+        "Evolution": "targets words angles controls",
+        "Product": "targets factors controls",
+        "Preparation": "targets source is_normalized",
+        "Postselection": "wire bit written",
+        "Noise": "targets transfer strength",
+        "Depolarizing": "targets strength",
+        "Kraus": "targets matrices",
+        "InputKraus": "targets source",
+        "Misreading": "wire angles",
+        "Collapse": "wire bit angles",
+        "Conditional": "cases operations",
+        "Expectations": "sums",
+        "Probabilities": "wires",
+        "Amplitudes": "n_wires",
+        "Slots": "count",
+        "Density": "wires only_spectrum",
+        "Samples": "wires shots",
+        "Transfers": "held steps may_keep",
+    }
+    for name, fields in pinned.items():
+        own = inspect.signature(serial.RECORDS[name]).parameters
+        assert [*own][: len(fields.split())] == fields.split(), name
+    assert {"simd", "triton", "torch", "sparse", "mps", "density"} <= registry.SIMULATORS.keys()
+    for name, option, stored in (
+        ("MPS", qt.MPS(3), {"max_bond": 3}),
+        ("Trajectories", qt.Trajectories(3), {"count": 3}),
+        ("Sharded", qt.Sharded(), {"group": None}),
+    ):
+        assert (option.stored_name, option.settings()) == (name, stored)
+        assert registry.find_exported(name, stored).option == option
+
+
+@pytest.mark.parametrize("name", ["MPS(max_bond=8)", "Sharded()", "Sharded(group='7')"])
+def test_format_2_had_an_options_setting_in_its_name(name):
+    sample = next(each for each in STORED if each["text"]["version"] == 2)
+    exported = serial.loads(json.dumps({**sample["text"], "simulator": name}))
+    assert repr(registry.find_exported(exported.simulator, exported.settings).option) == name
 
 
 @given(st.data())

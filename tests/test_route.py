@@ -108,6 +108,16 @@ def test_a_new_simulator_needs_only_to_be_registered(monkeypatch, is_exact):
             qt.QNode(scrambled(41, T), Z0)(t=0.1)
 
 
+def test_a_simulator_that_declares_no_shots_is_not_given_any(monkeypatch):
+    newcomer = Newcomer()
+    newcomer.abilities = newcomer.abilities._replace(has_shots=False, operation_seconds=0)
+    monkeypatch.setitem(registry.SIMULATORS, "newcomer", newcomer)
+    f = qt.QNode(qt.Circuit(1).rx(T + 0.375, 0), Z0, shots=10)
+    assert "it cannot run shots" in str(f.explain(t=0.0))
+    with pytest.raises(ValueError, match='"newcomer": it cannot run shots.*simulator=.*"simd"'):
+        f.with_options(simulator="newcomer")
+
+
 def test_with_options_leaves_the_original():
     f = qt.QNode(qt.Circuit(1).h(0), qt.probs(), shots=3)
     exact = f.with_options(shots=None, simulator="torch")

@@ -47,6 +47,7 @@ ABILITIES = Abilities(
     drawn=frozenset({ir.Collapse, ir.Conditional}),
     swept=GATES | SWEPT,
     fuses_matrices=True,
+    has_shots=True,
 )
 """What every one of them can do."""
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from qtorch.devices.angles import AngleMap
 from qtorch.devices.density import transfer
 from qtorch.devices.density.factors import Factors, constant_operators
 from qtorch.devices.density.mixture import Mixture
+from qtorch.devices.density.operation import Transfers
 from qtorch.devices.density.plan import Branch, Fused, Operator, Plan, Stage, Step
 from qtorch.devices.density.schedule import Layout
 from qtorch.devices.density.usage import usage_of
@@ -75,7 +77,7 @@ class Run:
             ended += [(w, letters[w]) for w in step.wires if w in letters and plan.last[w] == index]
             stack, place = self._factors.places[step]
             steps.append((step.wires, tuple(ended), 1 + stack, place))
-        transfers = ir.Transfers(held, tuple(steps), len(self._usage.sweeps) == 1)
+        transfers: Any = Transfers(held, tuple(steps), len(self._usage.sweeps) == 1)
         axes = Layout(transfers, whole.n_wires).axes
         readouts = (ir.Slots(math.prod(axes.values())),)
         return ir.Program(whole.n_wires, sizes, (transfers,), readouts, n_bits=whole.n_bits), axes

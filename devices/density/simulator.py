@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qtorch.devices import hardware, ir, moments, products, shots, torch_private
 from qtorch.devices.density.launcher import Launcher
+from qtorch.devices.density.operation import Transfers
 from qtorch.devices.density.plan import Plan
 from qtorch.devices.density.run import Run
 from qtorch.devices.density.schedule import layout_of
@@ -64,14 +65,15 @@ class DensitySimulator(SweepingSimulator):
         frozenset(get_args(ir.Readout)) - {ir.Amplitudes},
         devices=None,
         operation_seconds=5e-5,
-        swept=frozenset({ir.Transfers, ir.Slots}),
+        swept=frozenset({Transfers, ir.Slots}),
+        has_shots=True,
     )
 
     def subject(self, program: ir.Program) -> str:
         return f"the density matrices of {program.n_wires} qubits"
 
     def estimate(self, task: Task, gradient: str | None) -> Cost:
-        if ir.Transfers in task.program.kinds:
+        if Transfers in task.program.kinds:
             return _estimate_sweep(task, gradient)
         building, task = products.estimate(task, gradient), products.with_inputs(task)
         program, plan, rows = task.program, _plan(task.program), task.rows

@@ -7,7 +7,9 @@ import dataclasses
 import json
 import math
 import operator
-from typing import Any
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -15,30 +17,77 @@ import numpy as np
 from qtorch.devices import ir
 from qtorch.devices.caches import ByteCache
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
-_RECORDS: dict[str, Any] = {
-    record.__name__: record
-    for record in (
-        *(ir.Program, ir.Angle, ir.Turn, ir.Block, ir.Flip, ir.Phase, ir.Dense, ir.Rotation),
-        *(ir.InputMatrix, ir.Evolution, ir.Product, ir.Preparation, ir.Postselection),
-        *(ir.Noise, ir.Depolarizing, ir.Kraus, ir.InputKraus, ir.Misreading),
-        *(ir.Collapse, ir.Conditional, ir.Transfers),
-        *(ir.Expectations, ir.Probabilities, ir.Amplitudes, ir.Slots, ir.Density, ir.Samples),
-    )
+T = TypeVar("T", bound=type)
+
+RECORDS: dict[str, Any] = {
+    "Program": ir.Program,
+    "Angle": ir.Angle,
+    "Turn": ir.Turn,
+    "Block": ir.Block,
+    "Flip": ir.Flip,
+    "Phase": ir.Phase,
+    "Dense": ir.Dense,
+    "Rotation": ir.Rotation,
+    "InputMatrix": ir.InputMatrix,
+    "Evolution": ir.Evolution,
+    "Product": ir.Product,
+    "Preparation": ir.Preparation,
+    "Postselection": ir.Postselection,
+    "Noise": ir.Noise,
+    "Depolarizing": ir.Depolarizing,
+    "Kraus": ir.Kraus,
+    "InputKraus": ir.InputKraus,
+    "Misreading": ir.Misreading,
+    "Collapse": ir.Collapse,
+    "Conditional": ir.Conditional,
+    "Expectations": ir.Expectations,
+    "Probabilities": ir.Probabilities,
+    "Amplitudes": ir.Amplitudes,
+    "Slots": ir.Slots,
+    "Density": ir.Density,
+    "Samples": ir.Samples,
 }
+"""By stored name. Files hold these names, so a class may be renamed but a key may not."""
+
+_NAMES = {record: name for name, record in RECORDS.items()}
+
+
+class Exported(NamedTuple):
+    simulator: str
+    program: ir.Program
+    settings: Mapping[str, Any] | None
+    """Those of the option that `simulator` names, if it names one."""
+
 
 _written = WeakValueDictionary[str, ir.Program]()
 """While the program that a text was written from is alive, it keeps what is read from the text."""
 
-_read = ByteCache[tuple[str, ir.Program]](128 << 20, 256)
+_read = ByteCache[Exported](128 << 20, 256)
+
+
+def record(name: str) -> Callable[[T], T]:
+    """Return a decorator that gives a simulator's own operation or readout its stored name.
+
+    The class is a NamedTuple or a dataclass. Its method `check(program)` must raise ValueError
+    unless every index that the simulator would follow is in bounds.
+    """
+
+    def add(cls: T) -> T:
+        if RECORDS.setdefault(name, cls) is not cls:
+            raise ValueError(f"the stored name {name!r} already belongs to {RECORDS[name]}")
+        _NAMES[cls] = name
+        return cls
+
+    return add
 
 
 def _encode(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         array = value.astype("<c16" if value.dtype.kind == "c" else "<f8")
         return {"array": [array.dtype.str, array.shape, base64.b64encode(array.tobytes()).decode()]}
-    name = type(value).__name__
+    name = _NAMES.get(type(value), type(value).__name__)  # the others are hashed, but never read
     if dataclasses.is_dataclass(value):
         value = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
     if not isinstance(value, tuple):
@@ -56,7 +105,7 @@ def _decode(value: Any) -> Any:
     if name == "array":
         dtype = {"<c16": "<c16", "<f8": "<f8"}[items[0]]
         return np.frombuffer(base64.b64decode(items[2]), dtype).reshape(items[1])
-    return _RECORDS[name](*map(_decode, items))
+    return RECORDS[name](*map(_decode, items))
 
 
 def _from_format_1(encoded: Any) -> ir.Program:
@@ -78,152 +127,156 @@ def _from_format_1(encoded: Any) -> ir.Program:
     return dataclasses.replace(program, operations=(*map(misread, program.operations), *final))
 
 
-def _require(holds: bool, what: str, value: Any) -> None:
+def _split_old_name(name: str) -> tuple[str, dict[str, Any] | None]:
+    """Before format 3, an option's setting was part of the simulator's name."""
+    if match := re.fullmatch(r"(MPS|Trajectories)\((max_bond|count)=([0-9]+)\)", name):
+        return match[1], {match[2]: int(match[3])}
+    if match := re.fullmatch(r"Sharded\((?:group='(.*)')?\)", name):
+        return "Sharded", {"group": match[1]}
+    return name, None
+
+
+def require(holds: bool, what: str, value: Any) -> None:
     if not holds:
         raise ValueError(f"{what} {str(value)[:80]} does not fit the rest")
 
 
-def _check_wires(wires: tuple[int, ...], count: int) -> None:
+def check_wires(wires: tuple[int, ...], count: int) -> None:
     inside = all(type(wire) is int and 0 <= wire < count for wire in wires)
-    _require(inside and len(set(wires)) == len(wires), "the tuple of wires", wires)
+    require(inside and len(set(wires)) == len(wires), "the tuple of wires", wires)
 
 
 def _check_word(word: ir.Word, n_wires: int) -> None:
-    _check_wires(tuple(wire for wire, _ in word), n_wires)
-    _require({letter for _, letter in word} <= set("XYZ"), "the word", word)
+    check_wires(tuple(wire for wire, _ in word), n_wires)
+    require({letter for _, letter in word} <= set("XYZ"), "the word", word)
 
 
 def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
-    _require(isinstance(operation, ir.Operation), "the operation", operation)
-    is_classical = isinstance(operation, ir.Collapse | ir.Conditional | ir.Transfers)
-    _check_wires(operation.wires, program.n_wires + (program.n_bits if is_classical else 0))
-    _require(all(bit in (0, 1) for _, bit in getattr(operation, "controls", ())), "a", operation)
+    if hasattr(operation, "check"):
+        operation.check(program)
+        return
+    require(isinstance(operation, ir.Operation), "the operation", operation)
+    is_classical = isinstance(operation, ir.Collapse | ir.Conditional)
+    check_wires(operation.wires, program.n_wires + (program.n_bits if is_classical else 0))
+    require(all(bit in (0, 1) for _, bit in getattr(operation, "controls", ())), "a", operation)
     size = 1 << len(operation.targets)
     if isinstance(operation, ir.Conditional):
-        _require(all(wire >= program.n_wires for wire in operation.tested), "the", operation)
+        require(all(wire >= program.n_wires for wire in operation.tested), "the", operation)
         for inner in operation.operations:
             _check_operation(inner, program)
     elif isinstance(operation, ir.Collapse):
-        _check_wires((operation.wire,), program.n_wires)
-        _require(len(operation.angles) in (0, 2), "the", operation)
-    elif isinstance(operation, ir.Transfers):
-        is_alone = program.operations == (operation,) and program.shifts is None
-        _require(is_alone and bool(operation.steps), "the sweep of", operation)
-        _check_wires(operation.held, program.n_wires + program.n_bits)
-        finished: set[int] = set()
-        for targets, ended, source, place in operation.steps:
-            _check_wires(targets, program.n_wires)
-            _check_wires(tuple(wire for wire, _ in ended), program.n_wires)
-            _check_wires(tuple({entry for _, entry in ended}), 4)
-            fits = len({*targets, *dict(ended)} - finished) == len(targets) == 2 and source > 0
-            fits = fits and finished.isdisjoint(targets) and finished.isdisjoint(dict(ended))
-            finished.update(dict(ended))
-            _require(fits and place in range(program.input_sizes[source] // 256), "the", targets)
+        check_wires((operation.wire,), program.n_wires)
+        require(len(operation.angles) in (0, 2), "the", operation)
     elif isinstance(operation, ir.Misreading):
-        _require(len(operation.angles) == 2, "the", operation)
+        require(len(operation.angles) == 2, "the", operation)
     elif isinstance(operation, ir.Depolarizing):
-        _require(size > 1, "the empty", operation)
+        require(size > 1, "the empty", operation)
     elif isinstance(operation, ir.Block):
-        _require(bool(operation.turns), "the empty", operation)
+        require(bool(operation.turns), "the empty", operation)
         for axis, _ in operation.turns:
             _check_word(((operation.target, axis),), program.n_wires)
     elif isinstance(operation, ir.Phase):
-        _require(len(operation.wires) <= ir.WIDEST_PHASE, "the wide", operation)
+        require(len(operation.wires) <= ir.WIDEST_PHASE, "the wide", operation)
     elif isinstance(operation, ir.Rotation):
         _check_word(operation.word, program.n_wires)
     elif isinstance(operation, ir.Dense):
-        _require(size > 1 and operation.matrix.shape == (size, size), "the matrix of", operation)
+        require(size > 1 and operation.matrix.shape == (size, size), "the matrix of", operation)
     elif isinstance(operation, ir.InputMatrix | ir.InputKraus):
         count, rest = divmod(program.input_sizes[operation.source], 2 * size**2)
         fits = operation.source >= 0 and operation.source != program.start and size > 1 and not rest
-        _require(fits and getattr(operation, "place", 0) in range(count), "the", operation)
+        require(fits and getattr(operation, "place", 0) in range(count), "the", operation)
         if isinstance(operation, ir.InputMatrix):
-            _require(program.matrix_sizes.get(operation.source, size) == size, "the", operation)
+            require(program.matrix_sizes.get(operation.source, size) == size, "the", operation)
     elif isinstance(operation, ir.Evolution):
-        _require(size > 1 and len(operation.words) == len(operation.angles) > 0, "the", operation)
+        require(size > 1 and len(operation.words) == len(operation.angles) > 0, "the", operation)
         for word in operation.words:
             _check_word(word, program.n_wires)
-            _require({wire for wire, _ in word} <= set(operation.targets), "the word", word)
+            require({wire for wire, _ in word} <= set(operation.targets), "the word", word)
         is_alone = program.start is not None and len(program.operations) == 1
         is_alone = is_alone and program.readouts == (ir.Amplitudes(program.n_wires),)
-        _require(
+        require(
             is_alone or program.shifts is not None or program.is_random, "the sweep of", operation
         )
     elif isinstance(operation, ir.Product):
-        _require(size > 1 and bool(operation.factors), "the empty", operation)
+        require(size > 1 and bool(operation.factors), "the empty", operation)
         for factor in operation.factors:
             fits = isinstance(factor, ir.Factor) and set(factor.wires) <= set(operation.targets)
-            _require(fits, "the factor", factor)
+            require(fits, "the factor", factor)
             _check_operation(factor, program)
     elif isinstance(operation, ir.Preparation):
         fits = operation.source >= 0 and program.input_sizes[operation.source] == 2 * size
-        _require(fits and size > 1, "the", operation)
+        require(fits and size > 1, "the", operation)
     elif isinstance(operation, ir.Postselection):
-        _require(operation.bit in (0, 1), "the", operation)
+        require(operation.bit in (0, 1), "the", operation)
     elif isinstance(operation, ir.Kraus):
-        _require(size > 1 and operation.matrices.shape[1:] == (size, size), "the", operation)
+        require(size > 1 and operation.matrices.shape[1:] == (size, size), "the", operation)
     elif isinstance(operation, ir.Noise):
-        _require(size == 2 and operation.transfer.shape == (3, 4, 4), "the", operation)
+        require(size == 2 and operation.transfer.shape == (3, 4, 4), "the", operation)
 
 
 def _check(program: ir.Program) -> None:
     """Raise unless every index that a kernel would follow is in bounds."""
     n_wires, sizes = program.n_wires, program.input_sizes
     counts = (n_wires - 1, program.n_bits, *sizes, (program.shots or 1) - 1)
-    _require(all(type(count) is int and count >= 0 for count in counts), "a size in", counts)
+    require(all(type(count) is int and count >= 0 for count in counts), "a size in", counts)
     if (start := program.start) is not None:
         fits = start in range(len(sizes)) and sizes[start].bit_length() == n_wires + 2
-        _require(fits and sizes[start] == 2 << n_wires, "the start state", start)
+        require(fits and sizes[start] == 2 << n_wires, "the start state", start)
     angles: list[ir.Angle] = []
     for operation in program.operations:
         _check_operation(operation, program)
         angles += ir.angles_of(operation)
     if program.shifts is not None:
         fit = [len(counts) in (0, sizes[index]) for index, counts in enumerate(program.shifts)]
-        _require(all(fit), "the", sizes)
+        require(all(fit), "the", sizes)
     numbers = [angle.offset for angle in angles]
     for source, entry, weight in (term for angle in angles for term in angle.terms):
         numbers.append(weight)
         fits = source != start and source in range(len(sizes)) and entry in range(sizes[source])
-        _require(fits, "the input and entry", (source, entry))
+        require(fits, "the input and entry", (source, entry))
     for readout in program.readouts:
-        if isinstance(readout, ir.Expectations):
-            _require(bool(readout.sums) and all(readout.sums), "the empty", readout)
+        if hasattr(readout, "check"):
+            readout.check(program)
+        elif isinstance(readout, ir.Expectations):
+            require(bool(readout.sums) and all(readout.sums), "the empty", readout)
             for weight, word in (term for terms in readout.sums for term in terms):
                 numbers.append(weight)
                 _check_word(word, n_wires)
         elif isinstance(readout, ir.Amplitudes):
-            _require(readout.n_wires == n_wires, "the readout", readout)
+            require(readout.n_wires == n_wires, "the readout", readout)
         else:
-            _check_wires(ir.read_wires(readout), n_wires + program.n_bits)
-            _require(getattr(readout, "shots", program.shots) == program.shots, "the", readout)
-    _require(all(type(size) is int for size in program.output_sizes), "a size in", program.readouts)
-    _require(bool(program.readouts) and all(map(math.isfinite, numbers)), "a number in", numbers)
+            check_wires(ir.read_wires(readout), n_wires + program.n_bits)
+            require(getattr(readout, "shots", program.shots) == program.shots, "the", readout)
+    require(all(type(size) is int for size in program.output_sizes), "a size in", program.readouts)
+    require(bool(program.readouts) and all(map(math.isfinite, numbers)), "a number in", numbers)
 
 
-def dumps(simulator: str, program: ir.Program) -> str:
+def dumps(simulator: str, program: ir.Program, settings: Mapping[str, Any] | None = None) -> str:
     def write() -> str:
-        fields = {"version": FORMAT_VERSION, "simulator": simulator, "program": _encode(program)}
+        fields = {"version": FORMAT_VERSION, "simulator": simulator, "settings": settings}
+        fields["program"] = _encode(program)
         text = json.dumps(fields, separators=(",", ":"), default=operator.index)
         _written.setdefault(text, program)
         return text
 
-    return program.derive((dumps, simulator), write)
+    return program.derive((dumps, simulator, repr(settings)), write)
 
 
-def loads(text: str) -> tuple[str, ir.Program]:
-    """Return a simulator's name and a program that is safe to run."""
+def loads(text: str) -> Exported:
+    """Return what a text holds, with a program that is safe to run."""
     if (source := _written.get(text)) is not None:
         return source.derive((loads, text), lambda: _parse(text))
     return _read.get(text, lambda: _parse(text))
 
 
-def _parse(text: str) -> tuple[str, ir.Program]:
+def _parse(text: str) -> Exported:
     try:
         fields = json.loads(text)
-        if (version := fields["version"]) in (1, FORMAT_VERSION):
+        if (version := fields["version"]) in range(1, FORMAT_VERSION + 1):
             _check(program := (_from_format_1 if version == 1 else _decode)(fields["program"]))
-            return str(fields["simulator"]), program
+            name = str(fields["simulator"])
+            name, settings = _split_old_name(name) if version < 3 else (name, fields["settings"])
+            return Exported(name, program, settings)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"this exported circuit is damaged: {error}") from error
     raise ValueError(

@@ -145,6 +145,7 @@ class MpsSimulator(SweepingSimulator):
         devices=None,
         operation_seconds=1e-7,
         swept=GATES | SWEPT,
+        has_shots=True,
     )
 
     def subject(self, program: ir.Program) -> str:

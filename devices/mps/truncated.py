@@ -32,7 +32,8 @@ from qtorch.devices.simulator import (
     Task,
 )
 
-_SWEPT = exact.SWEPT - {ir.Amplitudes}
+_VALUES_ONLY = frozenset({ir.Amplitudes, ir.Moments})
+_SWEPT = exact.SWEPT - _VALUES_ONLY
 
 
 class TruncationWarning(UserWarning):
@@ -51,7 +52,6 @@ def _schedule(program: ir.Program) -> Schedule:
 
 
 class TruncatedSimulator(SweepingSimulator):
-    usage = "qt.MPS(max_bond=...)"
     abilities = Abilities(
         {ADJOINT: exact.OPERATIONS, SHIFT: exact.OPERATIONS},
         frozenset(get_args(ir.Readout)) - {ir.OwnState},
@@ -59,10 +59,15 @@ class TruncatedSimulator(SweepingSimulator):
         operation_seconds=0,
         swept=exact.GATES | _SWEPT | {ir.Slots},
         is_exact=False,
+        has_shots=True,
+        max_order=1,
+        has_forward_mode=False,
+        values_only=_VALUES_ONLY,
     )
+    order_advice = "a max_bond that truncates nothing has those of every order"
 
     def __init__(self, max_bond: int) -> None:
-        self._max_bond, self.name = max_bond, f"MPS(max_bond={max_bond})"
+        self._max_bond = max_bond
 
     def stand_in(self, task: Task) -> Simulator:
         plan = exact.find_plan(products.with_inputs(task).program)
@@ -135,11 +140,6 @@ class TruncatedSimulator(SweepingSimulator):
             warnings.warn(warning, stacklevel=1)
 
     def _evolve(self, task: Task, inputs: Sequence[Tensor]) -> Evolution:
-        if task.jets > 1:
-            raise ValueError(
-                f"qt.{self.name} truncates this circuit, and so has only first derivatives, in "
-                "reverse mode; a max_bond that truncates nothing has those of every order"
-            )
         evolution = Evolution(_schedule(task.program), task, inputs, self._max_bond)
         self._warn(evolution.state.discarded, "of the state")
         return evolution
@@ -206,6 +206,3 @@ class TruncatedSimulator(SweepingSimulator):
         sites = (site + evolution.spoiled[..., None, None] for site in evolution.state.sites)
         tensors = [site.numpy(force=True).astype(complex) for site in sites]
         return draws.draw(task.program, tensors, exact.sites_of(task.program), random)
-
-    def fidelities(self, left: Tensor, right: Tensor) -> Tensor:
-        return exact.SIMULATOR.fidelities(left, right)

@@ -91,12 +91,10 @@ class ShardedSimulator(DenseSimulator):
     """What is no gate and no readout of a kernel runs as on one device, on the gathered state."""
 
     abilities = ABILITIES._replace(fuses_matrices=False)
-    usage = "qt.Sharded()"
     team: Agreement
 
-    def __init__(self, group_name: str | None) -> None:
-        self.name = "Sharded()" if group_name is None else f"Sharded(group={group_name!r})"
-        self._ranks = Ranks(group_name)
+    def __init__(self, group: str | None) -> None:
+        self._ranks = Ranks(group)
         self.team = Agreement(self, self._ranks)
 
     def place(self, device: torch.device) -> torch.device:

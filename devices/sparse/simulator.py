@@ -115,6 +115,7 @@ class SparseSimulator(SweepingSimulator):
         devices=("cpu",),
         operation_seconds=0,
         swept=_GATES | {ir.Expectations, ir.Slots},
+        has_shots=True,
     )
 
     def place(self, device: torch.device) -> torch.device:

@@ -89,7 +89,6 @@ def _runs(
 
 
 class TrajectorySimulator(SweepingSimulator):
-    usage = "qt.Trajectories(count)"
     abilities = Abilities(
         {ADJOINT: _OPERATIONS, SHIFT: _OPERATIONS},
         _AVERAGED | {ir.Moments, ir.Samples, ir.Counts},
@@ -98,10 +97,14 @@ class TrajectorySimulator(SweepingSimulator):
         swept=_SWEPT | _AVERAGED,
         is_exact=False,
         samples_noise=True,
+        has_shots=True,
+        max_order=1,
+        has_forward_mode=False,
     )
+    order_advice = 'by angles, diff_method="parameter-shift" gives those of every order'
 
     def __init__(self, count: int) -> None:
-        self._count, self.name = count, f"Trajectories(count={count})"
+        self._count = count
 
     def subject(self, program: ir.Program) -> str:
         return f"the trajectories of {program.n_wires} qubits"
@@ -139,13 +142,6 @@ class TrajectorySimulator(SweepingSimulator):
         needed += runs * run_bytes + 96 * drawn + further + building.bytes
         return Cost(seconds + building.seconds, needed)
 
-    def _require_first_order(self, task: Task) -> None:
-        if task.jets > 1:
-            raise ValueError(
-                f"qt.{self.name} has only first derivatives, in reverse mode; by angles, "
-                'diff_method="parameter-shift" gives those of every order'
-            )
-
     def _draws(
         self, task: Task, inputs: Sequence[Tensor], gradient: bool
     ) -> Iterator[tuple[slice, list[Tensor], Draws]]:
@@ -160,7 +156,6 @@ class TrajectorySimulator(SweepingSimulator):
     def forward(
         self, task: Task, inputs: Sequence[Tensor], keep: bool = False
     ) -> tuple[list[Tensor], object]:
-        self._require_first_order(task)
         program, wide = task.program, hardware.widest_dtype(task.device)
         totals = [
             torch.zeros(task.rows, size, dtype=wide, device=task.device)
@@ -184,7 +179,6 @@ class TrajectorySimulator(SweepingSimulator):
     def backward(
         self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
     ) -> list[Tensor]:
-        self._require_first_order(task)
         program = task.program
         gradients = [
             torch.zeros(each.shape, dtype=task.dtype, device=task.device)
@@ -254,9 +248,6 @@ class TrajectorySimulator(SweepingSimulator):
                 if sum(len(each.rows) for each in found) > 2 * len(found[0].rows) + (1 << 16):
                     found = [tallies.merged(found)]
         return tallies.merged(found)
-
-    def fidelities(self, left: Tensor, right: Tensor) -> Tensor:
-        return kernels.GENERAL.fidelities(left, right)
 
 
 def _require_slopes(task: Task, program: ir.Program, inputs: Sequence[Tensor]) -> None:

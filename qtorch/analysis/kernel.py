@@ -76,7 +76,7 @@ def fidelity_kernel(circuit: Circuit, wrt: str, a: Any, b: Any = None, /, **valu
     simulator = bind(max(len(a), len(b))).candidates[0].simulator
     if not (one := bind(1)).runner.is_small:
         evaluator.require(one, ())
-    evaluator = node.with_options(simulator=simulator.name)._evaluator
+    evaluator = node.with_options(simulator=simulator.option or simulator.name)._evaluator
 
     def simulate(samples: Tensor, *fixed: Tensor) -> Tensor:
         return evaluator.evaluate([*fixed[:place], samples, *fixed[place + 1 :]])[0]

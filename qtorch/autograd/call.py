@@ -78,6 +78,17 @@ def _method(call: Call, keep: bool) -> str | None:
     return ADJOINT if (call.gradient or keep) and call.task.program.shifts is None else None
 
 
+def _require_order(call: Call) -> None:
+    """Raise unless the simulator declares the derivative that a call over jets asks for."""
+    simulator, order = call.simulator, call.task.jets.bit_length() - 1 + call.gradient
+    highest, has_forward_mode = simulator.abilities.max_order, simulator.abilities.has_forward_mode
+    if order > highest or not has_forward_mode:
+        orders = "first derivatives" if highest == 1 else f"derivatives up to order {highest}"
+        mode = "" if has_forward_mode else ", in reverse mode"
+        name = f"qt.{simulator.name}" if simulator.option else f'"{simulator.name}"'
+        raise ValueError(f"{name} has only {orders}{mode}; {simulator.order_advice}")
+
+
 def _simulate(call: Call, tensors: Sequence[Tensor], keep: bool) -> tuple[list[Tensor], object]:
     simulator, task, gradient, is_small = call
     program, n_inputs = task.program, len(task.program.input_sizes)
@@ -86,6 +97,8 @@ def _simulate(call: Call, tensors: Sequence[Tensor], keep: bool) -> tuple[list[T
         return [torch.zeros(s, dtype=task.dtype, device=task.device) for s in shapes], None
     if task.jets > 2 and (results := _drop_idle_unit(call, tensors)) is not None:
         return results, None
+    if task.jets > 1:
+        _require_order(call)
     if not is_small:  # here the rows and the jets are the true ones, under any transform
         memory.require_for(simulator, task, _method(call, keep))
     if program.shots is not None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from qtorch.autograd.call import Call, refuse_counts, simulate
 from qtorch.devices import torch_private
 from qtorch.devices.ir import Evolution, serial
-from qtorch.devices.registry import find_simulator
+from qtorch.devices.registry import find_exported
 from qtorch.devices.simulator import ADJOINT, SHIFT, Task
 
 NAME = "qtorch::simulate"
@@ -18,15 +18,19 @@ NAME = "qtorch::simulate"
 
 def read_call(like: Tensor, text: str, rows: int, jets: int, gradient: bool) -> Call:
     """Return the call that the operator's arguments stand for. They may come from a file."""
-    name, program = serial.loads(text)
-    if (simulator := find_simulator(name)) is None:
-        raise ValueError(f"this circuit was exported for simulator={name!r}; upgrade qtorch")
+    name, program, settings = serial.loads(text)
+    simulator = find_exported(name, settings)
     abilities, method = simulator.abilities, ADJOINT if program.shifts is None else SHIFT
+    operations, readouts = frozenset[type](), abilities.readouts
+    if method in abilities.operations:
+        operations = abilities.accepted(method, program)
+    if method == ADJOINT:
+        operations, readouts = abilities.swept | (operations & {Evolution}), abilities.swept
     if not (
         method in abilities.operations
-        and program.kinds <= abilities.accepted(method, program)
-        and program.readout_kinds <= (abilities.swept if method == ADJOINT else abilities.readouts)
-        and (method == SHIFT or program.kinds - {Evolution} <= abilities.swept)
+        and program.kinds <= operations
+        and program.readout_kinds <= readouts
+        and (program.shots is None or abilities.has_shots)
         and like.dtype in (torch.float32, torch.float64)
         and rows >= 0
         and jets.bit_count() == 1
@@ -93,7 +97,10 @@ def evaluate(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     else:
         like = torch.empty(0, dtype=task.dtype, device=task.device)
         refuse_counts(task.program)
-        text = serial.dumps(call.simulator.name, task.program)
+        if option := call.simulator.option:
+            text = serial.dumps(option.stored_name, task.program, option.settings())
+        else:
+            text = serial.dumps(call.simulator.name, task.program)
         with torch_private.below_autograd():
             results = torch.ops.qtorch.simulate(
                 moved, like, text, task.rows, task.jets, call.gradient

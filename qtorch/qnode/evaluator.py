@@ -18,6 +18,7 @@ from qtorch.autograd.placement import find_gpu, move
 from qtorch.circuit.blueprint import Blueprint, Instruction
 from qtorch.compiler.translate import SEED_SIZE, translate
 from qtorch.devices import hardware, ir, memory, torch_private
+from qtorch.devices.registry import find_simulator
 from qtorch.devices.simulator import Task
 from qtorch.measure.outputs import plan_output
 from qtorch.measure.setting import Coefficients, Output, Request, Setting
@@ -87,11 +88,12 @@ class Evaluator:
         blueprint, requests, coefficients, self.several, *_ = structure
         *_, simulator, diff_method, shots, generator = structure
         shift = route.check_options(simulator, diff_method, shots)
-        is_random = route.samples_noise(simulator)
+        named = find_simulator(simulator)
+        is_random = named is not None and named.abilities.samples_noise
         if is_random and blueprint.mixed_by is None:  # all trajectories would be the same one
-            simulator, is_random = "auto", False
-        self.has_forward_mode = shift or route.is_exact(simulator)
-        self._team = route.team_of(simulator)
+            named, is_random = None, False
+        self.has_forward_mode = shift or named is None or named.abilities.has_forward_mode
+        self._team = named.team if named else None
         setting = Setting.of(blueprint, shift, shots, is_random, self._team is not None)
         self.outputs = [plan_output(request, setting) for request in requests]
         readouts = [output.readout for output in self.outputs]
@@ -110,7 +112,7 @@ class Evaluator:
         self._runs_twice = is_random and not shots and any(o.is_quadratic for o in self.outputs)
         self.program = translated.program
         self._inputs = Inputs(translated, blueprint, requests, coefficients)
-        self._route = route.Route(self.program, simulator, diff_method)
+        self._route = route.Route(self.program, named, diff_method)
         self.shapes = dict(blueprint.parameters + coefficients.parameters)
         self.names = tuple(self.shapes)
         self.slots, self._generator, self.key = self._inputs.slots, generator, next(_names)

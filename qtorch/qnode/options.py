@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from qtorch.circuit import storage
 from qtorch.circuit.checks import as_draws, as_integer
+from qtorch.devices.mps.truncated import TruncatedSimulator
+from qtorch.devices.registry import add_option
 from qtorch.devices.sharded.ranks import name_of
+from qtorch.devices.sharded.simulator import ShardedSimulator
+from qtorch.devices.simulator import Option
+from qtorch.devices.trajectories.simulator import TrajectorySimulator
 
 
-@storage.loadable
+class _Versioned(Option):
+    """An option whose pickles carry the version of their format."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return storage.stamped(**self.settings())
+
+    def __setstate__(self, data: dict[str, Any]) -> None:
+        with storage.opened(data, self.stored_name) as data:
+            self.restore({name: value for name, value in data.items() if name != "version"})
+
+
+@add_option
 @dataclass(frozen=True)
-class MPS:
+class MPS(_Versioned):
     """A `simulator` that keeps at most `max_bond` singular values at each bond of the state.
 
     If the circuit's structure needs no more, it is `"mps"`, which is exact. Otherwise it warns with
@@ -23,6 +40,8 @@ class MPS:
     tensor([0.5000, 0.0000, 0.0000, 0.5000], dtype=torch.float64)
     """
 
+    simulator_class, stored_name, usage = TruncatedSimulator, "MPS", "qt.MPS(max_bond=...)"
+
     max_bond: int
 
     def __post_init__(self) -> None:
@@ -30,17 +49,10 @@ class MPS:
         if self.max_bond < 1:
             raise ValueError(f"max_bond must be at least 1; got {self.max_bond}")
 
-    def __getstate__(self) -> dict[str, Any]:
-        return storage.stamped(max_bond=self.max_bond)
 
-    def __setstate__(self, data: dict[str, Any]) -> None:
-        with storage.opened(data, "MPS") as data:
-            MPS.__init__(self, data["max_bond"])
-
-
-@storage.loadable
+@add_option
 @dataclass(frozen=True)
-class Trajectories:
+class Trajectories(_Versioned):
     """A `simulator` that averages over `count` random histories of the noise, for each sample.
 
     It holds statevectors, where a density matrix is their square. Values and first derivatives are
@@ -52,6 +64,9 @@ class Trajectories:
     0.8
     """
 
+    simulator_class = TrajectorySimulator
+    stored_name, usage = "Trajectories", "qt.Trajectories(count)"
+
     count: int
 
     def __post_init__(self) -> None:
@@ -59,17 +74,10 @@ class Trajectories:
         if self.count < 1:
             raise ValueError(f"Trajectories: the count must be at least 1; got {self.count}")
 
-    def __getstate__(self) -> dict[str, Any]:
-        return storage.stamped(count=self.count)
 
-    def __setstate__(self, data: dict[str, Any]) -> None:
-        with storage.opened(data, "Trajectories") as data:
-            Trajectories.__init__(self, data["count"])
-
-
-@storage.loadable
+@add_option
 @dataclass(frozen=True, init=False, repr=False)
-class Sharded:
+class Sharded(_Versioned):
     """A `simulator` that holds one state in equal parts on the ranks of a process group.
 
     Every rank builds the same QNode and passes the same values, and each gets the whole result and
@@ -80,6 +88,8 @@ class Sharded:
     Sharded()
     """
 
+    simulator_class, stored_name, usage = ShardedSimulator, "Sharded", "qt.Sharded()"
+
     _name: str | None
 
     def __init__(self, group: Any = None) -> None:
@@ -88,14 +98,13 @@ class Sharded:
     def __repr__(self) -> str:
         return "Sharded()" if self._name is None else f"Sharded(group={self._name!r})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return storage.stamped(group=self._name)
+    def settings(self) -> dict[str, Any]:
+        return {"group": self._name}
 
-    def __setstate__(self, data: dict[str, Any]) -> None:
-        with storage.opened(data, "Sharded") as data:
-            storage.require(isinstance(name := data["group"], str | None), name)
-            object.__setattr__(self, "_name", name)
+    def restore(self, settings: Mapping[str, Any]) -> None:
+        storage.require(isinstance(name := settings["group"], str | None), name)
+        object.__setattr__(self, "_name", name)
 
 
-Choice = str | MPS | Trajectories | Sharded
-"""What `simulator=` takes. As a string, each is the name of a simulator in the registry."""
+Choice = str | Option
+"""What `simulator=` takes."""

@@ -14,7 +14,7 @@ from qtorch.compiler.compile import REWRITTEN, compile_for
 from qtorch.compiler.cones import narrow
 from qtorch.compiler.cut import Cut, cut
 from qtorch.devices import ir, memory
-from qtorch.devices.registry import FAMILIES, SIMULATORS, USAGES, find_simulator
+from qtorch.devices.registry import OPTIONS, SIMULATORS
 from qtorch.devices.simulator import (
     ADJOINT,
     BACKPROP,
@@ -22,11 +22,10 @@ from qtorch.devices.simulator import (
     SHIFT,
     Abilities,
     Cost,
+    Option,
     Simulator,
     Task,
-    Team,
 )
-from qtorch.qnode.options import Choice
 
 GROUP_SECONDS = 2e-4
 """What it takes to gather a batch of cones' angles, or to put the results together."""
@@ -43,17 +42,19 @@ _WORDS = {
     ir.Postselection: "postselect",
     ir.Collapse: "mid-circuit measurements",
     ir.Amplitudes: "state()",
+    ir.OwnState: "overlaps of states",
+    **dict.fromkeys((ir.Samples, ir.Counts), "shots"),
 }
 
 
 def check_options(simulator: Any, diff_method: Any = "auto", shots: int | None = None) -> bool:
     """Raise for options that no circuit can have. Return whether they ask for parameter shift."""
     for what, value, choices, others in (
-        ("simulator", simulator, ("auto", *SIMULATORS), USAGES),
+        ("simulator", simulator, ("auto", *SIMULATORS), [each.usage for each in OPTIONS.values()]),
         ("diff_method", diff_method, ("auto", ADJOINT, SHIFT, BACKPROP), []),
     ):
         is_name = isinstance(value, str)
-        if not (value in choices if is_name else others and isinstance(value, Choice)):
+        if not (value in choices if is_name else others and isinstance(value, Option)):
             listed = ", ".join([*map(repr, choices), *others])
             error = ValueError if is_name else TypeError
             raise error(f"{what} must be one of {listed}; got {shown(value)}")
@@ -65,21 +66,6 @@ def check_options(simulator: Any, diff_method: Any = "auto", shots: int | None =
             'shots; use diff_method="parameter-shift"'
         )
     return shots is not None or diff_method == SHIFT
-
-
-def samples_noise(choice: Choice) -> bool:
-    named = find_simulator(str(choice))
-    return named is not None and named.abilities.samples_noise
-
-
-def is_exact(choice: Choice) -> bool:
-    named = find_simulator(str(choice))
-    return named is None or named.abilities.is_exact
-
-
-def team_of(choice: Choice) -> Team | None:
-    named = find_simulator(str(choice))
-    return None if named is None else named.team
 
 
 class Candidate(NamedTuple):
@@ -124,7 +110,8 @@ def _lacking(abilities: Abilities, method: str, program: ir.Program) -> frozense
     if ir.OwnState in program.readout_kinds:  # which would span the wires that hold outcomes
         rewritten = REWRITTEN - {ir.Collapse, ir.Conditional}
     operations = program.kinds - rewritten - abilities.accepted(method, program)
-    return operations | (program.readout_kinds - abilities.readouts)
+    shots = {ir.Samples} if program.shots and not abilities.has_shots else set()
+    return operations | shots | (program.readout_kinds - abilities.readouts)
 
 
 def _screen(simulator: Simulator, program: ir.Program, name: str, wanted: str) -> Candidate:
@@ -153,7 +140,7 @@ def _screen(simulator: Simulator, program: ir.Program, name: str, wanted: str) -
 def _advice(program: ir.Program) -> str:
     """Return the options with which a program does run."""
     parts = []
-    for method in (ADJOINT, BACKPROP):
+    for method in (SHIFT,) if program.shots else (ADJOINT, BACKPROP):
         able = [each for each in SIMULATORS.values() if method in each.abilities.operations]
         if names := [
             f'"{each.name}"' for each in able if not _lacking(each.abilities, method, program)
@@ -175,14 +162,15 @@ def _with_copies(cost: Cost, job: Task, passes: int) -> Cost:
 class Route:
     """The ways to run a program. It raises if the options leave none."""
 
-    def __init__(self, program: ir.Program, choice: Choice, diff_method: str) -> None:
-        self._name = name = str(choice)
+    def __init__(self, program: ir.Program, named: Simulator | None, diff_method: str) -> None:
+        self._name = name = named.name if named else "auto"
         self._wanted = diff_method if program.shifts is None else SHIFT
         # Processes that run together cannot each choose by their own estimates.
-        self._team = team_of(choice)
-        self._truncates = not (is_exact(choice) or samples_noise(choice))
+        self._team = named.team if named else None
+        able = named.abilities if named else None
+        self._truncates = able is not None and not (able.is_exact or able.samples_noise)
         self._simulators = [] if self._team else [*SIMULATORS.values()]
-        if name not in SIMULATORS and (named := find_simulator(name)):
+        if named and named.option:
             self._simulators.insert(0, named)
         candidates = self._screen(program)
         if all(candidate.obstacle for candidate in candidates):
@@ -342,14 +330,15 @@ def alternatives(candidates: Sequence[Candidate], gradient: bool) -> str:
             f"{sizes}; an evolve of terms that do not commute needs the whole state of its "
             f"{max(spans)} wires, and qt.templates.trotter approximates it by gates"
         )
-    for family in FAMILIES.values() if first.simulator.abilities.is_exact else ():
-        if _lacking(family.abilities, SHIFT, task.program):
+    for option in OPTIONS.values() if first.simulator.abilities.is_exact else ():
+        able = option.simulator_class.abilities
+        if able.is_exact or all(_lacking(able, each, task.program) for each in able.operations):
             continue
         if task.output_bytes >= memory.free_bytes(task.device):
             continue
-        if not family.abilities.samples_noise:
-            approximate.append(f"; simulator={family.usage} would run it, and approximates")
+        if not able.samples_noise:
+            approximate.append(f"; simulator={option.usage} would run it, and approximates")
         elif not task.program.is_pure:
             size = memory.format_bytes(task.state_bytes)
-            approximate.append(f"; simulator={family.usage} samples the noise, on states of {size}")
+            approximate.append(f"; simulator={option.usage} samples the noise, on states of {size}")
     return sizes + passed_over + "".join(approximate)

@@ -1,0 +1,77 @@
+"""A device whose one-wire rotations all turn too far, by the fraction `error`."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from qtorch.devices import ir
+from qtorch.devices.dense.simulator import GATES
+from qtorch.devices.ir import serial
+from qtorch.devices.kernels import GENERAL
+from qtorch.devices.simulator import ADJOINT, Abilities, Option, SweepingSimulator
+
+
+@serial.record("Overrotation")
+class FaultyRotation(NamedTuple):
+    """An operation of its own, whose stored name is not that of its class."""
+
+    block: ir.Block
+
+    def check(self, program):
+        serial.check_wires(self.block.wires, program.n_wires)
+
+
+def _rewritten(task, kind, rewrite):
+    operations = (rewrite(each) if type(each) is kind else each for each in task.program.operations)
+    return task._replace(program=replace(task.program, operations=tuple(operations)))
+
+
+class OverrotatingSimulator(SweepingSimulator):
+    abilities = Abilities(
+        {ADJOINT: GATES},
+        frozenset({ir.Expectations}),
+        devices=None,
+        operation_seconds=0,
+        swept=GATES - {ir.Block} | {FaultyRotation, ir.Expectations},
+        is_exact=False,
+        max_order=2,
+    )
+
+    def __init__(self, error):
+        self._factor = 1 + error
+
+    def _stretched(self, operation):
+        turns = []
+        for axis, (offset, terms) in operation.block.turns:
+            terms = tuple((source, entry, self._factor * k) for source, entry, k in terms)
+            turns.append(ir.Turn(axis, ir.Angle(self._factor * offset, terms)))
+        return operation.block._replace(turns=tuple(turns))
+
+    def _as_gates(self, task):
+        return _rewritten(task, FaultyRotation, self._stretched)
+
+    def estimate(self, task, gradient):
+        return GENERAL.estimate(self._as_gates(task), gradient)
+
+    def answer(self, task, inputs, sweep):
+        return sweep(_rewritten(task, ir.Block, FaultyRotation), inputs, False)
+
+    def forward(self, task, inputs, keep=False):
+        return GENERAL.forward(self._as_gates(task), inputs, keep)
+
+    def backward(self, task, inputs, cotangents, memo=None):
+        return GENERAL.backward(self._as_gates(task), inputs, cotangents, memo)
+
+
+@dataclass(frozen=True)
+class Overrotating(Option):
+    simulator_class = OverrotatingSimulator
+    stored_name, usage = "Overrotating", "Overrotating(error)"
+
+    error: float
+
+    def __post_init__(self):
+        if not abs(self.error) < 1:
+            raise ValueError(f"the error must lie between -1 and 1; got {self.error}")
+
+
+OPTION = Overrotating
