@@ -279,32 +279,6 @@ class Conditional(NamedTuple):
         )
 
 
-class Transfers(NamedTuple):
-    """Real 16 x 16 matrices on the Pauli coefficients of a density matrix, which is input 0.
-
-    It is all that its program does. A wire joins the axes at 0, and a step's wires become the last.
-    """
-
-    held: tuple[int, ...]
-    """The input's axes. A qubit's has 4 entries, and a bit's 2."""
-    steps: tuple[tuple[tuple[int, ...], tuple[tuple[int, int], ...], int, int], ...]
-    """Two qubits, those of them that end there, and the matrix's input and place.
-
-    One that ends keeps its entry 0 and the one that is given with it. If that is 0, it is traced
-    out. Those of the last step stay whole.
-    """
-    may_keep: bool = False
-    """Whether its states may wait for the backward pass, which many sweeps' could not."""
-
-    @property
-    def targets(self) -> tuple[int, ...]:
-        return tuple({wire for step in self.steps for wire in step[0]})
-
-    @property
-    def wires(self) -> tuple[int, ...]:
-        return tuple({*self.held, *self.targets})
-
-
 Swap = Callable[[Any, Sequence[int]], None]
 """Changes a flat tensor of states' real numbers in place, given the stride of each wire in it."""
 
@@ -344,7 +318,7 @@ Pure = Unitary | Preparation | Postselection
 
 Channel = Noise | Depolarizing | Kraus | InputKraus
 
-Operation = Pure | Channel | Misreading | Collapse | Conditional | Transfers | Handover
+Operation = Pure | Channel | Misreading | Collapse | Conditional | Handover
 """An operation involves its `wires`, and commutes with Z on all of them but its `targets`."""
 
 
