@@ -1,5 +1,10 @@
-"""What every simulator must do, judged by plain autograd on textbook matrices."""
+"""What every simulator must do, judged by plain autograd on textbook matrices.
 
+Each case goes as far as the simulator declares. Those that approximate run where they lose nothing:
+with bonds that hold any state here, or with noise that has one outcome.
+"""
+
+import copy
 import math
 from functools import partial
 
@@ -15,8 +20,10 @@ from twin import HAS_REAL_GPU, TRITON_MARKS, RandomCircuit, close, derivatives, 
 import qtorch as qt
 from qtorch.circuit.gates import GATES
 from qtorch.circuit.measurements import Measurement
-from qtorch.devices.ir import Amplitudes, Postselection
+from qtorch.devices.ir import Amplitudes, Moments, OwnState, Postselection
 from qtorch.devices.registry import SIMULATORS, find_simulator
+from qtorch.devices.simulator import Simulator
+from qtorch.qnode.stage import Stage
 
 seeds = st.integers(0, 2**31)
 
@@ -28,6 +35,8 @@ class OnCones(str):
 IN_ONE_PROCESS = [
     *[pytest.param(name, marks=TRITON_MARKS * (name == "triton")) for name in SIMULATORS],
     pytest.param(OnCones("simd"), id="cones"),
+    pytest.param(qt.MPS(32), id="truncated"),
+    pytest.param(qt.Trajectories(3), id="trajectories"),
 ]
 
 
@@ -40,23 +49,57 @@ def simulator(request, monkeypatch):
         request.getfixturevalue("always_cut")
     if request.param == "triton":
         request.getfixturevalue("few_tiles")
-    return request.param
+    if abilities(request.param).is_exact:
+        yield request.param
+        return
+    kind, chosen, make_stage = request.param.simulator_class, set(), Stage.__init__
+
+    def spy(stage, candidate, *arguments):
+        chosen.add(type(candidate.simulator))
+        make_stage(stage, candidate, *arguments)
+
+    monkeypatch.setattr(kind, "stand_in", Simulator.stand_in)
+    monkeypatch.setattr(Stage, "__init__", spy)
+    yield request.param
+    assert chosen <= {kind}, "another simulator did its work"
 
 
-def has_state(simulator):
-    readouts = find_simulator(str(simulator)).abilities.readouts
+def abilities(simulator):
+    return find_simulator(simulator).abilities
+
+
+def node(circuit, measurements, simulator, *options, flip=1.0, **named):
+    """Return a QNode. A simulator that samples noise gets some, or "auto" would take its place."""
+    if abilities(simulator).samples_noise:
+        circuit = copy.copy(circuit).bit_flip(flip, 0)
+        circuit = circuit.x(0) if flip else circuit
+    return qt.QNode(circuit, measurements, simulator, *options, **named)
+
+
+def up_to(order, simulator):
+    return min(order, abilities(simulator).max_order)
+
+
+def has_state(simulator, differentiated=True):
+    able = abilities(simulator)
+    readouts = able.readouts - able.values_only if differentiated else able.readouts
     return Amplitudes in readouts and not isinstance(simulator, OnCones)
 
 
-def final_state(simulator):
+def final_state(simulator, differentiated=False):
     """Return the fullest measurement that the simulator declares, and that of a statevector."""
-    if has_state(simulator):
+    if has_state(simulator, differentiated):
         return qt.state(), lambda state: state
     return qt.density_matrix(), lambda state: state[..., :, None] * state[..., None, :].conj()
 
 
+def free_node(case, simulator, with_state):
+    f = node(case.circuit(), case.measurements(with_state), simulator)
+    return lambda *values: f(**dict(zip(case.names, values, strict=True)))
+
+
 def declared(kinds, simulator):
-    operations = find_simulator(str(simulator)).abilities.operations.values()
+    operations = abilities(simulator).operations.values()
     postselects = any(Postselection in each for each in operations)
     return [kind for kind in kinds if kind != "postselect" or postselects]
 
@@ -66,11 +109,12 @@ def judge(case, simulator):
 
 
 def examples(count, **strategies):
-    """Hypothesis's `given`. Triton's interpreter and gloo, which are far slower, get a quarter."""
+    """Hypothesis's `given`. Triton's interpreter, gloo and those that approximate get a quarter."""
 
     def decorate(test):
         def run(simulator):
             is_slow = simulator in ("triton", qt.Sharded()) and not HAS_REAL_GPU
+            is_slow = is_slow or not abilities(simulator).is_exact
 
             @given(st.fixed_dictionaries(strategies))
             @settings(max_examples=max(count // 4, 3) if is_slow else count)
@@ -95,10 +139,10 @@ def test_each_gate_has_its_textbook_matrix_and_derivatives(simulator, name):
     t = qt.Parameter("t", 3)
     circuit = qt.Circuit(n_wires).declare(t).prepare(basis)
     getattr(circuit, name)(*t[: len(gate.angles)], *wires)
-    measurement, of_state = final_state(simulator)
-    f = qt.QNode(circuit, measurement, simulator)
+    measurement, of_state = final_state(simulator, differentiated=True)
+    f = node(circuit, measurement, simulator)
     assert f.explain(t=torch.ones(3)).simulator == str(simulator)
-    order = 2 if gate.angles else 0
+    order = up_to(2, simulator) if gate.angles else 0
     leaves = [random(3)]
     close(
         derivatives(lambda t: f(t=t), leaves, order),
@@ -115,7 +159,7 @@ def test_pauli_rot(simulator, word, seed):
     circuit = qt.Circuit(7).prepare(start).pauli_rot(0.7, word, wires)
     expected = twin.apply_gate(start, "pauli_rot", [0.7], wires, word)
     measurement, of_state = final_state(simulator)
-    close(qt.QNode(circuit, measurement, simulator)(), of_state(expected), 1e-12)
+    close(node(circuit, measurement, simulator)(), of_state(expected), 1e-12)
 
 
 @examples(
@@ -128,10 +172,10 @@ def test_pauli_rot(simulator, word, seed):
 def test_random_circuits_to_second_order(simulator, n_wires, batch, with_state, seed):
     torch.manual_seed(seed)
     case, with_state = RandomCircuit(n_wires, 20, seed), with_state and has_state(simulator)
-    f = qt.QNode(case.circuit(), case.measurements(with_state), simulator)
-    leaves = random(*batch, 2), random(3)
-    expected = derivatives(lambda x, w: case.outputs(x, w, None, with_state), leaves, 2)
-    close(derivatives(lambda x, w: f(x=x, w=w), leaves, 2), expected)
+    f = node(case.circuit(), case.measurements(with_state), simulator)
+    leaves, order = (random(*batch, 2), random(3)), up_to(2, simulator)
+    expected = derivatives(lambda x, w: case.outputs(x, w, None, with_state), leaves, order)
+    close(derivatives(lambda x, w: f(x=x, w=w), leaves, order), expected)
     close(derivatives(lambda x, w: f(x=x, w=w), leaves, 1), expected[:2])
 
 
@@ -139,12 +183,30 @@ def test_random_circuits_to_second_order(simulator, n_wires, batch, with_state, 
 def test_orders_one_to_four(simulator, n_wires, batch, seed):
     torch.manual_seed(seed)
     case = RandomCircuit(n_wires, 8, seed)
-    f = qt.QNode(case.circuit(), case.measurements(has_state(simulator)), simulator)
+    f = node(case.circuit(), case.measurements(has_state(simulator)), simulator)
     leaves = random(*batch, 2), random(3)
-    expected = derivatives(judge(case, simulator), leaves, 4)
+    order = up_to(4, simulator)
+    expected = derivatives(judge(case, simulator), leaves, order)
     # The judge takes the sine of each order's result, which from this size on amplifies rounding.
-    assume(all(gradient.abs().max() < 1e5 for gradient in expected[3]))
-    close(derivatives(lambda x, w: f(x=x, w=w), leaves, 4), expected, 1e-8)
+    assume(all(gradient.abs().max() < 1e5 for gradient in expected[min(order, 3)]))
+    close(derivatives(lambda x, w: f(x=x, w=w), leaves, order), expected, 1e-8)
+    if order < 4:
+        with pytest.raises(ValueError, match="has only .*derivatives"):
+            derivatives(lambda x, w: f(x=x, w=w), leaves, order + 1)
+
+
+def test_forward_mode(simulator):
+    case, x, w = RandomCircuit(2, 4, seed=6), random(2).detach(), random(3).detach()
+    f = node(case.circuit(), case.measurements(False), simulator)
+
+    def tangents(function):
+        return torch.func.jvp(function, (x, w), (x.cos(), w.cos()))[1]
+
+    if abilities(simulator).has_forward_mode:
+        close(tangents(lambda x, w: f(x=x, w=w)), tangents(partial(case.outputs, with_state=False)))
+    else:
+        with pytest.raises(ValueError, match="in reverse mode"):
+            tangents(lambda x, w: f(x=x, w=w))
 
 
 @examples(
@@ -158,10 +220,11 @@ def test_start_amplitudes_are_differentiated(simulator, n_wires, dtype, batches,
     torch.manual_seed(seed)
     case = RandomCircuit(n_wires, 10, seed)
     circuit = case.circuit(start=qt.Parameter("a", 2**n_wires))
-    f = qt.QNode(circuit, case.measurements(has_state(simulator)), simulator)
+    f = node(circuit, case.measurements(has_state(simulator)), simulator)
     leaves = random(*batches[0], 2), random(3), random(*batches[1], 2**n_wires, dtype=dtype)
-    expected = derivatives(judge(case, simulator), leaves, 2)
-    close(derivatives(lambda x, w, a: f(x=x, w=w, a=a), leaves, 2), expected)
+    order = up_to(2, simulator)
+    expected = derivatives(judge(case, simulator), leaves, order)
+    close(derivatives(lambda x, w, a: f(x=x, w=w, a=a), leaves, order), expected)
 
 
 @examples(
@@ -173,18 +236,20 @@ def test_start_amplitudes_are_differentiated(simulator, n_wires, dtype, batches,
 def test_matrices_evolutions_and_postselection_to_second_order(simulator, n_wires, batches, seed):
     torch.manual_seed(seed)
     case = FreeCircuit(n_wires, 6, seed, declared(KINDS, simulator))
-    f, leaves = case.node(simulator, has_state(simulator)), case.leaves(*batches)
-    close(derivatives(f, leaves, 2), derivatives(judge(case, simulator), leaves, 2), 1e-8)
+    f, leaves = free_node(case, simulator, has_state(simulator)), case.leaves(*batches)
+    order = up_to(2, simulator)
+    close(derivatives(f, leaves, order), derivatives(judge(case, simulator), leaves, order), 1e-8)
 
 
 def test_they_have_orders_three_and_four(simulator):
     case = FreeCircuit(2, 3, 0, declared(("matrix", "evolve", "postselect"), simulator))
-    f, leaves = case.node(simulator, False), case.leaves()
+    f, leaves = free_node(case, simulator, False), case.leaves()
 
     def plain(*leaves):
         return case.outputs(*leaves, with_state=False)[0]
 
-    close(derivatives(lambda *v: f(*v)[0], leaves, 4), derivatives(plain, leaves, 4), 1e-8)
+    order = up_to(4, simulator)
+    close(derivatives(lambda *v: f(*v)[0], leaves, order), derivatives(plain, leaves, order), 1e-8)
 
 
 @examples(10, n_wires=st.integers(1, 5), seed=seeds)
@@ -193,17 +258,17 @@ def test_live_tensors_as_angles(simulator, n_wires, seed):
     case = RandomCircuit(n_wires, 15, seed)
 
     def rebuilt(x, w):
-        return qt.QNode(case.circuit(x, w), case.measurements(has_state(simulator)), simulator)()
+        return node(case.circuit(x, w), case.measurements(has_state(simulator)), simulator)()
 
-    leaves = random(4, 2), random(3)
-    close(derivatives(rebuilt, leaves, 2), derivatives(judge(case, simulator), leaves, 2))
+    leaves, order = (random(4, 2), random(3)), up_to(2, simulator)
+    close(derivatives(rebuilt, leaves, order), derivatives(judge(case, simulator), leaves, order))
 
 
 @examples(15, n_wires=st.integers(1, 10), rows=st.sampled_from([1, 5, 16, 37]), seed=seeds)
 def test_float32(simulator, n_wires, rows, seed):
     torch.manual_seed(seed)
     case = RandomCircuit(n_wires, 20, seed)
-    f = qt.QNode(case.circuit(), case.measurements(has_state(simulator)), simulator)
+    f = node(case.circuit(), case.measurements(has_state(simulator)), simulator)
     leaves = random(rows, 2, dtype=torch.float32), random(3, dtype=torch.float32)
     actual = derivatives(lambda x, w: f(x=x, w=w), leaves, 1)
     dtypes = [torch.float32] * 3 + ([torch.complex64] if has_state(simulator) else [])
@@ -213,13 +278,13 @@ def test_float32(simulator, n_wires, rows, seed):
 
 
 def test_wire_zero_is_the_most_significant_bit(simulator):
-    result = qt.QNode(qt.Circuit(3).x(0), qt.probs([1, 0, 2]), simulator)()
+    result = node(qt.Circuit(3).x(0), qt.probs([1, 0, 2]), simulator, flip=0.0)()
     assert result.tolist() == [0, 0, 1, 0, 0, 0, 0, 0]
 
 
 def test_a_circuit_without_gates(simulator):
     measurement, of_state = final_state(simulator)
-    state, z = qt.QNode(qt.Circuit(9), (measurement, qt.expval(qt.Z(8) + 2)), simulator)()
+    state, z = node(qt.Circuit(9), (measurement, qt.expval(qt.Z(8) + 2)), simulator, flip=0.0)()
     close(state, of_state(twin.zero_state(9)), 0)
     assert z == 3
 
@@ -228,7 +293,7 @@ def test_a_circuit_without_gates(simulator):
 @pytest.mark.parametrize(("n_wires", "rows"), [(3, 11), (9, 2)])
 def test_nan_stays_in_its_own_sample(simulator, bad, n_wires, rows):
     case = RandomCircuit(n_wires, 20, seed=1)
-    f = qt.QNode(case.circuit(), case.measurements(with_state=False), simulator)
+    f = node(case.circuit(), case.measurements(with_state=False), simulator)
     x, w = random(rows, 2), random(3)
     spoiled = x.detach().clone()
     spoiled[-1, 0] = bad
@@ -248,7 +313,7 @@ def test_angles_of_any_size(simulator):
     magnitudes = torch.logspace(-20, 20, 161, dtype=torch.float64)
     t = torch.cat([magnitudes, -magnitudes, torch.arange(-40.0, 40).double() * math.pi / 2])
     measurement, of_state = final_state(simulator)
-    state = qt.QNode(qt.Circuit(1).ry(t, 0), measurement, simulator)()
+    state = node(qt.Circuit(1).ry(t, 0), measurement, simulator)()
     close(state.real, of_state(torch.stack([(t / 2).cos(), (t / 2).sin()], -1)), 1e-15)
 
 
@@ -261,15 +326,19 @@ def test_a_matrix_that_is_unitary_to_few_digits_has_exact_gradients(simulator):
         state = twin.apply(twin.apply_gate(twin.zero_state(1), "ry", [t], [0]), matrix, [0])
         return twin.expval(twin.apply_gate(state, "rz", [t], [0]), [(1.0, {0: "X"})])
 
-    f, leaves = qt.QNode(circuit, qt.expval(qt.X(0)), simulator), [random()]
-    close(derivatives(lambda t: f(t=t), leaves, 2), derivatives(plain, leaves, 2), 1e-13)
+    f, leaves = node(circuit, qt.expval(qt.X(0)), simulator), [random()]
+    order = up_to(2, simulator)
+    actual, expected = (derivatives(each, leaves, order) for each in (lambda t: f(t=t), plain))
+    close(actual[0], expected[0], 1e-13)
+    # A truncated state is undone by the matrix's adjoint, which is its inverse to so many digits.
+    close(actual[1:], expected[1:], 1e-5 if isinstance(simulator, qt.MPS) else 1e-13)
 
 
 @pytest.mark.parametrize("diff_method", ["auto", "parameter-shift"])
 def test_reduced_states(simulator, diff_method):
     case = RandomCircuit(3, 6, seed=2)
     readouts = qt.density_matrix([2, 0]), qt.purity([0, 1])
-    f = qt.QNode(case.circuit(), readouts, simulator, diff_method)
+    f = node(case.circuit(), readouts, simulator, diff_method)
 
     def plain(x, w):
         state = case.state(x, w).reshape(2, 2, 2)
@@ -287,7 +356,7 @@ def test_moments_of_an_observable_with_trainable_parts(simulator):
     def ours(x, w, c, m):
         observable = c * qt.Hermitian(m + m.mH, 2) @ qt.Y(0) + qt.X(1)
         readouts = qt.expval(observable), qt.var(observable)
-        return qt.QNode(case.circuit(), readouts, simulator)(x=x, w=w)
+        return node(case.circuit(), readouts, simulator)(x=x, w=w)
 
     def plain(x, w, c, m):
         state = case.state(x, w)
@@ -297,23 +366,24 @@ def test_moments_of_an_observable_with_trainable_parts(simulator):
         return mean, (image.conj() * image).sum(-1).real - mean**2
 
     leaves = random(2), random(3), random(4), random(2, 2, dtype=torch.complex128)
-    close(derivatives(ours, leaves, 2), derivatives(plain, leaves, 2))
+    order = 0 if Moments in abilities(simulator).values_only else up_to(2, simulator)
+    close(derivatives(ours, leaves, order), derivatives(plain, leaves, order))
 
 
 def test_fidelities(simulator):
     case, x, w = RandomCircuit(3, 6, seed=4), random(3, 2), random(3)
-    own = qt.QNode(case.circuit(), Measurement("own_state"), simulator)(x=x, w=w)
+    if OwnState not in abilities(simulator).readouts:
+        with pytest.raises(ValueError, match="cannot run overlaps of states"):
+            node(case.circuit(), Measurement("own_state"), simulator)
+        return
+    own = node(case.circuit(), Measurement("own_state"), simulator)(x=x, w=w)
     states = case.state(x, w)
-    close(
-        find_simulator(str(simulator)).fidelities(own, own[:2]), (states @ states[:2].mH).abs() ** 2
-    )
+    close(find_simulator(simulator).fidelities(own, own[:2]), (states @ states[:2].mH).abs() ** 2)
 
 
 def test_shots_in_several_bases(simulator):
     case, x, w = RandomCircuit(3, 8, seed=5), random(2, 2).detach(), random(3).detach()
-    f = qt.QNode(
-        case.circuit(), (*case.measurements(False), qt.counts([1])), simulator, shots=10**9
-    )
+    f = node(case.circuit(), (*case.measurements(False), qt.counts([1])), simulator, shots=10**9)
     *estimates, counts = f(x=x, w=w)
     close(estimates, case.outputs(x, w, with_state=False), 1e-3)
     ones = torch.tensor([row.get("1", 0) / 1e9 for row in counts]).double()
@@ -326,7 +396,10 @@ def test_a_measurement_that_controls_a_pauli_rotation(simulator, shots):
     circuit = qt.Circuit(2).ry(t, 0).measure(0, "m").reset(0)
     with circuit.when("m"):
         circuit.rxx(t, 0, 1)
-    f, leaves = qt.QNode(circuit, qt.expval(qt.Z(1)), simulator, shots=shots), [random()]
+    tolerance = 1e-3 if shots else 1e-12
+    if abilities(simulator).samples_noise:  # and the outcome: this is 5 standard deviations
+        simulator, tolerance = qt.Trajectories(10_000), 5e-2
+    f, leaves = node(circuit, qt.expval(qt.Z(1)), simulator, shots=shots), [random()]
     assert f.explain(t=0.1).simulator == str(simulator)
     expected = derivatives(lambda t: 1 - (t / 2).sin() ** 2 * (1 - t.cos()), leaves, 1)
-    close(derivatives(lambda t: f(t=t), leaves, 1), expected, 1e-3 if shots else 1e-12)
+    close(derivatives(lambda t: f(t=t), leaves, 1), expected, tolerance)
