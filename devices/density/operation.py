@@ -35,7 +35,7 @@ class Transfers(NamedTuple):
         return tuple({*self.held, *self.targets})
 
     def check(self, program: ir.Program) -> None:
-        is_alone = program.operations == (self,) and program.shifts is None
+        is_alone = [*map(type, program.operations)] == [Transfers] and program.shifts is None
         serial.require(is_alone and bool(self.steps), "the sweep of", self)
         serial.check_wires(self.held, program.n_wires + program.n_bits)
         finished: set[int] = set()

@@ -152,8 +152,8 @@ def _check_word(word: ir.Word, n_wires: int) -> None:
 
 
 def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
-    if hasattr(operation, "check"):
-        operation.check(program)
+    if check := getattr(operation, "check", None):  # a simulator's own
+        check(program)
         return
     require(isinstance(operation, ir.Operation), "the operation", operation)
     is_classical = isinstance(operation, ir.Collapse | ir.Conditional)
@@ -235,8 +235,8 @@ def _check(program: ir.Program) -> None:
         fits = source != start and source in range(len(sizes)) and entry in range(sizes[source])
         require(fits, "the input and entry", (source, entry))
     for readout in program.readouts:
-        if hasattr(readout, "check"):
-            readout.check(program)
+        if check := getattr(readout, "check", None):
+            check(program)
         elif isinstance(readout, ir.Expectations):
             require(bool(readout.sums) and all(readout.sums), "the empty", readout)
             for weight, word in (term for terms in readout.sums for term in terms):
