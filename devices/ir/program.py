@@ -11,14 +11,11 @@ from qtorch.devices.ir.operations import (
     Angle,
     Collapse,
     Conditional,
-    Gate,
-    Handover,
     InputMatrix,
     Misreading,
     Operation,
     Preparation,
     Pure,
-    Segment,
 )
 from qtorch.devices.ir.readouts import Readout
 
@@ -104,20 +101,6 @@ class Program:
     def is_pure(self) -> bool:
         """Whether it ends in one statevector."""
         return all(issubclass(kind, Pure) for kind in self.kinds)
-
-    @cached_property
-    def segments(self) -> tuple[Segment, ...]:
-        """The parts between the Handovers of a program that has nothing else but Gates."""
-        segments, gates, taken = [], list[Gate](), 0
-        for operation in self.operations:
-            if isinstance(operation, Handover):
-                readouts = range(taken, taken + operation.readouts)
-                segments.append(Segment(tuple(gates), readouts, operation.swap))
-                gates, taken = [], readouts.stop
-            else:
-                assert isinstance(operation, Gate)
-                gates.append(operation)
-        return (*segments, Segment(tuple(gates), range(taken, len(self.readouts)), None))
 
     @cached_property
     def preparations(self) -> tuple[Preparation, ...]:

@@ -10,13 +10,14 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from qtorch.devices import ir
+from qtorch.devices.dense.segments import Handover, Swap
 from qtorch.devices.sharded.schedule import Round, Schedule
 
 _NOT = np.array([[0, 1], [1, 0]], complex)
@@ -147,10 +148,10 @@ class Share:
         whole: ir.Program,
         schedule: Schedule,
         rank: int,
-        exchange: Callable[[Sequence[tuple[int, int]]], ir.Swap],
+        exchange: Callable[[Sequence[tuple[int, int]]], Swap],
     ) -> None:
         n_local, sizes = schedule.n_local, list(whole.input_sizes)
-        operations: list[ir.Operation] = []
+        operations: list[Any] = []
         readouts: list[ir.Readout] = []
         self.outputs: list[Places] = []
         self.start: Places | None = None
@@ -162,11 +163,11 @@ class Share:
             view, is_first = _View(round_, rank), round_ is schedule.rounds[0]
             if not is_first:
                 swap = exchange(round_.swaps) if round_.swaps else _keep
-                operations.append(ir.Handover(len(readouts) - taken, swap))
+                operations.append(Handover(len(readouts) - taken, swap))
                 taken = len(readouts)
             operations += [own for gate in round_.gates for own in view.gates(gate)]
             if is_first:  # and not before its gates, which gain from wires that are still at 0
-                operations.append(ir.Handover(0, _clear if is_empty else _keep))
+                operations.append(Handover(0, _clear if is_empty else _keep))
             for readout, places in _readouts(whole, round_, view):
                 readouts.append(readout)
                 self.outputs.append(places)

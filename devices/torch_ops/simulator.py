@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qtorch.devices import ir, moments, states
 from qtorch.devices.angles import AngleMap
+from qtorch.devices.dense.segments import Handover
 from qtorch.devices.dense.simulator import ABILITIES, OPERATIONS, DenseSimulator, answer_from_state
 from qtorch.devices.hardware import matmul
 from qtorch.devices.simulator import ADJOINT, BACKPROP, SHIFT, Cost, Sweep, Task
@@ -41,14 +42,14 @@ class _Rotation(NamedTuple):
     angle: int
 
 
-_Step = _Rotation | ir.Flip | ir.Dense | ir.InputMatrix | ir.Handover
+_Step = _Rotation | ir.Flip | ir.Dense | ir.InputMatrix | Handover
 
 
 def _unfuse(program: ir.Program) -> tuple[list[_Step], AngleMap]:
     steps: list[_Step] = []
     angles: list[ir.Angle] = []
     for operation in program.operations:
-        if isinstance(operation, ir.Flip | ir.Dense | ir.InputMatrix | ir.Handover):
+        if isinstance(operation, ir.Flip | ir.Dense | ir.InputMatrix | Handover):
             steps.append(operation)
             continue
         assert isinstance(operation, ir.Block | ir.Phase | ir.Rotation)
@@ -81,7 +82,7 @@ def _flip(state: Tensor, step: ir.Flip) -> Tensor:
     return states.where_controlled(controls, states.apply_word(state, ((step.target, "X"),)), state)
 
 
-def _hand_over(state: Tensor, step: ir.Handover, n_wires: int) -> Tensor:
+def _hand_over(state: Tensor, step: Handover, n_wires: int) -> Tensor:
     pairs = to_pairs(state)
     step.swap(pairs.view(-1), pair_strides(n_wires))
     return to_complex(pairs)
@@ -165,7 +166,7 @@ class TorchSimulator(DenseSimulator):
                 state = _rotate(state, step, phases[step.angle])
             elif isinstance(step, ir.Flip):
                 state = _flip(state, step)
-            elif isinstance(step, ir.Handover):
+            elif isinstance(step, Handover):
                 taken = program.readouts[len(outputs) :][: step.readouts]
                 outputs += [readouts.read(state, readout) for readout in taken]
                 state = _hand_over(state, step, program.n_wires)
@@ -224,7 +225,7 @@ class TorchSimulator(DenseSimulator):
                 costate = _rotate(costate, step, inverse)
             elif isinstance(step, ir.Flip):
                 state, costate = _flip(state, step), _flip(costate, step)
-            elif isinstance(step, ir.Handover):
+            elif isinstance(step, Handover):
                 state = _hand_over(state, step, program.n_wires)
                 costate = seeded(_hand_over(costate, step, program.n_wires), step.readouts)
             elif isinstance(step, ir.InputMatrix):

@@ -1,0 +1,55 @@
+"""The points at which a dense simulator hands its state over, so that ranks can exchange parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
+
+from qtorch.devices.ir import Gate, Program
+
+Swap = Callable[[Any, Sequence[int]], None]
+"""Changes a flat tensor of states' real numbers in place, given the stride of each wire in it."""
+
+
+class Handover(NamedTuple):
+    """Takes the next `readouts` readouts, and then leaves the state to `swap`, its own transpose.
+
+    It is how the parts of a sharded state meet. A readout must follow the last one.
+    """
+
+    readouts: int
+    swap: Swap
+
+    @property
+    def targets(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return ()
+
+
+class Segment(NamedTuple):
+    """Gates, the places of the readouts after them, and the swap after those, but in the last."""
+
+    gates: tuple[Gate, ...]
+    readouts: range
+    swap: Swap | None
+
+
+def segments_of(program: Program) -> tuple[Segment, ...]:
+    """Return the parts between the Handovers of a program that has nothing else but Gates."""
+
+    def split() -> tuple[Segment, ...]:
+        segments, gates, taken = [], list[Gate](), 0
+        for operation in cast(Sequence[Gate | Handover], program.operations):
+            if isinstance(operation, Handover):
+                readouts = range(taken, taken + operation.readouts)
+                segments.append(Segment(tuple(gates), readouts, operation.swap))
+                gates, taken = [], readouts.stop
+            else:
+                assert isinstance(operation, Gate)
+                gates.append(operation)
+        return (*segments, Segment(tuple(gates), range(taken, len(program.readouts)), None))
+
+    return program.derive(Segment, split)
