@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -279,36 +278,6 @@ class Conditional(NamedTuple):
         )
 
 
-Swap = Callable[[Any, Sequence[int]], None]
-"""Changes a flat tensor of states' real numbers in place, given the stride of each wire in it."""
-
-
-class Handover(NamedTuple):
-    """Takes the next `readouts` readouts, and then leaves the state to `swap`, its own transpose.
-
-    It is how the parts of a sharded state meet. A readout must follow the last one.
-    """
-
-    readouts: int
-    swap: Swap
-
-    @property
-    def targets(self) -> tuple[int, ...]:
-        return ()
-
-    @property
-    def wires(self) -> tuple[int, ...]:
-        return ()
-
-
-class Segment(NamedTuple):
-    """Gates, the places of the readouts after them, and the swap after those, but in the last."""
-
-    gates: tuple[Gate, ...]
-    readouts: range
-    swap: Swap | None
-
-
 Gate = Block | Flip | Phase | Dense | InputMatrix
 """What every simulator runs. A simulator may declare further kinds."""
 
@@ -318,7 +287,7 @@ Pure = Unitary | Preparation | Postselection
 
 Channel = Noise | Depolarizing | Kraus | InputKraus
 
-Operation = Pure | Channel | Misreading | Collapse | Conditional | Handover
+Operation = Pure | Channel | Misreading | Collapse | Conditional
 """An operation involves its `wires`, and commutes with Z on all of them but its `targets`."""
 
 
