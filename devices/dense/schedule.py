@@ -10,6 +10,7 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from qtorch.devices.dense.segments import segments_of
 from qtorch.devices.ir import Block, Gate, Phase, Program
 
 DIAGONAL_WIRES = 6
@@ -195,7 +196,7 @@ def schedule(program: Program, width: int, overlap: int, blocks_per_sweep: int) 
     assert width >= program.widest
     awake = set() if program.start is None else set(range(program.n_wires))
     segments: list[list[Pass]] = []
-    for gates, *_ in program.segments:
+    for gates, *_ in segments_of(program):
         dependencies = _Dependencies(gates)
         needs, frontier = dependencies.wires, _Frontier(dependencies)
         groups: Iterable[tuple[frozenset[int], Sequence[int]]]

@@ -14,6 +14,7 @@ import numpy as np
 
 from qtorch.devices import ir
 from qtorch.devices.dense.schedule import partition
+from qtorch.devices.dense.segments import segments_of
 from qtorch.devices.dense.simulator import turns_to_z
 
 Term = tuple[int, int, float, ir.Word]
@@ -63,7 +64,7 @@ class Schedule:
     """
 
     def __init__(self, program: ir.Program, n_ranks: int) -> None:
-        (segment,), self._n_wires = program.segments, program.n_wires
+        (segment,), self._n_wires = segments_of(program), program.n_wires
         widest = max((len(_needs(gate)) for gate in segment.gates), default=1)
         self.n_local = max(program.n_wires - (n_ranks.bit_length() - 1), widest, 1)
         self.rounds: list[Round] = []

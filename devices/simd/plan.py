@@ -18,6 +18,7 @@ import numpy as np
 
 from qtorch.devices import ir
 from qtorch.devices.dense.schedule import DIAGONAL_WIRES, Pass, Sweep, schedule
+from qtorch.devices.dense.segments import Swap, segments_of
 from qtorch.devices.jit import buffers
 from qtorch.devices.jit.records import pack
 from qtorch.devices.simd import tables
@@ -205,8 +206,8 @@ class _Builder:
             backwards = [tables.Stage(tables.READ_START_GRADIENT, self._add_amplitudes(n_arrays))]
         self.forward = list(self.evolve)
         """`evolve` with the readouts."""
-        self.handovers: list[tuple[ir.Swap, list[int]]] = []
-        for (_, readouts, swap), own in zip(program.segments, segments, strict=True):
+        self.handovers: list[tuple[Swap, list[int]]] = []
+        for (_, readouts, swap), own in zip(segments_of(program), segments, strict=True):
             gates = self._add_passes(own)
             reads, seeds = self._add_readouts(readouts, is_last=swap is None)
             swaps = [] if swap is None else [self._add_handover(swap)]
@@ -230,7 +231,7 @@ class _Builder:
         self.awake.update(self.lane_wires)
         return stages
 
-    def _add_handover(self, swap: ir.Swap) -> tables.Stage:
+    def _add_handover(self, swap: Swap) -> tables.Stage:
         """A row holds its lanes' real parts, and then their imaginary parts."""
         strides = {wire: 1 << bit for bit, wire in enumerate(self.lane_wires)}
         strides |= {wire: 2 * self.layout.lanes << bit for bit, wire in enumerate(self.row_wires)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from qtorch.devices.dense.segments import Handover
 from qtorch.devices.jit import host
 from qtorch.devices.simd import tables
 from qtorch.devices.simd.plan import Layout, Plan
@@ -32,7 +33,7 @@ def choose_layout(task: Task, threads: int, processor: host.Processor) -> Layout
     wires_in_lanes = row_bits >= max(program.widest, tables.CHUNK_BITS) and (
         program.n_wires > tile_bits or 3 * task.rows < 2 * padded_rows
     )
-    if wires_in_lanes and task.rows < threads and len(program.segments) == 1:
+    if wires_in_lanes and task.rows < threads and Handover not in program.kinds:
         # A tile for each thread, while tiles stay worth a launch.
         tile_bits = min(tile_bits, max(row_bits - (threads - 1).bit_length(), 9))
     return Layout(lanes, wires_in_lanes, tile_bits, task.jets, itemsize)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtorch.devices.dense.segments import segments_of
 from qtorch.devices.simulator import Task
 from qtorch.devices.tensors import pair_strides
 from qtorch.devices.torch_ops import readouts
@@ -59,7 +60,7 @@ class Evolution:
             self._state.zero_()
         self._outputs: list[Tensor] = []
         fresh = int(program.start is None)
-        for segment, passes in zip(program.segments, plan.passes, strict=True):
+        for segment, passes in zip(segments_of(program), plan.passes, strict=True):
             for each in passes:
                 tiles.evolve[self._groups << each.outer_bits,](
                     *(self._state, self._matrices, *tables),
@@ -94,12 +95,12 @@ class Evolution:
         return parts.sum(1) if self._chunks > 1 else parts.flatten(1)
 
     def outputs(self) -> list[Tensor]:
-        return [*self._outputs, *map(self._read, self._task.program.segments[-1].readouts)]
+        return [*self._outputs, *map(self._read, segments_of(self._task.program)[-1].readouts)]
 
     def _seed(self, costate: Tensor, place: int, cotangent: Tensor) -> None:
         program, rows = self._task.program, self._task.rows
         readout, sums = program.readouts[place], self._plan.sums[place]
-        is_first = place == program.segments[-1].readouts[0]
+        is_first = place == segments_of(program)[-1].readouts[0]
         if sums is None:
             part = readouts.seed(self._complex_state(), readout, cotangent[:, None])
             (costate.copy_ if is_first else costate.add_)(torch.view_as_real(part).flatten(1))
@@ -126,7 +127,7 @@ class Evolution:
         """Return each input's gradient, row by row. This uses the state up."""
         program, rows, plan = self._task.program, self._task.rows, self._plan
         costate, moments = torch.empty_like(self._state), []
-        for segment, passes in zip(program.segments[::-1], plan.passes[::-1], strict=True):
+        for segment, passes in zip(segments_of(program)[::-1], plan.passes[::-1], strict=True):
             if segment.swap is not None:
                 for tensor in (self._state, costate):
                     segment.swap(tensor.view(-1), pair_strides(program.n_wires))
