@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from qtorch.circuit.blueprint import Clause, Composite, Instruction, Key, Recorded, rekeyed
 from qtorch.circuit.channels import COLLAPSES, NOISE
+from qtorch.circuit.conditions import reads
 from qtorch.circuit.gates import SELF_INVERSE
 
 T = TypeVar("T", Instruction, Composite, Recorded)
@@ -96,10 +97,7 @@ def changes_condition(instruction: Recorded, condition: Sequence[Clause]) -> boo
     """Whether this is a measurement into a bit that the condition reads."""
     if instruction.name != "measure" or isinstance(instruction, Composite):
         return False
-    return any(
-        register == instruction.register and index in (None, instruction.bit)
-        for register, index, _, _ in condition
-    )
+    return reads(condition, instruction.register, instruction.bit)
 
 
 def require_unitary(recorded: Sequence[Recorded], owner: str) -> None:

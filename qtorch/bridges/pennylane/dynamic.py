@@ -12,6 +12,8 @@ from typing import Any
 
 import pennylane as qml
 
+from qtorch.circuit.conditions import tabulate
+
 
 @dataclass(frozen=True)
 class Bit:
@@ -46,10 +48,11 @@ def _bit(measurement: Any, bits: Mapping[str, Bit]) -> Bit:
 
 def _rewritten(operation: Any, bits: dict[str, Bit]) -> list[Any]:
     if isinstance(operation, qml.ops.Conditional):
-        controls = [_bit(each, bits) for each in operation.meas_val.measurements]
-        cases = [case for case, holds in operation.meas_val.items() if holds]
-        parts = _rewritten(operation.base, bits)
-        return [qml.ops.Controlled(part, controls, case) for case in cases for part in parts]
+        value, parts = operation.meas_val, _rewritten(operation.base, bits)
+        read = {register_at(b.place): b for b in (_bit(each, bits) for each in value.measurements)}
+        holds = tabulate(lambda *held: bool(value.processing_fn(*held)), [(r, None) for r in read])
+        cases = [([read[c[0]] for c in case], [c[2] for c in case]) for case in holds.cases(True)]
+        return [qml.ops.Controlled(p, *case) if case[0] else p for case in cases for p in parts]
     if not isinstance(operation, qml.ops.MidMeasure):
         return [operation]
     (wire,), bit = operation.wires, bits.setdefault(operation.meas_uid, Bit(-1 - len(bits)))

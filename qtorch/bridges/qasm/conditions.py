@@ -1,23 +1,20 @@
-"""An `if`'s expression as cases that exclude each other. A Circuit knows only "and" of clauses."""
+"""Translates an `if`'s expression to a Condition, by OpenQASM's rules for types and widths."""
 
 from __future__ import annotations
 
-import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 from qtorch.bridges.qasm.classical import CASTS, as_real
 from qtorch.bridges.qasm.expressions import LOGIC, Postfix
-from qtorch.bridges.qasm.source import MOST_NESTING, Fault, shown
-from qtorch.circuit.blueprint import Clause
+from qtorch.bridges.qasm.source import Fault, shown
+from qtorch.circuit import conditions
+from qtorch.circuit.conditions import Bit, Case, Condition, apply
 from qtorch.circuit.parameter import Expression
 
-Case = tuple[tuple[Clause, ...], Any]
-"""Clauses, and an expression's value where all of them hold."""
-
-_MOST_CASES = 4096
 _COMPARISONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
 _COMPARISONS |= {">": operator.gt, ">=": operator.ge}
 _BITWISE = {"&": operator.and_, "|": operator.or_, "^": operator.xor, ">>": operator.rshift}
@@ -33,63 +30,38 @@ class Word(NamedTuple):
     """That of its type, which a cast may widen or take away."""
     is_signed: bool = False
 
-    def clause(self, position: int, bit: int) -> Clause:
+    @property
+    def bits(self) -> list[Bit]:
         is_register = self.is_whole and len(self.places) == 1
-        return self.register, None if is_register else self.places[position], bit, True
+        return [(self.register, None if is_register else place) for place in self.places]
 
 
-class _Table(NamedTuple):
-    cases: list[Case]
+class _Typed(NamedTuple):
+    tree: Condition
     width: int | None
 
 
-def too_many_clauses(token: Any) -> Fault:
-    return Fault(token, f"more than {MOST_NESTING} conditions hold here")
+@contextmanager
+def limited(token: Any) -> Iterator[None]:
+    """Report a condition that is too large at this token."""
+    try:
+        yield
+    except conditions.ConditionTooLarge as error:
+        raise Fault(token, str(error)) from None
 
 
-def _table(token: Any, cases: Iterable[Case], width: int | None) -> _Table:
-    listed = []
-    for case in cases:
-        listed.append(case)
-        if len(case[0]) > MOST_NESTING:
-            raise too_many_clauses(token)
-        if len(listed) > _MOST_CASES:
-            raise Fault(token, f"this condition has more than {_MOST_CASES:,} cases")
-    return _Table(listed, width)
-
-
-def _values(word: Word) -> Iterator[Case]:
-    size = len(word.places)
-    for value in range(1 << size):
-        clauses = tuple(word.clause(i, value >> i & 1) for i in range(size))
-        yield clauses, value - (1 << size) if word.is_signed and value >> (size - 1) else value
-
-
-def _as_table(token: Any, value: Any) -> _Table:
-    if isinstance(value, _Table):
+def _typed(token: Any, value: Any) -> _Typed:
+    if isinstance(value, _Typed):
         return value
     if isinstance(value, Word):
-        return _table(token, _values(value), None if value.is_signed else value.width)
+        tree = conditions.integer(value.bits, value.is_signed)
+        return _Typed(tree, None if value.is_signed else value.width)
     if isinstance(number := as_real(value), Expression):
         raise Fault(token, "a condition cannot depend on a Parameter; give the input a value")
-    return _Table([((), number)], None)
+    return _Typed(Condition(number), None)
 
 
-def _excludes(first: Clause, second: Clause) -> bool:
-    if first[:2] != second[:2]:
-        return False
-    return first[3] != second[3] if first[2] == second[2] else first[3] and second[3]
-
-
-def _within(clauses: tuple[Clause, ...], table: _Table) -> Iterator[Case]:
-    """Yield the table's cases that can hold with `clauses`, and joined with them."""
-    for own, value in table.cases:
-        if not any(itertools.starmap(_excludes, itertools.product(clauses, own))):
-            yield tuple(dict.fromkeys(clauses + own)), value
-
-
-def _against(token: Any, word: Word, number: Any, test: Callable[..., Any]) -> Iterator[Case]:
-    """Yield the cases of test(word, number), by the highest bit in which they differ."""
+def _against(token: Any, word: Word, number: Any, test: Callable[..., Any]) -> Condition:
     size, is_equality = len(word.places), test(0, 1) == test(1, 0)
     if not isinstance(number, int):
         raise Fault(token, "bits can be compared only with an integer")
@@ -100,49 +72,27 @@ def _against(token: Any, word: Word, number: Any, test: Callable[..., Any]) -> I
             raise Fault(token, f"{number} does not fit in int[{size}]; cast to uint[{size}]")
         number %= 2 * half
     if not 0 <= number < 1 << size:
-        yield (), int(test(0, number))
-    elif is_equality and word.is_whole and size > 1:
-        yield ((word.register, None, number, True),), int(test(0, 0))
-        yield ((word.register, None, number, False),), int(test(0, 1))
-    else:
-        same: tuple[Clause, ...] = ()
-        for position in reversed(range(size)):
-            bit = number >> position & 1
-            worth = -1 if word.is_signed and position == size - 1 else 1
-            yield (*same, word.clause(position, 1 - bit)), int(test(worth * (1 - bit), worth * bit))
-            same += (word.clause(position, bit),)
-        yield same, int(test(0, 0))
+        return Condition(int(test(0, number)))
+    if is_equality and word.is_whole and size > 1:
+        return conditions.compare_register(word.register, test, number)
+    conditions.require_size(1, size)
+    return conditions.compare(word.bits, test, number, word.is_signed)
 
 
-def _combined(
-    token: Any, left: _Table, right: _Table, function: Callable[..., Any], width: int | None
-) -> _Table:
-    if len(left.cases) * len(right.cases) > 16 * _MOST_CASES:
-        raise Fault(token, f"this condition has more than {_MOST_CASES:,} cases")
-    cases = ((both, function(a, b)) for own, a in left.cases for both, b in _within(own, right))
-    return _table(token, cases, width)
-
-
-def _compare(token: Any, left: Any, right: Any, test: Callable[..., Any]) -> _Table:
-    if isinstance(left, Word) and not isinstance(right, (Word, _Table)):
-        return _table(token, _against(token, left, right, test), 1)
-    if isinstance(right, Word) and not isinstance(left, (Word, _Table)):
+def _compare(token: Any, left: Any, right: Any, test: Callable[..., Any]) -> _Typed:
+    if isinstance(left, Word) and not isinstance(right, (Word, _Typed)):
+        return _Typed(_against(token, left, right, test), 1)
+    if isinstance(right, Word) and not isinstance(left, (Word, _Typed)):
         return _compare(token, right, left, lambda a, b: test(b, a))
-    tables = _as_table(token, left), _as_table(token, right)
-    return _combined(token, *tables, lambda a, b: int(test(a, b)), 1)
+    trees = _typed(token, left).tree, _typed(token, right).tree
+    return _Typed(apply(lambda a, b: int(test(a, b)), *trees), 1)
 
 
-def _truth(token: Any, value: Any) -> _Table:
+def _truth(token: Any, value: Any) -> _Typed:
     return _compare(token, value, 0, operator.ne)
 
 
-def _connected(token: Any, left: _Table, right: _Table) -> Iterator[Case]:
-    """Yield the cases of && or ||. The right side splits only those that the left leaves open."""
-    for clauses, value in left.cases:
-        yield from [(clauses, value)] if value == (token == "||") else _within(clauses, right)
-
-
-def _cast(token: Any, value: Word | _Table, size: Any = None) -> Word | _Table:
+def _cast(token: Any, value: Word | _Typed, size: Any = None) -> Word | _Typed:
     if token == "bool":
         return _truth(token, value)
     is_signed = isinstance(value, Word) and value.is_signed
@@ -158,42 +108,39 @@ def _cast(token: Any, value: Word | _Table, size: Any = None) -> Word | _Table:
     raise Fault(token, "bits can be cast only to bool, or to an int, uint or bit that holds them")
 
 
-def _bitwise(token: Any, left: _Table, right: _Table | None = None) -> _Table:
-    tables = [left] if right is None else [left, right]
-    if not all(isinstance(v, int) and v >= 0 for table in tables for _, v in table.cases):
+def _bitwise(token: Any, *operands: _Typed) -> _Typed:
+    trees, widths = zip(*operands, strict=True)
+    values = [value for tree in trees for value in tree.values()]
+    if not all(isinstance(value, int) and value >= 0 for value in values):
         raise Fault(token, f"{shown(token)} takes bits, and integers that are not negative")
-    if right is not None and token != "<<":
-        known = [table.width for table in tables if table.width is not None]
-        largest = max(value for table in tables for _, value in table.cases)
-        width = max(*known, largest.bit_length()) if known else None
-        return _combined(
-            token, left, right, _BITWISE[token], left.width if token == ">>" else width
-        )
-    if (size := left.width) is None:
+    if token in _BITWISE:
+        known = [width for width in widths if width is not None]
+        widest = max(*known, max(values).bit_length()) if known else None
+        return _Typed(apply(_BITWISE[token], *trees), widths[0] if token == ">>" else widest)
+    if (size := widths[0]) is None:
         raise Fault(token, f"{shown(token)} takes bits, whose number it must know")
     mask = (1 << size) - 1
-    if right is None:
-        return _Table([(clauses, value ^ mask) for clauses, value in left.cases], size)
-    return _combined(token, left, right, lambda a, b: a << min(b, size) & mask, size)
+    if token == "<<":
+        return _Typed(apply(lambda a, b: a << min(b, size) & mask, *trees), size)
+    return _Typed(apply(lambda a: a ^ mask, *trees), size)
 
 
-def _apply(token: Any, operands: Sequence[Any], arithmetic: Callable[..., Any]) -> Word | _Table:
+def _operate(token: Any, operands: Sequence[Any], arithmetic: Callable[..., Any]) -> Word | _Typed:
     if token in _COMPARISONS:
         return _compare(token, operands[0], operands[1], _COMPARISONS[token])
     if token == "!":
         return _compare(token, operands[0], 0, operator.eq)
     if token in ("&&", "||"):
-        return _table(token, _connected(token, *[_truth(token, each) for each in operands]), 1)
-    if token in CASTS and isinstance(operands[0], (Word, _Table)):
+        trees = [_truth(token, each).tree for each in operands]
+        return _Typed(apply(_BITWISE[token[0]], *trees, decisive=token == "||"), 1)
+    if token in CASTS and isinstance(operands[0], (Word, _Typed)):
         return _cast(token, *operands)
-    tables = [_as_table(token, each) for each in operands]
+    typed = [_typed(token, each) for each in operands]
     if token.type in LOGIC:
-        return _bitwise(token, *tables)
-    if any(table.width is not None for table in tables):
+        return _bitwise(token, *typed)
+    if any(each.width is not None for each in typed):
         raise Fault(token, f"{shown(token)} on bits could overflow; cast them, as in int(c)")
-    if len(tables) == 1:
-        return _Table([(clauses, arithmetic(value)) for clauses, value in tables[0].cases], None)
-    return _combined(token, tables[0], tables[1], arithmetic, None)
+    return _Typed(apply(arithmetic, *[each.tree for each in typed]), None)
 
 
 def cases(
@@ -202,8 +149,8 @@ def cases(
     scope: Mapping[str, Any],
     version: int,
     spend: Callable[[Any, int], None],
-) -> list[Case]:
-    """Return cases of value 0 or 1, of which exactly one holds whatever the registers are.
+) -> list[tuple[Case, bool]]:
+    """Return the cases in which it is true, and then those in which it is false.
 
     `word_of` gives the bits that a name stands for, if any, and `spend` is told of the work.
     """
@@ -213,9 +160,12 @@ def cases(
         operands = [stack.pop() for _ in range(arity)][::-1]
         if not arity and (word := word_of(token)) is not None:
             stack.append(word)
-        elif token.type in LOGIC or any(isinstance(each, (Word, _Table)) for each in operands):
-            stack.append(_apply(token, operands, partial(operate, token)))
+        elif token.type in LOGIC or any(isinstance(each, (Word, _Typed)) for each in operands):
+            with limited(token):
+                stack.append(_operate(token, operands, partial(operate, token)))
         else:
             stack.append(operate(token, *operands))
-        spend(token, len(stack[-1].cases) // 4 if isinstance(stack[-1], _Table) else 0)
-    return _truth(condition.token, stack[0]).cases
+        spend(token, stack[-1].tree.n_cases // 4 if isinstance(stack[-1], _Typed) else 0)
+    with limited(condition.token):
+        tree = _truth(condition.token, stack[0]).tree
+    return [(case, truth) for truth in (True, False) for case in tree.cases(truth)]

@@ -14,6 +14,7 @@ from qtorch.bridges.qasm.classical import Type, as_real
 from qtorch.bridges.qasm.expressions import CONSTANTS, Indexed, Postfix
 from qtorch.bridges.qasm.source import MOST_BITS, MOST_GATES, MOST_NESTING, Fault, Node, shown
 from qtorch.circuit.blueprint import Clause
+from qtorch.circuit.conditions import reads, require_size
 from qtorch.circuit.parameter import Parameter
 
 _STANDARD_FILES = ("qelib1.inc", "stdgates.inc")
@@ -113,9 +114,6 @@ class Program:
                 token, "a statement after a measurement into its own condition is not supported"
             )
         self.actions.append(Action(what, wires, arguments, self._condition, self._files[-1], token))
-
-    def _is_tested(self, register: str | None = None, bit: int | None = None) -> bool:
-        return any(name == register and index in (None, bit) for name, index, *_ in self._condition)
 
     def _integer(self, expression: Postfix) -> int:
         self._spend(expression.token, len(expression.steps) // 16)
@@ -334,7 +332,7 @@ class Program:
         register = operands[-1].register
         for wire, *bit in self._broadcast(token, operands, 1):
             self._add(token, "measure", (wire,), (register, *bit) if bit else ())
-            self._remeasured = self._is_tested(register, *bit)
+            self._remeasured = reads(self._condition, register, *bit)
 
     def _on_assignment(self, target: Node, token: Any, qubits: Node) -> None:
         self._on_measure(token, qubits, target)
@@ -383,15 +381,15 @@ class Program:
         cases = conditions.cases(condition, self._word, self._numbers, self.version, self._spend)
         self._spend(token, len(cases) + len(condition.steps) // 16)
         outer = self._condition
-        for clauses, holds in sorted(cases, key=lambda case: not case[1]):
+        for clauses, holds in cases:
             self._condition = outer + clauses
-            if len(self._condition) > MOST_NESTING:
-                raise conditions.too_many_clauses(token)
+            with conditions.limited(token):
+                require_size(1, len(self._condition))
             with self._nested(token):
                 self._run(body if holds else otherwise or ())
         self._condition = outer
         if self._remeasured and self.actions:
-            self._remeasured = self._is_tested(*self.actions[-1].arguments[:2])
+            self._remeasured = reads(self._condition, *self.actions[-1].arguments[:2])
 
     def _on_box(self, token: Any, duration: Postfix | None, body: Sequence[Node]) -> None:
         self._duration(duration)

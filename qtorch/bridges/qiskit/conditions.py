@@ -1,33 +1,26 @@
-"""Qiskit's conditions as cases of `Circuit.when`, of which at most one holds at a time."""
+"""Translates Qiskit's classical expressions to Conditions."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
+from collections.abc import Mapping
 from typing import Any
 
-from qiskit.circuit import CASE_DEFAULT, ClassicalRegister, Clbit
+from qiskit.circuit import CASE_DEFAULT, ClassicalRegister, Clbit, IfElseOp
 from qiskit.circuit.classical import expr, types
 
-from qtorch.circuit.blueprint import Clause
-
-MOST_BITS = 12
-"""A condition other than one register's value is tried on all values of its bits."""
+from qtorch.circuit import conditions
+from qtorch.circuit.conditions import Case, Condition, apply
 
 Bit = tuple[str, int]
-Case = tuple[Clause, ...]
 
+_COMPARISONS = {"EQUAL": operator.eq, "NOT_EQUAL": operator.ne, "LESS": operator.lt}
+_COMPARISONS |= {"LESS_EQUAL": operator.le, "GREATER": operator.gt, "GREATER_EQUAL": operator.ge}
 _BINARY = {
+    **_COMPARISONS,
     **dict.fromkeys(("BIT_AND", "LOGIC_AND"), operator.and_),
     **dict.fromkeys(("BIT_OR", "LOGIC_OR"), operator.or_),
     "BIT_XOR": operator.xor,
-    "EQUAL": operator.eq,
-    "NOT_EQUAL": operator.ne,
-    "LESS": operator.lt,
-    "LESS_EQUAL": operator.le,
-    "GREATER": operator.gt,
-    "GREATER_EQUAL": operator.ge,
     "SHIFT_LEFT": operator.lshift,
     "SHIFT_RIGHT": operator.rshift,
     "ADD": operator.add,
@@ -36,77 +29,63 @@ _BINARY = {
 }
 
 
-def _clbits(variable: Any) -> list[Any]:
+def _bits_of(variable: Any, bits: Mapping[Any, Bit]) -> list[Bit]:
     if not isinstance(variable.var, Clbit | ClassicalRegister):
         raise ValueError(f"the classical variable {variable.name!r} is not supported")
-    return [variable.var] if isinstance(variable.var, Clbit) else list(variable.var)
+    return [bits[b] for b in ([variable.var] if isinstance(variable.var, Clbit) else variable.var)]
 
 
-def _value(node: Any, held: Mapping[Any, int]) -> int:
+def _translate(node: Any, bits: Mapping[Any, Bit], sizes: Mapping[str, int] = {}) -> Condition:
+    """With the registers' `sizes`, a node that equates one with a number becomes a single test."""
     if node.type.kind not in (types.Bool, types.Uint):
         raise ValueError(f"a condition on a value of type {node.type} is not supported")
+    modulus = None if node.type.kind is types.Bool else 1 << node.type.width
+
+    def applied(function: Any, *nodes: Any, decisive: int | None = None) -> Condition:
+        def wrapped(*values: int) -> Any:
+            return function(*values) % modulus if modulus else int(bool(function(*values)))
+
+        return apply(wrapped, *[_translate(each, bits) for each in nodes], decisive=decisive)
+
     if isinstance(node, expr.Var):
-        value = sum(held[bit] << place for place, bit in enumerate(_clbits(node)))
-    elif isinstance(node, expr.Value):
-        value = node.value
-    elif isinstance(node, expr.Cast):
-        value = _value(node.operand, held)
-    elif isinstance(node, expr.Index):
-        value = _value(node.target, held) >> _value(node.index, held) & 1
-    elif isinstance(node, expr.Unary) and node.op.name in ("BIT_NOT", "LOGIC_NOT"):
-        operand = _value(node.operand, held)
-        value = ~operand if node.type.kind is types.Uint else not operand
-    elif isinstance(node, expr.Binary) and node.op.name in _BINARY:
-        value = _BINARY[node.op.name](_value(node.left, held), _value(node.right, held))
-    else:
-        raise ValueError(f"the operation {node.op.name} in a condition is not supported")
-    return int(bool(value)) if node.type.kind is types.Bool else value % (1 << node.type.width)
+        return conditions.integer(_bits_of(node, bits))
+    if isinstance(node, expr.Value):
+        return applied(lambda: node.value)
+    if isinstance(node, expr.Cast):
+        return applied(int, node.operand)
+    if isinstance(node, expr.Index):
+        return applied(lambda value, index: value >> index & 1, node.target, node.index)
+    if (name := node.op.name) in ("BIT_NOT", "LOGIC_NOT"):
+        return applied(operator.invert if modulus else operator.not_, node.operand)
+    if name not in _BINARY:
+        raise ValueError(f"the operation {name} in a condition is not supported")
+    left, right = node.left, node.right
+    if name in _COMPARISONS and isinstance(left, expr.Var) and isinstance(right, expr.Value):
+        own, number = _bits_of(left, bits), _translate(right, bits).value
+        if name in ("EQUAL", "NOT_EQUAL") and len(own) > 1:
+            register = own[0][0]
+            if own == [(register, index) for index in range(sizes.get(register, 0))]:
+                return conditions.compare_register(register, _BINARY[name], number)
+        conditions.require_size(1, len(own))
+        return conditions.compare(own, _BINARY[name], number)
+    return applied(_BINARY[name], left, right, decisive={"LOGIC_AND": 0, "LOGIC_OR": 1}.get(name))
 
 
-def _as_comparison(node: Any) -> tuple[Any, int, bool] | None:
-    """Return a variable, a value, and whether they must be equal, if that is all that it says."""
-    if not isinstance(node, expr.Binary) or node.op.name not in ("EQUAL", "NOT_EQUAL"):
-        return None
-    if isinstance(node.left, expr.Var) and isinstance(node.right, expr.Value):
-        return node.left, int(node.right.value), node.op.name == "EQUAL"
-    return None
-
-
-def of_switch(switch: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield each block's condition, and the block."""
-    target, earlier = expr.lift(switch.target), expr.lift(False)
-    kind = bool if target.type.kind is types.Bool else int
-    for values, block in switch.cases_specifier():
-        holds = expr.lift(False)
-        for value in values:
-            is_default = value is CASE_DEFAULT
-            match = expr.logic_not(earlier) if is_default else expr.equal(target, kind(value))
-            holds = expr.logic_or(holds, match)
-        earlier = expr.logic_or(earlier, holds)
-        yield holds, block
-
-
-def cases(
-    condition: Any, bits: Mapping[Any, Bit], sizes: Mapping[str, int]
-) -> tuple[Sequence[Case], Sequence[Case]]:
-    """Return the cases in which it holds, and those in which it does not."""
-    if isinstance(condition, tuple):
-        target, value = condition
-        if isinstance(target, ClassicalRegister) and value >> len(target):
-            return [], [()]
-        condition = expr.equal(target, bool(value) if isinstance(target, Clbit) else value)
-    if (comparison := _as_comparison(condition)) is not None:
-        variable, value, equal = comparison
-        own = [bits[bit] for bit in _clbits(variable)]
-        if len(own) > 1 and own == [(name := own[0][0], i) for i in range(sizes[own[0][0]])]:
-            return [((name, None, value, equal),)], [((name, None, value, not equal),)]
-    read = list({bit: None for each in expr.iter_vars(condition) for bit in _clbits(each)})
-    if len(read) > MOST_BITS:
-        raise ValueError(f"a condition other than a register's value may read {MOST_BITS} bits")
-    found: tuple[list[Case], list[Case]] = [], []
-    for values in product((0, 1), repeat=len(read)):
-        held = dict(zip(read, values, strict=True))
-        found[not _value(condition, held)].append(
-            tuple((*bits[bit], value, True) for bit, value in held.items())
-        )
-    return found
+def branches(
+    operation: Any, bits: Mapping[Any, Bit], sizes: Mapping[str, int]
+) -> list[tuple[Case, Any]]:
+    """Return the cases of an `if_test` or a `switch`, each with the block that runs in it."""
+    if not isinstance(operation, IfElseOp):
+        listed = [*enumerate(operation.cases_specifier())]
+        chosen = {value: index for index, (values, _) in listed for value in values}
+        target = _translate(expr.lift(operation.target), bits)
+        choice = apply(lambda value: chosen.get(value, chosen.get(CASE_DEFAULT)), target)
+        return [(case, block) for i, (_, block) in listed for case in choice.cases(i)]
+    if isinstance(condition := operation.condition, tuple):
+        read, value = condition
+        if isinstance(read, ClassicalRegister) and value >> len(read):
+            condition = expr.lift(False)
+        else:
+            condition = expr.equal(read, bool(value) if isinstance(read, Clbit) else value)
+    holds, pairs = _translate(condition, bits, sizes), zip((1, 0), operation.blocks, strict=False)
+    return [(case, block) for truth, block in pairs for case in holds.cases(truth)]

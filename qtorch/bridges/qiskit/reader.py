@@ -17,12 +17,13 @@ from qtorch.bridges.observable import observable
 from qtorch.bridges.qasm.grammar import NOISY
 from qtorch.bridges.qasm.reader import unused_name
 from qtorch.bridges.qiskit import conditions
-from qtorch.bridges.qiskit.conditions import Bit, Case
+from qtorch.bridges.qiskit.conditions import Bit
 from qtorch.bridges.qiskit.conventions import SHARED, STANDARD
 from qtorch.bridges.qiskit.parameters import Symbols, as_identifier
 from qtorch.circuit.aer import kraus_operators, reversed_qubits
 from qtorch.circuit.blueprint import Instruction
 from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.conditions import Case, reads
 from qtorch.circuit.observables import Hermitian, pauli_sum
 
 WIDEST_MATRIX = 10
@@ -222,15 +223,8 @@ class _Reader:
     def _add_blocks(
         self, operation: Any, wires: list[int], clbits: list[Bit], bits: Mapping[Any, Bit]
     ) -> None:
-        runs: list[tuple[Case, Any]] = []
-        if isinstance(operation, qc.IfElseOp):
-            found = conditions.cases(operation.condition, bits, self.circuit.registers)
-            for cases, block in zip(found, operation.blocks, strict=False):
-                runs += [(case, block) for case in cases]
-        elif isinstance(operation, qc.SwitchCaseOp):
-            for condition, block in conditions.of_switch(operation):
-                cases, _ = conditions.cases(condition, bits, self.circuit.registers)
-                runs += [(case, block) for case in cases]
+        if isinstance(operation, qc.IfElseOp | qc.SwitchCaseOp):
+            runs = conditions.branches(operation, bits, self.circuit.registers)
         elif isinstance(operation, qc.ForLoopOp):
             values, variable, body = operation.params
             is_read = variable is not None and variable in body.parameters
@@ -249,7 +243,7 @@ class _Reader:
     def _run(self, runs: Sequence[tuple[Case, Any]], wires: list[int], clbits: list[Bit]) -> None:
         written: set[Bit] = set()
         for case, block in runs:
-            if any(n == name and i in (None, bit) for n, i, *_ in case for name, bit in written):
+            if any(reads(case, *bit) for bit in written):
                 raise ValueError("a block measures into a bit that a further case of it reads")
             first = len(self.circuit._recorded)
             with ExitStack() as stack:
