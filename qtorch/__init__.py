@@ -9,7 +9,7 @@ from pathlib import Path
 if Path(__file__).with_name("devices").is_file():
     __path__.append(str(Path(__file__).parents[1]))
 
-from qtorch import templates
+from qtorch import pickles, templates
 from qtorch.analysis.kernel import fidelity_kernel
 from qtorch.analysis.metric import metric_tensor
 from qtorch.autograd.function import TorchInterface
@@ -43,6 +43,8 @@ from qtorch.optim import NaturalGradient
 from qtorch.parallel.module import DataParallel
 from qtorch.qnode.options import MPS, Sharded, Trajectories
 from qtorch.qnode.qnode import QNode
+
+pickles.register()
 
 __version__ = "0.3.0"
 

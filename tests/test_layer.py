@@ -106,6 +106,24 @@ def test_layers_do_not_share_a_circuits_constant_tensors():
     assert (first().tolist(), second().tolist(), angle.tolist()) == ([1, 1], [-1, -1], [0, 0])
 
 
+@pytest.mark.parametrize("name", ["circuit", "explain", "standard_error"])
+def test_a_weight_cannot_have_the_name_of_a_member(name):
+    with pytest.raises(ValueError, match=f"cannot be named '{name}'.*rename the Parameter"):
+        qt.QuantumLayer(qt.Circuit(1).rx(qt.Parameter(name), 0), Z0)
+
+
+@pytest.mark.parametrize("base", [qt.QNode, qt.QuantumLayer])
+def test_a_subclass_may_keep_a_circuit_of_its_own(base):
+    class Own(base):
+        def __init__(self, ansatz):
+            super().__init__(qt.Circuit(1).x(0).append(ansatz), Z0)
+            self.circuit = ansatz
+
+    f = Own(ansatz := qt.Circuit(1).ry(0.5, 0))
+    f.simulator = "torch"
+    assert f.circuit is ansatz and f().item() == pytest.approx(-math.cos(0.5))
+
+
 def test_a_hybrid_model_learns():
     x, w = qt.Parameter("x", 2), qt.Parameter("w", (3, 2))
     circuit = qt.Circuit(2)

@@ -5,8 +5,12 @@ import io
 import math
 import pickle
 import pickletools
+import pkgutil
+import sys
+import zipfile
 from pathlib import Path
 
+import pennylane as qml
 import pytest
 import torch
 import twin
@@ -15,6 +19,7 @@ from hypothesis import strategies as st
 from twin import RandomCircuit, close, damaged
 
 import qtorch as qt
+from qtorch import pickles
 from qtorch.circuit.gates import GATES
 
 STORED = Path(__file__).parent / "stored"
@@ -118,9 +123,86 @@ def test_a_damaged_circuit_or_observable_is_refused_or_stays_whole(data):
         assert any(cause in str(error) for cause in ("is outside", "is free", "norm 1", "never"))
 
 
-def test_the_pennylane_device_opens_from_where_it_was():
-    for module, name in (("device", "QtorchQubit"), ("execution", "Executor")):
-        assert pickle.loads(f"cqtorch.plugin.{module}\n{name}\n.".encode()).__name__ == name
+WRITTEN_NAMES = {
+    "qtorch.bridges.pennylane.device.QtorchQubit",
+    "qtorch.bridges.pennylane.execution.Executor",
+    "qtorch.circuit.circuit.Circuit",
+    "qtorch.circuit.measurements.Measurement",
+    "qtorch.circuit.noise.NoiseModel",
+    "qtorch.circuit.observables.Observable",
+    "qtorch.circuit.parameter.Entries",
+    "qtorch.circuit.parameter.Expression",
+    "qtorch.circuit.parameter.ExpressionArray",
+    "qtorch.circuit.parameter.Parameter",
+    "qtorch.nn.initializer.Initializer",
+    "qtorch.nn.layer.QuantumLayer",
+    "qtorch.optim.NaturalGradient",
+    "qtorch.parallel.module.DataParallel",
+    "qtorch.qnode.options.MPS",
+    "qtorch.qnode.options.Sharded",
+    "qtorch.qnode.options.Trajectories",
+    "qtorch.qnode.qnode.QNode",
+}
+FORMER_NAMES = {"qtorch.plugin.device.QtorchQubit", "qtorch.plugin.execution.Executor"}
+
+
+def names_in(data):
+    found = (arg for opcode, arg, _ in pickletools.genops(data) if opcode.name == "GLOBAL")
+    return {name.replace(" ", ".") for name in found if name.startswith("qtorch")}
+
+
+def test_the_names_in_pickles_are_pinned():
+    """If a name has changed, move it to FORMER_NAMES and follow qtorch/pickles.py."""
+    w = qt.Parameter("w", 2)
+    layer = qt.QuantumLayer(qt.Circuit(1).rx(w[0], 0), qt.expval(w[1] * qt.Z(0)))
+    plain = [layer, w, w[:1], 2 * w, 2 * w[0], qt.NoiseModel()]
+    plain += [qt.MPS(2), qt.Trajectories(2), qt.Sharded()]
+    others = [qt.NaturalGradient(layer), qt.DataParallel(layer, ["cpu"])]
+    assert names_in(pickle.dumps([*plain, *others, qml.device("qtorch.qubit")], 2)) == WRITTEN_NAMES
+    assert pickles.NAMES.keys() == WRITTEN_NAMES | FORMER_NAMES
+    assert [*map(type, through_torch_save(plain))] == [*map(type, plain)]
+
+
+@pytest.mark.parametrize("stored", pickles.NAMES)
+def test_each_name_that_was_ever_written_opens(stored):
+    module, _, name = stored.rpartition(".")
+    found = pickle.loads(f"c{module}\n{name}\n.".encode())
+    assert isinstance(found, type) and found is pkgutil.resolve_name(pickles.NAMES[stored])
+
+
+@pytest.mark.parametrize("former", ["qtorch.gone.away.Old", "qtorch.circuit.gates.Old"])
+def test_a_class_that_has_moved_needs_only_its_row(former, monkeypatch):
+    torch.save(qt.MPS(3), buffer := io.BytesIO())
+    current, renamed = (name.rpartition(".") for name in (f"{qt.MPS.__module__}.MPS", former))
+    current, renamed = (f"{module}\n{name}\n".encode() for module, _, name in (current, renamed))
+    with zipfile.ZipFile(buffer) as source, zipfile.ZipFile(old := io.BytesIO(), "w") as target:
+        for member in source.namelist():
+            target.writestr(member, source.read(member).replace(current, renamed))
+    assert renamed in old.getvalue()
+    monkeypatch.setitem(pickles.NAMES, former, "qtorch:MPS")
+    monkeypatch.setitem(pickles.WEIGHTS_ONLY, former, "qtorch:MPS")
+    try:
+        pickles.register()
+        for weights_only in (True, False):
+            assert torch.load(io.BytesIO(old.getvalue()), weights_only=weights_only) == qt.MPS(3)
+    finally:
+        vars(sys.modules[former.rpartition(".")[0]]).pop("__getattr__")
+        sys.modules.pop("qtorch.gone.away", None), sys.modules.pop("qtorch.gone", None)
+
+
+def test_weights_named_like_methods_open():
+    """Release 0.3.0 wrote the file, and allowed those names. Never write it again."""
+    layer = torch.load(STORED / "weight_names_3.pt", weights_only=True)
+    assert list(layer.state_dict()) == ["explain", "circuit", "standard_error"]
+    layer().backward()
+    assert [w.grad.item() for w in layer.parameters()] == pytest.approx([-math.sin(0.7)] * 3)
+    doubled = {name: 2 * weight for name, weight in layer.state_dict().items()}
+    assert torch.func.functional_call(layer, doubled, ()).item() == pytest.approx(math.cos(1.4))
+    layer.load_state_dict(doubled, assign=True)
+    assert through_torch_save(layer)().item() == pytest.approx(math.cos(1.4))
+    layer.reset_parameters()
+    assert layer().item() == pytest.approx(math.cos(0.7))
+    assert (layer.explain().diff_method, layer.circuit.n_wires) == ("adjoint", 1)
 
 
 def test_format_4_opens():

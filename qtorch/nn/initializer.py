@@ -34,7 +34,6 @@ def _unitaries(numbers: Tensor) -> Tensor:
     return torch.linalg.matrix_exp((wide - wide.mH).contiguous())
 
 
-@storage.loadable
 class Initializer:
     """Copies keep a function, but pickles do not: a stored layer must open without its code."""
 

@@ -17,13 +17,11 @@ from qtorch.devices import hardware, torch_private
 from qtorch.nn.initializer import Init, Initializer
 from qtorch.qnode.explanation import Explanation
 from qtorch.qnode.options import Choice
-from qtorch.qnode.qnode import Member, QNode, is_option, require_same_options
+from qtorch.qnode.qnode import QNode, is_option, require_same_options
 
 _OWN_ATTRIBUTES = ("_qnode", "_input_names", "_initializers", "_live_names")
-_MEMBERS = ("circuit", "explain", "standard_error")
 
 
-@storage.loadable
 class QuantumLayer(nn.Module):
     """A QNode as an `nn.Module`, whose weights are its Parameters but for `inputs`.
 
@@ -44,9 +42,6 @@ class QuantumLayer(nn.Module):
             and `"uniform"` to the rest.
         device: The weights' device.
         dtype: The weights' real floating-point type.
-
-    Attributes:
-        circuit (Circuit): A copy of the circuit, whose live tensors are the layer's own.
 
     >>> x, w = qt.Parameter("x", 2), qt.Parameter("w", 2)
     >>> circuit = qt.Circuit(2).ry(x[0] + w[0], 0).ry(x[1] + w[1], 1).cx(0, 1)
@@ -92,9 +87,9 @@ class QuantumLayer(nn.Module):
         slots = dict(zip(parameters, self._qnode._evaluator.slots, strict=False))
         matrices = {each.tensor for each in circuit._instructions if each.name == "unitary"}
         for name in weights:
-            if hasattr(self, name) and name not in _MEMBERS:
+            if hasattr(self, name):
                 raise ValueError(
-                    f"a weight cannot be named {name!r}, which nn.Module uses; rename the Parameter"
+                    f"a weight cannot be named {name!r}, which the layer uses; rename the Parameter"
                 )
             empty = torch.empty(parameters[name], device=device, dtype=dtype)
             if name in matrices and slots[name].may_be_complex:
@@ -142,8 +137,6 @@ class QuantumLayer(nn.Module):
         if not is_own and is_option(name, value, in_subclass) and "_qnode" in vars(self):
             self._qnode = self._qnode.with_options(**{name: value})
             value = getattr(self._qnode, name)
-        if name in _MEMBERS and isinstance(value, nn.Parameter):
-            torch_private.tensor_tables(self)[0][name] = None  # or torch would find the name taken
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -178,7 +171,12 @@ class QuantumLayer(nn.Module):
         ...         module.reset_parameters()
         """
         for name, initializer in self._initializers.items():
-            initializer.fill(name, getattr(self, name))
+            initializer.fill(name, self._weight(name))
+
+    def _weight(self, name: str) -> Any:
+        """A stored layer's weight may have the name of a method that was added later."""
+        weights = torch_private.tensor_tables(self)[0]
+        return weights[name] if name in weights else getattr(self, name)
 
     def _values(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         expected = self._input_names
@@ -194,7 +192,7 @@ class QuantumLayer(nn.Module):
             origins.require_fresh(self._qnode._weight_origins)
         # Looked up on each call: functional_call, parametrizations and replicas swap them.
         names = self._qnode._evaluator.names
-        values = [given[name] if name in given else getattr(self, name) for name in names]
+        values = [given[name] if name in given else self._weight(name) for name in names]
         return values + self._live_tensors() if self._live_names else values
 
     def _live_tensors(self) -> list[Tensor]:
@@ -210,23 +208,27 @@ class QuantumLayer(nn.Module):
             raise
         return self._qnode._evaluate(values)
 
-    @Member
     def explain(self, /, *inputs: Any, **named: Any) -> Explanation:
         """Return how a call with these inputs would run, as `QNode.explain` does."""
         return self._qnode._evaluator.explain(self._values(inputs, named))
 
-    @Member
     def standard_error(self, /, *inputs: Any, **named: Any) -> Any:
         """Return each result's standard deviation, as `QNode.standard_error` does."""
         return self._qnode._standard_error(self._values(inputs, named))
 
-    def _current_circuit(self) -> Circuit:
-        """A copy of the circuit, whose live tensors are the layer's own."""
-        circuit = self._qnode._copy_circuit()
+    def _current_circuit(self) -> Any:
+        circuit = self._qnode.circuit
         circuit._tensors = self._live_tensors()[: len(circuit._tensors)]
         return circuit
 
-    circuit: Any = Member(property(_current_circuit))
+    @property
+    def circuit(self) -> Any:
+        """A copy of the circuit, whose live tensors are the layer's own."""
+        return vars(self)["circuit"] if "circuit" in vars(self) else self._current_circuit()
+
+    @circuit.setter
+    def circuit(self, value: Any) -> None:
+        vars(self)["circuit"] = value
 
     def extra_repr(self) -> str:
         circuit = self._qnode._arguments["circuit"]

@@ -24,8 +24,6 @@ from qtorch.qnode.explanation import Explanation
 from qtorch.qnode.formulas import with_signed_zeros
 from qtorch.qnode.options import Choice, Trajectories
 
-storage.loadable(torch.Generator)
-
 _REPEATS = 32
 
 OPTIONS = ("simulator", "diff_method", "shots", "generator")
@@ -53,27 +51,6 @@ def require_same_options(owner: object, options: Mapping[str, Any]) -> None:
             )
 
 
-class Member:
-    """A member that gives way to an object's own attribute, weight or submodule of its name."""
-
-    def __init__(self, member: Any) -> None:
-        self._member, self.__doc__ = member, member.__doc__
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, instance: Any, owner: type) -> Any:
-        try:
-            return torch.nn.Module.__getattr__(instance, self._name)
-        except (AttributeError, TypeError):
-            return self._member.__get__(instance, owner)
-
-
-def _option(name: str) -> Any:
-    return Member(property(lambda node: node._arguments[name]))
-
-
-@storage.loadable
 class QNode:
     """A circuit and its measurements, as a function that is differentiable to every order.
 
@@ -92,15 +69,15 @@ class QNode:
         shots: Estimate results from this many shots. None gives exact results.
         generator: Where shots and trajectories get their randomness, if not from torch's own.
 
-    Attributes:
-        circuit (Circuit): A copy of the circuit, as it was when the QNode was made.
-
     >>> f = qt.QNode(qt.Circuit(1).rx(qt.Parameter("t"), 0), qt.expval(qt.Z(0)))
     >>> f(t=torch.tensor([0.0, 0.3]))
     tensor([1.0000, 0.9553])
     """
 
-    simulator, diff_method, shots, generator = map(_option, OPTIONS)
+    simulator: Choice
+    diff_method: str
+    shots: int | None
+    generator: torch.Generator | None
 
     def __init__(
         self,
@@ -137,6 +114,8 @@ class QNode:
         }
         route.check_options(simulator, diff_method, shots)
         require_same_options(self, self._arguments)
+        for name in OPTIONS:
+            vars(self).setdefault(name, self._arguments[name])
         self._tensors, self._measurements = list(circuit._tensors), listed
         blueprint = with_signed_zeros(circuit._blueprint())
         requests, coefficients = make_requests(listed, blueprint, self._tensors)
@@ -154,7 +133,8 @@ class QNode:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if is_option(name, value, type(self) is not QNode) and "_evaluator" in vars(self):
-            vars(self).update(vars(QNode.with_options(self, **{name: value})))
+            changed = vars(QNode.with_options(self, **{name: value}))
+            vars(self).update({key: changed[key] for key in changed.keys() - OPTIONS})
             value = self._arguments[name]
         super().__setattr__(name, value)
 
@@ -202,11 +182,14 @@ class QNode:
             raise
         return self._evaluate(given)
 
-    def _copy_circuit(self) -> Circuit:
+    @property
+    def circuit(self) -> Any:
         """A copy of the circuit, as it was when the QNode was made."""
-        return copy.copy(self._arguments["circuit"])
+        return vars(self).get("circuit", copy.copy(self._arguments["circuit"]))
 
-    circuit: Any = Member(property(_copy_circuit))
+    @circuit.setter
+    def circuit(self, value: Any) -> None:
+        vars(self)["circuit"] = value
 
     def with_options(self, **options: Any) -> QNode:
         """Return a new QNode with another `simulator`, `diff_method`, `shots` or `generator`.

@@ -1,1 +1,0 @@
-"""Where pickles of earlier releases look for the PennyLane device."""

@@ -1,1 +1,0 @@
-from qtorch.bridges.pennylane.device import QtorchQubit as QtorchQubit

@@ -1,1 +1,0 @@
-from qtorch.bridges.pennylane.execution import Executor as Executor
