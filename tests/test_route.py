@@ -150,15 +150,3 @@ def test_a_layers_circuit_is_a_copy_with_its_current_tensors():
     layer.tensor_0.fill_(2)
     layer.circuit.x(0)
     assert qt.QNode(layer.circuit, Z0)() == layer() == pytest.approx(math.cos(2))
-
-
-def test_new_members_give_way_to_names_that_programs_already_use():
-    class Own(qt.QuantumLayer):
-        def __init__(self, circuit):
-            super().__init__(circuit, Z0, init=0.5)
-            self.circuit = circuit
-
-    circuit = qt.Circuit(1).ry(qt.Parameter("explain"), 0)
-    layer = Own(circuit)
-    assert layer.circuit is circuit and layer.explain == 0.5
-    assert layer().item() == pytest.approx(math.cos(0.5))

@@ -25,7 +25,6 @@ from qtorch.circuit.recorder import CHANGED_CONDITION, Recorder
 AngleLike = float | Expression | Tensor | np.ndarray
 
 
-@storage.loadable
 class Circuit(Recorder):
     """A list of gates on the wires 0 to `n_wires - 1`, which all start at 0.
 

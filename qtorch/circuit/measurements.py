@@ -19,7 +19,6 @@ Wires = int | Sequence[int] | None
 Registers = str | Sequence[str] | None
 
 
-@storage.loadable
 class Measurement:
     """Made by one of the functions below, whose name is its `kind`."""
 

@@ -191,7 +191,6 @@ def _channel(name: str, strength: Any) -> Circuit:
     return Circuit(n_wires).kraus(strength, range(n_wires))
 
 
-@storage.loadable
 class NoiseModel:
     """Rules that add channels after chosen gates, and readout errors, to a copy of a circuit.
 

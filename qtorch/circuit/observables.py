@@ -81,7 +81,6 @@ def _read_term(weight: Any, word: Any, coefficients: Any, matrices: Any) -> Term
     return term
 
 
-@storage.loadable
 class Observable:
     """Built from X, Y, Z, Hermitian, Projector and pauli_sum with `@`, `+`, `-` and `*`.
 

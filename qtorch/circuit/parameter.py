@@ -29,7 +29,6 @@ class ParameterIndexError(IndexError, ValueError):
     """An index that does not fit a Parameter's shape."""
 
 
-@storage.loadable
 class Expression(Pointwise):
     """offset + a weighted sum of Parameter entries, live tensors and functions of expressions."""
 
@@ -187,7 +186,6 @@ class _Indexed(Expression):
         return len(self) > 0 if self.shape else refuse_branch()
 
 
-@storage.loadable
 class ExpressionArray(_Indexed):
     """The result of arithmetic on several entries at once, which holds an expression for each."""
 
@@ -231,7 +229,6 @@ class ExpressionArray(_Indexed):
         return np.array2string(self._entries, separator=", ", threshold=24)
 
 
-@storage.loadable
 class Entries(_Indexed):
     """Some entries of a Parameter. It is indexed like an array, and a single entry is an angle."""
 
@@ -284,7 +281,6 @@ class Entries(_Indexed):
         return super().__repr__()
 
 
-@storage.loadable
 class Parameter(Entries, Source):
     """A named array of angles or amplitudes, whose value is given when the circuit runs.
 

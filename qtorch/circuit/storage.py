@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
-
-import torch
-
-T = TypeVar("T", bound=type)
+from typing import Any
 
 FORMAT_VERSION = 4
 
@@ -41,12 +37,6 @@ def _migrated(data: dict[str, Any], kind: str, version: int) -> dict[str, Any]:
 
 def stamped(**fields: Any) -> dict[str, Any]:
     return {"version": FORMAT_VERSION, **fields}
-
-
-def loadable(cls: T) -> T:
-    """Let `torch.load(weights_only=True)` make this class, which must check what it is given."""
-    torch.serialization.add_safe_globals([cls])
-    return cls
 
 
 def require(holds: bool, part: Any) -> None:

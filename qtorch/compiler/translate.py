@@ -6,11 +6,11 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import product
 from typing import Any, Literal, NamedTuple
 
-from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Instruction, Key, keys_in
+from qtorch.circuit.blueprint import Affine, Blueprint, Instruction, Key, keys_in
 from qtorch.circuit.channels import CHANNELS, NOISE
+from qtorch.circuit.conditions import as_controls
 from qtorch.circuit.gates import GATES, pauli_rot_gate
 from qtorch.circuit.limits import Limit, limits_of
 from qtorch.compiler import relaxation
@@ -23,8 +23,6 @@ from qtorch.devices.algebra.paulis import Matrix, Term
 from qtorch.devices.ir import Angle
 
 SEED_SIZE = 3
-
-MOST_CASES = 1 << 16
 
 
 class Source(NamedTuple):
@@ -144,21 +142,6 @@ def to_angle(affine: Affine, places: Mapping[Key, tuple[int, int]]) -> Angle:
     return Angle(affine[0], tuple(terms))
 
 
-def _cases(condition: Sequence[Clause], registers: Mapping[str, range]) -> tuple[ir.Controls, ...]:
-    """A register differs from a value if there is a first bit at which it does."""
-    options = []
-    for name, index, value, equal in condition:
-        wires = registers[name] if index is None else [registers[name][index]]
-        match = [(wire, value >> bit & 1) for bit, wire in enumerate(wires)]
-        options.append(
-            [match] if equal else [[*match[:i], (w, 1 - bit)] for i, (w, bit) in enumerate(match)]
-        )
-    if math.prod(map(len, options)) > MOST_CASES:
-        raise ValueError(f"when: these nested conditions have more than {MOST_CASES} cases")
-    merged = ({pair for part in parts for pair in part} for parts in product(*options))
-    return tuple(tuple(sorted(case)) for case in merged if len(dict(case)) == len(case))
-
-
 def lower_gate(instruction: Instruction, angles: Sequence[Angle]) -> list[ir.Unitary]:
     """Return the operations of a gate without a `tensor`. An evolve must be one from `split`."""
     name, wires = instruction.name, instruction.wires
@@ -204,7 +187,8 @@ class _Translation:
                     self.limits[to_angle(affine, self._places), limit] = None
             operations = self._lower(instruction)
             if instruction.condition:
-                self._add_conditional(_cases(instruction.condition, self._registers), operations)
+                cases = as_controls(instruction.condition, self._registers)
+                self._add_conditional(cases, operations)
             else:
                 self.operations += operations
 
