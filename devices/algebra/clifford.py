@@ -1,0 +1,121 @@
+"""Conjugation of Pauli strings by Clifford gates, P -> G P G^H, on a stabilizer tableau.
+
+The strings lie in bit planes, as in Aaronson and Gottesman (2004), "Improved simulation of
+stabilizer circuits". Bit j of xs[wire] says that string j has X or Y on that wire, and bit j of
+zs[wire] that it has Z or Y. A plane is a Python int or a NumPy array of bits, so a gate takes a few
+bitwise operations however many strings there are. For one string, each plane is 0 or 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+Planes = Any
+"""Whatever gives and takes a plane by its wire: a list, a dict or a two-dimensional array."""
+
+
+def cnot(xs: Planes, zs: Planes, control: int, target: int) -> Any:
+    """Conjugate in place, XI -> XX and IZ -> ZZ, and return the plane of the negated strings."""
+    negated = xs[control] & zs[target] & ~(xs[target] ^ zs[control])
+    xs[target] ^= xs[control]
+    zs[control] ^= zs[target]
+    return negated
+
+
+def _hadamard(xs: Planes, zs: Planes, wire: int) -> Any:
+    differing = xs[wire] ^ zs[wire]
+    xs[wire] ^= differing
+    zs[wire] ^= differing
+    return xs[wire] & zs[wire]
+
+
+def _s(xs: Planes, zs: Planes, wire: int) -> Any:
+    zs[wire] ^= xs[wire]
+    return xs[wire] & ~zs[wire]
+
+
+def _s_dagger(xs: Planes, zs: Planes, wire: int) -> Any:
+    zs[wire] ^= xs[wire]
+    return xs[wire] & zs[wire]
+
+
+_GENERATORS: dict[str, Callable[..., Any]] = {
+    "cx": cnot,
+    "h": _hadamard,
+    "s": _s,
+    "sdg": _s_dagger,
+    "x": lambda xs, zs, wire: zs[wire],
+    "z": lambda xs, zs, wire: xs[wire],
+}
+
+_Steps = tuple[tuple[Any, ...], ...]
+"""Generators from first to last, each as its name and its positions among the gate's wires."""
+
+_SWAP: _Steps = ("cx", 0, 1), ("cx", 1, 0), ("cx", 0, 1)
+_SQRT_X: _Steps = ("h", 0), ("s", 0), ("h", 0)
+_SQRT_ZZ: _Steps = ("cx", 0, 1), ("s", 1), ("cx", 0, 1)
+_SQRT_XX: _Steps = ("h", 0), ("h", 1), *_SQRT_ZZ, ("h", 0), ("h", 1)
+
+CLIFFORDS: dict[str, _Steps] = {
+    "id": (("h", 0), ("h", 0)),
+    "h": (("h", 0),),
+    "x": (("x", 0),),
+    "y": (("x", 0), ("z", 0)),
+    "z": (("z", 0),),
+    "s": (("s", 0),),
+    "sdg": (("sdg", 0),),
+    "sx": _SQRT_X,
+    "sxdg": (("h", 0), ("sdg", 0), ("h", 0)),
+    "cx": (("cx", 0, 1),),
+    "cy": (("sdg", 1), ("cx", 0, 1), ("s", 1)),
+    "cz": (("h", 1), ("cx", 0, 1), ("h", 1)),
+    "swap": _SWAP,
+    "iswap": (*_SWAP, *_SQRT_ZZ),
+    "ecr": (("h", 1), *_SQRT_ZZ, ("h", 1), ("x", 0)),
+}
+"""The Clifford gates of the gate table, up to their global phases."""
+
+QUARTER_TURNS: dict[str, _Steps] = {
+    "rx": _SQRT_X,
+    "ry": (("h", 0), ("x", 0)),
+    "rz": (("s", 0),),
+    "rxx": _SQRT_XX,
+    "ryy": (("sdg", 0), ("sdg", 1), *_SQRT_XX, ("s", 0), ("s", 1)),
+    "rzz": _SQRT_ZZ,
+}
+"""The rotations that are Clifford gates at the angle pi / 2. Their inverses are at -pi / 2."""
+
+_FORWARD = CLIFFORDS | QUARTER_TURNS
+_BACKWARD = {
+    name: tuple(({"s": "sdg", "sdg": "s"}.get(step, step), *rest) for step, *rest in steps[::-1])
+    for name, steps in _FORWARD.items()
+}
+
+
+def conjugate(
+    name: str, wires: Sequence[int], xs: Planes, zs: Planes, inverse: bool = False
+) -> Any:
+    """Replace each string P by G P G^H in place, or by G^H P G if `inverse`.
+
+    Return the plane of the strings that change sign. `name` is in CLIFFORDS or QUARTER_TURNS.
+    """
+    negated: Any = False
+    for step, *positions in (_BACKWARD if inverse else _FORWARD)[name]:
+        negated = negated ^ _GENERATORS[step](xs, zs, *[wires[i] for i in positions])
+    return negated
+
+
+def conjugate_word(
+    name: str, wires: Sequence[int], word: Iterable[tuple[int, str]], inverse: bool = False
+) -> tuple[int, dict[int, str]]:
+    """Return the sign and the letters of G P G^H, or of G^H P G if `inverse`, for one word P.
+
+    The letters are on the gate's wires, then on the word's other wires, and may be "I".
+    """
+    letters = dict.fromkeys(wires, "I") | dict(word)
+    xs = {wire: int(letters[wire] in "XY") for wire in wires}
+    zs = {wire: int(letters[wire] in "YZ") for wire in wires}
+    negated = conjugate(name, wires, xs, zs, inverse)
+    letters.update({wire: "IXZY"[xs[wire] + 2 * zs[wire]] for wire in wires})
+    return -1 if negated else 1, letters
