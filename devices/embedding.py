@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from qtorch.devices import ir
-from qtorch.devices.algebra.paulis import masks_of
+from qtorch.devices.algebra.paulis import index_masks, masks_of
 from qtorch.devices.caches import cached
 
 ZERO, ONE = -2, -1
@@ -37,15 +37,15 @@ def embedding(factor: ir.Factor, wires: Sequence[int]) -> np.ndarray:
 
 def word_masks(evolution: ir.Evolution) -> Iterator[tuple[int, int]]:
     """Return each word's flips and signs, as bits of an index into the matrix on the targets."""
-    bits = {wire: bit for bit, wire in enumerate(reversed(evolution.targets))}
-    return (masks_of((bits[wire], letter) for wire, letter in word) for word in evolution.words)
+    masks = index_masks(evolution.targets)
+    return (masks_of(word, masks) for word in evolution.words)
 
 
 def diagonals(size: int) -> tuple[np.ndarray, np.ndarray]:
     """Return W and `entries`, such that (weights @ W).ravel()[entries] is a Pauli sum's matrix.
 
-    A word has (-i)**(number of Ys) (-1)**parity(r & signs) at (r, r ^ flips), and its first factor
-    goes into weights[flips, signs]. W is the Walsh-Hadamard transform.
+    A word's weight times the conjugate of its `phase_of` goes into weights[flips, signs]. W is the
+    Walsh-Hadamard transform.
     """
     basis, walsh = np.arange(size), reduce(np.kron, [_HADAMARD] * (size.bit_length() - 1))
     return walsh, ((basis[:, None] ^ basis) * size + basis[:, None]).ravel()

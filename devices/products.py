@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from qtorch.devices import hardware, ir
+from qtorch.devices.algebra.paulis import phase_of
 from qtorch.devices.angles import AngleMap, within_one_period
 from qtorch.devices.checks import require_small_norm
 from qtorch.devices.embedding import ONE, diagonals, embedding, word_masks
@@ -37,9 +38,9 @@ class _Exponentials:
         size, places, factors = self._size, [], []
         for index, each in enumerate(evolutions):
             for flips, signs in word_masks(each):
-                power = (flips & signs).bit_count() + 1  # of -i, with that of the exponent
-                places.append(((2 * index + power % 2) * size + flips) * size + signs)
-                factors.append(-0.5 if power % 4 in (1, 2) else 0.5)
+                factor = -0.5j * phase_of(flips, signs).conjugate()  # real or imaginary
+                places.append(((2 * index + bool(factor.imag)) * size + flips) * size + signs)
+                factors.append(factor.real + factor.imag)
         self._places, self._factors = np.array(places), np.array(factors)
         self._angles = AngleMap([angle for each in evolutions for angle in each.angles])
         self._is_sum = len(evolutions[0].words) > 1

@@ -1,1 +1,1 @@
-"""The algebra that simulators and the compiler share: Pauli strings, Clifford gates and jets."""
+"""What simulators and the compiler share: Pauli strings, Cliffords, fermions, graphs and jets."""

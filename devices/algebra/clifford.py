@@ -8,19 +8,23 @@ bitwise operations however many strings there are. For one string, each plane is
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 Planes = Any
 """Whatever gives and takes a plane by its wire: a list, a dict or a two-dimensional array."""
 
 
-def cnot(xs: Planes, zs: Planes, control: int, target: int) -> Any:
-    """Conjugate in place, XI -> XX and IZ -> ZZ, and return the plane of the negated strings."""
-    negated = xs[control] & zs[target] & ~(xs[target] ^ zs[control])
+def cnot_without_signs(xs: Planes, zs: Planes, control: int, target: int) -> None:
+    """Conjugate in place, XI -> XX and IZ -> ZZ. Here a plane may also be a set of strings."""
     xs[target] ^= xs[control]
     zs[control] ^= zs[target]
-    return negated
+
+
+def cnot(xs: Planes, zs: Planes, control: int, target: int) -> Any:
+    """Conjugate in place, and return the plane of the strings that change sign."""
+    cnot_without_signs(xs, zs, control, target)
+    return xs[control] & zs[target] & ~(xs[target] ^ zs[control])
 
 
 def _hadamard(xs: Planes, zs: Planes, wire: int) -> Any:
@@ -119,3 +123,21 @@ def conjugate_word(
     negated = conjugate(name, wires, xs, zs, inverse)
     letters.update({wire: "IXZY"[xs[wire] + 2 * zs[wire]] for wire in wires})
     return -1 if negated else 1, letters
+
+
+class CnotFrame:
+    """The tableau of a circuit of NOTs and CNOTs, with which a simulator need move no amplitude.
+
+    An amplitude keeps the label that it had before those gates. X on a wire XORs the label with
+    flips[wire], and the wire's bit is the parity of the label under signs[wire]. `one` is a bit
+    that counts as set in every label, so a mask in `signs` that holds it is negated.
+    """
+
+    def __init__(self, masks: Mapping[int, int], one: int) -> None:
+        self.flips, self.signs, self._one = dict(masks), dict(masks), one
+
+    def follow(self, target: int, control: int | None) -> None:
+        if control is None:
+            self.signs[target] ^= self._one
+        else:  # the inverse tableau is the transposed one, with X and Z exchanged
+            cnot_without_signs(self.signs, self.flips, control, target)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,13 +72,56 @@ def matrix_of(letters: str) -> np.ndarray:
     return functools.reduce(np.kron, [PAULIS["IXYZ".index(letter)] for letter in letters])
 
 
-def masks_of(word: Iterable[tuple[int, str]]) -> tuple[int, int]:
-    """Return x and z, for which the word is i**(number of Ys) X**x Z**z. Wire w is bit w."""
+@functools.cache
+def every_matrix(n_wires: int) -> np.ndarray:
+    """Return the matrices of `every_word`, for a few wires."""
+    return functools.reduce(np.kron, [PAULIS] * n_wires)
+
+
+def every_word(n_wires: int) -> tuple[Word, ...]:
+    """Return the words on wires 0..n_wires - 1 in lexicographic order, the identity first."""
+    spelled = product("IXYZ", repeat=n_wires)
+    return tuple(tuple((i, p) for i, p in enumerate(letters) if p != "I") for letters in spelled)
+
+
+def index_masks(wires: Sequence[int]) -> dict[int, int]:
+    """Return each wire's bit in the index of a basis state. The first is the most significant."""
+    return {wire: 1 << bit for bit, wire in enumerate(reversed(wires))}
+
+
+def masks_of(
+    word: Iterable[tuple[int, str]], masks: Mapping[int, int] | None = None
+) -> tuple[int, int]:
+    """Return x and z, for which the word is phase_of(x, z) X**x Z**z.
+
+    `masks` gives each wire's bit. Without it, wire w is bit w.
+    """
     x = z = 0
     for wire, letter in word:
-        x |= (letter in "XY") << wire
-        z |= (letter in "YZ") << wire
+        mask = 1 << wire if masks is None else masks[wire]
+        if letter in "XY":
+            x |= mask
+        if letter in "YZ":
+            z |= mask
     return x, z
+
+
+def phase_of(x: int, z: int) -> complex:
+    """Return i**(number of Ys), since Y = i X Z.
+
+    The word's matrix has conj(phase) (-1)**parity(r & z) at (r, r ^ x), and zeros elsewhere.
+    """
+    return (1, 1j, -1, -1j)[(x & z).bit_count() & 3]
+
+
+def word_from_masks(x: int, z: int) -> Word:
+    """Undo `masks_of`, where wire w is bit w."""
+    letters, left = [], x | z
+    while left:
+        wire = (left & -left).bit_length() - 1
+        letters.append((wire, "IXZY"[(x >> wire & 1) + 2 * (z >> wire & 1)]))
+        left &= left - 1
+    return tuple(letters)
 
 
 def _decompose(matrix: np.ndarray, wires: Sequence[int]) -> list[tuple[float, Word]]:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qtorch.devices import ir
-from qtorch.devices.algebra.paulis import PAULIS, matrix_of
+from qtorch.devices.algebra.paulis import PAULIS, every_matrix, matrix_of
 
 OUTCOMES = {
     letter: (np.eye(4)[0] + np.outer([1, -1], axis)) / 2
@@ -47,7 +47,7 @@ def depolarizing_slopes(n_wires: int) -> np.ndarray:
 
 def of_kraus(operators: np.ndarray) -> np.ndarray:
     size = operators.shape[-1]
-    words = PAULIS if size == 2 else np.array([np.kron(a, b) for a in PAULIS for b in PAULIS])
+    words = every_matrix(size.bit_length() - 1)
     images = (operators[:, None] @ words @ operators[:, None].conj().swapaxes(-1, -2)).sum(0)
     return np.einsum("pij,qji->pq", words, images).real / size
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from qtorch.devices.algebra.paulis import Sum, Term
+from qtorch.devices.algebra.table import PauliTable
 
 
 class _Shaped:
@@ -28,6 +30,11 @@ class Expectations(_Shaped):
     @property
     def shape(self) -> tuple[int, ...]:
         return (len(self.sums),)
+
+    @cached_property
+    def table(self) -> PauliTable:
+        """The words of all sums in order, packed once for every circuit that shares this object."""
+        return PauliTable.of([word for terms in self.sums for _, word in terms])
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from qtorch.devices import ir, moments
-from qtorch.devices.algebra.paulis import Matrix, Sum, Term, masks_of
+from qtorch.devices.algebra.paulis import Matrix, Sum, Term, index_masks, masks_of, phase_of
 from qtorch.devices.sparse.support import IMAGINARY, parity
 from qtorch.devices.tensors import (
     add_up,
@@ -64,12 +64,11 @@ class _SumsTable:
 
     def __init__(self, sums: Sequence[Sum], basis: np.ndarray, n_wires: int) -> None:
         groups: dict[tuple[int, int], list[tuple[int, complex]]] = defaultdict(list)
+        masks = index_masks(range(n_wires))
         for owner, terms in enumerate(sums):
             for weight, word in terms:
-                flips, signs = masks_of((n_wires - 1 - wire, letter) for wire, letter in word)
-                groups[owner, flips].append(
-                    (signs, weight * 1j ** ((flips & signs).bit_count() % 4))
-                )
+                flips, signs = masks_of(word, masks)
+                groups[owner, flips].append((signs, weight * phase_of(flips, signs)))
         parts = []
         for (owner, flips), words in groups.items():
             values: Any = sum(np.where(parity(basis, signs), -c, c) for signs, c in words)

@@ -8,6 +8,7 @@ so that the route does not depend on the machine's load.
 
 from __future__ import annotations
 
+import copy
 import logging
 import time
 from abc import ABC, abstractmethod
@@ -18,6 +19,7 @@ import numpy as np
 import scipy
 
 from qtorch.devices import caches, ir, memory
+from qtorch.devices.algebra.clifford import CnotFrame
 from qtorch.devices.sparse.sums import Sums
 from qtorch.devices.sparse.support import (
     IMAGINARY,
@@ -52,6 +54,9 @@ _SAMPLED_SLOTS, _SAFETY = 4096, 0.8
 _MOST_KNOWN, _LEAST_GROWTH = 1 << 23, 1 / 16
 """A forecast lists up to so many labels, and follows the gates that add at least this share."""
 
+_ONE = IMAGINARY << 1
+"""Negates the parity under a mask that holds it."""
+
 _logger = logging.getLogger("qtorch")
 
 
@@ -79,6 +84,10 @@ def _look_up(labels: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.nda
     return places, labels[places] == wanted
 
 
+def _is_odd(labels: np.ndarray, signs: int) -> np.ndarray:
+    return parity(labels, signs % _ONE) ^ (signs >= _ONE)
+
+
 class _Walk(ABC):
     """Takes labels through gates. A CNOT changes only how a wire is read off a label.
 
@@ -87,12 +96,11 @@ class _Walk(ABC):
 
     def __init__(self, n_wires: int, labels: np.ndarray) -> None:
         self.labels, self._masks = labels, label_bits(n_wires)
-        self.flips, self.signs = dict(self._masks), dict(self._masks)
-        self.negated = dict.fromkeys(self._masks, False)
+        self.frame = CnotFrame(self._masks, _ONE)
         self.table_bytes = self.seconds = 0.0
 
     @abstractmethod
-    def _turn(self, rotation: ir.Rotation, signed: list[int], sign: int, flips: np.uint64) -> None:
+    def _turn(self, rotation: ir.Rotation, signs: int, flips: np.uint64) -> None:
         """Follow a rotation that mixes each label with the one that differs by `flips`."""
 
     @abstractmethod
@@ -115,11 +123,7 @@ class _Walk(ABC):
 
     def apply(self, operation: ir.Operation) -> None:
         if isinstance(operation, ir.Flip):
-            target, control = operation
-            self.negated[target] ^= control is None or self.negated[control]
-            if control is not None:
-                self.signs[target] ^= self.signs[control]
-                self.flips[control] ^= self.flips[target]
+            self.frame.follow(operation.target, operation.control)
         elif isinstance(operation, ir.Dense | ir.InputMatrix):
             self._multiply(operation)
         for rotation in ir.rotations_of(operation):
@@ -129,20 +133,14 @@ class _Walk(ABC):
         """Return labels with each wire in its own bit."""
         result = np.zeros_like(labels)
         for wire, mask in self._masks.items():
-            result |= self._is_odd(labels, [wire]) * np.uint64(mask)
+            result |= _is_odd(labels, self.frame.signs[wire]) * np.uint64(mask)
         return result
-
-    def _is_odd(self, labels: np.ndarray, wires: Sequence[int]) -> np.ndarray:
-        mask, is_negated = 0, False
-        for wire in wires:
-            mask, is_negated = mask ^ self.signs[wire], is_negated ^ self.negated[wire]
-        return parity(labels, mask) ^ is_negated
 
     def _where(self, controls: ir.Controls) -> tuple[np.ndarray, np.ndarray]:
         """Return the places in which the controls hold, and their labels."""
         places, labels = None, self.labels
         for wire, bit in controls:
-            (kept,) = np.nonzero(self._is_odd(labels, [wire]) == bool(bit))
+            (kept,) = np.nonzero(_is_odd(labels, self.frame.signs[wire]) == bool(bit))
             places, labels = kept if places is None else places[kept], labels[kept]
         return np.arange(len(labels)) if places is None else places, labels
 
@@ -151,16 +149,19 @@ class _Walk(ABC):
         self.seconds += _GATE_SECONDS + _SLOT_SECONDS * slots + _ENTRY_SECONDS * entries
 
     def _rotate(self, rotation: ir.Rotation) -> None:
-        flipped, signed, sign = real_form(rotation.word, 1)
-        flips = np.uint64(0)
-        for wire in flipped:
-            flips ^= np.uint64(self.flips[wire])
+        x, z, sign = real_form(rotation.word, -1j, self._masks)
+        flips, signs = np.uint64(0), _ONE if sign < 0 else 0
+        for wire in (*dict(rotation.word), PART):
+            if x & self._masks[wire]:
+                flips ^= np.uint64(self.frame.flips[wire])
+            if z & self._masks[wire]:
+                signs ^= self.frame.signs[wire]
         if (count := whole_turns(rotation.angle)) is None:
-            self._turn(rotation, signed, sign, flips)
+            self._turn(rotation, signs, flips)
             return
         places, labels = self._where(rotation.controls)
         if count % 2:
-            is_second = self._is_odd(labels, signed) ^ (sign < 0)
+            is_second = _is_odd(labels, signs)
             self._permute(places, flips)
             self._scale(places[is_second == (count % 4 == 3)], -1)
         else:
@@ -170,8 +171,8 @@ class _Walk(ABC):
         places, labels = self._where(gate.controls)
         codes, offsets = np.zeros(len(places), np.int64), np.zeros(1, np.uint64)
         for wire in (*reversed(gate.targets), PART):
-            codes += len(offsets) * self._is_odd(labels, [wire])
-            offsets = np.concatenate([offsets, offsets ^ np.uint64(self.flips[wire])])
+            codes += len(offsets) * _is_odd(labels, self.frame.signs[wire])
+            offsets = np.concatenate([offsets, offsets ^ np.uint64(self.frame.flips[wire])])
         if isinstance(gate, ir.InputMatrix):
             self._mix(places, codes, offsets, gate)
             return
@@ -203,8 +204,7 @@ class _Forecast(_Walk):
 
     def __init__(self, search: _Walk, n_wires: int, most_known: float) -> None:
         super().__init__(n_wires, search.labels)
-        self.flips, self.signs = dict(search.flips), dict(search.signs)
-        self.negated = dict(search.negated)
+        self.frame = copy.deepcopy(search.frame)
         self.known: np.ndarray | None = np.sort(search.labels, kind="stable")
         self._varied = int(np.bitwise_or.reduce(self.labels ^ self.labels[0]))
         self._random, self._weight, self._most_known = np.random.default_rng(0), 1.0, most_known
@@ -219,7 +219,7 @@ class _Forecast(_Walk):
         self._weight *= len(self.labels) / count
         self.labels = self._random.choice(self.labels, count, replace=False)
 
-    def _turn(self, rotation: ir.Rotation, signed: list[int], sign: int, flips: np.uint64) -> None:
+    def _turn(self, rotation: ir.Rotation, signs: int, flips: np.uint64) -> None:
         partners = self._where(rotation.controls)[1] ^ flips
         entries = self._weight * len(partners)
         if self.known is not None and len(self.known) < self._most_known:
@@ -255,7 +255,7 @@ class _Forecast(_Walk):
     def _multiply(self, gate: ir.Dense | ir.InputMatrix) -> None:
         super()._multiply(gate)
         for wire in (*gate.targets, PART):  # also for the labels that the sample lacks
-            self._varied |= self.flips[wire]
+            self._varied |= self.frame.flips[wire]
 
 
 class _Search(_Walk):
@@ -292,12 +292,12 @@ class _Search(_Walk):
             self._slots, self._is_sorted = np.concatenate([self._slots, slots]), False
         return slots
 
-    def _turn(self, rotation: ir.Rotation, signed: list[int], sign: int, flips: np.uint64) -> None:
+    def _turn(self, rotation: ir.Rotation, signs: int, flips: np.uint64) -> None:
         if not self._is_sorted:
             order = np.argsort(self.labels, kind="stable")  # which merges sorted runs
             self.labels, self._slots, self._is_sorted = self.labels[order], self._slots[order], True
         places, labels = self._where(rotation.controls)
-        slots, is_second = self._slots[places], self._is_odd(labels, signed) ^ (sign < 0)
+        slots, is_second = self._slots[places], _is_odd(labels, signs)
         (firsts,) = np.nonzero(~is_second)
         wanted = labels[firsts] ^ flips
         partners, is_found = _look_up(labels, wanted)

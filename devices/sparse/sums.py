@@ -35,9 +35,9 @@ class _Groups(NamedTuple):
 def _group(terms: Sum, masks: dict[int, int], is_real: bool) -> _Groups:
     groups: dict[int, list[tuple[int, float]]] = defaultdict(list)
     for weight, word in terms:
-        flipped, signed, sign = real_form(word, 0)
-        if (flips := sum(map(masks.__getitem__, flipped))) < IMAGINARY or not is_real:
-            groups[flips].append((sum(map(masks.__getitem__, signed)), sign * weight))
+        flips, signs, sign = real_form(word, 1, masks)
+        if flips < IMAGINARY or not is_real:
+            groups[flips].append((signs, sign * weight))
     words = [word for members in groups.values() for word in members]
     return _Groups(
         np.array([*groups], np.uint64),

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qtorch.devices import ir
+from qtorch.devices.algebra.paulis import index_masks, masks_of, phase_of
 
 MOST_WIRES = 63
 IMAGINARY = 1 << MOST_WIRES
@@ -53,20 +54,19 @@ def parity(labels: np.ndarray, mask: int) -> np.ndarray:
     return (np.bitwise_count(labels & np.uint64(mask)) & 1).view(bool)
 
 
-def real_form(word: ir.Word, power: int) -> tuple[list[int], list[int], int]:
-    """Return how (-i)**power * word acts on slots: the wires it flips, those that sign, and a sign.
+def real_form(word: ir.Word, factor: complex, masks: dict[int, int]) -> tuple[int, int, float]:
+    """Return how factor * word acts on slots: the bits it flips, those that sign, and a sign.
 
-    Its entry in row r is that sign, negated for each signing wire that is 1 in r.
+    The factor is 1 or -i. The entry in row r is the sign times (-1)**parity(r & signs).
     """
-    flipped = [wire for wire, letter in word if letter != "Z"]
-    signed = [wire for wire, letter in word if letter != "X"]
-    power += len(flipped) + len(signed) - len(word)
-    part = [PART] * (power % 2)
-    return flipped + part, signed + part, -1 if power & 2 else 1
+    flips, signs = masks_of(word, masks)
+    if (factor := factor * phase_of(flips, signs).conjugate()).imag:
+        return flips | IMAGINARY, signs | IMAGINARY, -factor.imag
+    return flips, signs, factor.real
 
 
 def label_bits(n_wires: int) -> dict[int, int]:
-    return {PART: IMAGINARY, **{wire: 1 << n_wires - 1 - wire for wire in range(n_wires)}}
+    return {PART: IMAGINARY, **index_masks(range(n_wires))}
 
 
 def whole_turns(angle: ir.Angle) -> int | None:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from qtorch.devices import ir
+from qtorch.devices.algebra.clifford import cnot_without_signs
 
 
 class Error(NamedTuple):
@@ -47,29 +48,28 @@ def place_errors(
     items: Sequence[ir.Operation | Error], source: int
 ) -> tuple[list[ir.Operation], list[set[int]]]:
     """Return gates that read their slots from the input `source`, and each slot's errors."""
-    moving: dict[tuple[int, str], set[int]] = defaultdict(set)
+    moving = {axis: defaultdict[int, set[int]](set) for axis in "XZ"}
     backwards: list[ir.Operation] = []
     slots: list[set[int]] = []
 
     def settle(wire: int) -> None:
         for axis in "XZ":
-            if errors := moving.pop((wire, axis), None):
+            if errors := moving[axis].pop(wire, None):
                 turn = ir.Turn(axis, ir.Angle(0.0, ((source, len(slots), math.pi),)))
                 backwards.append(ir.Block(wire, (turn,)))
                 slots.append(errors)
 
     for item in reversed(items):
         if isinstance(item, Error):
-            moving[item.wire, item.axis].add(item.number)
+            moving[item.axis][item.wire].add(item.number)
             continue
         if not isinstance(item, ir.Flip):
             for wire in item.wires:
-                if wire in item.targets or moving[wire, "X"]:
+                if wire in item.targets or moving["X"][wire]:
                     settle(wire)
         elif item.control is not None:
-            moving[item.target, "X"] ^= moving[item.control, "X"]
-            moving[item.control, "Z"] ^= moving[item.target, "Z"]
+            cnot_without_signs(moving["X"], moving["Z"], item.control, item.target)
         backwards.append(item)
-    for wire in sorted({wire for wire, _ in moving}):
+    for wire in sorted({*moving["X"], *moving["Z"]}):
         settle(wire)
     return _joined(reversed(backwards)), slots

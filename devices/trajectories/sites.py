@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from qtorch.devices import ir
-from qtorch.devices.algebra.paulis import masks_of, matrix_of
+from qtorch.devices.algebra.paulis import every_matrix, every_word, masks_of
 
 ANY_WORD = -1
 """In place of an error's masks: any Pauli word but the identity, all being equally likely."""
@@ -55,7 +54,7 @@ def _fixed(operators: np.ndarray) -> np.ndarray:
 
 def _of_paulis(wires: tuple[int, ...], weights: np.ndarray, strength: ir.Angle = _ZERO) -> Site:
     """`weights` has a row for each word, in the order II, IX, IY, IZ, XI and so on."""
-    errors = np.array([masks_of(enumerate(word)) for word in product("IXYZ", repeat=len(wires))])
+    errors = np.array([*map(masks_of, every_word(len(wires)))])
     occur = np.abs(weights).max(1) > _ROUNDING
     return Site(wires, weights[occur], (strength, _ZERO), errors[occur])
 
@@ -73,8 +72,7 @@ def _of_kraus(kraus: ir.Kraus) -> Site:
     wires, matrices = kraus
     size = matrices.shape[-1]
     if len(wires) <= _WIDEST_PAULI_TEST:
-        words = np.array([matrix_of("".join(each)) for each in product("IXYZ", repeat=len(wires))])
-        parts = np.einsum("pij,kji->kp", words, matrices) / size
+        parts = np.einsum("pij,kji->kp", every_matrix(len(wires)), matrices) / size
         process = parts.T @ parts.conj()
         if np.abs(process - np.diag(process.diagonal())).max() < _ROUNDING:
             return _of_paulis(wires, _constants(process.diagonal().real))

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from qtorch.devices import ir
+from qtorch.devices.algebra.clifford import CnotFrame
+from qtorch.devices.algebra.paulis import index_masks, masks_of, phase_of
 from qtorch.devices.dense import schedule
 
 STEP_FIELDS = 6
@@ -45,29 +47,17 @@ class Pass(NamedTuple):
     n_slots: int
 
 
-class _Frame:
-    def __init__(self, wires: Sequence[int]) -> None:
-        self.flips = {wire: 1 << bit for bit, wire in enumerate(wires)}
-        self.signs = dict(self.flips)
+def _offsets(frame: CnotFrame, n_wires: int) -> list[int]:
+    """Return the two tables whose entries, XORed, give each position's index in the state."""
 
-    def follow(self, flip: ir.Flip) -> None:
-        if flip.control is None:
-            self.signs[flip.target] ^= ONE
-        else:
-            self.signs[flip.target] ^= self.signs[flip.control]
-            self.flips[flip.control] ^= self.flips[flip.target]
+    def column(bit: int) -> int:
+        return sum(1 << n_wires - 1 - w for w, sign in frame.signs.items() if sign & bit)
 
-    def offsets(self, n_wires: int) -> list[int]:
-        """Return the two tables whose entries, XORed, give each position's index in the state."""
-
-        def column(bit: int) -> int:
-            return sum(1 << n_wires - 1 - w for w, sign in self.signs.items() if sign & bit)
-
-        low, high = [column(ONE)], [0]
-        for bit in range(2 * HALF):
-            table, moved = low if bit < HALF else high, column(1 << bit)
-            table += [entry ^ moved for entry in table]
-        return low + high
+    low, high = [column(ONE)], [0]
+    for bit in range(2 * HALF):
+        table, moved = low if bit < HALF else high, column(1 << bit)
+        table += [entry ^ moved for entry in table]
+    return low + high
 
 
 def _launches(
@@ -138,22 +128,22 @@ class Plan:
     def _add_pass(
         self, n_wires: int, inner: list[int], outer: list[int], operations: list[ir.Gate]
     ) -> None:
-        frame, first_slot = _Frame(inner), len(self._slots)
-        before = frame.offsets(n_wires)
+        frame, first_slot = CnotFrame(index_masks(inner[::-1]), ONE), len(self._slots)
+        before = _offsets(frame, n_wires)
         steps: list[int] = []
         for operation in operations:
             if isinstance(operation, ir.Flip):
-                frame.follow(operation)
+                frame.follow(operation.target, operation.control)
             else:
                 assert not isinstance(operation, ir.InputMatrix)
                 steps += self._step(operation, frame, first_slot)
-        header = self._put([*before, *frame.offsets(n_wires), *[n_wires - 1 - w for w in outer]])
+        header = self._put([*before, *_offsets(frame, n_wires), *[n_wires - 1 - w for w in outer]])
         n_steps, n_slots = len(steps) // STEP_FIELDS, len(self._slots) - first_slot
         added = Pass(header, len(outer), self._put(steps), n_steps, first_slot, n_slots)
         self.passes[-1].append(added)
 
     def _step(
-        self, operation: ir.Block | ir.Phase | ir.Dense, frame: _Frame, first_slot: int
+        self, operation: ir.Block | ir.Phase | ir.Dense, frame: CnotFrame, first_slot: int
     ) -> tuple[int, ...]:
         controls = () if isinstance(operation, ir.Phase) else operation.controls
         extras = self._put(frame.signs[wire] ^ (0 if bit else ONE) for wire, bit in controls)
@@ -175,7 +165,7 @@ class Plan:
         self._slots.append(turns)
         return flip, sign, len(self._slots) - 1 - first_slot, wanted, len(controls), extras
 
-    def _add_diagonals(self, dense: ir.Dense, frame: _Frame) -> int:
+    def _add_diagonals(self, dense: ir.Dense, frame: CnotFrame) -> int:
         """Store the targets' sign masks, and then each nonzero diagonal M[r, r ^ d].
 
         A diagonal is its flip mask and where its entries are. An entry is six reals: that of the
@@ -219,15 +209,12 @@ class Plan:
         self.uses = {source: self._put_lists(entries) for source, entries in uses.items()}
 
     def _add_sums(self, readout: ir.Expectations, n_wires: int) -> int:
-        """A term is a flip mask, a sign mask, and where its complex weight is.
-
-        (P psi)[i] = (-i)**(number of Ys) (-1)**parity(i & sign) psi[i ^ flip].
-        """
+        """A term is a flip mask, a sign mask, and where its complex weight is."""
+        masks = index_masks(range(n_wires))
 
         def record(weight: float, word: ir.Word) -> tuple[int, int, int]:
-            flip = sum(1 << n_wires - 1 - wire for wire, letter in word if letter != "Z")
-            sign = sum(1 << n_wires - 1 - wire for wire, letter in word if letter != "X")
-            factor = weight * (1, -1j, -1, 1j)[(flip & sign).bit_count() % 4]
+            flip, sign = masks_of(word, masks)
+            factor = weight * phase_of(flip, sign).conjugate()
             return flip, sign, self._put_reals([factor.real, factor.imag])
 
         return self._put_lists([sorted(record(*term) for term in terms) for terms in readout.sums])

@@ -1,9 +1,8 @@
-"""Excitations and molecular Hamiltonians, under the Jordan-Wigner map. A 1 is an occupied mode."""
+"""A molecule's Hamiltonian from its integrals, which are checked and unpacked here."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -13,28 +12,11 @@ from qtorch.circuit import origins
 from qtorch.circuit.checks import as_tensor
 from qtorch.circuit.observables import Observable
 from qtorch.devices import torch_private
-from qtorch.devices.algebra.paulis import Term, words_of
-
-MOST_ORBITALS = 32
+from qtorch.devices.algebra.fermions import MOST_ORBITALS, jordan_wigner
+from qtorch.devices.algebra.fermions import excitation_layout as excitation_layout
+from qtorch.devices.algebra.paulis import Term
 
 _SYMMETRY_TOLERANCE = 1e-7
-_ROUNDING = 1e-14
-"""A word is dropped if its weight is this much smaller than the largest integral."""
-
-
-def excitation_layout(modes: Sequence[int]) -> tuple[tuple[int, ...], str, int]:
-    """Return an excitation's wires, a letter for each, and 1 if its T has a minus sign.
-
-    T empties the wires with "-" and fills those with "+". It is signed by each with "Z".
-    """
-    half, ordered = len(modes) // 2, sorted(modes)
-    spans = zip(ordered[::2], ordered[1::2], strict=True)
-    between = [wire for first, last in spans for wire in range(first + 1, last)]
-    occupied, passed = set(modes[:half]), 0
-    for mode in (*reversed(modes[:half]), *reversed(modes[half:])):
-        passed += sum(other < mode for other in occupied)
-        occupied ^= {mode}
-    return (*modes, *between), "-" * half + "+" * half + "Z" * len(between), passed % 2
 
 
 def _integrals(value: Any, name: str) -> np.ndarray:
@@ -89,22 +71,6 @@ def _require_chemists_order(two: np.ndarray) -> None:
     )
 
 
-def _hopping_words(n: int) -> tuple[np.ndarray, ...]:
-    """Return the words of a^H_p a_q + a^H_q a_p for p < q, and of a^H_p a_p, over both spins.
-
-    A word is its mask of X and Y, its mask of Y and Z, its weight, and its p and q.
-    """
-    words = []
-    for first in (0, n):
-        for p in range(n):
-            words += [(0, 0, 0.5, p, p), (0, 1 << first + p, -0.5, p, p)]
-        for p, q in combinations(range(n), 2):
-            ends, between = (1 << p | 1 << q) << first, (1 << q) - (2 << p) << first
-            words += [(ends, between, 0.5, p, q), (ends, between | ends, 0.5, p, q)]
-    types = np.uint64, np.uint64, float, int, int
-    return tuple(map(np.array, zip(*words, strict=True), types))
-
-
 def molecular_hamiltonian(core: Any, one: Any, two: Any) -> Observable:
     """Return a molecule's Hamiltonian on `2 n` wires, from its integrals over n spatial orbitals.
 
@@ -133,20 +99,5 @@ def molecular_hamiltonian(core: Any, one: Any, two: Any) -> Observable:
     if not _is_symmetric(one, (1, 0)):
         raise ValueError("molecular_hamiltonian: one must be symmetric")
     _require_chemists_order(two := _unpacked(two, n))
-    # With E[p, q] = a^H_p a_q over both spins, the last sum is that of two[p, q, r, s] times
-    # E[p, q] E[r, s], less E[p, s] where q = r. Words that anticommute cancel in it.
-    xs, zs, weights, p, q = _hopping_words(n)
-    a, b = np.nonzero(np.bitwise_count(xs[:, None] & zs ^ zs[:, None] & xs) % 2 == 0)
-    x, z, n_ys = xs[a] ^ xs[b], zs[a] ^ zs[b], np.bitwise_count(xs & zs).astype(int)
-    power = n_ys[a] + n_ys[b] - np.bitwise_count(x & z) + 2 * np.bitwise_count(zs[a] & xs[b])
-    pairs = (1 - power % 4) * weights[a] * weights[b] * two[p[a], q[a], p[b], q[b]] / 2
-    singles = weights * (one - np.einsum("prrq->pq", two) / 2)[p, q]
-    masks = np.stack([np.concatenate([xs, x]), np.concatenate([zs, z])], 1)
-    masks, places = np.unique(masks.view("V16"), return_inverse=True)
-    totals = np.bincount(places.ravel(), np.concatenate([singles, pairs]))
-    totals[0] += core.item()  # the identity's
-    is_kept = abs(totals) > _ROUNDING * max(abs(one).max(), abs(two).max())
-    bits = masks[is_kept].view(np.uint64).reshape(-1, 2, 1) >> np.arange(2 * n, dtype=np.uint64) & 1
-    words = words_of(bits[:, 0] == 1, bits[:, 1] == 1)
-    terms = tuple(map(Term, totals[is_kept].tolist(), words)) or (Term(0.0),)
+    terms = jordan_wigner(core.item(), one, two) or (Term(0.0),)
     return Observable(terms, (), origins.copies_of(*given))

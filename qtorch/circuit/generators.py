@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,10 @@ from qtorch.circuit.observables import Observable
 from qtorch.circuit.parameter import Expression, as_expression
 from qtorch.devices.algebra import paulis
 from qtorch.devices.algebra.paulis import Matrix, Term, Word
+from qtorch.devices.algebra.paulis import every_word as every_word
 
 _WIDEST_LIVE_MATRIX = 4
 _MOST_WORDS = 4**8
-
-
-def every_word(n_wires: int) -> tuple[Word, ...]:
-    """Return the words on wires 0..n_wires - 1 in lexicographic order, the identity first."""
-    spelled = product("IXYZ", repeat=n_wires)
-    return tuple(tuple((i, p) for i, p in enumerate(letters) if p != "I") for letters in spelled)
 
 
 def _live_words(matrix: Matrix, owner: str) -> Iterator[tuple[Expression, Word]]:
@@ -36,8 +30,7 @@ def _live_words(matrix: Matrix, owner: str) -> Iterator[tuple[Expression, Word]]
     with origins.recording():
         parts = [live.real, live.imag] if live.is_complex() else [live]
         entries = [{at: as_expression(p[(..., *at)]) for at in places} for p in parts]
-    for word in every_word(width):
-        pauli = paulis.matrix_of("".join(dict(word).get(i, "I") for i in range(width)))
+    for word, pauli in zip(every_word(width), paulis.every_matrix(width), strict=True):
         terms = [
             own[tuple(at)] * (factors[tuple(at)] / len(pauli))
             for own, factors in zip(entries, (pauli.real, pauli.imag), strict=False)

@@ -29,6 +29,8 @@ from qtorch.devices.algebra.paulis import (
     Word,
     expand,
     masks_of,
+    phase_of,
+    word_from_masks,
 )
 
 WORD_TOLERANCE, MATRIX_TOLERANCE = 1e-12, 1e-6
@@ -42,8 +44,6 @@ MOST_TERMS, MOST_PAIRS = 1 << 20, 1 << 26
 
 _FACTORS = dict(zip("IXYZ01", [*PAULIS, np.diag([1, 0]), np.diag([0, 1])], strict=True))
 """What a term can have on one wire. "0" and "1" are the projectors on those bits."""
-
-_POWERS_OF_I = (1, 1j, -1, -1j)
 
 
 @functools.cache
@@ -193,15 +193,6 @@ def require_few_coefficients(terms: Sequence[Term]) -> None:
         )
 
 
-def _word(x: int, z: int) -> Word:
-    letters, left = [], x | z
-    while left:
-        wire = (left & -left).bit_length() - 1
-        letters.append((wire, "IXZY"[(x >> wire & 1) + 2 * (z >> wire & 1)]))
-        left &= left - 1
-    return tuple(letters)
-
-
 def multiply(left: Sequence[Term], right: Sequence[Term]) -> list[Term]:
     """Return the terms of a product, with like ones combined and without those that cancel."""
     known: dict[Hashable, tuple[int, Any]] = {}
@@ -213,23 +204,26 @@ def multiply(left: Sequence[Term], right: Sequence[Term]) -> list[Term]:
             is_small = sum(len(m.wires) for m in given.matrices if not m.bits) <= EXPANDED_WIRES
             for term in expand([given], 0) if is_small else [given]:
                 x, z = masks_of(term.word)
-                yield term, term.weight, x, z, (x & z).bit_count(), tuple(sorted(places))
+                yield term, term.weight * phase_of(x, z), x, z, tuple(sorted(places))
 
+    # The weights are those of X**x Z**z, whose products have only the signs of Zs passing Xs.
     weights: dict[tuple[Any, ...], complex] = defaultdict(complex)
-    for (a, u, ax, az, ay, first), (b, v, bx, bz, by, second) in product(
-        prepared(left), prepared(right)
-    ):
+    for (a, u, ax, az, first), (b, v, bx, bz, second) in product(prepared(left), prepared(right)):
         places = tuple(sorted(first + second)) if first and second else first or second
         if a.matrices or b.matrices:
             for weight, word, _, matrices in _multiply_factors(a, b):
-                weights[*masks_of(word), places, matrices] += u * v * weight
+                x, z = masks_of(word)
+                weights[x, z, places, matrices] += a.weight * b.weight * weight * phase_of(x, z)
         else:
-            x, z = ax ^ bx, az ^ bz
-            power = ay + by - (x & z).bit_count() + 2 * (az & bx).bit_count()
-            weights[x, z, places, ()] += u * v * _POWERS_OF_I[power & 3]
+            weights[ax ^ bx, az ^ bz, places, ()] += -u * v if (az & bx).bit_count() & 1 else u * v
     coefficients = [coefficient for _, coefficient in known.values()]
     return [
-        Term(weight, _word(x, z), tuple([coefficients[place] for place in places]), matrices)
+        Term(
+            weight * phase_of(x, z).conjugate(),
+            word_from_masks(x, z),
+            tuple([coefficients[place] for place in places]),
+            matrices,
+        )
         for (x, z, places, matrices), weight in weights.items()
         if weight
     ]

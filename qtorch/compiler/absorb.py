@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
-import numpy as np
-
-from qtorch.devices.algebra.paulis import words_of
+from qtorch.devices.algebra.clifford import cnot
+from qtorch.devices.algebra.table import PauliTable
 from qtorch.devices.ir import Block, Expectations, Flip, Operation, Program
 from qtorch.devices.ladders import find_conjugations
 
@@ -19,9 +19,11 @@ LETTERS_PER_ITEM = 16
 that they had. Where a layer of entangling gates remains, the smaller bonds are worth any growth."""
 
 
-def _closing_ladders(program: Program) -> set[int]:
-    """Return the places of the CNOTs that end a gate. A swap has only CNOTs, and may go whole."""
-    found = find_conjugations(operations := program.operations)
+def _closing_ladders(operations: Sequence[Operation]) -> set[int]:
+    """Return the places of the CNOTs that end a controlled gate. A swap may go whole."""
+    if not any([getattr(each, "controls", ()) for each in operations]):
+        return set()
+    found = find_conjugations(operations)
     return {i for each in found for i in each.closing if type(operations[each.core[0]]) is not Flip}
 
 
@@ -33,46 +35,41 @@ def absorb_final_flips(program: Program, splits_gates: bool) -> Program:
     readouts = [readout for readout in program.readouts if isinstance(readout, Expectations)]
     if len(readouts) < len(program.readouts):
         return program
-    kept: list[Operation] = []
-    flips: list[Flip] = []
-    used: set[int] = set()
-    fixed = set() if splits_gates else _closing_ladders(program)
-    for place, operation in reversed([*enumerate(program.operations)]):
-        if isinstance(operation, Flip) and used.isdisjoint(operation.wires) and place not in fixed:
+    kept, flips, used = list(program.operations), list[Flip](), set[int]()
+    fixed = set() if splits_gates else _closing_ladders(kept)
+    later: list[Operation] = []
+    while kept and len(used) < program.n_wires:
+        wires = (operation := kept.pop()).wires
+        if isinstance(operation, Flip) and used.isdisjoint(wires) and len(kept) not in fixed:
             flips.append(operation)
         else:
-            kept.append(operation)
-            used.update(operation.wires)
-    terms = [term for readout in readouts for each in readout.sums for term in each]
-    if not flips or (program.n_wires > 64 and program.n_wires * len(terms) > MOST_LETTERS):
+            later.append(operation)
+            used.update(wires)
+    kept += reversed(later)
+    sums = tuple([terms for readout in readouts for terms in readout.sums])
+    n_words, is_wide = sum(map(len, sums)), program.n_wires > 64
+    if not flips or (is_wide and program.n_wires * n_words > MOST_LETTERS):
         return program
 
-    # All words at once: xs[wire, j] says that word j has X or Y there, and zs, Z or Y.
-    wires = [wire for _, word in terms for wire, _ in word]
-    owners = np.repeat(np.arange(len(terms)), [len(word) for _, word in terms])
-    letters = np.frombuffer("".join([p for _, word in terms for _, p in word]).encode(), "S1")
-    xs, zs = np.zeros((2, program.n_wires, len(terms)), bool)
-    xs[wires, owners], zs[wires, owners] = letters != b"Z", letters != b"X"
-    negated = np.zeros(len(terms), bool)
+    before = (readouts[0] if len(readouts) == 1 else Expectations(sums)).table
+    padding = [0] * (program.n_wires - len(before.xs))
+    xs, zs, negated = [*before.xs, *padding], [*before.zs, *padding], 0
     for target, control in flips:
-        if control is None:
-            negated ^= zs[target]
-        else:
-            negated ^= xs[control] & zs[target] & ~(xs[target] ^ zs[control])
-            xs[target] ^= xs[control]
-            zs[control] ^= zs[target]
-    is_shallow = 3 * sum(len(each.wires) > 1 for each in kept) < program.n_wires
-    allowed = LETTERS_PER_ITEM * (len(wires) + len(program.operations))
-    if program.n_wires > 64 and is_shallow and np.count_nonzero(xs | zs) > allowed:
-        return program
+        negated ^= zs[target] if control is None else cnot(xs, zs, control, target)
+    after = PauliTable(xs, zs, n_words)
+    if is_wide and 3 * sum(len(each.wires) > 1 for each in kept) < program.n_wires:
+        allowed = LETTERS_PER_ITEM * (before.count_letters() + len(program.operations))
+        if after.count_letters() > allowed:
+            return program
 
-    weights = np.where(negated, -1.0, 1.0) * [weight for weight, _ in terms]
-    conjugated = zip(weights.tolist(), words_of(xs.T, zs.T), strict=True)
+    signs = reversed(f"{negated:0{n_words}b}")
+    weights = [-weight if next(signs) == "1" else weight for terms in sums for weight, _ in terms]
+    conjugated = zip(weights, after.words(), strict=True)
     changed = [
         Expectations(tuple([tuple(islice(conjugated, len(each))) for each in readout.sums]))
         for readout in readouts
     ]
-    return replace(program, operations=tuple(reversed(kept)), readouts=tuple(changed))
+    return replace(program, operations=tuple(kept), readouts=tuple(changed))
 
 
 def absorb_final_turns(program: Program) -> Program:
@@ -81,7 +78,12 @@ def absorb_final_turns(program: Program) -> Program:
     if len(readouts) < len(program.readouts):
         return program
     operations = list(program.operations)
-    last = {wire: place for place, each in enumerate(operations) for wire in each.wires}
+    last: dict[int, int] = {}
+    for place in reversed(range(len(operations))):
+        for wire in operations[place].wires:
+            last.setdefault(wire, place)
+        if len(last) == program.n_wires:
+            break
     blocks = {
         wire: block
         for wire, place in last.items()
@@ -92,6 +94,6 @@ def absorb_final_turns(program: Program) -> Program:
     words = (word for readout in readouts for terms in readout.sums for _, word in terms)
     read = set[tuple[int, str]]().union(*words)
     for wire, block in blocks.items():
-        if not any((wire, letter) in read for letter in "XYZ" if letter != block.turns[-1].axis):
-            operations[last[wire]] = block._replace(turns=block.turns[:-1])
+        if read.isdisjoint([(wire, letter) for letter in "XYZ".replace(block.turns[-1].axis, "")]):
+            operations[last[wire]] = Block(wire, block.turns[:-1])
     return replace(program, operations=tuple(operations))

@@ -1,0 +1,75 @@
+"""Fermion operators as Pauli words, by the Jordan-Wigner map a_p = Z_0 ... Z_(p-1) |0><1|_p.
+
+Mode p is wire p, and a 1 is an occupied mode. Of n spatial orbitals, orbital i is the modes i and
+i + n, one for each spin.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+
+from qtorch.devices.algebra.paulis import Term, words_of
+
+MOST_ORBITALS = 32
+"""The modes of so many spatial orbitals fill a mask of 64 bits."""
+
+_ROUNDING = 1e-14
+"""A word is dropped if its weight is this much smaller than the largest integral."""
+
+
+def excitation_layout(modes: Sequence[int]) -> tuple[tuple[int, ...], str, int]:
+    """Return an excitation's wires, a letter for each, and 1 if its T has a minus sign.
+
+    T empties the wires with "-" and fills those with "+". It is signed by each with "Z".
+    """
+    half, ordered = len(modes) // 2, sorted(modes)
+    spans = zip(ordered[::2], ordered[1::2], strict=True)
+    between = [wire for first, last in spans for wire in range(first + 1, last)]
+    occupied, passed = set(modes[:half]), 0
+    for mode in (*reversed(modes[:half]), *reversed(modes[half:])):
+        passed += sum(other < mode for other in occupied)
+        occupied ^= {mode}
+    return (*modes, *between), "-" * half + "+" * half + "Z" * len(between), passed % 2
+
+
+def _hopping_strings(n: int) -> tuple[np.ndarray, ...]:
+    """Return the terms of a^H_p a_q + a^H_q a_p for p < q, and of a^H_p a_p, over both spins.
+
+    A term is weight * X**x Z**z. The five arrays hold the masks x and z, the weights, p and q.
+    """
+    terms = []
+    for first in (0, n):
+        for p in range(n):
+            terms += [(0, 0, 0.5, p, p), (0, 1 << first + p, -0.5, p, p)]
+        for p, q in combinations(range(n), 2):
+            ends, between = (1 << p | 1 << q) << first, (1 << q) - (2 << p) << first
+            terms += [(ends, between, 0.5, p, q), (ends, between | ends, -0.5, p, q)]
+    types = np.uint64, np.uint64, float, int, int
+    return tuple(map(np.array, zip(*terms, strict=True), types))
+
+
+def jordan_wigner(core: float, one: np.ndarray, two: np.ndarray) -> tuple[Term, ...]:
+    """Return core + sum(one[p, q] a^H_p a_q) + sum(two[p, q, r, s] a^H_p a^H_r a_s a_q) / 2.
+
+    The sums run over both spins. The integrals are real and have the chemists' symmetry, with the
+    shapes (n, n) and (n, n, n, n).
+    """
+    # With E[p, q] = a^H_p a_q over both spins, the last sum is that of two[p, q, r, s] times
+    # E[p, q] E[r, s], less E[p, s] where q = r. Words that anticommute cancel in it.
+    xs, zs, weights, p, q = _hopping_strings(n := len(one))
+    signs = 1 - 2 * (np.bitwise_count(zs[:, None] & xs) & 1).astype(np.int8)  # of Z passing X
+    a, b = np.nonzero(signs == signs.T)
+    pairs = signs[a, b] * weights[a] * weights[b] * two[p[a], q[a], p[b], q[b]] / 2
+    singles = weights * (one - np.einsum("prrq->pq", two) / 2)[p, q]
+    masks = np.stack([np.concatenate([each, each[a] ^ each[b]]) for each in (xs, zs)], 1)
+    masks, places = np.unique(masks.view("V16"), return_inverse=True)
+    totals = np.bincount(places.ravel(), np.concatenate([singles, pairs]))
+    totals[0] += core  # the identity's
+    is_kept = abs(totals) > _ROUNDING * max(abs(one).max(), abs(two).max())
+    bits = masks[is_kept].view(np.uint64).reshape(-1, 2, 1) >> np.arange(2 * n, dtype=np.uint64) & 1
+    x, z = bits[:, 0] == 1, bits[:, 1] == 1
+    totals = totals[is_kept] * (1 - (x & z).sum(1) % 4)  # the Ys come in pairs, and XZ XZ is -YY
+    return tuple(map(Term, totals.tolist(), words_of(x, z)))

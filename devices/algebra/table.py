@@ -1,0 +1,60 @@
+"""Many Pauli words, packed into the bit planes on which `clifford` conjugates them all at once."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from qtorch.devices.algebra.paulis import Word, words_of
+
+_FEW_WORDS = 64
+"""Up to this many words, a loop over their letters is quicker than calling NumPy."""
+
+
+class PauliTable(NamedTuple):
+    """Bit j of xs[wire] says that word j has X or Y on that wire, and of zs[wire], Z or Y.
+
+    It takes time and memory in proportion to words times wires, however short the words are.
+    """
+
+    xs: Sequence[int]
+    zs: Sequence[int]
+    n_words: int
+
+    @staticmethod
+    def of(words: Sequence[Word]) -> PauliTable:
+        """Return a table that ends with the last wire that a word has."""
+        digits: dict[tuple[int, str], bytearray] = defaultdict(lambda: bytearray(b"0" * len(words)))
+        one = ord("1")
+        for place, word in enumerate(reversed(words)):
+            for pair in word:
+                digits[pair][place] = one
+        xs = [0] * (max(digits, default=(-1, ""))[0] + 1)
+        zs = xs.copy()
+        for (wire, letter), own in digits.items():
+            plane = int(own, 2)
+            xs[wire] |= plane if letter != "Z" else 0
+            zs[wire] |= plane if letter != "X" else 0
+        return PauliTable(tuple(xs), tuple(zs), len(words))
+
+    def count_letters(self) -> int:
+        return sum((x | z).bit_count() for x, z in zip(self.xs, self.zs, strict=True))
+
+    def words(self) -> list[Word]:
+        if self.n_words > _FEW_WORDS:
+            return words_of(self._unpacked(self.xs), self._unpacked(self.zs))
+        words: list[list[tuple[int, str]]] = [[] for _ in range(self.n_words)]
+        for wire, (x, z) in enumerate(zip(self.xs, self.zs, strict=True)):
+            left = x | z
+            while left:
+                left ^= (bit := 1 << (index := left.bit_length() - 1))
+                words[index].append((wire, ("Y" if z & bit else "X") if x & bit else "Z"))
+        return [*map(tuple, words)]
+
+    def _unpacked(self, planes: Sequence[int]) -> np.ndarray:
+        size = -(-self.n_words // 8)
+        packed = np.frombuffer(b"".join([plane.to_bytes(size, "little") for plane in planes]), "u1")
+        return np.unpackbits(packed.reshape(-1, size), 1, self.n_words, "little").T
