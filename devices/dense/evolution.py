@@ -7,9 +7,11 @@ T[k + 1] = 2 (A / R) T[k] - T[k - 1] also runs backwards, so a gradient keeps no
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor
 
@@ -54,20 +56,15 @@ def estimate(simulator: SweepingSimulator, task: Task, gradient: str | None) -> 
     return Cost(_USUAL_TERMS * step.seconds, step.bytes + copies * task.rows * task.state_bytes)
 
 
-def _coefficients(radius: float, jets: int, dtype: torch.dtype) -> list[float]:
-    """Return c[k], but for a factor of -i at each odd k. J's recurrence is stable downwards."""
-    count = int(radius + 20 * radius ** (1 / 3)) + 30
-    values = [0.0, 1e-200]
-    for k in range(count, 0, -1):
-        values.append(2 * k / radius * values[-1] - values[-2])
-    bessel = np.array(values[::-1])
-    bessel[1:] *= 2
-    bessel /= bessel[::2].sum()
+@cached(32 << 20, 64)
+def _coefficients(radius: int, jets: int, dtype: torch.dtype) -> np.ndarray:
+    """Return c[k], but for a factor of -i at each odd k. Whole radii recur from step to step."""
+    orders = np.arange(int(radius + 20 * radius ** (1 / 3)) + 30)
+    bessel = scipy.special.jv(orders, radius) * np.where(orders, 2, 1)
     # The k-th term's derivative is larger by up to k**2 / R, for each unit.
-    orders = np.arange(len(bessel))
     sizes = np.abs(bessel) * (1 + orders**2 / radius) ** jets.bit_length()
     needed = np.nonzero(sizes > torch.finfo(dtype).eps)[0][-1] + 1
-    return (bessel * (-1.0) ** (orders // 2))[:needed].tolist()
+    return (bessel * (-1.0) ** (orders // 2))[:needed]
 
 
 def _times_i(pairs: Tensor) -> Tensor:
@@ -87,9 +84,9 @@ class Series:
         self._start, self._source = given[program.start].expand(rows, -1, -1), program.start
         halves = self._angle_map.apply(given, jets, task.dtype, task.device) / 2
         require_small_norm(norms := halves[:, 0].abs().sum(-1))
-        self._radius = float(norms.nan_to_num(0, 0).max()) + 1
+        self._radius = math.ceil(float(norms.nan_to_num(0, 0).max()) + 0.5)
         self._weights = (halves / self._radius).expand(rows, -1, -1).contiguous()
-        self._coefficients = _coefficients(self._radius, jets, task.dtype)
+        self._coefficients = _coefficients(self._radius, jets, task.dtype).tolist()
 
     def _doubled(self, pairs: Tensor) -> Tensor:
         """Return 2 (A / R) @ state."""

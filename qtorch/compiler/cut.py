@@ -14,6 +14,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from qtorch.compiler.compile import REWRITTEN, compile_for
@@ -21,6 +22,7 @@ from qtorch.compiler.cones import FEWEST_WIRES, Cone, read_letters, walker_of
 from qtorch.compiler.relabel import moved_readout
 from qtorch.compiler.shapes import Batch, Group, Member, Shapes
 from qtorch.devices import ir
+from qtorch.devices.algebra.graphs import connected_components
 from qtorch.devices.shots import bases_of
 
 WIDEST_CONE = 30
@@ -81,22 +83,22 @@ class _NoGain(Exception):
     """The cones are no smaller than the program."""
 
 
-def _connect(links: Iterable[Iterable[int]]) -> dict[int, int]:
-    """Return for each wire one that stands for all that a chain of links joins it to."""
-    members: dict[int, list[int]] = {}
-    for wires in links:
-        sets = {id(own): own for own in (members.setdefault(wire, [wire]) for wire in wires)}
-        largest, *others = sorted(sets.values(), key=len, reverse=True) or [[]]
-        for other in others:
-            largest += other
-            members.update(dict.fromkeys(other, largest))
-    return {wire: own[0] for wire, own in members.items()}
+def _overlapping(cones: set[Cone]) -> dict[Cone, int]:
+    """Return a label for each cone. Those that a chain of shared wires joins have the same."""
+    wires = [cone.wires for cone in cones]
+    # Most words are one of these two cases, which take far less time than a call of SciPy.
+    if sum(map(len, wires)) == len(frozenset[int]().union(*wires)):
+        return {cone: label for label, cone in enumerate(cones)}
+    if frozenset.intersection(*wires):
+        return dict.fromkeys(cones, 0)
+    labels = connected_components(wires)
+    return {cone: labels[min(cone.wires)] for cone in cones}
 
 
 def _independent_parts(program: ir.Program, links: Iterable[Iterable[int]]) -> dict[int, Cone]:
     """Return each wire's part. Operations join wires, and so do `links`."""
     alone = [(wire,) for wire in range(program.n_wires + program.n_bits)]
-    roots = _connect([*alone, *[each.wires for each in program.operations], *links])
+    roots = connected_components([*alone, *{each.wires for each in program.operations}, *links])
     contents: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for wire, root in roots.items():
         contents[root][0].append(wire)
@@ -122,10 +124,6 @@ class _Cutter:
         # Shots are drawn from normalised distributions, so there the norm joins no parts.
         self._base = self._walker.walk((), () if program.shots else self._walker.scaling)
         """The cone of the state's norm, which every other holds."""
-        # A product of estimates has another variance than the estimate of a product.
-        estimated = (r for r in program.readouts if not isinstance(r, ir.Samples | ir.Counts))
-        links = [dict(word) for each in estimated for word in _words(each) if program.shots]
-        self._parts = _independent_parts(program, [self._base.wires, *links])
         self._seeds: dict[tuple[int, str], Cone] = {}
         self._unions: dict[frozenset[Cone], Cone] = {}
         self.cones: dict[Cone, tuple[int, ...]] = {}
@@ -136,6 +134,14 @@ class _Cutter:
         size = len(program.operations) + _count_letters(program)
         self._budget = PLANNING_ALLOWANCE + PLANNING_FACTOR * size
         self._listed = 0
+
+    @cached_property
+    def _parts(self) -> dict[int, Cone]:
+        program = self._program
+        # A product of estimates has another variance than the estimate of a product.
+        estimated = (r for r in program.readouts if not isinstance(r, ir.Samples | ir.Counts))
+        links = [dict(word) for each in estimated for word in _words(each) if program.shots]
+        return _independent_parts(program, [self._base.wires, *links])
 
     def _seed(self, pair: tuple[int, str]) -> Cone:
         if pair not in self._seeds:
@@ -159,10 +165,10 @@ class _Cutter:
         # correlated, and the product of their estimates would then be biased.
         if self._base.wires or (self._program.is_random and not self._program.shots and seeds):
             return {self._union([self._base, *seeds]): word}
-        roots = {} if are_parts else _connect([cone.wires for cone in set(seeds)])
+        labels = {} if are_parts else _overlapping(set(seeds))
         pieces: dict[Hashable, dict[tuple[int, str], Cone]] = defaultdict(dict)
         for pair, cone in zip(word, seeds, strict=True):
-            pieces[cone if are_parts else roots[pair[0]]][pair] = cone
+            pieces[labels.get(cone, cone)][pair] = cone
         return {self._union(piece.values()): (*piece,) for piece in pieces.values()}
 
     def _clusters(self, word: ir.Word) -> Iterable[tuple[Cone, ir.Word]]:

@@ -1,0 +1,47 @@
+"""Connected components and breadth-first orders of the graphs that operations make of wires.
+
+SciPy imports `csgraph` at its first use, which keeps that time out of `import qtorch`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import scipy
+
+
+def _adjacency(edges: Any, n_nodes: int) -> Any:
+    """Return the symmetric matrix, which lists each node's neighbours in ascending order."""
+    a, b = np.array(edges, np.int32).reshape(-1, 2).T
+    entries = np.ones(2 * len(a)), (np.append(a, b), np.append(b, a))
+    return scipy.sparse.csr_array(entries, (n_nodes, n_nodes))
+
+
+def connected_components(links: Iterable[Iterable[int]]) -> dict[int, int]:
+    """Return a label for each node of the links. Nodes that a chain of links joins share one."""
+    numbers: dict[int, int] = {}
+    chains = ([numbers.setdefault(node, len(numbers)) for node in link] for link in links)
+    edges = [edge for chain in chains for edge in pairwise(chain)]
+    _, labels = scipy.sparse.csgraph.connected_components(_adjacency(edges, len(numbers)), False)
+    return dict(zip(numbers, labels.tolist(), strict=True))
+
+
+def cuthill_mckee(edges: Iterable[tuple[int, int]], n_nodes: int) -> np.ndarray:
+    """Return the nodes by component, each breadth first from a far end, with low degrees first.
+
+    SciPy's `reverse_cuthill_mckee` starts at a node of the least degree, which may be central.
+    """
+    pairs, csgraph = np.array([*edges]), scipy.sparse.csgraph
+    _, labels = csgraph.connected_components(_adjacency(pairs, n_nodes), False)
+    by_degree = np.bincount(pairs.ravel(), minlength=n_nodes).argsort(kind="stable")
+    ranks, starts = by_degree.argsort(), np.unique(labels, return_index=True)[1]
+    for _ in range(2):  # the first search finds the far ends
+        roots = [(n_nodes, rank) for rank in ranks[starts]]  # one more node leads to all starts
+        graph = _adjacency(np.concatenate([ranks[pairs], roots]), n_nodes + 1)
+        order = by_degree[csgraph.breadth_first_order(graph, n_nodes)[0][1:]]
+        order = order[labels[order].argsort(kind="stable")]
+        starts = order[np.bincount(labels).cumsum() - 1]
+    return order
