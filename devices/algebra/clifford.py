@@ -91,7 +91,7 @@ QUARTER_TURNS: dict[str, _Steps] = {
 """The rotations that are Clifford gates at the angle pi / 2. Their inverses are at -pi / 2."""
 
 _FORWARD = CLIFFORDS | QUARTER_TURNS
-_BACKWARD = {
+_BACKWARD: dict[str, _Steps] = {
     name: tuple(({"s": "sdg", "sdg": "s"}.get(step, step), *rest) for step, *rest in steps[::-1])
     for name, steps in _FORWARD.items()
 }
