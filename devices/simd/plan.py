@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from qtorch.devices import ir
+from qtorch.devices.algebra.paulis import masks_of, phase_of
 from qtorch.devices.dense.schedule import DIAGONAL_WIRES, Pass, Sweep, schedule
 from qtorch.devices.dense.segments import Swap, segments_of
 from qtorch.devices.jit import buffers
@@ -447,11 +448,10 @@ class _Builder:
         groups: dict[tuple[int, int, int], list[tables.Word]] = defaultdict(list)
         for output, terms in enumerate(readout.sums):
             for weight, word in terms:
-                flips = sum(masks[wire] for wire, letter in word if letter != "Z")
-                signs = sum(masks[wire] for wire, letter in word if letter != "X")
-                n_ys = (flips & signs).bit_count()
-                key = *divmod(flips, 1 << lane_bits), n_ys % 2
-                signed = -weight if n_ys & 2 else weight
+                flips, signs = masks_of(word, masks)
+                phase = phase_of(flips, signs)  # which is real or imaginary
+                key = *divmod(flips, 1 << lane_bits), 1 if phase.imag else 0
+                signed = weight * (phase.real + phase.imag)
                 groups[key].append(tables.Word(*divmod(signs, 1 << lane_bits), output, signed))
         first_group = len(self.groups)
         for key, words in sorted(groups.items()):

@@ -13,7 +13,6 @@ from qtorch.circuit.checks import as_tensor
 from qtorch.circuit.observables import Observable
 from qtorch.devices import torch_private
 from qtorch.devices.algebra.fermions import MOST_ORBITALS, jordan_wigner
-from qtorch.devices.algebra.fermions import excitation_layout as excitation_layout
 from qtorch.devices.algebra.paulis import Term
 
 _SYMMETRY_TOLERANCE = 1e-7

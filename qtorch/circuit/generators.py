@@ -12,8 +12,7 @@ from qtorch.circuit import origins
 from qtorch.circuit.observables import Observable
 from qtorch.circuit.parameter import Expression, as_expression
 from qtorch.devices.algebra import paulis
-from qtorch.devices.algebra.paulis import Matrix, Term, Word
-from qtorch.devices.algebra.paulis import every_word as every_word
+from qtorch.devices.algebra.paulis import Matrix, Term, Word, every_word
 
 _WIDEST_LIVE_MATRIX = 4
 _MOST_WORDS = 4**8

@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from qtorch.circuit.blueprint import Instruction, scaled
-from qtorch.circuit.generators import every_word
-from qtorch.devices.algebra.paulis import Word
+from qtorch.devices.algebra.paulis import Word, every_word
 
 
 def _linked(words: Sequence[Word]) -> Iterator[list[int]]:
