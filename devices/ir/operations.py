@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -98,7 +98,7 @@ class InputMatrix(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """exp(-i angle P / 2), for a Pauli word of any length."""
+    """exp(-i angle P / 2), for a Pauli word that neither a Block nor a Phase can hold."""
 
     word: Word
     angle: Angle
@@ -111,6 +111,66 @@ class Rotation(NamedTuple):
     @property
     def wires(self) -> tuple[int, ...]:
         return (*[wire for wire, _ in self.word], *[wire for wire, _ in self.controls])
+
+
+class PauliRotation(NamedTuple):
+    """exp(-i angle P / 2) as it was written: P has one of I, X, Y and Z for each target."""
+
+    targets: tuple[int, ...]
+    letters: str
+    angle: Angle
+    controls: Controls = ()
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return (*self.targets, *[wire for wire, _ in self.controls])
+
+
+class Excitation(NamedTuple):
+    """exp(angle (T - T^H) / 2), a Givens rotation of basis states.
+
+    T takes 01 to 10 on two targets, or 0011 to 1100 on four, times a Z on each `signing` wire.
+    Those are the Jordan-Wigner string of a fermionic excitation.
+    """
+
+    targets: tuple[int, ...]
+    signing: tuple[int, ...]
+    angle: Angle
+    controls: Controls = ()
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return (*self.targets, *self.signing, *[wire for wire, _ in self.controls])
+
+
+class Clifford(NamedTuple):
+    """One of `algebra.clifford.CLIFFORDS`, with the global phase that the gate table gives it.
+
+    `targets` are all the gate's own wires, in order, and `controls` are any added ones.
+    """
+
+    targets: tuple[int, ...]
+    name: str
+    inverse: bool = False
+    controls: Controls = ()
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return (*self.targets, *[wire for wire, _ in self.controls])
+
+
+class NamedGate(NamedTuple):
+    """Any other gate of the table, such as t, u or ccx, with fields like a Clifford's."""
+
+    targets: tuple[int, ...]
+    name: str
+    angles: tuple[Angle, ...]
+    inverse: bool = False
+    controls: Controls = ()
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return (*self.targets, *[wire for wire, _ in self.controls])
 
 
 class Evolution(NamedTuple):
@@ -338,7 +398,12 @@ class Segment(NamedTuple):
 Gate = Block | Flip | Phase | Dense | InputMatrix
 """What every simulator runs. A simulator may declare further kinds."""
 
-Unitary = Gate | Rotation | Evolution | Product
+Structured = PauliRotation | Excitation | Clifford | NamedGate
+"""Whole gates, as they were written. `lowering.py` splits those that a simulator lacks."""
+
+STRUCTURED: frozenset[type] = frozenset(get_args(Structured))
+
+Unitary = Gate | Rotation | Evolution | Product | Structured
 
 Pure = Unitary | Preparation | Postselection
 
@@ -365,8 +430,10 @@ def angles_of(operation: Operation) -> list[Angle]:
         return [angle for inner in operation.operations for angle in angles_of(inner)]
     if isinstance(operation, Product):
         return [angle for factor in operation.factors for angle in angles_of(factor)]
-    if isinstance(operation, Evolution | Misreading | Collapse):
+    if isinstance(operation, (Evolution, Misreading, Collapse, NamedGate)):
         return list(operation.angles)
     if isinstance(operation, Noise | Depolarizing):
         return [operation.strength]
-    return [operation.angle] if isinstance(operation, Phase | Rotation) else []
+    if isinstance(operation, (Phase, Rotation, PauliRotation, Excitation)):
+        return [operation.angle]
+    return []

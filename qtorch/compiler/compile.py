@@ -2,17 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from qtorch.compiler.absorb import absorb_final_flips, absorb_final_turns
 from qtorch.compiler.blocks import exponentiate, fuse_matrices
 from qtorch.compiler.defer import defer
 from qtorch.compiler.fuse import fuse
-from qtorch.compiler.rotations import lower_rotations
+from qtorch.compiler.merge import merge_rotations
 from qtorch.devices import ir
+from qtorch.devices.ir.lowering import join_conditionals, lower_operations, split_conditionals
 
 REWRITTEN = frozenset({ir.Rotation, ir.Evolution, ir.Preparation, ir.Collapse, ir.Conditional})
-"""The kinds of operation that can be turned into others."""
+"""The kinds of operation that can be turned into others, beside the STRUCTURED ones."""
+
+
+def _lower(program: ir.Program, lacking: frozenset[type]) -> ir.Program:
+    operations: Sequence[ir.Operation] = program.operations
+    if has_conditions := ir.Conditional in program.kinds:
+        operations = [*split_conditionals(operations)]
+    # For parameter shift, `translate` has merged them, while they still shared their angles.
+    if ir.PauliRotation in lacking and program.shifts is None:
+        operations = merge_rotations(operations)
+    operations = lower_operations(operations, lacking)
+    if has_conditions:
+        operations = join_conditionals(operations)
+    return replace(program, operations=tuple(operations))
+
+
+def lower(program: ir.Program, accepted: frozenset[type] = frozenset()) -> ir.Program:
+    """Return the program without the STRUCTURED kinds that are not `accepted`. It is cached."""
+    lacking = ir.STRUCTURED - accepted
+    if lacking.isdisjoint(program.kinds):
+        return program
+    return program.derive((_lower, lacking), lambda: _lower(program, lacking))
 
 
 def _with_start(program: ir.Program) -> ir.Program:
@@ -35,7 +58,8 @@ def _compile(program: ir.Program, removed: frozenset[type]) -> ir.Program:
     if ir.Preparation in removed:
         program = _with_start(program)
     if ir.Rotation in removed:
-        program = replace(program, operations=tuple(lower_rotations(program.operations)))
+        ladders = lower_operations(program.operations, {ir.Rotation})
+        program = replace(program, operations=tuple(ladders))
     if ir.Collapse in removed:
         program = defer(program)
     operations, readouts = program.operations, program.readouts
@@ -57,7 +81,8 @@ def _compile(program: ir.Program, removed: frozenset[type]) -> ir.Program:
 def compile_for(
     program: ir.Program, accepted: frozenset[type], fuses_matrices: bool = False
 ) -> ir.Program:
-    """Return a fused program without the REWRITTEN kinds that are not `accepted`. It is cached."""
+    """Return a fused program, in which what is not `accepted` is lowered. It is cached."""
+    program = lower(program, accepted)
     removed = program.kinds & (REWRITTEN - accepted)
     fused = program.derive((_compile, removed), lambda: _compile(program, removed))
     if not fuses_matrices:

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from qtorch.compiler.lower import controlled_not
-from qtorch.compiler.modify import control
 from qtorch.devices import ir
+from qtorch.devices.ir.modifiers import control, controlled_not
 
 _IN_Z_BASIS = ir.Probabilities, ir.Samples, ir.Counts
 

@@ -7,140 +7,157 @@ become controlled rotations. They touch fewer amplitudes, and show what the circ
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from functools import cache, reduce
+from operator import xor
 from typing import NamedTuple
 
-from qtorch.circuit.blueprint import Affine, Instruction, scaled
-from qtorch.compiler.sandwiches import unwrap, word_of
+from qtorch.compiler.sandwiches import as_rotation, unwrap
+from qtorch.devices import ir
+from qtorch.devices.algebra.clifford import cnot
 from qtorch.devices.algebra.paulis import masks_of
+from qtorch.devices.ir.modifiers import scaled
 
 _FARTHEST, _MOST_PARITIES = 256, 6
 
 
-class _Rotation(NamedTuple):
-    """exp(-i t weight X**flips Z**signs / 2), for the angle t that its group shares."""
+class _Member(NamedTuple):
+    """A Pauli rotation, with the masks of its wires that have X or Y, and Z or Y."""
 
+    gate: ir.PauliRotation
     flips: int
     signs: int
-    weight: complex
 
 
 class _Group(NamedTuple):
-    instructions: list[Instruction]
-    rotations: list[_Rotation]
-    """Empty for an instruction that is no Pauli rotation."""
-    angle: Affine = 0.0, ()
+    operations: list[ir.Operation]
+    members: list[_Member]
+    """Empty for an operation that is no Pauli rotation."""
 
 
-def _wires_of(mask: int) -> list[int]:
-    return [wire for wire in range(mask.bit_length()) if mask >> wire & 1]
+def _inner(operation: ir.Operation) -> ir.Operation:
+    return operation.operations[0] if isinstance(operation, ir.Conditional) else operation
 
 
-def _as_group(instruction: Instruction) -> _Group:
-    if (word := word_of(instruction)) is None:
-        return _Group([instruction], [])
-    flips, signs = masks_of(zip(instruction.wires, word, strict=True))
-    ((offset, terms),) = instruction.angles
-    scale = (terms[0][2] if terms else offset) or 1.0
-    angle = offset / scale, tuple([(key, entry, weight / scale) for key, entry, weight in terms])
-    rotation = _Rotation(flips, signs, scale * 1j ** ((flips & signs).bit_count() % 4))
-    return _Group([instruction], [rotation], angle)
+def _as_group(operation: ir.Operation) -> _Group:
+    if (gate := as_rotation(_inner(operation))) is None:
+        return _Group([operation], [])
+    masks = masks_of(zip(gate.targets, gate.letters, strict=True))
+    return _Group([operation], [_Member(gate, *masks)])
+
+
+def _factored(angle: ir.Angle) -> tuple[float, ir.Angle]:
+    """Return a factor, and the angle that all multiples of this one share."""
+    offset, terms = angle
+    factor = (terms[0][2] if terms else offset) or 1.0
+    return factor, ir.Angle(offset / factor, tuple([(s, e, w / factor) for s, e, w in terms]))
 
 
 def _key(group: _Group) -> Hashable:
-    (instruction,), ((flips, signs, _),), (offset, terms) = group
-    numbers = [f"{offset + 0:.14g}", *[(key, entry, f"{w:.14g}") for key, entry, w in terms]]
-    return (
-        flips,
-        (flips & signs).bit_count() % 2,
-        instruction.controls,
-        instruction.condition,
-        *numbers,
-    )
+    (operation,), ((gate, flips, signs),) = group
+    offset, terms = _factored(gate.angle)[1]
+    numbers = [f"{offset + 0:.14g}", *[(source, entry, f"{w:.14g}") for source, entry, w in terms]]
+    cases = operation.cases if isinstance(operation, ir.Conditional) else None
+    return flips, (flips & signs).bit_count() % 2, gate.controls, cases, *numbers
 
 
-def _commutes(new: _Group, other: _Group) -> bool:
-    (ours,), ((flips, signs, _),), theirs = new.instructions, new.rotations, other.instructions[0]
-    if theirs.name in ("measure", "postselect"):
-        return False
-    if not other.rotations or ours.controls or theirs.controls:
-        used = {wire for each in other.instructions for wire in each.wires}.union(
-            dict(theirs.controls)
-        )
-        return used.isdisjoint([*ours.wires, *dict(ours.controls)])
-    return not any((flips & z ^ signs & x).bit_count() % 2 for x, z, _ in other.rotations)
+def _commutes(new: _Member, other: _Group) -> bool:
+    if not other.members:
+        theirs = _inner(other.operations[0])
+        is_measurement = isinstance(theirs, ir.Collapse) and theirs.bit is not None
+        if is_measurement or isinstance(theirs, ir.Postselection):
+            return False
+        return set(theirs.wires).isdisjoint(new.gate.wires)
+    if new.gate.controls or other.members[0].gate.controls:
+        return {w for each in other.members for w in each.gate.wires}.isdisjoint(new.gate.wires)
+    return not any((new.flips & z ^ new.signs & x).bit_count() % 2 for _, x, z in other.members)
 
 
-def _merged(group: _Group) -> list[Instruction]:
+def _merged(group: _Group) -> list[ir.Operation]:
     """Return the group as CNOTs and controlled rotations, or as it is if that would not help."""
-    pivot, *others = _wires_of(group.rotations[0].flips)
-    signs, ladder, leads = [each.signs for each in group.rotations], [], list[int]()
-
-    def add_cnot(control: int, target: int) -> None:
-        ladder.append(Instruction("cx", (), (control, target)))
-        signs[:] = [mask ^ (mask >> target & 1) << control for mask in signs]
-
-    for wire in others:
-        add_cnot(pivot, wire)
-    for index in range(1, len(signs)):
-        differing = _wires_of(signs[index] ^ signs[0])
-        if new := [wire for wire in differing if wire not in leads]:
+    gates = [each.gate for each in group.members]
+    xs, zs = defaultdict[int, int](int), defaultdict[int, int](int)
+    for index, gate in enumerate(gates):
+        for wire, letter in zip(gate.targets, gate.letters, strict=True):
+            xs[wire] |= (letter in "XY") << index
+            zs[wire] |= (letter in "YZ") << index
+    wires, leads = sorted(xs), list[int]()
+    pivot, *others = [wire for wire in wires if xs[wire]]
+    ladder = [ir.Flip(wire, pivot) for wire in others]
+    negated = reduce(xor, [cnot(xs, zs, pivot, wire) for wire in others], 0)
+    for index in range(1, len(gates)):
+        if new := [w for w in wires if (zs[w] >> index ^ zs[w]) & 1 and w not in leads]:
             leads.append(new[0])
             for wire in new[1:]:
-                add_cnot(wire, new[0])
+                ladder.append(ir.Flip(new[0], wire))
+                negated ^= cnot(xs, zs, wire, new[0])
     if len(leads) > _MOST_PARITIES:
-        return group.instructions
-    letters = {wire: "Z" for wire in _wires_of(signs[0]) if wire not in leads}
-    letters[pivot] = "Y" if pivot in letters else "X"
-    weights = [
-        (each.weight * (-1j if letters[pivot] == "Y" else 1)).real for each in group.rotations
-    ]
-    first, middle = group.instructions[0], []
+        return group.operations
+    letters = {wire: "Z" for wire in wires if zs[wire] & 1 and wire not in leads}
+    letters[pivot] = "XY"[zs[pivot] & 1]
+    weights, angle = [_factored(gate.angle)[0] for gate in gates], _factored(gates[0].angle)[1]
+    word, middle = "".join(letters.values()), []
     for pattern in range(1 << len(leads)):
         controls = tuple((wire, pattern >> bit & 1) for bit, wire in enumerate(leads))
-        ones = sum(bit << wire for wire, bit in controls)
-        rate = sum(
-            -w if (z & ones).bit_count() % 2 else w for z, w in zip(signs, weights, strict=True)
-        )
+        signs = reduce(xor, [zs[wire] for wire, bit in controls if bit], negated)
+        rate = sum(-w if signs >> index & 1 else w for index, w in enumerate(weights))
         if abs(rate) > 1e-14 * sum(map(abs, weights)):
-            angle = scaled(group.angle, rate)
-            own = Instruction("pauli_rot", (angle,), (*letters,), first.controls + controls)
-            middle.append(own._replace(word="".join(letters.values())))
+            controls = gates[0].controls + controls
+            middle.append(ir.PauliRotation((*letters,), word, scaled(angle, rate), controls))
     if not 0 < len(middle) < min(1 << len(leads), len(weights) + 1):
-        return group.instructions
-    return [each._replace(condition=first.condition) for each in (*ladder, *middle, *ladder[::-1])]
+        return group.operations
+    merged: list[ir.Operation] = [*ladder, *middle, *ladder[::-1]]
+    if isinstance(first := group.operations[0], ir.Conditional):
+        return [ir.Conditional(first.cases, (each,)) for each in merged]
+    return merged
 
 
-def _merge(instructions: Sequence[Instruction]) -> list[Instruction] | None:
+def _may_merge(operation: ir.Operation) -> bool:
+    """Return whether it is a rotation of several wires that is not diagonal."""
+    if type(operation) is ir.PauliRotation:
+        return len(operation.letters) > 1 and bool(operation.letters.strip("IZ"))
+    return type(operation) is ir.Conditional and _may_merge(operation.operations[0])
+
+
+def _merge(operations: Sequence[ir.Operation]) -> list[ir.Operation] | None:
     """Return the merged list, or None if nothing merges."""
-    groups: list[_Group] = []
-    latest: dict[Hashable, int] = {}
-    for group in map(_as_group, instructions):
-        if group.rotations and group.rotations[0].flips and len(group.instructions[0].wires) > 1:
-            position = latest.get(key := _key(group), -_FARTHEST - 1)
-            if len(groups) - position <= _FARTHEST and all(
-                _commutes(group, groups[index]) for index in range(position + 1, len(groups))
-            ):
-                groups[position].instructions.extend(group.instructions)
-                groups[position].rotations.extend(group.rotations)
-                continue
-            latest[key] = len(groups)
-        groups.append(group)
-    parts = [_merged(each) if len(each.rotations) > 1 else each.instructions for each in groups]
-    if all(part is each.instructions for part, each in zip(parts, groups, strict=True)):
+    if sum(map(_may_merge, operations)) < 2:
         return None
-    return [instruction for part in parts for instruction in part]
+    firsts: list[ir.Operation] = []
+    """The first operation of each group. Most groups are never looked at, and so never made."""
+    group_at = cache(lambda position: _as_group(firsts[position]))
+    latest: dict[Hashable, int] = {}
+    grown: set[int] = set()
+    for operation in operations:
+        if _may_merge(operation):
+            group = _as_group(operation)
+            position, (member,) = latest.get(key := _key(group), -_FARTHEST - 1), group.members
+            if len(firsts) - position <= _FARTHEST and all(
+                _commutes(member, group_at(later)) for later in range(position + 1, len(firsts))
+            ):
+                group_at(position).operations.append(operation)
+                group_at(position).members.append(member)
+                grown.add(position)
+                continue
+            latest[key] = len(firsts)
+        firsts.append(operation)
+    parts = {position: _merged(group_at(position)) for position in grown}
+    if all(part is group_at(position).operations for position, part in parts.items()):
+        return None
+    return [each for position, first in enumerate(firsts) for each in parts.get(position, (first,))]
 
 
-def merge_rotations(instructions: Sequence[Instruction]) -> Sequence[Instruction]:
-    """Return an equal list. It is the same one unless some rotations merge."""
-    counts = Counter(each.name for each in instructions)
+def merge_rotations(operations: Sequence[ir.Operation]) -> Sequence[ir.Operation]:
+    """Return an equal list, which is the same one unless some rotations merge.
+
+    The operations are as translated, with one turn in a Block and one operation in a Conditional.
+    """
+    gates = map(_inner, operations)
+    hadamards = [op.targets for op in gates if type(op) is ir.Clifford and op.name == "h"]
     # A ladder has an h before it and after it, so one wire has two, and layers of h alone do not.
-    if counts["h"] > len({each.wires for each in instructions if each.name == "h"}):
-        unwrapped = unwrap(instructions)
-        if len(unwrapped) < len(instructions) and (merged := _merge(unwrapped)) is not None:
+    if len(hadamards) > len(set(hadamards)):
+        unwrapped = unwrap(operations)
+        if len(unwrapped) < len(operations) and (merged := _merge(unwrapped)) is not None:
             return merged
-    if counts["pauli_rot"] + counts["rxx"] + counts["ryy"] < 2:
-        return instructions
-    return _merge(instructions) or instructions
+    return _merge(operations) or operations

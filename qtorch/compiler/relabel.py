@@ -36,7 +36,7 @@ def moved(
     def field(name: str, value: Any) -> Any:
         if name in ("target", "control", "wire"):
             return None if value is None else wires[value]
-        if name == "targets":
+        if name in ("targets", "signing"):
             return tuple([wires[wire] for wire in value])
         if name == "wires":
             return tuple(sorted([wires[wire] for wire in value]))

@@ -9,84 +9,79 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from qtorch.circuit.blueprint import Instruction, scaled
+from qtorch.devices import ir
+from qtorch.devices.algebra.clifford import QUARTER_TURNS, conjugate_word
+from qtorch.devices.ir.modifiers import scaled
 
-_WORDS = {f"r{word.lower()}": word for word in ("X", "Y", "Z", "XX", "YY", "ZZ")}
+_Side = tuple[str, int, tuple[int, ...]]
+"""A Clifford gate's name, its power (1, -1, or 0 if it is its own inverse) and 1 or 2 wires."""
 
-_Turns = tuple[tuple[int, str], ...]
-"""A Clifford gate, but for its phase, as rotations by sign * pi / 2 about (sign, word) pairs."""
-
-_SELF_INVERSE: dict[str, _Turns] = {
-    "h": ((1, "Z"), (1, "X"), (1, "Z")),
-    **{f"c{p.lower()}": ((1, "ZI"), (1, f"I{p}"), (-1, f"Z{p}")) for p in "XYZ"},
+_POWERS = {
+    **{name: (name, 0) for name in ("h", "cy", "cz")},
+    **{root + end: (root, -1 if end else 1) for root in ("s", "sx") for end in ("", "dg")},
 }
-_ONE_TURN = {"s": (1, "Z"), "sdg": (-1, "Z"), "sx": (1, "X"), "sxdg": (-1, "X")}
 
 _THICKEST = 8
 
 
-def word_of(instruction: Instruction) -> str | None:
-    """Return a Pauli rotation's letters, and None for any other instruction."""
-    return instruction.word if instruction.name == "pauli_rot" else _WORDS.get(instruction.name)
+def as_rotation(operation: ir.Operation) -> ir.PauliRotation | None:
+    """Return a gate that was written as one Pauli rotation, and None for any other operation."""
+    if isinstance(operation, ir.Block):
+        target, ((axis, angle),), controls = operation
+        return ir.PauliRotation((target,), axis, angle, controls)
+    return operation if isinstance(operation, ir.PauliRotation) else None
 
 
-def _as_turns(instruction: Instruction) -> _Turns | None:
-    name, angles = instruction.name, instruction.angles
-    if instruction.controls or instruction.condition or instruction.inverse:
-        return None
-    if name in _ONE_TURN:
-        return (_ONE_TURN[name],)
-    if name in _WORDS and not angles[0][1] and abs(angles[0][0]) == math.pi / 2:
-        return ((1 if angles[0][0] > 0 else -1, _WORDS[name]),)
-    return _SELF_INVERSE.get(name)
+def _as_side(gate: ir.Operation) -> _Side | None:
+    if isinstance(gate, ir.Flip) and gate.control is not None:
+        return "cx", 0, (gate.control, gate.target)
+    if isinstance(gate, ir.Clifford) and gate.name in _POWERS:
+        return None if gate.controls or gate.inverse else (*_POWERS[gate.name], gate.targets)
+    if isinstance(gate, ir.PauliRotation) and abs(gate.angle.offset) == math.pi / 2:
+        name = f"r{gate.letters.lower()}"
+        if name in QUARTER_TURNS and not (gate.controls or gate.angle.terms):
+            return name, 1 if gate.angle.offset > 0 else -1, gate.targets
+    return None
 
 
-def _conjugated(rotation: Instruction, turns: _Turns, wires: Sequence[int]) -> Instruction:
-    """A quarter turn about Q takes a word P that anticommutes with it to -i Q P."""
-    letters = dict.fromkeys(wires, "I") | dict(
-        zip(rotation.wires, word_of(rotation) or "", strict=True)
-    )
-    sign = 1
-    for direction, word in turns:
-        pairs = [(wire, q, letters[wire]) for wire, q in zip(wires, word, strict=True) if q != "I"]
-        clashes = [q + p in "XYZX" for _, q, p in pairs if p not in ("I", q)]
-        if len(clashes) % 2:  # of at most two wires, so that there is one
-            sign *= direction if clashes[0] else -direction
-            for wire, q, p in pairs:
-                letters[wire] = "IXYZ"["IXYZ".index(q) ^ "IXYZ".index(p)]
-    angle = scaled(rotation.angles[0], sign)
-    return Instruction("pauli_rot", (angle,), (*letters,), word="".join(letters.values()))
+def _conjugated(rotation: ir.PauliRotation, side: _Side) -> ir.PauliRotation:
+    (name, power, wires), word = side, zip(rotation.targets, rotation.letters, strict=True)
+    sign, letters = conjugate_word(name, wires, word, power < 0)
+    return ir.PauliRotation((*letters,), "".join(letters.values()), scaled(rotation.angle, sign))
 
 
-def unwrap(instructions: Sequence[Instruction]) -> list[Instruction]:
+def unwrap(operations: Sequence[ir.Operation]) -> list[ir.Operation]:
     """Return an equal list, in which each gate has cancelled an inverse across rotations."""
-    result: list[Instruction | None] = []
+    result: list[ir.Operation | None] = []
     stacks: dict[int, list[int]] = defaultdict(list)
-    rotations: dict[int, Instruction] = {}
-    cliffords: dict[int, tuple[_Turns, tuple[int, ...], bool]] = {}
-    for each in instructions:
-        wires, position = each.wires, len(result)
-        if (turns := _as_turns(each)) is not None:
-            inverse = turns if len(turns) > 1 else ((-turns[0][0], turns[0][1]),)
-            is_phased = each.name in _ONE_TURN  # sx is rx(pi / 2) with another global phase
-            tops = [reversed(stacks[wire][-_THICKEST:]) for wire in wires]
-            first, *others = [next((i for i in top if i not in rotations), -1) for top in tops]
-            if cliffords.get(first) == (inverse, wires, is_phased) and all(
-                i == first for i in others
-            ):
+    rotations: dict[int, ir.PauliRotation] = {}
+    sides: dict[int, _Side] = {}
+
+    def last_obstacle(wire: int) -> int:
+        for place in stacks[wire][: -_THICKEST - 1 : -1]:
+            if place not in rotations:
+                return place
+        return -1
+
+    for each in operations:
+        position, rotation = len(result), as_rotation(each)
+        if (side := _as_side(rotation or each)) is not None:
+            name, power, wires = side
+            first = last_obstacle(wires[0])
+            if sides.get(first) == (name, -power, wires) and last_obstacle(wires[-1]) == first:
                 inside = sorted({i for w in wires for i in stacks[w][-_THICKEST:] if i > first})
                 for index in inside:
-                    result[index] = rotations[index] = _conjugated(rotations[index], turns, wires)
+                    result[index] = rotations[index] = _conjugated(rotations[index], side)
                 for wire in wires:
                     while stacks[wire].pop() != first:
                         pass
                     stacks[wire] += inside
                 result[first] = None
                 continue
-            cliffords[position] = turns, wires, is_phased
-        elif word_of(each) and not (each.controls or each.condition):
-            rotations[position] = each
+            sides[position] = side
+        elif rotation and not rotation.controls:
+            rotations[position] = rotation
         result.append(each)
-        for wire in (*wires, *dict(each.controls)):
+        for wire in each.wires:
             stacks[wire].append(position)
     return [each for each in result if each is not None]

@@ -1,26 +1,36 @@
-"""Turns a blueprint into a program, instruction by instruction, and finds the program's inputs."""
+"""Turns a blueprint into a program, with an operation for each gate, and finds its inputs."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import Any, Literal, NamedTuple
 
 from qtorch.circuit.blueprint import Affine, Blueprint, Clause, Instruction, Key, keys_in
-from qtorch.circuit.channels import CHANNELS, NOISE
-from qtorch.circuit.gates import GATES, pauli_rot_gate
+from qtorch.circuit.channels import CHANNELS
 from qtorch.circuit.limits import Limit, limits_of
 from qtorch.compiler import relaxation
 from qtorch.compiler.evolutions import split
-from qtorch.compiler.lower import lower
 from qtorch.compiler.merge import merge_rotations
-from qtorch.compiler.modify import control, invert
+from qtorch.compiler.relabel import moved
 from qtorch.devices import ir
+from qtorch.devices.algebra.clifford import CLIFFORDS
 from qtorch.devices.algebra.paulis import Matrix, Term
-from qtorch.devices.ir import Angle
+from qtorch.devices.ir import Angle, Block, Flip, Turn
+from qtorch.devices.ir.gates import GATES
+from qtorch.devices.ir.lowering import join_conditionals
+from qtorch.devices.ir.modifiers import scaled
+
+_AXES = {"rx": "X", "ry": "Y", "rz": "Z"}
+_WORDS = {"rxx": "XX", "ryy": "YY", "rzz": "ZZ"}
+_PLAIN_GATES = frozenset({*GATES, "pauli_rot", "fermionic_excitation"})
+"""Those that have nothing but angles and wires, and become one operation each."""
+
+_record: Any = tuple.__new__
+"""Makes a NamedTuple from all its fields, in half the time that its constructor takes."""
 
 SEED_SIZE = 3
 
@@ -83,11 +93,11 @@ def _read(kind: Literal["start", "matrix"], size: int, readers: Iterable[Instruc
     return Source(kind, tuple([i.tensor for i in listed if i.tensor is not None]), size, listed)
 
 
-def _matrix_sources(blueprint: Blueprint) -> Iterator[Source]:
+def _matrix_sources(blueprint: Blueprint, others: Iterable[Instruction]) -> Iterator[Source]:
     """Yield a stack for each Parameter's matrices of a size, and for like live tensors."""
     stacks: dict[Any, dict[Any, Instruction]] = defaultdict(dict)
     shapes: dict[Any, tuple[int, ...]] = dict(blueprint.tensor_shapes)
-    for each in blueprint.instructions:
+    for each in others:
         if (key := each.tensor) is not None and each.name == "kraus":
             yield _read("matrix", 2 * math.prod(shapes[key]), [each])
         elif key is not None and each.name == "unitary":
@@ -97,14 +107,14 @@ def _matrix_sources(blueprint: Blueprint) -> Iterator[Source]:
         yield _read("matrix", 2 * 4**width * len(stack), stack.values())
 
 
-def _find_sources(blueprint: Blueprint) -> list[Source]:
-    instructions = blueprint.instructions
-    used = dict.fromkeys(keys_in(angle for each in instructions for angle in each.angles))
-    arrays = {each.tensor for each in instructions}
+def _find_sources(blueprint: Blueprint, others: Sequence[Instruction]) -> list[Source]:
+    """`others` are the instructions that are no plain gates."""
+    varying = [angle for each in blueprint.instructions for angle in each.angles if angle[1]]
+    used, arrays = dict.fromkeys(keys_in(varying)), {each.tensor for each in others}
     parameters = [pair for pair in blueprint.parameters if pair[0] in used or pair[0] not in arrays]
     sources = angle_sources(parameters, used, blueprint.batched, dict(blueprint.tensor_shapes))
-    sources += [_read("start", 2 << len(i.wires), [i]) for i in instructions if i.name == "prepare"]
-    return [*sources, *_matrix_sources(blueprint)]
+    sources += [_read("start", 2 << len(i.wires), [i]) for i in others if i.name == "prepare"]
+    return [*sources, *_matrix_sources(blueprint, others)]
 
 
 def _with_inputs(readout: ir.Readout, sources: list[Source], n_coefficients: int) -> ir.Readout:
@@ -140,8 +150,10 @@ def places_in(sources: Sequence[Source]) -> dict[Key, tuple[int, int]]:
 
 
 def to_angle(affine: Affine, places: Mapping[Key, tuple[int, int]]) -> Angle:
+    if not affine[1]:
+        return _record(Angle, affine)
     terms = [(places[key][0], places[key][1] + entry, weight) for key, entry, weight in affine[1]]
-    return Angle(affine[0], tuple(terms))
+    return _record(Angle, (affine[0], tuple(terms)))
 
 
 def _cases(condition: Sequence[Clause], registers: Mapping[str, range]) -> tuple[ir.Controls, ...]:
@@ -159,28 +171,52 @@ def _cases(condition: Sequence[Clause], registers: Mapping[str, range]) -> tuple
     return tuple(tuple(sorted(case)) for case in merged if len(dict(case)) == len(case))
 
 
-def lower_gate(instruction: Instruction, angles: Sequence[Angle]) -> list[ir.Unitary]:
-    """Return the operations of a gate without a `tensor`. An evolve must be one from `split`."""
-    name, wires = instruction.name, instruction.wires
-    gates: list[ir.Unitary]
+def gate_operation(instruction: Instruction, angles: Sequence[Angle]) -> ir.Unitary:
+    """Return the operation of a gate without a `tensor`. An evolve must be one from `split`."""
+    name, _, wires, controls, inverse = instruction[:5]
+    if inverse and len(angles) == 1:  # exp(-i angle G)
+        angles, inverse = [scaled(angles[0], -1)], False
+    if name in _AXES:
+        return _record(Block, (wires[0], (_record(Turn, (_AXES[name], angles[0])),), controls))
+    if name in ("cx", "x") and not controls:
+        return _record(Flip, (wires[-1], wires[0] if name == "cx" else None))
+    if name in CLIFFORDS:
+        return _record(ir.Clifford, (wires, name, inverse, controls))
+    if name in _WORDS or name == "pauli_rot":
+        letters = _WORDS.get(name, instruction.word)
+        if controls and not letters.strip("I"):  # a global phase, whose wire may also control it
+            wires, letters = (), ""
+        return ir.PauliRotation(wires, letters, angles[0], controls)
+    if name in ("single_excitation", "double_excitation"):
+        return ir.Excitation(wires, (), angles[0], controls)
+    if name == "fermionic_excitation":  # whose own T empties the first wires
+        count, sign = len(instruction.word.rstrip("Z")), 1 if instruction.bit else -1
+        return ir.Excitation(wires[:count], wires[count:], scaled(angles[0], sign), controls)
     if name == "evolve":
         words = (tuple(sorted((wires[i], p) for i, p in word)) for word in instruction.words)
-        gates = [ir.Evolution(wires, tuple(words), tuple(angles))]
-    elif name == "unitary":
-        gates = [ir.Dense(wires, instruction.matrices[0])]
-    else:
-        record = pauli_rot_gate(instruction.word) if name == "pauli_rot" else GATES[name]
-        gates = list(lower(record, angles, wires))
-    if instruction.inverse:
-        gates = list(invert(gates))
-    return list(control(gates, instruction.controls)) if instruction.controls else gates
+        return ir.Evolution(wires, tuple(words), tuple(angles), controls)
+    if name == "unitary":
+        matrix = instruction.matrices[0]
+        return ir.Dense(wires, matrix.conj().T.copy() if inverse else matrix, controls)
+    return ir.NamedGate(wires, name, tuple(angles), inverse, controls)
+
+
+def _expanded(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+    for each in instructions:
+        if each.name in _PLAIN_GATES:
+            yield each
+        # A delay matters only if its length is an input, which must be checked and get a gradient.
+        elif each.name != "delay" or each.angles[0][1]:
+            yield from split(relaxation.with_strengths(each))
 
 
 class _Translation:
     def __init__(self, blueprint: Blueprint, shift: bool) -> None:
-        self._shift, self._registers = shift, blueprint.register_wires()
-        self.sources = _find_sources(blueprint)
-        self._places = places_in(self.sources)
+        if others := [each for each in blueprint.instructions if each.name not in _PLAIN_GATES]:
+            blueprint = blueprint._replace(instructions=tuple(_expanded(blueprint.instructions)))
+            others = [each for each in blueprint.instructions if each.name not in _PLAIN_GATES]
+        self._registers, self.sources = blueprint.register_wires(), _find_sources(blueprint, others)
+        self._places = places = places_in(self.sources)
         stacks = [pair for pair in enumerate(self.sources) if pair[1].kind == "matrix"]
         self.stack_sizes = [source.size for _, source in stacks]
         self._matrices = {
@@ -190,53 +226,41 @@ class _Translation:
         }
         self.exposed: dict[object, tuple[int, list[Angle], list[int]]] = {}
         """Grouped by what they depend on, so that no shift is spent where no gradient is needed."""
-        self.limits: dict[tuple[Angle, Limit], None] = {}
-        self.operations: list[ir.Operation] = []
-        self._misread: dict[int | None, tuple[Affine, ...]] = {
-            wire: each.angles
-            for each in blueprint.instructions
+        self.limits = {
+            (to_angle(affine, places), limit): None
+            for each in others
+            for affine, limit in limits_of(each.name, each.angles)
+            if affine[1]
+        }
+        self.readout_errors: dict[int | None, tuple[Angle, ...]] = {
+            wire: tuple([to_angle(affine, places) for affine in each.angles])
+            for each in others
             if each.name == "readout_error"
             for wire in each.wires or [None]
         }
-        for instruction in blueprint.instructions:
-            for affine, limit in limits_of(instruction.name, instruction.angles):
-                if affine[1]:
-                    self.limits[to_angle(affine, self._places), limit] = None
-            operations = self._lower(instruction)
-            if instruction.condition:
-                self._add_conditional(_cases(instruction.condition, self._registers), operations)
+        self.operations: list[ir.Operation] = []
+        """Each Conditional among them holds one operation."""
+        for each in blueprint.instructions:
+            angles = [to_angle(affine, places) for affine in each.angles] if each.angles else ()
+            if each.condition:
+                cases = _cases(each.condition, self._registers)
+                parts = self._operations_of(each, angles)
+                self.operations += [ir.Conditional(cases, (part,)) for part in parts]
+            elif each.name in _PLAIN_GATES:
+                self.operations.append(gate_operation(each, angles))
             else:
-                self.operations += operations
+                self.operations += self._operations_of(each, angles)
 
-    def misread(self, wire: int, pair: slice) -> tuple[Angle, ...]:
-        affines = self._misread.get(wire, self._misread.get(None, ()))
-        return tuple([self._resolve(affine, 0) for affine in affines[pair]])
+    def misread(self, wire: int) -> tuple[Angle, ...]:
+        return self.readout_errors.get(wire, self.readout_errors.get(None, ()))
 
-    def _resolve(self, affine: Affine, frequencies: int) -> Angle:
-        angle = to_angle(affine, self._places)
-        terms = angle.terms
-        if not (self._shift and terms):
-            return angle
-        group = frozenset(source for source, _, _ in terms), frequencies == 0
-        new = len(self.stack_sizes) + len(self.exposed)
-        index, angles, counts = self.exposed.setdefault(group, (new, [], []))
-        # A large offset stays in the program, where float32 does not round it.
-        offset = angle.offset if abs(angle.offset) > 4 * math.pi else 0.0
-        angles.append(Angle(angle.offset - offset, terms))
-        counts.append(frequencies)
-        return Angle(offset, ((index, len(angles) - 1, 1.0),))
-
-    def _lower(self, instruction: Instruction) -> Sequence[ir.Operation]:
+    def _operations_of(self, instruction: Instruction, angles: Sequence[Angle]) -> list[Any]:
         name, wires, tensor = instruction.name, instruction.wires, instruction.tensor
         if name in ("prepare", "readout_error", "delay"):
             return []
         if name == "thermal_relaxation":
-            strengths = zip(relaxation.PARTS, instruction.angles[3:], strict=True)
-            parts = (Instruction(part, (strength,), wires) for part, strength in strengths)
-            return [operation for part in parts for operation in self._lower(part)]
-        halved = instruction.controls or (name in GATES and GATES[name].half_frequency)
-        frequencies = 0 if name in NOISE or name == "evolve" else 2 if halved else 1
-        angles = [self._resolve(affine, frequencies) for affine in instruction.angles]
+            strengths = zip(relaxation.PARTS, angles[3:], strict=True)
+            return [ir.Noise((wires[0],), CHANNELS[part].transfer, p) for part, p in strengths]
         if name == "postselect":
             return [ir.Postselection(wires[0], instruction.bit)]
         if name == "depolarizing" and len(wires) > 1:
@@ -252,28 +276,46 @@ class _Translation:
             return [ir.InputMatrix(wires, source, place, instruction.controls)]
         if name == "measure":
             bit = self._registers[instruction.register][instruction.bit]
-            return [ir.Collapse(wires[0], bit, self.misread(wires[0], slice(2)))]
+            return [ir.Collapse(wires[0], bit, self.misread(wires[0])[:2])]
         if name == "reset":
             return [ir.Collapse(wires[0])]
-        return lower_gate(instruction, angles)
+        return [gate_operation(instruction, angles)]
 
-    def _add_conditional(
-        self, cases: tuple[ir.Controls, ...], added: Sequence[ir.Operation]
-    ) -> None:
-        """A global phase means nothing once the outcome is known."""
-        operations = tuple(operation for operation in added if operation.wires)
-        last = self.operations[-1] if self.operations else None
-        if not (operations and cases):
-            return
-        if (
-            isinstance(last, ir.Conditional)
-            and last.cases == cases
-            and len(last.operations) < 256  # so that joining takes linear time
-            and not any(isinstance(each[0], ir.Collapse) for each in (last.operations, operations))
-        ):
-            self.operations[-1] = ir.Conditional(cases, last.operations + operations)
-        else:
-            self.operations.append(ir.Conditional(cases, operations))
+    def _exposed_angle(self, frequencies: int, angle: Angle) -> Angle:
+        if not (terms := angle.terms):
+            return angle
+        group = frozenset(source for source, _, _ in terms), frequencies == 0
+        new = len(self.stack_sizes) + len(self.exposed)
+        index, angles, counts = self.exposed.setdefault(group, (new, [], []))
+        # A large offset stays in the program, where float32 does not round it.
+        offset = angle.offset if abs(angle.offset) > 4 * math.pi else 0.0
+        angles.append(Angle(angle.offset - offset, terms))
+        counts.append(frequencies)
+        return Angle(offset, ((index, len(angles) - 1, 1.0),))
+
+    def expose_angles(self, n_wires: int) -> None:
+        """Give each varying angle an entry of its own in the inputs, for parameter shift.
+
+        Rotations merge first, since each exposed angle costs its own shifted circuits.
+        """
+        same = {wire: wire for wire in range(n_wires)}
+        self.operations = [
+            moved(each, same, partial(self._exposed_angle, _frequencies(each)))
+            if any([angle.terms for angle in ir.angles_of(each)])
+            else each
+            for each in merge_rotations(self.operations)
+        ]
+
+
+def _frequencies(operation: ir.Operation) -> int:
+    """Return with how many frequencies outputs vary in its angles, or 0 if no shift rule holds."""
+    if isinstance(operation, ir.Conditional):
+        return _frequencies(operation.operations[0])
+    if isinstance(operation, ir.NamedGate):
+        return 2 if operation.controls or GATES[operation.name].half_frequency else 1
+    if isinstance(operation, (Block, ir.PauliRotation)):
+        return 2 if operation.controls else 1
+    return 2 if isinstance(operation, ir.Excitation) else 0
 
 
 def translate(
@@ -284,17 +326,17 @@ def translate(
     n_coefficients: int = 0,
     is_random: bool = False,
 ) -> Translated:
-    """Return an unfused program. With `shift`, it is one that parameter shift can differentiate."""
-    # A delay matters only if its length is an input, which must be checked and get a gradient.
-    acting = (each for each in blueprint.instructions if each.name != "delay" or each.angles[0][1])
-    instructions = map(relaxation.with_strengths, acting)
-    parts = tuple(merge_rotations([part for each in instructions for part in split(each)]))
-    translation = _Translation(blueprint._replace(instructions=parts), shift)
-    if any(each.name == "readout_error" for each in parts):
+    """Return a program of whole gates. With `shift`, parameter shift can differentiate it."""
+    translation = _Translation(blueprint, shift)
+    n_bits = sum(size for _, size in blueprint.registers)
+    if translation.readout_errors:
         measured = (each for each in readouts if not isinstance(each, ir.Density | ir.OwnState))
         for wire in sorted({wire for each in measured for wire in ir.read_wires(each)}):
-            if wire < blueprint.n_wires and (angles := translation.misread(wire, slice(-2, None))):
+            if wire < blueprint.n_wires and (angles := translation.misread(wire)[-2:]):
                 translation.operations.append(ir.Misreading(wire, angles))
+    if shift:
+        translation.expose_angles(blueprint.n_wires + n_bits)
+    operations = join_conditionals(translation.operations) if n_bits else translation.operations
     sources, gate_angles, shifts = translation.sources, None, None
     readouts = tuple(_with_inputs(readout, sources, n_coefficients) for readout in readouts)
     sizes = [source.size for source in sources]
@@ -316,9 +358,9 @@ def translate(
     program = ir.Program(
         blueprint.n_wires,
         tuple(sizes),
-        (*preparations, *translation.operations),
+        (*preparations, *operations),
         readouts,
-        n_bits=sum(size for _, size in blueprint.registers),
+        n_bits=n_bits,
         shifts=shifts,
         shots=shots,
         is_random=is_random,

@@ -1,11 +1,12 @@
-"""Inverts and controls lowered gates, global phase included."""
+"""Scales angles, and inverts and controls gates, global phase included."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from qtorch.compiler.lower import combine, controlled_not
-from qtorch.devices.ir import (
+import numpy as np
+
+from qtorch.devices.ir.operations import (
     Angle,
     Block,
     Controls,
@@ -18,18 +19,39 @@ from qtorch.devices.ir import (
     Unitary,
 )
 
+_NOT = np.array([[0, 1], [1, 0]], complex)
 
-def _scaled(angle: Angle, factor: float) -> Angle:
+
+def combine(offset: float, weights: Sequence[float], angles: Sequence[Angle]) -> Angle:
+    """Return offset + weights . angles."""
+    terms: list[tuple[int, int, float]] = []
+    for weight, angle in zip(weights, angles, strict=False):
+        if weight:
+            offset += weight * angle.offset
+            terms += [(source, entry, weight * scale) for source, entry, scale in angle.terms]
+    return Angle(offset, tuple(terms))
+
+
+def controlled_not(target: int, controls: Controls) -> list[Gate]:
+    if len(controls) > 1:
+        return [Dense((target,), _NOT, controls)]
+    if not controls:
+        return [Flip(target)]
+    ((wire, bit),) = controls
+    return [Flip(target, wire), *[Flip(target)] * (bit == 0)]
+
+
+def scaled(angle: Angle, factor: float) -> Angle:
     return combine(0.0, (factor,), (angle,))
 
 
 def invert(gates: Sequence[Unitary]) -> Iterator[Unitary]:
     for gate in reversed(gates):
         if isinstance(gate, Block):
-            turns = (Turn(axis, _scaled(angle, -1)) for axis, angle in reversed(gate.turns))
+            turns = (Turn(axis, scaled(angle, -1)) for axis, angle in reversed(gate.turns))
             yield gate._replace(turns=tuple(turns))
         elif isinstance(gate, Phase | Rotation):
-            yield gate._replace(angle=_scaled(gate.angle, -1))
+            yield gate._replace(angle=scaled(gate.angle, -1))
         elif isinstance(gate, Flip):
             yield gate
         else:
@@ -48,8 +70,8 @@ def _control_phase(phase: Phase, controls: Controls) -> Iterator[Gate]:
         return
     # A global phase where a wire holds a bit is half of it everywhere, and half about that Z.
     while controls:
-        (wire, bit), controls, angle = controls[-1], controls[:-1], _scaled(angle, 0.5)
-        yield Block(wire, (Turn("Z", _scaled(angle, 1 - 2 * bit)),), controls)
+        (wire, bit), controls, angle = controls[-1], controls[:-1], scaled(angle, 0.5)
+        yield Block(wire, (Turn("Z", scaled(angle, 1 - 2 * bit)),), controls)
     yield Phase((), angle)
 
 

@@ -113,11 +113,3 @@ SELF_INVERSE = frozenset(
     {"id", "h", "x", "y", "z", "cx", "cy", "cz", "ch", "swap", "ecr", "ccx", "cswap"}
 )
 """Left as they are in an inverse. Any other gate is inverted by its angle, or step by step."""
-
-
-def pauli_rot_gate(word: str) -> Gate:
-    """Return the record of exp(-i angle P / 2) for one word of I, X, Y and Z."""
-    steps = (Rotate(word.replace("I", "."), (1,)),)
-    return Gate(
-        "pauli_rot", "PauliRot", _ANGLE, _ONE * len(word), f"exp(-i angle {word} / 2)", steps
-    )

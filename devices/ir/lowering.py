@@ -1,0 +1,144 @@
+"""The default lowering of each kind of gate that a simulator may lack, global phase included.
+
+A Clifford and a NamedGate become their steps in the gate table. A PauliRotation becomes a Phase, a
+Block or a Rotation, an Excitation one of those between CNOTs, and a Rotation a CNOT ladder.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+from qtorch.devices.ir.gates import GATES, Not
+from qtorch.devices.ir.modifiers import combine, control, controlled_not, invert
+from qtorch.devices.ir.operations import (
+    WIDEST_PHASE,
+    Angle,
+    Block,
+    Clifford,
+    Collapse,
+    Conditional,
+    Controls,
+    Excitation,
+    Flip,
+    NamedGate,
+    Operation,
+    PauliRotation,
+    Phase,
+    Rotation,
+    Turn,
+    Unitary,
+)
+from qtorch.devices.ir.rotations import cnot_ladder
+
+_LONGEST_CONDITIONAL = 256
+"""Longer ones take no more operations, so that joining them takes linear time."""
+
+
+def _rotation(letters: dict[int, str], angle: Angle, controls: Controls, width: int) -> Unitary:
+    """Return the simplest operation for a rotation within a gate of `width` wires."""
+    diagonal = not controls and len(letters) <= WIDEST_PHASE and {*letters.values()} <= {"Z"}
+    # A Z inside a larger gate joins that gate's table of phases for nothing, whereas it would
+    # make a neighbouring real matrix complex.
+    if diagonal and (width > 1 or not letters):
+        return Phase(tuple(sorted(letters)), angle)
+    if len(letters) == 1:
+        ((target, axis),) = letters.items()
+        return Block(target, (Turn(axis, angle),), controls)
+    return Rotation(tuple(sorted(letters.items())), angle, controls)
+
+
+def _pauli_rotation(rotation: PauliRotation) -> Iterable[Unitary]:
+    targets, word, angle, controls = rotation
+    letters = {wire: letter for wire, letter in zip(targets, word, strict=True) if letter != "I"}
+    gates = [_rotation(letters, angle, (), len(targets))]
+    return control(gates, controls) if controls else gates
+
+
+def _excitation(excitation: Excitation) -> Iterable[Unitary]:
+    """CNOTs from the first wire leave the two states that T joins differing in that wire alone."""
+    (pivot, *others), signing, angle, controls = excitation
+    ladder = [Flip(wire, pivot) for wire in others]
+    controls += tuple(zip(others, (1,) if len(others) == 1 else (0, 1, 1), strict=True))
+    turn = _rotation({pivot: "Y", **dict.fromkeys(signing, "Z")}, angle, controls, 1)
+    return *ladder, turn, *ladder
+
+
+@lru_cache(maxsize=1024)
+def _parse(pattern: str) -> tuple[Controls, tuple[tuple[int, str], ...]]:
+    controls = tuple((place, int(mark)) for place, mark in enumerate(pattern) if mark in "01")
+    return controls, tuple((place, mark) for place, mark in enumerate(pattern) if mark in "XYZ")
+
+
+def _steps(gate: Clifford | NamedGate) -> Iterable[Unitary]:
+    wires, gates = gate.targets, list[Unitary]()
+    for step in GATES[gate.name].steps:
+        controlling, acting = _parse(step.pattern)
+        controls = tuple([(wires[place], bit) for place, bit in controlling])
+        letters = {wires[place]: letter for place, letter in acting}
+        if isinstance(step, Not):
+            (target,) = letters
+            gates += controlled_not(target, controls)
+        else:
+            angle = combine(step.offset, step.weights, getattr(gate, "angles", ()))
+            gates.append(_rotation(letters, angle, controls, len(wires)))
+    if gate.inverse:
+        gates = list(invert(gates))
+    return tuple(control(gates, gate.controls) if gate.controls else gates)
+
+
+_fixed_steps = lru_cache(maxsize=1024)(_steps)
+
+LOWERINGS: dict[type, Callable[[Any], Iterable[Unitary]]] = {
+    Clifford: _fixed_steps,
+    NamedGate: lambda gate: _steps(gate) if gate.angles else _fixed_steps(gate),
+    PauliRotation: _pauli_rotation,
+    Excitation: _excitation,
+    Rotation: cnot_ladder,
+}
+
+
+def lower_operations(
+    operations: Iterable[Operation], kinds: Container[type] = LOWERINGS
+) -> list[Operation]:
+    """Return equal operations, of which none is of these kinds, also under conditions."""
+    result: list[Operation] = []
+    for each in operations:
+        if (kind := type(each)) in kinds:
+            parts = LOWERINGS[kind](each)
+            result += lower_operations(parts, kinds) if Rotation in kinds else parts
+        elif type(each) is Conditional:
+            result.append(Conditional(each.cases, (*lower_operations(each.operations, kinds),)))
+        else:
+            result.append(each)
+    return result
+
+
+def split_conditionals(operations: Iterable[Operation]) -> Iterator[Operation]:
+    """Give each conditioned operation a Conditional of its own."""
+    for each in operations:
+        if isinstance(each, Conditional):
+            yield from (Conditional(each.cases, (inner,)) for inner in each.operations)
+        else:
+            yield each
+
+
+def join_conditionals(operations: Iterable[Operation]) -> Sequence[Operation]:
+    """Join neighbours with equal cases. A global phase means nothing once the outcome is known."""
+    result: list[Operation] = []
+    for each in operations:
+        if not isinstance(each, Conditional):
+            result.append(each)
+        elif each.cases and (added := tuple([inner for inner in each.operations if inner.wires])):
+            if (
+                result
+                and isinstance(last := result[-1], Conditional)
+                and last.cases == each.cases
+                and len(last.operations) < _LONGEST_CONDITIONAL
+                and not any(isinstance(run[0], Collapse) for run in (last.operations, added))
+            ):
+                result.pop()
+                added = last.operations + added
+            result.append(Conditional(each.cases, added))
+    return result
