@@ -1,20 +1,23 @@
 """Each pass against the unfused program, and the cache."""
 
+import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from twin import RandomCircuit, close, derivatives, random
 
 import qtorch as qt
 from qtorch.compiler import fuse
 from qtorch.compiler.compile import compile_for
-from qtorch.compiler.rotations import lower_rotations
+from qtorch.compiler.sandwiches import unwrap
 from qtorch.compiler.translate import translate
 from qtorch.devices.dense.schedule import schedule
 from qtorch.devices.ir import Amplitudes, Block, Flip, Phase, Rotation
+from qtorch.devices.ir.lowering import lower_operations
 from qtorch.devices.registry import SIMULATORS
 from qtorch.devices.simulator import Task
 from qtorch.qnode import cache
@@ -30,9 +33,13 @@ cases = st.builds(
 )
 
 
+def translated(circuit):
+    return translate(circuit._blueprint(), (Amplitudes(circuit.n_wires),), False).program
+
+
 def unfused(circuit):
-    program = translate(circuit._blueprint(), (Amplitudes(circuit.n_wires),), False).program
-    return replace(program, operations=tuple(lower_rotations(program.operations)))
+    program = translated(circuit)
+    return replace(program, operations=tuple(lower_operations(program.operations)))
 
 
 def assert_same_state(program, operations):
@@ -48,6 +55,29 @@ def test_a_pass_keeps_the_state(run_pass, case, exposed):
     program = unfused(case.circuit())
     operations = fuse.expose_phases(program.operations) if exposed else program.operations
     assert_same_state(program, run_pass(operations))
+
+
+@given(seed=st.integers(0, 2**31))
+@settings(max_examples=40)
+def test_unwrapping_keeps_the_state(seed):
+    rng, circuit = np.random.default_rng(seed), qt.Circuit(3)
+    for wire in range(3):
+        circuit.u(*rng.normal(size=3), wire)
+    for _ in range(3):
+        outer, inner = qt.Circuit(3), qt.Circuit(3)
+        for name in rng.choice(["h", "s", "sxdg", "cx", "cy", "cz", "rx", "ry"], 4):
+            wires = rng.permutation(3)[: 1 + (name[0] == "c")]
+            getattr(outer, name)(*[-math.pi / 2] * (name[0] == "r"), *wires)
+        for name in rng.choice(["rx", "ry", "rz", "rzz", "rz", "crx"], 2):
+            getattr(inner, name)(rng.normal(), *rng.permutation(3)[: len(name) - 1])
+        undone = outer.inverse()
+        opposite = {"s": "sdg", "sxdg": "sx"}
+        undone._instructions = [
+            i._replace(name=opposite[i.name], inverse=False) if i.inverse else i
+            for i in undone._instructions
+        ]
+        circuit.append(outer).append(inner).append(undone)
+    assert_same_state(unfused(circuit), lower_operations(unwrap(translated(circuit).operations)))
 
 
 @given(seed=st.integers(0, 2**31), names=st.sampled_from(FAMILIES), width=st.integers(4, 9))

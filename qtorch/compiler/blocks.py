@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qtorch.devices import ir
-from qtorch.devices.algebra.paulis import PAULIS, matrix_of
+from qtorch.devices.algebra.paulis import PAULIS, matrix_of, phase_of
 from qtorch.devices.embedding import diagonals, embedding, word_masks
 
 MATRIX_COSTS = {1: 12, 2: 17, 3: 38, 4: 70}
@@ -138,7 +138,7 @@ def constant_matrix(factor: ir.Factor) -> np.ndarray:
     size = 1 << len(factor.targets)
     weights, (walsh, entries) = np.zeros((size, size), complex), diagonals(size)
     for (flips, signs), angle in zip(word_masks(factor), factor.angles, strict=True):
-        weights[flips, signs] += (-1j) ** ((flips & signs).bit_count() % 4) * angle.offset / 2
+        weights[flips, signs] += phase_of(flips, signs).conjugate() * angle.offset / 2
     values, vectors = np.linalg.eigh((weights @ walsh).ravel()[entries].reshape(size, size))
     return vectors * np.exp(-1j * values) @ vectors.conj().T
 

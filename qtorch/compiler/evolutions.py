@@ -6,12 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from qtorch.circuit.blueprint import Instruction, scaled
-from qtorch.circuit.generators import every_word
-from qtorch.devices.algebra.paulis import Word
+from qtorch.devices.algebra.paulis import Word, every_word
 
 
 def _linked(words: Sequence[Word]) -> Iterator[list[int]]:
-    """Yield the sets of words that chains of anticommuting pairs connect."""
+    """Yield the connected components of the words' anticommutation graph.
+
+    SciPy's search needs the graph's matrix, which is quadratic and slower at every size.
+    """
     # Bit j of clashes[wire, letter] says that word j has another letter on that wire.
     clashes: dict[tuple[int, str], int] = defaultdict(int)
     for index, word in enumerate(words):
@@ -47,8 +49,8 @@ def _excitation(instruction: Instruction) -> list[Instruction]:
 def split(instruction: Instruction) -> Iterator[Instruction]:
     """Yield a pauli_rot for each word that commutes with the rest, and evolves for the others.
 
-    Their angles are those of exp(-i sum(angle P) / 2). An excitation becomes a controlled pauli_rot
-    between CNOTs, and any other gate is yielded as it is.
+    Their angles are those of exp(-i sum(angle P) / 2). For the writers of other formats, an
+    excitation becomes a controlled pauli_rot between CNOTs. Any other gate is yielded as it is.
     """
     if instruction.name == "fermionic_excitation":
         yield from _excitation(instruction)
