@@ -9,13 +9,13 @@ import numpy as np
 import pennylane as qml
 import pytest
 
-from qtorch.circuit.gates import GATES
 from qtorch.compiler.absorb import absorb_final_flips
 from qtorch.devices import ir
 from qtorch.devices.algebra import clifford, graphs, paulis
 from qtorch.devices.algebra.fermions import jordan_wigner
 from qtorch.devices.algebra.paulis import matrix_of
 from qtorch.devices.algebra.table import PauliTable
+from qtorch.devices.ir.gates import GATES
 
 
 def gate_matrix(name):

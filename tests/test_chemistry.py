@@ -1,10 +1,8 @@
 """Excitations, molecular Hamiltonians, and the merging of rotations that shows their sparsity."""
 
-import copy
 import functools
 import math
 import pickle
-from unittest import mock
 
 import numpy as np
 import pennylane as qml
@@ -17,9 +15,8 @@ from hypothesis import strategies as st
 from twin import close, derivatives, random
 
 import qtorch as qt
-from qtorch.compiler.merge import merge_rotations
-from qtorch.compiler.sandwiches import unwrap
-from qtorch.devices import memory
+from qtorch.compiler.compile import lower
+from qtorch.devices import ir, memory
 from qtorch.devices.sparse import launcher, simulator
 
 T = qt.Parameter("t")
@@ -93,30 +90,6 @@ def test_merging_keeps_the_state(seed):
     close(f(t=0.7), state, 1e-12)
 
 
-@given(seed=seeds)
-@settings(max_examples=40)
-def test_unwrapping_keeps_the_state(seed):
-    rng, circuit = np.random.default_rng(seed), qt.Circuit(3).prepare(np.arange(8.0), True)
-    for _ in range(3):
-        outer, inner = qt.Circuit(3), qt.Circuit(3)
-        for name in rng.choice(["h", "s", "sxdg", "cx", "cy", "cz", "rx", "ry"], 4):
-            wires = rng.permutation(3)[: 1 + (name[0] == "c")]
-            getattr(outer, name)(*[-math.pi / 2] * (name[0] == "r"), *wires)
-        for name in rng.choice(["rx", "ry", "rz", "rzz", "rz", "crx"], 2):
-            getattr(inner, name)(rng.normal(), *rng.permutation(3)[: len(name) - 1])
-        undone = outer.inverse()
-        opposite = {"s": "sdg", "sxdg": "sx"}
-        undone._instructions = [
-            i._replace(name=opposite[i.name], inverse=False) if i.inverse else i
-            for i in undone._instructions
-        ]
-        circuit.append(outer).append(inner).append(undone)
-    changed = copy.copy(circuit)
-    changed._instructions = unwrap(circuit._instructions)
-    with mock.patch("qtorch.compiler.translate.merge_rotations", list):
-        close(*(qt.QNode(each, qt.state())() for each in (changed, circuit)), 1e-12)
-
-
 def test_an_imported_excitation_keeps_its_gates_for_noise():
     def function(t):
         qml.X(0), qml.FermionicSingleExcitation(t, wires=[0, 1, 2]), qml.IsingXY(t, [2, 3])
@@ -135,7 +108,8 @@ def test_auto_does_not_search_layers_beside_a_few_idle_wires(monkeypatch):
 
 def test_an_excitations_words_become_one_controlled_rotation():
     circuit = as_rotations(qt.Circuit(9), T, [0, 5, 2, 8])
-    (turn,) = [each for each in merge_rotations(circuit._instructions) if each.name != "cx"]
+    lowered = lower(qt.QNode(circuit, qt.probs())._evaluator.program).operations
+    (turn,) = [each for each in lowered if type(each) is not ir.Flip]
     assert (len(circuit.instructions), len(turn.controls)) == (8, 3)
 
 

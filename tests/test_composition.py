@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from twin import RandomCircuit, close, derivatives, random
 
 import qtorch as qt
-from qtorch.circuit.gates import GATES
+from qtorch.devices.ir.gates import GATES
 
 seeds = st.integers(0, 2**31)
 

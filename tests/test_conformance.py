@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 from twin import HAS_REAL_GPU, TRITON_MARKS, RandomCircuit, close, derivatives, random
 
 import qtorch as qt
-from qtorch.circuit.gates import GATES
 from qtorch.circuit.measurements import Measurement
 from qtorch.devices.ir import Amplitudes, Moments, OwnState, Postselection
+from qtorch.devices.ir.gates import GATES
 from qtorch.devices.registry import SIMULATORS, find_simulator
 from qtorch.devices.simulator import Simulator
 from qtorch.qnode.stage import Stage

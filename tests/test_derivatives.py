@@ -14,8 +14,8 @@ from twin import RandomCircuit, close, derivatives, loss, random
 
 import qtorch as qt
 from qtorch.autograd import shift
-from qtorch.circuit.gates import GATES
 from qtorch.devices import memory
+from qtorch.devices.ir.gates import GATES
 from qtorch.devices.registry import SIMULATORS
 
 T = qt.Parameter("t")

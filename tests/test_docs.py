@@ -11,7 +11,7 @@ from processes import ROOT
 
 import qtorch
 from qtorch.circuit.channels import CHANNELS
-from qtorch.circuit.gates import GATES
+from qtorch.devices.ir.gates import GATES
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mixed_twin import RandomProcess
 
 import qtorch as qt
-from qtorch.circuit.gates import GATES
+from qtorch.devices.ir.gates import GATES
 
 
 def example():

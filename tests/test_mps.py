@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from twin import RandomCircuit, close, derivatives, random
 
 import qtorch as qt
-from qtorch.circuit.gates import GATES
 from qtorch.devices.ir import Dense
+from qtorch.devices.ir.gates import GATES
 from qtorch.devices.mps.network import Numbers, identity
 from qtorch.devices.mps.operators import Operators, passing
 

@@ -8,7 +8,7 @@ import torch
 from twin import RandomCircuit, close, loss, random
 
 import qtorch as qt
-from qtorch.circuit.gates import GATES
+from qtorch.devices.ir.gates import GATES
 
 NAMES = {name: gate.pennylane for name, gate in GATES.items()}
 NAMES |= {"pauli_rot": "PauliRot", "unitary": "QubitUnitary"}

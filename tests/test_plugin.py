@@ -17,7 +17,7 @@ from torch import func
 from torch.autograd import functional
 from twin import RandomCircuit, close, derivatives, random
 
-from qtorch.circuit.gates import GATES
+from qtorch.devices.ir.gates import GATES
 
 METHODS = [
     {},

@@ -12,7 +12,7 @@ from qiskit.quantum_info import Statevector
 from twin import RandomCircuit, close, random
 
 import qtorch as qt
-from qtorch.circuit.gates import GATES
+from qtorch.devices.ir.gates import GATES
 
 seeds = st.integers(0, 2**31)
 

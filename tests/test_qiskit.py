@@ -26,7 +26,7 @@ from qiskit_aer import AerSimulator
 from twin import RandomCircuit, close, random
 
 import qtorch as qt
-from qtorch.circuit.gates import GATES
+from qtorch.devices.ir.gates import GATES
 
 seeds = st.integers(0, 2**31)
 A, B = qc.Parameter("a"), qc.ParameterVector("β", 3)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from twin import RandomCircuit, close, random
 
 import qtorch as qt
-from qtorch.compiler.compile import compile_for
+from qtorch.compiler.compile import compile_for, lower
 from qtorch.devices import memory
 from qtorch.devices.simulator import ADJOINT, Task
 from qtorch.devices.sparse import search, simulator, sums
@@ -45,7 +45,7 @@ def compiled(f):
 
 
 def objection(f, *seconds_to_beat):
-    job = Task(f._evaluator.program, 1, 1, torch.float64, torch.device("cpu"))
+    job = Task(lower(f._evaluator.program), 1, 1, torch.float64, torch.device("cpu"))
     return SPARSE.objection(job, partial(compiled, f), *seconds_to_beat)
 
 

@@ -20,7 +20,7 @@ from twin import RandomCircuit, close, damaged
 
 import qtorch as qt
 from qtorch import pickles
-from qtorch.circuit.gates import GATES
+from qtorch.devices.ir.gates import GATES
 
 STORED = Path(__file__).parent / "stored"
 
@@ -170,7 +170,7 @@ def test_each_name_that_was_ever_written_opens(stored):
     assert isinstance(found, type) and found is pkgutil.resolve_name(pickles.NAMES[stored])
 
 
-@pytest.mark.parametrize("former", ["qtorch.gone.away.Old", "qtorch.circuit.gates.Old"])
+@pytest.mark.parametrize("former", ["qtorch.gone.away.Old", "qtorch.devices.ir.gates.Old"])
 def test_a_class_that_has_moved_needs_only_its_row(former, monkeypatch):
     torch.save(qt.MPS(3), buffer := io.BytesIO())
     current, renamed = (name.rpartition(".") for name in (f"{qt.MPS.__module__}.MPS", former))

@@ -12,7 +12,7 @@ from mixed_twin import RandomProcess
 from twin import RandomCircuit, close, derivatives, random
 
 import qtorch as qt
-from qtorch.circuit.gates import GATES
+from qtorch.devices.ir.gates import GATES
 
 
 def node(circuit, measure=lambda _: qml.state(), device="default.qubit"):

@@ -13,7 +13,7 @@ import scipy.stats
 import torch
 
 import qtorch as qt
-from qtorch.circuit.gates import GATES
+from qtorch.devices.ir.gates import GATES
 
 PAULI = {
     "I": np.eye(2),

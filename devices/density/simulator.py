@@ -29,7 +29,8 @@ from qtorch.devices.simulator import (
 )
 from qtorch.devices.tensors import as_rows
 
-_OPERATIONS = frozenset(get_args(ir.Operation)) - {ir.Rotation, ir.Evolution, ir.Preparation}
+_LOWERED = ir.STRUCTURED | {ir.Rotation, ir.Evolution, ir.Preparation}
+_OPERATIONS = frozenset(get_args(ir.Operation)) - _LOWERED
 
 
 def _plan(program: ir.Program) -> Plan:

@@ -15,7 +15,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from qtorch.devices import ir
+from qtorch.devices.algebra.clifford import CLIFFORDS
 from qtorch.devices.caches import ByteCache
+from qtorch.devices.ir.gates import GATES
 
 FORMAT_VERSION = 3
 
@@ -31,6 +33,10 @@ RECORDS: dict[str, Any] = {
     "Dense": ir.Dense,
     "Rotation": ir.Rotation,
     "InputMatrix": ir.InputMatrix,
+    "PauliRotation": ir.PauliRotation,
+    "Excitation": ir.Excitation,
+    "Clifford": ir.Clifford,
+    "NamedGate": ir.NamedGate,
     "Evolution": ir.Evolution,
     "Product": ir.Product,
     "Preparation": ir.Preparation,
@@ -180,6 +186,19 @@ def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
         require(len(operation.wires) <= ir.WIDEST_PHASE, "the wide", operation)
     elif isinstance(operation, ir.Rotation):
         _check_word(operation.word, program.n_wires)
+    elif isinstance(operation, ir.PauliRotation):
+        letters = operation.letters
+        require(
+            len(letters) == len(operation.targets) and not letters.strip("IXYZ"), "the", letters
+        )
+    elif isinstance(operation, ir.Excitation):
+        require(len(operation.targets) in (2, 4), "the", operation)
+    elif isinstance(operation, ir.Clifford | ir.NamedGate):
+        gate, counts = GATES[operation.name], (operation.targets, ir.angles_of(operation))
+        fits = [*map(len, counts)] == [len(gate.wires), len(gate.angles)]
+        require(
+            fits and (gate.name in CLIFFORDS) == (type(operation) is ir.Clifford), "the", operation
+        )
     elif isinstance(operation, ir.Dense):
         require(size > 1 and operation.matrix.shape == (size, size), "the matrix of", operation)
     elif isinstance(operation, ir.InputMatrix | ir.InputKraus):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qtorch.circuit.blueprint import Composite, Instruction, Recorded
-from qtorch.circuit.gates import GATES
+from qtorch.devices.ir.gates import GATES
 
 _CONTROLLED = "ccx ccz cp crx cry crz cswap csx cu cu1 cu2 cu3 cx cy cz mcp mcphase mcr mcrx mcry"
 _CONTROLLED += " mcrz mcswap mcsx mcu mcu1 mcu2 mcu3 mcx mcx_gray mcy mcz"

@@ -15,12 +15,12 @@ from qtorch.circuit import arrays, origins, records, storage, stored, transforms
 from qtorch.circuit.blueprint import Instruction
 from qtorch.circuit.channels import CHANNELS, Channel
 from qtorch.circuit.checks import as_integer, as_kraus, as_wires, shown
-from qtorch.circuit.gates import GATES, Gate
 from qtorch.circuit.generators import weighted_words, with_controls
 from qtorch.circuit.observables import Observable
 from qtorch.circuit.parameter import Entries, Expression, Parameter
 from qtorch.circuit.recorder import CHANGED_CONDITION, Recorder
 from qtorch.devices.algebra.fermions import excitation_layout
+from qtorch.devices.ir.gates import GATES, Gate
 
 AngleLike = float | Expression | Tensor | np.ndarray
 

@@ -15,7 +15,6 @@ from qtorch.circuit.blueprint import Composite, Instruction, Recorded, scaled
 from qtorch.circuit.channels import COLLAPSES, NOISE
 from qtorch.circuit.checks import as_wires
 from qtorch.circuit.circuit import Circuit
-from qtorch.circuit.gates import GATES
 from qtorch.circuit.transforms import (
     IRREVERSIBLE,
     changes_condition,
@@ -24,6 +23,7 @@ from qtorch.circuit.transforms import (
     is_global_phase,
     moved,
 )
+from qtorch.devices.ir.gates import GATES
 
 _GATE_NAMES = (*GATES, "pauli_rot", "unitary", "special_unitary", "evolve", "fermionic_excitation")
 _MATRICES = "special_unitary", "evolve"

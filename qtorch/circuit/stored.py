@@ -11,10 +11,10 @@ from qtorch.circuit.blueprint import Affine, Blueprint, Composite, Instruction, 
 from qtorch.circuit.channels import CHANNELS
 from qtorch.circuit.checks import as_kraus, as_matrix, as_number, as_wires
 from qtorch.circuit.formula import FUNCTIONS
-from qtorch.circuit.gates import GATES
 from qtorch.circuit.limits import check_constants
 from qtorch.circuit.storage import require
 from qtorch.circuit.transforms import IRREVERSIBLE, expanded, is_global_phase, require_unused
+from qtorch.devices.ir.gates import GATES
 
 _COUNTS: dict[str, tuple[int | None, int | None]] = {
     **{name: (len(gate.angles), len(gate.wires)) for name, gate in GATES.items()},

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from qtorch.circuit.blueprint import Clause, Composite, Instruction, Key, Recorded, rekeyed
 from qtorch.circuit.channels import COLLAPSES, NOISE
 from qtorch.circuit.conditions import reads
-from qtorch.circuit.gates import SELF_INVERSE
+from qtorch.devices.ir.gates import SELF_INVERSE
 
 T = TypeVar("T", Instruction, Composite, Recorded)
 

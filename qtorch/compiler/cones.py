@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtorch.compiler.compile import REWRITTEN, compile_for
+from qtorch.compiler.compile import REWRITTEN, compile_for, lower
 from qtorch.compiler.relabel import moved, moved_readout
 from qtorch.devices import ir
 from qtorch.devices.algebra.paulis import PAULIS
@@ -221,7 +221,8 @@ def _narrow(program: ir.Program) -> ir.Program:
 
 
 def narrow(program: ir.Program) -> ir.Program:
-    """Return the program without what lies outside all readouts' cones. It has the same inputs."""
+    """Return the program, lowered, without what lies outside all cones. It has the same inputs."""
+    program = lower(program)
     if program.n_wires < FEWEST_WIRES or ir.Amplitudes in program.readout_kinds:
         return program
     return program.derive(_narrow, lambda: _narrow(program))

@@ -9,19 +9,23 @@ from itertools import groupby
 from operator import itemgetter
 from typing import cast
 
-from qtorch.compiler.lower import combine
 from qtorch.devices.angles import with_small_offset
 from qtorch.devices.ir import (
     WIDEST_PHASE,
     Angle,
     Block,
     Conditional,
+    Excitation,
     Flip,
     Operation,
+    PauliRotation,
     Phase,
     Rotation,
     Turn,
 )
+from qtorch.devices.ir.modifiers import combine
+
+_ONE_ANGLE = Phase, Rotation, PauliRotation, Excitation
 
 _axis_of = itemgetter(0)
 _PERIOD = 4 * math.pi
@@ -172,7 +176,7 @@ def reduce_offsets(operations: Iterable[Operation]) -> Iterator[Operation]:
                     turns = [Turn(axis, with_small_offset(angle)) for axis, angle in each.turns]
                     each = each._replace(turns=tuple(turns))
                     break
-        elif (type(each) is Phase or type(each) is Rotation) and abs(each.angle.offset) > _PERIOD:
+        elif isinstance(each, _ONE_ANGLE) and abs(each.angle.offset) > _PERIOD:
             each = each._replace(angle=with_small_offset(each.angle))
         elif type(each) is Conditional:
             each = each._replace(operations=tuple(reduce_offsets(each.operations)))

@@ -1,0 +1,351 @@
+"""Turns a blueprint into a program, with an operation for each gate, and finds its inputs."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, Literal, NamedTuple
+
+from qtorch.circuit.blueprint import Affine, Blueprint, Instruction, Key, keys_in
+from qtorch.circuit.channels import CHANNELS
+from qtorch.circuit.conditions import as_controls
+from qtorch.circuit.limits import Limit, limits_of
+from qtorch.compiler import relaxation
+from qtorch.compiler.evolutions import split
+from qtorch.compiler.merge import merge_rotations
+from qtorch.compiler.relabel import moved
+from qtorch.devices import ir
+from qtorch.devices.algebra.clifford import CLIFFORDS
+from qtorch.devices.algebra.paulis import Matrix, Term
+from qtorch.devices.ir import Angle, Block, Flip, Turn
+from qtorch.devices.ir.gates import GATES
+from qtorch.devices.ir.lowering import join_conditionals
+from qtorch.devices.ir.modifiers import scaled
+
+_AXES = {"rx": "X", "ry": "Y", "rz": "Z"}
+_WORDS = {"rxx": "XX", "ryy": "YY", "rzz": "ZZ"}
+_PLAIN_GATES = frozenset({*GATES, "pauli_rot", "fermionic_excitation"})
+"""Those that have nothing but angles and wires, and become one operation each."""
+
+_record: Any = tuple.__new__
+"""Makes a NamedTuple from all its fields, in half the time that its constructor takes."""
+
+SEED_SIZE = 3
+
+
+class Source(NamedTuple):
+    """How to make one input array from a call's tensors."""
+
+    kind: Literal[
+        "parameter", "angles", "formulas", "start", "matrix", "observable", "coefficients"
+    ]
+    keys: tuple[Key, ...]
+    """What it is made of. "parameter" and "observable" have one key, and "coefficients" none."""
+    size: int
+    readers: tuple[Instruction, ...] = ()
+    """Of "start" and "matrix": for each key, an instruction that says how it is read."""
+
+
+class Translated(NamedTuple):
+    """The program's inputs are the sources, unless there are `gate_angles`.
+
+    Then they are the matrices, those, and any prepared amplitudes. A seed may follow.
+    """
+
+    program: ir.Program
+    sources: tuple[Source, ...]
+    gate_angles: tuple[tuple[Angle, ...], ...] | None
+    """The inputs that hold single gates' angles, for parameter shift, in terms of the sources."""
+    limits: tuple[tuple[Angle, Limit], ...]
+    """What depends on the sources, and must stay in a range."""
+
+
+def angle_sources(
+    parameters: Iterable[tuple[str, tuple[int, ...]]],
+    used: Collection[Key],
+    batched: Container[int] = (),
+    shapes: Mapping[int, tuple[int, ...]] = {},
+) -> list[Source]:
+    """Return a source per Parameter, and those of the live tensors and Formulas that are `used`."""
+    sources = [Source("parameter", (name,), math.prod(shape)) for name, shape in parameters]
+    # Apart, because matrices that no batched angle enters are built once for the whole batch.
+    stacks: dict[tuple[bool, int], list[Key]] = defaultdict(list)
+    for key in used:
+        if isinstance(key, int):
+            stacks[key in batched, math.prod(shapes.get(key, ()))].append(key)
+    for (_, size), keys in sorted(stacks.items()):
+        sources.append(Source("angles", tuple(keys), size * len(keys)))
+    if formulas := tuple(key for key in used if isinstance(key, tuple)):
+        sources.append(Source("formulas", formulas, len(formulas)))
+    return sources
+
+
+def _reading(instruction: Instruction) -> tuple[Any, ...]:
+    return instruction.tensor, instruction.entries, instruction.inverse
+
+
+def _read(kind: Literal["start", "matrix"], size: int, readers: Iterable[Instruction]) -> Source:
+    listed = tuple(readers)
+    return Source(kind, tuple([i.tensor for i in listed if i.tensor is not None]), size, listed)
+
+
+def _matrix_sources(blueprint: Blueprint, others: Iterable[Instruction]) -> Iterator[Source]:
+    """Yield a stack for each Parameter's matrices of a size, and for like live tensors."""
+    stacks: dict[Any, dict[Any, Instruction]] = defaultdict(dict)
+    shapes: dict[Any, tuple[int, ...]] = dict(blueprint.tensor_shapes)
+    for each in others:
+        if (key := each.tensor) is not None and each.name == "kraus":
+            yield _read("matrix", 2 * math.prod(shapes[key]), [each])
+        elif key is not None and each.name == "unitary":
+            origin = key if isinstance(key, str) else key in blueprint.batched
+            stacks[len(each.wires), each.inverse, origin].setdefault(_reading(each), each)
+    for (width, _, _), stack in stacks.items():
+        yield _read("matrix", 2 * 4**width * len(stack), stack.values())
+
+
+def _find_sources(blueprint: Blueprint, others: Sequence[Instruction]) -> list[Source]:
+    """`others` are the instructions that are no plain gates."""
+    varying = [angle for each in blueprint.instructions for angle in each.angles if angle[1]]
+    used, arrays = dict.fromkeys(keys_in(varying)), {each.tensor for each in others}
+    parameters = [pair for pair in blueprint.parameters if pair[0] in used or pair[0] not in arrays]
+    sources = angle_sources(parameters, used, blueprint.batched, dict(blueprint.tensor_shapes))
+    sources += [_read("start", 2 << len(i.wires), [i]) for i in others if i.name == "prepare"]
+    return [*sources, *_matrix_sources(blueprint, others)]
+
+
+def _with_inputs(readout: ir.Readout, sources: list[Source], n_coefficients: int) -> ir.Readout:
+    """Return the readout with inputs, added to `sources`, for coefficients and live matrices."""
+    if not isinstance(readout, ir.Moments):
+        return readout
+
+    def placed(matrix: Matrix) -> Matrix:
+        if matrix.live is None:
+            return matrix
+        sources.append(Source("observable", (matrix.live,), 2 << 2 * len(matrix.wires)))
+        return matrix._replace(live=len(sources) - 1)
+
+    def renumbered(term: Term) -> Term:
+        return term._replace(matrices=tuple(map(place, term.matrices))) if term.matrices else term
+
+    place = cache(placed)
+    observables = tuple(tuple(map(renumbered, terms)) for terms in readout.observables)
+    if not any(term.coefficients for terms in observables for term in terms):
+        return ir.Moments(observables, readout.count)
+    sources.append(Source("coefficients", (), n_coefficients))
+    return ir.Moments(observables, readout.count, len(sources) - 1)
+
+
+def places_in(sources: Sequence[Source]) -> dict[Key, tuple[int, int]]:
+    """Return the input that holds each key, and where in it the key's numbers begin."""
+    return {
+        key: (index, offset * source.size // len(source.keys))
+        for index, source in enumerate(sources)
+        if not source.readers
+        for offset, key in enumerate(source.keys)
+    }
+
+
+def to_angle(affine: Affine, places: Mapping[Key, tuple[int, int]]) -> Angle:
+    if not affine[1]:
+        return _record(Angle, affine)
+    terms = [(places[key][0], places[key][1] + entry, weight) for key, entry, weight in affine[1]]
+    return _record(Angle, (affine[0], tuple(terms)))
+
+
+def gate_operation(instruction: Instruction, angles: Sequence[Angle]) -> ir.Unitary:
+    """Return the operation of a gate without a `tensor`. An evolve must be one from `split`."""
+    name, _, wires, controls, inverse = instruction[:5]
+    if inverse and len(angles) == 1:  # exp(-i angle G)
+        angles, inverse = [scaled(angles[0], -1)], False
+    if name in _AXES:
+        return _record(Block, (wires[0], (_record(Turn, (_AXES[name], angles[0])),), controls))
+    if name in ("cx", "x") and not controls:
+        return _record(Flip, (wires[-1], wires[0] if name == "cx" else None))
+    if name in CLIFFORDS:
+        return _record(ir.Clifford, (wires, name, inverse, controls))
+    if name in _WORDS or name == "pauli_rot":
+        letters = _WORDS.get(name, instruction.word)
+        if controls and not letters.strip("I"):  # a global phase, whose wire may also control it
+            wires, letters = (), ""
+        return ir.PauliRotation(wires, letters, angles[0], controls)
+    if name in ("single_excitation", "double_excitation"):
+        return ir.Excitation(wires, (), angles[0], controls)
+    if name == "fermionic_excitation":  # whose own T empties the first wires
+        count, sign = len(instruction.word.rstrip("Z")), 1 if instruction.bit else -1
+        return ir.Excitation(wires[:count], wires[count:], scaled(angles[0], sign), controls)
+    if name == "evolve":
+        words = (tuple(sorted((wires[i], p) for i, p in word)) for word in instruction.words)
+        return ir.Evolution(wires, tuple(words), tuple(angles), controls)
+    if name == "unitary":
+        matrix = instruction.matrices[0]
+        return ir.Dense(wires, matrix.conj().T.copy() if inverse else matrix, controls)
+    return ir.NamedGate(wires, name, tuple(angles), inverse, controls)
+
+
+def _expanded(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+    for each in instructions:
+        if each.name in _PLAIN_GATES:
+            yield each
+        # A delay matters only if its length is an input, which must be checked and get a gradient.
+        elif each.name != "delay" or each.angles[0][1]:
+            yield from split(relaxation.with_strengths(each))
+
+
+class _Translation:
+    def __init__(self, blueprint: Blueprint, shift: bool) -> None:
+        if others := [each for each in blueprint.instructions if each.name not in _PLAIN_GATES]:
+            blueprint = blueprint._replace(instructions=tuple(_expanded(blueprint.instructions)))
+            others = [each for each in blueprint.instructions if each.name not in _PLAIN_GATES]
+        self._registers, self.sources = blueprint.register_wires(), _find_sources(blueprint, others)
+        self._places = places = places_in(self.sources)
+        stacks = [pair for pair in enumerate(self.sources) if pair[1].kind == "matrix"]
+        self.stack_sizes = [source.size for _, source in stacks]
+        self._matrices = {
+            _reading(each): (rank if shift else index, place)
+            for rank, (index, source) in enumerate(stacks)
+            for place, each in enumerate(source.readers)
+        }
+        self.exposed: dict[object, tuple[int, list[Angle], list[int]]] = {}
+        """Grouped by what they depend on, so that no shift is spent where no gradient is needed."""
+        self.limits = {
+            (to_angle(affine, places), limit): None
+            for each in others
+            for affine, limit in limits_of(each.name, each.angles)
+            if affine[1]
+        }
+        self.readout_errors: dict[int | None, tuple[Angle, ...]] = {
+            wire: tuple([to_angle(affine, places) for affine in each.angles])
+            for each in others
+            if each.name == "readout_error"
+            for wire in each.wires or [None]
+        }
+        self.operations: list[ir.Operation] = []
+        """Each Conditional among them holds one operation."""
+        for each in blueprint.instructions:
+            angles = [to_angle(affine, places) for affine in each.angles] if each.angles else ()
+            if each.condition:
+                cases = as_controls(each.condition, self._registers)
+                parts = self._operations_of(each, angles)
+                self.operations += [ir.Conditional(cases, (part,)) for part in parts]
+            elif each.name in _PLAIN_GATES:
+                self.operations.append(gate_operation(each, angles))
+            else:
+                self.operations += self._operations_of(each, angles)
+
+    def misread(self, wire: int) -> tuple[Angle, ...]:
+        return self.readout_errors.get(wire, self.readout_errors.get(None, ()))
+
+    def _operations_of(self, instruction: Instruction, angles: Sequence[Angle]) -> list[Any]:
+        name, wires, tensor = instruction.name, instruction.wires, instruction.tensor
+        if name in ("prepare", "readout_error", "delay"):
+            return []
+        if name == "thermal_relaxation":
+            strengths = zip(relaxation.PARTS, angles[3:], strict=True)
+            return [ir.Noise((wires[0],), CHANNELS[part].transfer, p) for part, p in strengths]
+        if name == "postselect":
+            return [ir.Postselection(wires[0], instruction.bit)]
+        if name == "depolarizing" and len(wires) > 1:
+            return [ir.Depolarizing(wires, angles[0])]
+        if name in CHANNELS:
+            return [ir.Noise((wires[0],), CHANNELS[name].transfer, angles[0])]
+        if name == "kraus" and tensor is None:
+            return [ir.Kraus(wires, instruction.matrices)]
+        if name == "kraus":
+            return [ir.InputKraus(wires, self._matrices[_reading(instruction)][0])]
+        if tensor is not None:
+            source, place = self._matrices[_reading(instruction)]
+            return [ir.InputMatrix(wires, source, place, instruction.controls)]
+        if name == "measure":
+            bit = self._registers[instruction.register][instruction.bit]
+            return [ir.Collapse(wires[0], bit, self.misread(wires[0])[:2])]
+        if name == "reset":
+            return [ir.Collapse(wires[0])]
+        return [gate_operation(instruction, angles)]
+
+    def _exposed_angle(self, frequencies: int, angle: Angle) -> Angle:
+        if not (terms := angle.terms):
+            return angle
+        group = frozenset(source for source, _, _ in terms), frequencies == 0
+        new = len(self.stack_sizes) + len(self.exposed)
+        index, angles, counts = self.exposed.setdefault(group, (new, [], []))
+        # A large offset stays in the program, where float32 does not round it.
+        offset = angle.offset if abs(angle.offset) > 4 * math.pi else 0.0
+        angles.append(Angle(angle.offset - offset, terms))
+        counts.append(frequencies)
+        return Angle(offset, ((index, len(angles) - 1, 1.0),))
+
+    def expose_angles(self, n_wires: int) -> None:
+        """Give each varying angle an entry of its own in the inputs, for parameter shift.
+
+        Rotations merge first, since each exposed angle costs its own shifted circuits.
+        """
+        same = {wire: wire for wire in range(n_wires)}
+        self.operations = [
+            moved(each, same, partial(self._exposed_angle, _frequencies(each)))
+            if any([angle.terms for angle in ir.angles_of(each)])
+            else each
+            for each in merge_rotations(self.operations)
+        ]
+
+
+def _frequencies(operation: ir.Operation) -> int:
+    """Return with how many frequencies outputs vary in its angles, or 0 if no shift rule holds."""
+    if isinstance(operation, ir.Conditional):
+        return _frequencies(operation.operations[0])
+    if isinstance(operation, ir.NamedGate):
+        return 2 if operation.controls or GATES[operation.name].half_frequency else 1
+    if isinstance(operation, (Block, ir.PauliRotation)):
+        return 2 if operation.controls else 1
+    return 2 if isinstance(operation, ir.Excitation) else 0
+
+
+def translate(
+    blueprint: Blueprint,
+    readouts: Sequence[ir.Readout],
+    shift: bool,
+    shots: int | None = None,
+    n_coefficients: int = 0,
+    is_random: bool = False,
+) -> Translated:
+    """Return a program of whole gates. With `shift`, parameter shift can differentiate it."""
+    translation = _Translation(blueprint, shift)
+    n_bits = sum(size for _, size in blueprint.registers)
+    if translation.readout_errors:
+        measured = (each for each in readouts if not isinstance(each, ir.Density | ir.OwnState))
+        for wire in sorted({wire for each in measured for wire in ir.read_wires(each)}):
+            if wire < blueprint.n_wires and (angles := translation.misread(wire)[-2:]):
+                translation.operations.append(ir.Misreading(wire, angles))
+    if shift:
+        translation.expose_angles(blueprint.n_wires + n_bits)
+    operations = join_conditionals(translation.operations) if n_bits else translation.operations
+    sources, gate_angles, shifts = translation.sources, None, None
+    readouts = tuple(_with_inputs(readout, sources, n_coefficients) for readout in readouts)
+    sizes = [source.size for source in sources]
+    starts = [index for index, source in enumerate(sources) if source.kind == "start"]
+    prepared = [sources[index].readers[0] for index in starts]
+    if shift:
+        groups = translation.exposed.values()
+        gate_angles = tuple(tuple(angles) for _, angles, _ in groups)
+        shifts = (*[() for _ in translation.stack_sizes], *[tuple(counts) for *_, counts in groups])
+        last = [sizes[index] for index in starts]
+        sizes = [*translation.stack_sizes, *map(len, gate_angles), *last]
+        starts = [len(shifts) + rank for rank in range(len(starts))]
+    if shift or is_random:
+        sizes.append(SEED_SIZE)
+    preparations = [
+        ir.Preparation(each.wires, index, each.normalize)
+        for index, each in zip(starts, prepared, strict=True)
+    ]
+    program = ir.Program(
+        blueprint.n_wires,
+        tuple(sizes),
+        (*preparations, *operations),
+        readouts,
+        n_bits=n_bits,
+        shifts=shifts,
+        shots=shots,
+        is_random=is_random,
+    )
+    return Translated(program, tuple(sources), gate_angles, tuple(translation.limits))

@@ -11,10 +11,10 @@ import torch
 from qtorch.circuit.blueprint import Affine, Composite, Instruction, Recorded
 from qtorch.circuit.channels import COLLAPSES, NOISE
 from qtorch.circuit.circuit import Circuit
-from qtorch.circuit.gates import GATES
 from qtorch.circuit.notation import Notation
 from qtorch.circuit.transforms import expanded
 from qtorch.devices import torch_private
+from qtorch.devices.ir.gates import GATES
 
 MOST_WIRES, MOST_CELLS = 100_000, 20_000_000
 """A cell is one row of one column."""

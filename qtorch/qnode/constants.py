@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from qtorch.circuit.blueprint import Affine, Blueprint
-from qtorch.circuit.gates import GATES
+from qtorch.devices.ir.gates import GATES
 from qtorch.devices.simulator import CPU
 from qtorch.devices.tensors import constant
 from qtorch.qnode.evaluator import Bound, Evaluator

@@ -99,6 +99,11 @@ class Candidate(NamedTuple):
     def gradient(self) -> str | None:
         return None if self.method == SHIFT else self.method
 
+    def keeps_structure(self, program: ir.Program) -> bool:
+        """Return whether it runs some of the program's gates whole, as they were written."""
+        declared = self.simulator.abilities.operations.get(self.method, frozenset())
+        return not (declared & ir.STRUCTURED).isdisjoint(program.kinds)
+
     def rank(self, has_gradient: bool = True) -> tuple[Any, ...]:
         """Return what to sort by: whether it runs, whether it trains, and then its time."""
         (forward, step), free = self.costs, math.inf
@@ -118,7 +123,7 @@ def _lacking(abilities: Abilities, method: str, program: ir.Program) -> frozense
     rewritten = REWRITTEN
     if ir.OwnState in program.readout_kinds:  # which would span the wires that hold outcomes
         rewritten = REWRITTEN - {ir.Collapse, ir.Conditional}
-    operations = program.kinds - rewritten - abilities.accepted(method, program)
+    operations = program.kinds - rewritten - ir.STRUCTURED - abilities.accepted(method, program)
     shots = {ir.Samples} if program.shots and not abilities.has_shots else set()
     return operations | shots | (program.readout_kinds - abilities.readouts)
 
@@ -184,6 +189,9 @@ class Route:
         if named and named.option:
             self._simulators.insert(0, named)
         candidates = self._screen(program)
+        self._lowers = not any(
+            each.simulator.name == name and each.keeps_structure(program) for each in candidates
+        )
         if all(candidate.obstacle for candidate in candidates):
             asked = [each for each in candidates if name in ("auto", each.simulator.name)]
             reasons = "; ".join(f'"{each.simulator.name}": {each.obstacle}' for each in asked)
@@ -238,13 +246,18 @@ class Route:
             simulator=simulator, task=task, costs=costs, preparations=preparations
         )
 
-    def _weigh_whole(self, job: Task, is_thorough: bool) -> list[Candidate]:
+    def _weigh_whole(
+        self, job: Task, is_thorough: bool, written: ir.Program | None = None
+    ) -> list[Candidate]:
         candidates, fastest, needs_reserve = [], math.inf, True
         for candidate, device in self._placements(job):
             if candidate.is_reserve and not needs_reserve and not is_thorough:
                 continue
             if candidate.method:
-                candidate = self._estimate(candidate, job, device, fastest, is_thorough)
+                own = job
+                if written and candidate.keeps_structure(written):
+                    own = job._replace(program=written)
+                candidate = self._estimate(candidate, own, device, fastest, is_thorough)
             if candidate.costs and not candidate.obstacle:
                 fastest = min(fastest, candidate.seconds_to_beat)
                 needs_reserve &= candidate.is_reserve or fastest == math.inf
@@ -289,7 +302,6 @@ class Route:
         """
         if self._team:
             self._team.require(job.program.n_wires)
-        job = job._replace(program=narrow(job.program))
         candidates = self._weigh(job, is_thorough)
         for each in candidates[0].parts or candidates[:1]:
             assert each.task is not None
@@ -317,8 +329,11 @@ class Route:
         return staying.weigh(job, is_thorough)
 
     def _weigh(self, job: Task, is_thorough: bool) -> list[Candidate]:
-        candidates = self._weigh_whole(job, is_thorough)
-        if self._team:
+        written = job.program
+        if self._lowers:
+            job = job._replace(program=narrow(written))
+        candidates = self._weigh_whole(job, is_thorough, written)
+        if self._team or not self._lowers:
             return candidates
         if not self._truncates:
             return _in_order(candidates + self._weigh_cut(job, candidates[0].seconds_to_beat))

@@ -21,10 +21,10 @@ from qtorch.circuit import arrays, formula, origins
 from qtorch.circuit.blueprint import Clause, Instruction, Key
 from qtorch.circuit.channels import CHANNELS
 from qtorch.circuit.circuit import Circuit
-from qtorch.circuit.gates import GATES
 from qtorch.compiler import relaxation
 from qtorch.compiler.evolutions import split
 from qtorch.devices.algebra.paulis import matrix_of
+from qtorch.devices.ir.gates import GATES
 from qtorch.qnode.binding import gather_values
 
 

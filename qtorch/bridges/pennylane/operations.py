@@ -17,9 +17,9 @@ from qtorch.circuit.arrays import as_unitary
 from qtorch.circuit.channels import CHANNELS, NOISE
 from qtorch.circuit.checks import as_kraus
 from qtorch.circuit.circuit import Circuit
-from qtorch.circuit.gates import GATES
 from qtorch.circuit.parameter import Entries, Parameter, as_expression
 from qtorch.devices.algebra.paulis import Word
+from qtorch.devices.ir.gates import GATES
 
 _NAMES = {gate.pennylane: name for name, gate in GATES.items() if gate.steps} | {"U1": "p"}
 _NAMES |= {channel.pennylane: name for name, channel in CHANNELS.items()}

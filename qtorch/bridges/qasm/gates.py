@@ -16,9 +16,9 @@ from qtorch.bridges.qasm.classical import FixedAngle, as_real
 from qtorch.bridges.qasm.expressions import CONSTANTS, Postfix
 from qtorch.bridges.qasm.source import MOST_GATES, MOST_NESTING, Fault, Node, shown
 from qtorch.circuit.circuit import Circuit
-from qtorch.circuit.gates import GATES
 from qtorch.circuit.measurements import state
 from qtorch.circuit.parameter import Expression, Parameter, as_expression
+from qtorch.devices.ir.gates import GATES
 from qtorch.qnode.qnode import QNode
 
 _LIBRARY = """

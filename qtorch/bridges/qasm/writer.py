@@ -18,10 +18,7 @@ from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.transforms import expanded
 from qtorch.compiler.blocks import constant_matrix
 from qtorch.compiler.evolutions import split
-from qtorch.compiler.lower import combine
-from qtorch.compiler.modify import control
-from qtorch.compiler.rotations import lower_rotations
-from qtorch.compiler.translate import lower_gate
+from qtorch.compiler.translate import gate_operation
 from qtorch.devices.ir import (
     Angle,
     Block,
@@ -34,6 +31,8 @@ from qtorch.devices.ir import (
     Phase,
     Turn,
 )
+from qtorch.devices.ir.lowering import lower_operations
+from qtorch.devices.ir.modifiers import combine, control
 
 _BOTH = {name: name for name in ("h", "x", "y", "z", "s", "sdg", "t", "tdg", "rx", "ry", "rz")}
 _BOTH |= {name: name for name in ("cx", "cy", "cz", "ch", "crz", "ccx", "reset")}
@@ -209,9 +208,8 @@ class _Writer:
             return [f"delay[{text}{unit}] q[{wires[0]}];"] if unit else []
         if name in (standard := _STANDARD[self._version]) and not (controls or inverse):
             return [self._line(standard[name], [*map(self._angle, instruction.angles)], wires)]
-        parts = split(instruction)
-        gates = [gate for i in parts for gate in lower_gate(i, [*map(self._angle, i.angles)])]
-        return self._lines(lower_rotations(map(_without_evolution, gates)), not condition)
+        gates = [gate_operation(i, [*map(self._angle, i.angles)]) for i in split(instruction)]
+        return self._lines(lower_operations(map(_without_evolution, gates)), not condition)
 
     def _conditioned(self, text: str, condition: Sequence[Clause]) -> str:
         for name, index, value, equal in reversed(condition):

@@ -6,7 +6,7 @@ from typing import Any
 
 from qiskit.circuit.library import get_standard_gate_name_mapping
 
-from qtorch.circuit.gates import GATES
+from qtorch.devices.ir.gates import GATES
 
 STANDARD: dict[str, Any] = {
     name: gate.base_class for name, gate in get_standard_gate_name_mapping().items()

@@ -24,9 +24,9 @@ from qtorch.circuit.aer import reversed_qubits
 from qtorch.circuit.blueprint import Affine, Clause, Composite, Instruction, Recorded, scaled
 from qtorch.circuit.channels import NOISE
 from qtorch.circuit.circuit import Circuit
-from qtorch.circuit.gates import GATES, Not
 from qtorch.circuit.transforms import expanded
 from qtorch.compiler.evolutions import split
+from qtorch.devices.ir.gates import GATES, Not
 
 _FUNCTIONS: angles.Functions = {
     **{name: operator.methodcaller(name) for name in ("sin", "cos", "tan", "exp", "log", "sign")},
