@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
+import changing
 import interfaces
 import matrices
 import molecules
@@ -20,7 +21,7 @@ import numpy as np
 import sampled
 import wide
 from contestants import CONTESTANTS, Step, Unsupported
-from workloads import Hosted, Job, Matrices, Molecule, Sampled, Wide
+from workloads import Changing, Hosted, Job, Matrices, Molecule, Sampled, Wide
 
 DENSE_WIRES = 32
 SECONDS_OF_RUNS, FEWEST_RUNS = 2.0, 3
@@ -39,6 +40,8 @@ class Timing:
 
 
 def contestants_for(workload: Job) -> Mapping[str, Callable[[Any, str], Step]]:
+    if isinstance(workload, Changing):
+        return changing.CONTESTANTS
     if isinstance(workload, Matrices):
         return matrices.CONTESTANTS
     if isinstance(workload, Sampled):

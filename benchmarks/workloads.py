@@ -102,6 +102,15 @@ class Hosted:
 
 
 @dataclass(frozen=True)
+class Changing:
+    """A new circuit of random rx, ry, rz and cx at each step, with a fixed sum of ZZ and X."""
+
+    qubits: int
+    gates: int
+    device: str = "cpu"
+
+
+@dataclass(frozen=True)
 class Matrices:
     """Layers of random 4x4 unitaries, on neighbours in a brick pattern or on random pairs.
 
@@ -250,7 +259,7 @@ HOSTED = {
 }
 SLOW = {"damping-20-trained": Sampled(20, 4, 100, "amplitude_damping", is_trained=True)}
 """In no suite, since it takes minutes."""
-Job = Workload | Sampled | Hosted | Matrices | Molecule | Wide
+Job = Workload | Changing | Sampled | Hosted | Matrices | Molecule | Wide
 WORKLOADS: dict[str, Job] = {
     **MAIN,
     **OTHER_CIRCUITS,
@@ -261,4 +270,5 @@ WORKLOADS: dict[str, Job] = {
     **WIDE,
     **HOSTED,
     **SLOW,
+    "changing": Changing(8, 60),
 }

@@ -197,6 +197,18 @@ def cached(max_bytes: int, max_entries: int) -> Callable[[Callable[P, T]], Calla
     return decorate
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Planning makes many records and no garbage, and Python's collector would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def collect_garbage(least_bytes: int = GARBAGE_BYTES) -> None:
     """Free what the caches have dropped, if that is at least so much."""
     global _garbage_bytes

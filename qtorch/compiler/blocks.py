@@ -31,6 +31,8 @@ SMALL_EVOLUTION = 4
 
 WIDEST_CONSTANT_EVOLUTION = 8
 
+_MATRICES = {ir.Dense, ir.InputMatrix, ir.Product}
+
 
 class _Group(NamedTuple):
     wires: frozenset[int]
@@ -161,9 +163,14 @@ def fuse_matrices(program: ir.Program) -> tuple[ir.Operation, ...]:
     n_wires, operations = program.n_wires, program.operations
     if n_wires < FEWEST_WIRES and ir.Dense not in program.kinds:
         return operations
-    groups = _groups(operations, may_vary=True)
-    savings = [group.saving for group in groups if group.varies]
-    if savings and sum(savings) * 2 ** min(n_wires, 64) < WORTH_BUILDING:
+    size, groups = 2 ** min(n_wires, 64), None
+    dearest = max(MATRIX_COSTS.values()) if program.kinds & _MATRICES else BLOCK_COST
+    if dearest * len(operations) * size >= WORTH_BUILDING:
+        groups = _groups(operations, may_vary=True)
+        savings = [group.saving for group in groups if group.varies]
+    if groups is None or (savings and sum(savings) * size < WORTH_BUILDING):
+        if not any(type(each) is not ir.Flip and _is_constant(each) for each in operations):
+            return operations
         groups = _groups(operations, may_vary=False)
     if len(groups) == len(operations):
         return operations  # in their own order

@@ -101,6 +101,13 @@ def read_letters(readout: ir.Readout) -> Iterator[tuple[int, str]]:
     return ((wire, letter) for wire in ir.read_wires(readout))
 
 
+def _merged_letters(read: Iterable[tuple[int, str]]) -> dict[int, str]:
+    reached: dict[int, str] = {}
+    for wire, letter in set(read):
+        reached[wire] = letter if reached.get(wire, letter) == letter else ANY
+    return reached
+
+
 class Walker:
     """A walk takes time in proportion to its cone, however wide the program is."""
 
@@ -127,9 +134,7 @@ class Walker:
         self, read: Iterable[tuple[int, str]], kept: Collection[int] = (), widest: float = math.inf
     ) -> Cone:
         """Return the cone of some letters and `kept` operations. It stops past `widest` wires."""
-        reached: dict[int, str] = {}
-        for wire, letter in set(read):
-            reached[wire] = letter if reached.get(wire, letter) == letter else ANY
+        reached = _merged_letters(read)
         waiting = [-place for place in (*kept, *[self.last.get(wire, -1) for wire in reached])]
         heapq.heapify(waiting)
         gathered, previous = set(kept), -1
@@ -170,16 +175,17 @@ def numbering(wires: Collection[int], program: ir.Program) -> tuple[dict[int, in
     return numbers, n_wires, len(bits)
 
 
-def _keeps_everything(program: ir.Program, read: Iterable[tuple[int, str]]) -> bool:
-    """Return True if a short walk from the end shows that narrowing would change nothing.
+def spreads_everywhere(
+    program: ir.Program, read: Iterable[tuple[int, str]], within: int, may_skip: bool
+) -> bool:
+    """Return whether the last `within` operations take each wire's letter to ANY.
 
-    Once each wire's letter is ANY, no earlier operation commutes with the observable.
+    All earlier operations are then in the cone, which spares a deep circuit the whole walk. Unless
+    it `may_skip`, the cone must also hold each of the last ones that has several wires.
     """
-    reached: dict[int, str] = {}
-    for wire, letter in set(read):
-        reached[wire] = letter if reached.get(wire, letter) == letter else ANY
+    reached = _merged_letters(read)
     n_mixed = [*reached.values()].count(ANY)
-    for operation in program.operations[: -16 * program.n_wires - 1 : -1]:
+    for operation in program.operations[: -within - 1 : -1]:
         if n_mixed == program.n_wires or not isinstance(operation, ir.Gate):
             break
         letters = letters_of(operation)
@@ -188,7 +194,7 @@ def _keeps_everything(program: ir.Program, read: Iterable[tuple[int, str]]) -> b
                 if (own := reached.get(wire)) != ANY:
                     reached[wire] = letter if own in (None, letter) else ANY
                     n_mixed += reached[wire] == ANY
-        elif len(letters) > 1:
+        elif len(letters) > 1 and not may_skip:
             return False
     return n_mixed == program.n_wires and not program.n_bits
 
@@ -196,7 +202,8 @@ def _keeps_everything(program: ir.Program, read: Iterable[tuple[int, str]]) -> b
 def _narrow(program: ir.Program) -> ir.Program:
     fused = compile_for(program, REWRITTEN)
     read = [pair for readout in fused.readouts for pair in read_letters(readout)]
-    if ir.OwnState not in fused.readout_kinds and _keeps_everything(fused, read):
+    tail = 16 * fused.n_wires + len(fused.operations) // 8
+    if ir.OwnState not in fused.readout_kinds and spreads_everywhere(fused, read, tail, False):
         return program
     walker = walker_of(fused)
     if ir.OwnState in fused.readout_kinds:  # an idle wire changes no fidelity

@@ -15,10 +15,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from qtorch.compiler.compile import REWRITTEN, compile_for
-from qtorch.compiler.cones import FEWEST_WIRES, Cone, read_letters, walker_of
+from qtorch.compiler.cones import FEWEST_WIRES, Cone, read_letters, spreads_everywhere, walker_of
 from qtorch.compiler.relabel import moved_readout
 from qtorch.compiler.shapes import Batch, Group, Member, Shapes
 from qtorch.devices import ir
@@ -336,6 +337,10 @@ def cut(program: ir.Program, seconds_to_beat: float = math.inf) -> Cut | None:
         return None
 
     def attempt() -> Cut | None:
+        # If one wire's cone is nearly the whole circuit, the cones together are no smaller.
+        first = islice(read_letters(compiled.readouts[0]), 1)
+        if spreads_everywhere(compiled, first, len(compiled.operations) // 8, True):
+            return None
         try:
             return _cut(compiled)
         except _NoGain:

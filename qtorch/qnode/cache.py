@@ -28,7 +28,7 @@ from qtorch.qnode.evaluator import Evaluator, Structure
 KEPT_BYTES, KEPT_EVALUATORS = 256 << 20, 128
 """How much outlives its QNodes."""
 
-_WITHOUT_ARRAYS = {ir.Block, ir.Flip, ir.Phase, ir.Rotation}
+_WITHOUT_ARRAYS = {ir.Block, ir.Flip, *ir.STRUCTURED}
 _PLAIN = {ir.Expectations, ir.Probabilities, ir.Amplitudes}
 
 BY_KEY = WeakValueDictionary[str, Evaluator]()
@@ -76,7 +76,8 @@ def _most_bytes(evaluator: Evaluator) -> float:
 
 def _share(key: Any, structure: Structure, pattern: int | None) -> Evaluator:
     if (entry := _by_structure.get(key)) is None:
-        entry = caches.Entry(key, Evaluator(structure), _most_bytes)
+        with caches.collector_paused():
+            entry = caches.Entry(key, Evaluator(structure), _most_bytes)
     with _lock:
         entry = _by_structure.setdefault(entry.key, entry)
         original = entry.value

@@ -17,7 +17,7 @@ from qtorch.autograd.function import run
 from qtorch.autograd.placement import find_gpu, move
 from qtorch.circuit.blueprint import Blueprint, Instruction
 from qtorch.compiler.translate import SEED_SIZE, translate
-from qtorch.devices import hardware, ir, memory, torch_private
+from qtorch.devices import caches, hardware, ir, memory, torch_private
 from qtorch.devices.registry import find_simulator
 from qtorch.devices.simulator import Task
 from qtorch.measure.outputs import plan_output
@@ -127,6 +127,7 @@ class Evaluator:
         self.slots, self._generator, self.key = self._inputs.slots, generator, next(_names)
         self._bound: dict[Any, Bound] = {}
 
+    @caches.collector_paused()
     def bind(self, tensors: Sequence[Tensor], weak: Sequence[int], thorough: bool = False) -> Bound:
         extent = binding.find_extent(self.slots, tensors, weak)
         devices, device = {tensor.device for tensor in tensors}, _home(tensors)
