@@ -397,4 +397,7 @@ def test_a_long_sum_is_not_routed_to_torch_operations():
         for index in range(4096)
     ]
     circuit = qt.templates.angle_embedding(qt.Circuit(12), [0.5] * 12)
-    assert qt.QNode(circuit, qt.expval(qt.pauli_sum(words))).explain().simulator == "simd"
+    f = qt.QNode(circuit, qt.expval(qt.pauli_sum(words)))
+    assert f.explain().simulator == "mps"  # since the state is a product
+    f = qt.QNode(scrambled(12, 0.5), qt.expval(qt.pauli_sum(words)))
+    assert f.explain().simulator == "simd"

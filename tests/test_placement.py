@@ -33,7 +33,9 @@ def test_cpu_tensors_come_back_as_they_are():
 def test_the_first_cuda_tensor_decides_and_then_the_first_accelerator(devices, chosen):
     # Stand-ins, because even a fake tensor cannot be on the second GPU of a machine with one.
     tensors = [
-        mock.Mock(torch.Tensor, device=d, is_cpu=d == CPU, is_cuda=d.type == "cuda", to=lambda d: d)
+        mock.Mock(
+            torch.Tensor, device=d, is_cpu=d == CPU, is_cuda=d.type == "cuda", to=lambda d, **_: d
+        )
         for d in map(torch.device, devices)
     ]
     assert qt.match_gpu_device(tensors) == [torch.device(chosen)] * 3
