@@ -1,8 +1,8 @@
-"""Helpers for the rows, the jets and the complex numbers of a simulator's tensors."""
+"""Helpers for the rows and the complex numbers of a simulator's tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -54,6 +54,12 @@ def as_arrays(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> li
         each.reshape(1 if each.size == task.jets * size else task.rows, task.jets, size)
         for each, size in zip(arrays, sizes, strict=True)
     ]
+
+
+def portions(count: int, size: int) -> list[slice]:
+    """Split `count` rows into runs of `size`, or of one if that is 0. The last may be shorter."""
+    size = max(size, 1)
+    return [slice(first, min(first + size, count)) for first in range(0, count, size)]
 
 
 def take_rows(tensors: Sequence[Rows], rows: Any) -> list[Rows]:
@@ -129,36 +135,3 @@ def squared_overlaps(left: Tensor, right: Tensor) -> Tensor:
 def real_product(bra: Tensor, ket: Tensor) -> Tensor:
     """Return Re(conj(bra) * ket), which unlike abs has a derivative at zero."""
     return bra.real * ket.real + bra.imag * ket.imag
-
-
-def jet_products(jets: int) -> Iterator[tuple[int, int, int]]:
-    """Yield each (whole, left, right) for which (a * b)[whole] has the term a[left] * b[right].
-
-    `whole` descends and each one starts with left = 0, so b can be overwritten with the product.
-    """
-    for whole in reversed(range(jets)):
-        right = whole
-        while True:
-            yield whole, whole ^ right, right
-            if right == 0:
-                break
-            right = (right - 1) & whole
-
-
-def jet_product(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
-    """Extend a bilinear function to jets, whose components lie along axis 1."""
-    planes: dict[int, Tensor] = {}
-    for whole, left, right in jet_products(a.shape[1]):
-        term = multiply(a[:, left], b[:, right])
-        planes[whole] = planes[whole] + term if left else term
-    return torch.stack([planes[whole] for whole in range(len(planes))], 1)
-
-
-def jet_inverse(matrices: Tensor) -> Tensor:
-    """Invert matrices over jets. A tangent leaves the unitaries, so the adjoint would not do."""
-    result = torch.linalg.inv_ex(matrices[:, :1]).inverse
-    while (known := result.shape[1]) < matrices.shape[1]:
-        # 1 / (a + e b) = 1 / a - e (1 / a) b (1 / a), for each further unit e.
-        tangent = jet_product(matmul, result, matrices[:, known : 2 * known])
-        result = torch.cat([result, -jet_product(matmul, tangent, result)], 1)
-    return result

@@ -1,18 +1,12 @@
-"""The project as it is installed: the wheel, and the kernels' cache."""
+"""The project as it is installed: the wheel, and where it keeps its kernels."""
 
-import pickle
 import shutil
 import subprocess
 import sys
 import zipfile
 
-import numba
 import pytest
 from processes import ROOT, finish, start
-
-from qtorch.devices.jit import build
-from qtorch.devices.jit.formula import Precision
-from qtorch.devices.simd import tables
 
 TRAIN = """
     import os, sys, torch, qtorch as qt
@@ -65,7 +59,7 @@ def test_a_clone_without_symlinks_imports(tmp_path):
         print(sys.modules["qtorch.devices.ir"].__file__)
     """
     value, path = finish(start(code, tmp_path))[0].splitlines()
-    assert (value, path) == ("-1.0", str(tmp_path / "devices" / "program.py"))
+    assert (value, path) == ("-1.0", str(tmp_path / "devices" / "ir" / "__init__.py"))
 
 
 def test_a_read_only_install_compiles_once_for_processes_that_start_together(installed, tmp_path):
@@ -77,45 +71,6 @@ def test_a_read_only_install_compiles_once_for_processes_that_start_together(ins
     assert [output for output, _ in (*together, later)] == ["-1.0000\n"] * 3
     assert any("compiling its float32 kernels" in errors for _, errors in together)
     assert "compiling" not in later[1]
-
-
-def _do_nothing(job):
-    pass
-
-
-@pytest.fixture
-def compile_stub(monkeypatch, tmp_path):
-    """Builds an empty function as the kernel is built, with its cache in `tmp_path`."""
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    return lambda bits=32: build._compile(_do_nothing, tables.Job, Precision(bits, 4), "stub")
-
-
-DAMAGES = {
-    "empty": lambda data: b"",
-    "truncated": lambda data: data[: len(data) // 2],
-    "zeroed": lambda data: bytes(len(data)),
-    "one bit": lambda data: data[:200] + bytes([data[200] ^ 1]) + data[201:],
-    "another pickle": lambda data: pickle.dumps(numba.__version__) + pickle.dumps(None),
-}
-
-
-@pytest.mark.parametrize("damage", DAMAGES)
-@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
-def test_a_damaged_cache_is_repaired(compile_stub, tmp_path, caplog, suffix, damage):
-    compile_stub(32), compile_stub(64)
-    (path,) = tmp_path.glob(f"**/*float32*.{suffix}")
-    path.write_bytes(DAMAGES[damage](path.read_bytes()))
-    assert [compile_stub(bits).cache_hits for bits in (32, 32, 64)] == [0, 1, 1]
-    assert "unusable" not in caplog.text
-
-
-def test_a_cache_that_cannot_be_repaired_is_passed_over(compile_stub, tmp_path, caplog):
-    compile_stub()
-    (index,) = tmp_path.glob("**/*.nbi")
-    index.unlink()
-    index.mkdir()
-    assert compile_stub().address
-    assert "set NUMBA_CACHE_DIR" in caplog.text
 
 
 def test_the_gpu_tests_need_no_pennylane():

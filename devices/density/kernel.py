@@ -9,9 +9,10 @@ from numba.core import cgutils
 from qtorch.devices.density.job import LANES
 from qtorch.devices.jit import host
 from qtorch.devices.jit.formula import Ref, formula, kernel, pointer_maker, words_of
+from qtorch.devices.jit.jets import subsets
 from qtorch.devices.jit.records import DoubleLanes, RealLanes
 from qtorch.devices.jit.values import Index, Memory
-from qtorch.devices.jit.walks import count_up, row_at
+from qtorch.devices.jit.walks import count_up, row_at, share_of
 
 _vectors_at = pointer_maker(RealLanes)
 _doubles_at = pointer_maker(DoubleLanes)
@@ -136,7 +137,7 @@ def _run(job: Ref, step: Ref, row: int, task: int, whole: int, part: int) -> Non
     walk, terms = indices + step.walk, (indices + step.terms, step.n_terms)
     first, last = 0, walk[0]
     if job.splits:
-        first, last = last * task // job.tasks, last * (task + 1) // job.tasks
+        first, last = share_of(last, task, job.tasks)
     for index in range(first, last):
         tile, begun = (row_at(walk, index), indices + step.starts, step.length), index * step.length
         if not step.is_backward:
@@ -153,12 +154,11 @@ def run_job(job: Ref) -> None:
         task = count_up(words_of(job))
         if task >= job.tasks:
             return
-        first, last = job.rows * task // job.tasks, job.rows * (task + 1) // job.tasks
+        first, last = share_of(job.rows, task, job.tasks)
         if job.splits:
             first, last = 0, 1
         for row in range(job.first_row + first, job.first_row + last):
             for index in range(job.n_steps):
                 for whole in range(job.jets):
-                    for part in range(whole + 1):
-                        if part & whole == part:
-                            _run(job, job.steps[index], row, task, whole, part)
+                    for part in subsets(whole):
+                        _run(job, job.steps[index], row, task, whole, part)

@@ -4,32 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import logging
-import os
 import sys
-import threading
-from pathlib import Path
+from importlib import import_module
 from types import FunctionType
 from typing import Any
 
 import numba
 from numba.core import event
 
-from qtorch.devices.jit import host
+from qtorch.devices.jit import formula, host
 from qtorch.devices.jit.cache import CacheFiles
-from qtorch.devices.jit.formula import Precision, RecordType
+from qtorch.devices.jit.sources import read_sources
 
 _logger = logging.getLogger("qtorch")
-_lock = threading.Lock()
-_kernels: dict[tuple[Any, Precision], Any] = {}
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):  # another thread may have held it
-    os.register_at_fork(after_in_child=_renew_lock)
 
 
 class _Announcer(event.Listener):
@@ -47,24 +34,27 @@ class _Announcer(event.Listener):
         pass
 
 
-def _compile(entry: Any, job: Any, precision: Precision, what: str) -> Any:
+def cache_key(module: str, job: Any) -> str:
+    """Return a hash of all that a kernel's machine code depends on, except its precision."""
+    sources = sorted(read_sources(module, job.__module__, formula.__name__).items())
+    machine = sys.version_info[:2], numba.__version__, host.cpu_features(), host.vector_bits()
+    return hashlib.sha256(repr((machine, sources)).encode()).hexdigest()[:16]
+
+
+def build_kernel(module: str, job: Any, bits: int, lanes: int, wait: str) -> Any:
+    """Return Numba's C function for `load_kernel`, from the disk if it is there."""
     # Numba notices a change only in the file that holds the function, and processes that add to one
     # cache index at the same time can mix up its entries. A name of its own for each build, made
     # from all that it depends on, avoids both.
-    digest = hashlib.sha256(
-        f"{sys.version_info[:2]} {numba.__version__} {host.cpu_features()}".encode()
-    )
-    folders = {Path(__file__).parent, Path(entry.__globals__["__file__"]).parent}
-    for path in sorted(path for folder in folders for path in folder.glob("*.py")):
-        digest.update(path.read_bytes())
+    entry = import_module(module).run_job
     function = FunctionType(entry.__code__, entry.__globals__)
-    function.__qualname__ = f"float{precision.bits}x{precision.lanes}_{digest.hexdigest()[:16]}"
-    signature = numba.types.void(RecordType(job, precision))
+    function.__qualname__ = f"float{bits}x{lanes}_{cache_key(module, job)}"
+    what = f'float{bits} kernels for the "{module.split(".")[-2]}" simulator, which takes {wait}'
 
     def build(cache: bool, outlook: str) -> Any:
         message = f"qtorch is compiling its {what}. {outlook}"
         with event.install_listener("numba:run_pass", _Announcer(message)):
-            return numba.cfunc(signature, cache=cache, error_model="numpy", _nrt=False)(function)
+            return formula.compile_entry(function, job, formula.Precision(bits, lanes), cache)
 
     try:
         files = CacheFiles(function)
@@ -75,11 +65,3 @@ def _compile(entry: Any, job: Any, precision: Precision, what: str) -> Any:
     if not compiled.cache_hits:
         files.record_checksum()
     return compiled
-
-
-def get_function(entry: Any, job: Any, precision: Precision, what: str) -> Any:
-    """Return `entry` as a C function that takes the address of a record of the type `job`."""
-    with _lock:
-        if (entry, precision) not in _kernels:
-            _kernels[entry, precision] = _compile(entry, job, precision, what)
-        return _kernels[entry, precision]

@@ -1,4 +1,4 @@
-"""Explicit SIMD for Numba: vector and pointer types, and the two decorators that kernels use.
+"""Explicit SIMD for Numba: vector and pointer types, and the decorators that kernels use.
 
 A `@kernel` is ordinary Numba code, and holds the control flow. A `@formula` is the arithmetic. It
 runs once, in Python, on the objects of values.py, and leaves its instructions in the kernel that
@@ -10,10 +10,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import njit, types
+from numba import cfunc, njit, types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.core.typing import signature
@@ -31,7 +32,7 @@ from numba.extending import (
 from qtorch.devices.jit.values import INDEX, Index, Lanes, Memory
 
 Ref = Any
-"""In a kernel: a pointer to one of the records of tables.py. Its fields are attributes."""
+"""In a kernel: a pointer to a record (see records.py). Its fields are attributes."""
 
 Ptr = Any
 """In a kernel: a pointer to numbers or vectors."""
@@ -39,7 +40,12 @@ Ptr = Any
 Vec = Any
 """In a kernel: a vector."""
 
-kernel = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_internal = partial(njit, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+kernel = _internal()
+scalar_kernel = _internal(fastmath={"contract", "reassoc"})
+"""For a kernel that does its own arithmetic, on scalars. LLVM may fuse and reorder its sums."""
 inlined = njit(inline="always")
 """For a kernel with one caller: LLVM optimises a callee again in each function above it."""
 
@@ -80,8 +86,13 @@ class RecordType(types.Type):
         return _pointer_to(hint, self.precision)
 
 
+def compile_entry(function: Any, job: Any, precision: Precision, cache: bool) -> Any:
+    """Compile a function of a `job` record to a C function of that record's address."""
+    return cfunc(types.void(RecordType(job, precision)), cache=cache, **_OPTIONS)(function)
+
+
 def _pointer_to(target: Any, precision: Precision) -> types.Type:
-    """`target` is a record, or one of the kinds of address in tables.py."""
+    """`target` is a record, or one of the kinds of address in records.py."""
     (target,) = getattr(target, "__metadata__", (target,))
     if not isinstance(target, str):
         return RecordType(target, precision)

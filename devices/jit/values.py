@@ -202,8 +202,8 @@ class Index:
     def __mul__(self, other: Index | int) -> Index:
         return Index(self.builder, self.builder.mul(self.value, _index(other)))
 
-    def __floordiv__(self, other: int) -> Index:
-        return Index(self.builder, self.builder.udiv(self.value, INDEX(other)))
+    def __floordiv__(self, other: Index | int) -> Index:
+        return Index(self.builder, self.builder.udiv(self.value, _index(other)))
 
     def __xor__(self, other: Index | int) -> Index:
         return Index(self.builder, self.builder.xor(self.value, _index(other)))

@@ -1,8 +1,13 @@
-"""Splits a walk (see tables.py) between tasks, and tells them when to abandon it."""
+"""Splits work between tasks, steps through walks, and tells tasks when to stop.
+
+A *walk* lists the rows of an affine subspace, whose index bits combine by XOR, in Gray code order.
+It is stored as the count, the first row, and the steps: step j leads from the row before each
+position with j trailing zeros to that position's row.
+"""
 
 from __future__ import annotations
 
-from qtorch.devices.jit.formula import Ptr, Ref, formula, kernel
+from qtorch.devices.jit.formula import Ptr, formula, kernel
 from qtorch.devices.jit.values import INDEX, Index, Memory
 
 
@@ -20,10 +25,10 @@ def count_up(counter: Memory) -> Index:
     return Index(counter.builder, counter.builder.atomic_rmw("add", address, INDEX(1), "acq_rel"))
 
 
-@kernel
-def share_of(work: Ref, count: int) -> tuple[int, int]:
-    """Return the range of positions that is this task's."""
-    return count * work.share // work.shares, count * (work.share + 1) // work.shares
+@formula
+def share_of(count: Index, share: Index, shares: Index) -> tuple[Index, Index]:
+    """Split `range(count)` evenly into `shares` ranges, and return the bounds of one."""
+    return count * share // shares, count * (share + 1) // shares
 
 
 @kernel

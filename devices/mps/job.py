@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 from qtorch.devices.jit.records import Doubles, Integers
 
-CONTRACT, ADD_CONTRACTION, CLEAR, SPREAD, CIRCLE, UNCIRCLE = range(6)
+CONTRACT, ADD_CONTRACTION, CLEAR, SPREAD, SINCOS, SINCOS_VJP = range(6)
 
 
 class Instruction(NamedTuple):
@@ -16,8 +16,8 @@ class Instruction(NamedTuple):
     CLEAR: `length` places from `result` on become 0.
     SPREAD: `length` weights from `table` on each add a place's multiple to another. The indices of
     those sources begin at `left`, and those of the targets at `result`.
-    CIRCLE: `length` angles from `left` on give pairs (cos, sin) from `result` on.
-    UNCIRCLE: the pairs at `left` and their cotangents at `right` give the angles' at `result`.
+    SINCOS: `length` angles from `left` on give pairs (cos, sin) from `result` on.
+    SINCOS_VJP: the pairs at `left` and their cotangents at `right` give the angles' at `result`.
     """
 
     kind: int

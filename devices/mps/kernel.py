@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from qtorch.devices.jit.formula import Ref, formula, kernel, pointer_maker, words_of
+from qtorch.devices.jit.jets import subsets
+from qtorch.devices.jit.numerics import clear, cos_sin
 from qtorch.devices.jit.records import ComplexLanes, RealLanes
 from qtorch.devices.jit.values import Index, Memory
 from qtorch.devices.jit.walks import count_up
-from qtorch.devices.mps.job import ADD_CONTRACTION, CIRCLE, CLEAR, CONTRACT, SPREAD
-from qtorch.devices.simd.factors import cos_sin
+from qtorch.devices.mps.job import ADD_CONTRACTION, CLEAR, CONTRACT, SINCOS, SPREAD
 
 _reals_at = pointer_maker(RealLanes)
 _pairs_at = pointer_maker(ComplexLanes)
@@ -43,12 +44,6 @@ def _contract(
 
 
 @formula
-def _clear(numbers: Memory, count: Index) -> None:
-    for index in count.times():
-        numbers[index] = numbers.zero
-
-
-@formula
 def _spread(
     numbers: Memory, targets: Memory, sources: Memory, weights: Memory, count: Index
 ) -> None:
@@ -58,7 +53,7 @@ def _spread(
 
 
 @formula
-def _circle(pairs: Memory, angles: Memory, count: Index) -> None:
+def _sincos(pairs: Memory, angles: Memory, count: Index) -> None:
     for index in count.times():
         pairs[index * 2], pairs[index * 2 + 1] = cos_sin(angles[index])
 
@@ -73,7 +68,7 @@ def _turn(pairs: Memory, lower: Memory, tangents: Memory, count: Index) -> None:
 
 
 @formula
-def _uncircle(angles: Memory, pairs: Memory, cotangents: Memory, count: Index) -> None:
+def _sincos_vjp(angles: Memory, pairs: Memory, cotangents: Memory, count: Index) -> None:
     for index in count.times():
         real, imag = index * 2, index * 2 + 1
         angles[index] = (
@@ -87,17 +82,15 @@ def _run(job: Ref, step: Ref, first: int, plane: int) -> None:
     reals, pairs, span = _reals_at(job, job.arena) + first, _pairs_at(job, job.arena), job.span
     own, kind, indices = reals + plane * span, step.kind, job.indices
     if kind == CLEAR:
-        _clear(own + step.result, step.length)
+        clear(own + step.result, step.length)
     elif kind == SPREAD:
         _spread(
             own, indices + step.result, indices + step.left, job.weights + step.table, step.length
         )
-    elif kind == CIRCLE and plane == 0:
-        _circle(own + step.result, own + step.left, step.length)
+    elif kind == SINCOS and plane == 0:
+        _sincos(own + step.result, own + step.left, step.length)
     else:
-        for part in range(plane + 1):
-            if part & plane != part:
-                continue
+        for part in subsets(plane):
             here, there = part * span, (plane ^ part) * span
             if kind in (CONTRACT, ADD_CONTRACTION):
                 _contract(
@@ -108,9 +101,9 @@ def _run(job: Ref, step: Ref, first: int, plane: int) -> None:
                     step.conjugates,
                     int(kind == ADD_CONTRACTION or part > 0),
                 )
-            elif kind != CIRCLE:
+            elif kind != SINCOS:
                 left, right = reals + (here + step.left), reals + (there + step.right)
-                _uncircle(own + step.result, left, right, step.length)
+                _sincos_vjp(own + step.result, left, right, step.length)
             elif part & -plane:  # d exp(i t) = i dt exp(i t), along the plane's lowest unit
                 lower, tangents = reals + (there + step.result), reals + (here + step.left)
                 _turn(own + step.result, lower, tangents, step.length)

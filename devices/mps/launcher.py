@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterator, Sequence
-from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -13,30 +12,17 @@ import torch
 from torch import Tensor
 
 from qtorch.devices import ir
-from qtorch.devices.jit import host
-from qtorch.devices.jit.threads import Routine, launch
+from qtorch.devices.jit import buffers, host
+from qtorch.devices.jit.loader import load_kernel
+from qtorch.devices.jit.threads import launch
 from qtorch.devices.mps.job import Job
 from qtorch.devices.mps.plan import Plan
 from qtorch.devices.mps.tape import Tape
 from qtorch.devices.simulator import Task
-from qtorch.devices.tensors import as_arrays
+from qtorch.devices.tensors import as_arrays, portions
 
 WORKING_BYTES = 256 << 20
 """A batch of up to this size is kept for the backward pass. A larger one runs in portions."""
-
-_SPARE_BYTES = 32 << 20
-_spare: list[np.ndarray] = []
-"""An earlier call's memory, since fresh pages take longer to get than a small run takes."""
-
-
-@cache
-def _routine(lanes: int) -> Routine:
-    from qtorch.devices.jit.build import get_function
-    from qtorch.devices.jit.formula import Precision
-    from qtorch.devices.mps.kernel import run_job  # Numba is slow to load
-
-    what = "mps kernels for this processor, which takes a few seconds"
-    return Routine(get_function(run_job, Job, Precision(64, lanes), what).address)
 
 
 class Extent(NamedTuple):
@@ -63,44 +49,26 @@ class Run:
         self._tape = tape = plan.program.derive(Tape, lambda: Tape(plan))
         span = tape.span if keeps else tape.mirror
         self._extent = lanes, groups, portion = Extent.of(task, span)
-        self.is_whole, size = portion == groups, portion * task.jets * span * lanes
-        try:
-            self._memory = _spare.pop()
-        except IndexError:
-            self._memory = np.empty(0)
-        if len(self._memory) < size + lanes:
-            self._memory = np.empty(size + lanes)
-        skipped = -self._memory.ctypes.data % (8 * lanes) // 8
-        self._arena = self._memory[skipped : skipped + size].reshape(
-            portion, task.jets, span, lanes
-        )
+        self.is_whole = portion == groups
+        self._buffer = buffers.borrow(8 * portion * task.jets * span * lanes)
+        self._arena = self._buffer.doubles((portion, task.jets, span, lanes))
 
     def release(self) -> None:
-        if self._memory.nbytes <= _SPARE_BYTES and not _spare:
-            _spare.append(self._memory)
+        buffers.give_back(self._buffer)
 
     def _portions(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield some rows, and the groups that hold them."""
         lanes, _, portion = self._extent
-        for first in range(0, self._task.rows, lanes * portion):
-            last = min(first + lanes * portion, self._task.rows)
-            yield slice(first, last), self._arena[: -((first - last) // lanes)]
+        for rows in portions(self._task.rows, lanes * portion):
+            yield rows, self._arena[: -((rows.start - rows.stop) // lanes)]
 
     def _launch(self, arena: np.ndarray, instructions: np.ndarray) -> None:
         (indices, weights), groups = self._tape.tables, len(arena)
         tables = (each.ctypes.data for each in (instructions, indices, weights))
-        job = Job(
-            0,
-            groups,
-            self._task.jets,
-            arena.shape[2],
-            arena.ctypes.data,
-            len(instructions),
-            *tables,
-        )
-        fields = array("q", job)
-        threads = min(groups, torch.get_num_threads())
-        launch(_routine(self._extent.lanes), fields.buffer_info()[0], threads)
+        memory = self._task.jets, arena.shape[2], self._buffer.address
+        fields = array("q", Job(0, groups, *memory, len(instructions), *tables))
+        routine = load_kernel("qtorch.devices.mps.kernel", Job, 64, self._extent.lanes)
+        launch(routine, fields.buffer_info()[0], min(groups, torch.get_num_threads()))
 
     def _evolve(self, inputs: Sequence[np.ndarray], rows: slice, arena: np.ndarray) -> None:
         arena[:, 1:, 0], arena[:, 0, 0] = 0, 1

@@ -109,7 +109,7 @@ class Tape:
         instructions = [
             Instruction(job.CLEAR, circle, length=self._cleared - circle),
             self._maps[0][0],
-            Instruction(job.CIRCLE, circle, self._angles, length=len(numbers.angles)),
+            Instruction(job.SINCOS, circle, self._angles, length=len(numbers.angles)),
             self._maps[1][0],
         ]
         for number, (contraction, left, right) in self._plan.steps.items():
@@ -155,7 +155,9 @@ class Tape:
         circle, count = network.numbers.offsets[-1], len(network.numbers.angles)
         instructions += [
             self._maps[1][1],
-            Instruction(job.UNCIRCLE, mirror + self._angles, circle, mirror + circle, length=count),
+            Instruction(
+                job.SINCOS_VJP, mirror + self._angles, circle, mirror + circle, length=count
+            ),
             self._maps[0][1],
         ]
         return np.array(instructions, np.int64), 2 * end

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from qtorch.devices.jit.formula import Ref, Vec, formula, kernel, pointer_maker
+from qtorch.devices.jit.numerics import clear
 from qtorch.devices.jit.records import Reals
 from qtorch.devices.jit.values import LANE, Index, Lanes, Memory
-from qtorch.devices.simd.sweeps import clear
 
 reals_at = pointer_maker(Reals)
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from qtorch.devices.jit.formula import Ptr, Ref, inlined, kernel, pointer_maker, words_of
+from qtorch.devices.jit.numerics import clear
 from qtorch.devices.jit.records import ComplexLanes, Doubles
 from qtorch.devices.jit.walks import count_up, is_set, row_at, share_of, step_after
 from qtorch.devices.simd import readouts, tables
 from qtorch.devices.simd.arrays import clear_totals, deliver_totals
 from qtorch.devices.simd.passes import run_pass
-from qtorch.devices.simd.sweeps import clear
 
 _TASKS_BEGUN, _TASKS_ENDED = map(tables.Job._fields.index, ("tasks_begun", "tasks_ended"))
 _worker_at = pointer_maker(tables.Worker)
@@ -18,7 +18,7 @@ _rows_at = pointer_maker(ComplexLanes)
 
 @kernel
 def _clear_rows(work: Ref, state: Ptr, walk: Ptr) -> None:
-    first, last = share_of(work, walk[0])
+    first, last = share_of(walk[0], work.share, work.shares)
     for plane in range(work.setup.jets):
         row = row_at(walk, first)
         for position in range(first, last):
@@ -101,7 +101,7 @@ def run_job(job: Ref) -> None:
         work = _start_worker(job, task)
         first, last = job.first_group, job.last_group
         if not launch.shared_state:
-            first, last = last * task // launch.tasks, last * (task + 1) // launch.tasks
+            first, last = share_of(last, task, launch.tasks)
         if job.is_first:
             samples = 1 if setup.wires_in_lanes else setup.lanes
             clear_totals(work, launch, first * samples, min(last * samples, launch.rows))

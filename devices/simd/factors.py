@@ -6,41 +6,12 @@ once. A number here is `jets` consecutive vectors.
 
 from __future__ import annotations
 
-import math
-
 from qtorch.devices.jit.formula import Ptr, Ref, Vec, formula, kernel
+from qtorch.devices.jit.jets import subsets
+from qtorch.devices.jit.numerics import clear, cos_sin
 from qtorch.devices.jit.values import Index, Lanes, Memory
 from qtorch.devices.simd.arrays import add_to_entry, read_entry
-from qtorch.devices.simd.sweeps import clear
 from qtorch.devices.simd.tables import BLOCK_SLOTS
-
-# pi in three parts. The first two are short, so that their multiples by an integer are exact.
-_PI_HIGH = round(math.pi * 2**28) / 2**28
-_PI_PARTS = _PI_HIGH, math.pi - _PI_HIGH, math.sin(math.pi)
-_REDUCIBLE = 1e6
-
-
-def _taylor(square: Lanes, lowest: int) -> Lanes:
-    """Sum (-square)**j / (2 j + lowest)!, to float64's precision for |square| <= (pi / 2)**2."""
-    result = square * 0.0
-    for j in reversed(range(12)):
-        result = result * square + (-1) ** j / math.factorial(2 * j + lowest)
-    return result
-
-
-@formula
-def cos_sin(angle: Lanes) -> tuple[Lanes, Lanes]:
-    half_turns = (angle * (1 / math.pi)).call("rint")
-    rest = angle
-    for part in _PI_PARTS:
-        rest = (rest - half_turns * part).materialize()
-    odd = half_turns - (half_turns * 0.5).call("rint") * 2.0
-    sign, square = odd * odd * -2.0 + 1.0, rest * rest
-    cos = Memory.local(_taylor(square, 0) * sign)
-    sin = Memory.local(_taylor(square, 1) * (rest * sign))
-    for _ in angle.call("fabs").all_below(_REDUCIBLE).equals(0).times():
-        cos[0], sin[0] = angle.call("cos"), angle.call("sin")
-    return cos[0], sin[0]
 
 
 @formula
@@ -102,11 +73,9 @@ def _rotate_tangents(u: Ptr, v: Ptr, angle: Ptr, jets: int, sign: Vec) -> None:
     """Multiply u + i v by exp(i sign (angle - angle[0])): by 1 + i sign angle[S] e_S for each S."""
     for subset in range(1, jets):
         tangent = angle[subset] * sign
-        plane = subset
-        while plane < jets:  # the supersets of `subset`
-            u[plane] = u[plane] - tangent * v[plane ^ subset]
-            v[plane] = v[plane] + tangent * u[plane ^ subset]
-            plane = (plane + 1) | subset
+        for rest in subsets((jets - 1) ^ subset):
+            u[subset | rest] = u[subset | rest] - tangent * v[rest]
+            v[subset | rest] = v[subset | rest] + tangent * u[rest]
 
 
 @formula

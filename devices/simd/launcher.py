@@ -5,18 +5,20 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterator, Sequence
 from ctypes import addressof, c_int64
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 
 from qtorch.devices.ir import Expectations, Program
 from qtorch.devices.jit import buffers
+from qtorch.devices.jit.loader import load_kernel
 from qtorch.devices.jit.records import pack
 from qtorch.devices.jit.threads import Routine, launch, receives_signals, run_interruptibly
 from qtorch.devices.simd import tables
 from qtorch.devices.simd.run import Run
 
+_KERNEL = "qtorch.devices.simd.driver"
 _NEVER = c_int64()
 """The stop flag of calls that run to their end."""
 
@@ -90,17 +92,7 @@ class Launcher:
         self._address = self._tables[-1].ctypes.data
         self._stages = plan.stages(backward, kept)
         self._whole = [(0, 0, self._address, *self._stages, 0, run.groups, True, True)]
-
-    @cached_property
-    def _routine(self) -> Routine:
-        from qtorch.devices.jit.build import get_function  # Numba is slow to load
-        from qtorch.devices.jit.formula import Precision
-        from qtorch.devices.simd.driver import run_job
-
-        layout = self.run.plan.layout
-        precision = Precision(8 * layout.itemsize, layout.lanes)
-        what = f"float{precision.bits} kernels for this processor, which takes 10 to 25 seconds"
-        return Routine(get_function(run_job, tables.Job, precision, what).address)
+        self._bits, self._lanes = 8 * plan.layout.itemsize, plan.layout.lanes
 
     def _stage_by_stage(self, stop: c_int64) -> Iterator[tuple[int, ...]]:
         """Yield a Job's first fields for each launch, whose end is the barrier between stages."""
@@ -122,15 +114,16 @@ class Launcher:
     def _run(self, routine: Routine, addresses: Sequence[int], kept: int, stop: c_int64) -> None:
         scratch = buffers.borrow(self.scratch_bytes)
         for fields in self._stage_by_stage(stop) if self.run.shared_state else self._whole:
-            job = array("q", (*fields, addressof(stop), scratch[0], kept, *addresses))
+            job = array("q", (*fields, addressof(stop), scratch.address, kept, *addresses))
             launch(routine, job.buffer_info()[0], self.run.tasks)
             if self.run.plan.handovers:
-                self._hand_over(fields[3], fields[5], scratch[0], kept)
-        buffers.give_back(scratch, self.scratch_bytes)
+                self._hand_over(fields[3], fields[5], scratch.address, kept)
+        buffers.give_back(scratch)
 
     def __call__(self, addresses: Sequence[int], kept: int) -> None:
         """Run the kernel. `kept` is the Job's field of that name."""
-        routine = self._routine  # compiles on this thread, where Ctrl-C can reach it
+        # It compiles on this thread, where Ctrl-C can reach it.
+        routine = load_kernel(_KERNEL, tables.Job, self._bits, self._lanes, "10 to 25 seconds")
         if self.run.is_long and receives_signals():
             run_interruptibly(partial(self._run, routine, addresses, kept))
         else:

@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from qtorch.devices.jit.formula import Ptr, Ref, formula, kernel, pointer_maker
+from qtorch.devices.jit.numerics import clear
 from qtorch.devices.jit.records import Complexes
 from qtorch.devices.jit.values import Index, Lanes, Memory
 from qtorch.devices.simd.arrays import add_to_entry, gather
-from qtorch.devices.simd.sweeps import clear, rows_of
+from qtorch.devices.simd.sweeps import rows_of
 
 MATRIX, INVERSE, ADJOINT = range(3)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from qtorch.devices.jit.formula import Ptr, Ref, kernel
+from qtorch.devices.jit.numerics import clear
 from qtorch.devices.jit.walks import is_set, row_at, share_of
 from qtorch.devices.simd import matrices, sweeps, tables
 from qtorch.devices.simd.factors import accumulate_gradients, build_factors
@@ -129,7 +130,7 @@ def _copy_in(setup: Ref, tile: Ptr, tile_walk: int, state: Ptr, state_walk: int)
     for index in range(setup.jets):
         plane = tile + index * setup.tile_stride
         if setup.walks[tile_walk] < setup.tile_rows:  # the rows of sleeping wires are not stored
-            sweeps.clear(plane, setup.tile_rows)
+            clear(plane, setup.tile_rows)
         source = state + index * setup.state_rows
         sweeps.copy_rows(plane, setup.walks + tile_walk, source, setup.walks + state_walk)
 
@@ -145,7 +146,7 @@ def _copy_out(setup: Ref, tile: Ptr, tile_walk: int, state: Ptr, state_walk: int
 def run_pass(work: Ref, pass_: Ref, backwards: bool) -> None:
     setup = work.setup
     tiles = setup.walks + pass_.tiles
-    first, last = share_of(work, tiles[0])
+    first, last = share_of(tiles[0], work.share, work.shares)
     if first == last:
         return
     build_factors(work, pass_)

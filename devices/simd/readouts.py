@@ -10,10 +10,11 @@ rows with every pattern of signs at once. So each further word costs one additio
 from __future__ import annotations
 
 from qtorch.devices.jit.formula import Ptr, Ref, formula, kernel
+from qtorch.devices.jit.numerics import clear
 from qtorch.devices.jit.values import Index, Lanes, Memory
 from qtorch.devices.jit.walks import is_set, row_at, share_of, step_after
 from qtorch.devices.simd.arrays import add_to_entry, gather, read_entry, reals_at, scatter_add
-from qtorch.devices.simd.sweeps import clear, rows_of
+from qtorch.devices.simd.sweeps import rows_of
 from qtorch.devices.simd.tables import CHUNK, CHUNK_BITS
 
 
@@ -74,7 +75,7 @@ def _flipped(work: Ref, state: Ptr, chunk: int, group: Ref) -> Ptr:
 @kernel
 def read_words(work: Ref, readout: Ref) -> None:
     setup, array, spectrum = work.setup, work.arrays[readout.array], work.spectrum
-    first, last = share_of(work, setup.state_rows // CHUNK)
+    first, last = share_of(setup.state_rows // CHUNK, work.share, work.shares)
     clear(work.sums, setup.jets * array.size)
     for index in range(setup.n_products):
         product = setup.products[index]
@@ -99,7 +100,7 @@ def read_words(work: Ref, readout: Ref) -> None:
 @kernel
 def seed_words(work: Ref, readout: Ref, is_first: bool) -> None:
     setup, array, spectrum = work.setup, work.arrays[readout.array], work.spectrum
-    first, last = share_of(work, setup.state_rows // CHUNK)
+    first, last = share_of(setup.state_rows // CHUNK, work.share, work.shares)
     for entry in range(setup.jets * array.size):
         work.sums[entry] = read_entry(work, array, entry) * setup.first_lanes[work.live_lanes] * 2.0
     for index in range(setup.n_products):
@@ -172,7 +173,7 @@ def transfer_probabilities(work: Ref, readout: Ref, seeding: bool) -> None:
     rows, entries = setup.walks + readout.rows, setup.walks + readout.entries
     traced, live = setup.walks + readout.traced, setup.first_lanes[work.live_lanes]
     first_sample, offsets, scale = _locate(work, readout)
-    first, last = share_of(work, rows[0])
+    first, last = share_of(rows[0], work.share, work.shares)
     for index in range(setup.n_products):
         product = setup.products[index]
         ket = work.state + product.right * setup.state_rows
@@ -201,7 +202,7 @@ def transfer_amplitudes(work: Ref, readout: Ref, state: Ptr, inwards: bool) -> N
     rows, entries = setup.walks + readout.rows, setup.walks + readout.entries
     first_sample, offsets, scale = _locate(work, readout)
     live = setup.first_lanes[work.live_lanes]
-    first, last = share_of(work, rows[0])
+    first, last = share_of(rows[0], work.share, work.shares)
     for index in range(setup.jets):
         plane = state + index * setup.state_rows
         data = first_sample + index * array.size

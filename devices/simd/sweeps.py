@@ -307,9 +307,3 @@ def exchange(tile: Memory, walk: Memory, partner: Index, lane_bit: Index) -> Non
 def copy_rows(target: Memory, target_walk: Memory, source: Memory, source_walk: Memory) -> None:
     for target_row, source_row in rows_of(target_walk, source_walk):
         target[target_row] = source[source_row]
-
-
-@formula
-def clear(memory: Memory, count: Index) -> None:
-    for index in count.times():
-        memory[index] = memory.zero

@@ -3,9 +3,7 @@
 The state is stored as rows. A row is one complex number per SIMD lane, and the lanes are either
 samples of the batch or the values of a few wires. Each jet component is a plane of such rows.
 
-A *walk* lists the rows of an affine subspace, whose index bits combine by XOR. It is stored in
-`Setup.walks` as the count, the first row, and the steps: step j leads from the row before each
-position with j trailing zeros to that position's row.
+`Setup.walks` holds the walks, which jit/walks.py defines.
 """
 
 from typing import Annotated, NamedTuple

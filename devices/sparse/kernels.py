@@ -6,23 +6,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from numba import njit, types
+from numba import types
 from numba.extending import intrinsic
 
-from qtorch.devices.jit.formula import Ptr, Ref, words_of
-from qtorch.devices.jit.walks import count_up
+from qtorch.devices.jit.formula import Ptr, Ref, scalar_kernel, words_of
+from qtorch.devices.jit.jets import subsets
+from qtorch.devices.jit.walks import count_up, share_of
 from qtorch.devices.sparse.job import APPLY, COUNT, FILL, READ, SEED
 
 _CANCELLED = 1e-14
 """Words whose sum is so much smaller than their weights have cancelled."""
-
-loop = njit(
-    no_cpython_wrapper=True,
-    no_cfunc_wrapper=True,
-    error_model="numpy",
-    _nrt=False,
-    fastmath={"contract", "reassoc"},
-)
 
 
 def _pointer_maker(item: Callable[[int], types.Type]) -> Any:
@@ -52,12 +45,12 @@ def _count_bits(typing_context: Any, value: Any) -> Any:
     return types.int64(value), lambda context, builder, called, args: builder.ctpop(args[0])
 
 
-@loop
+@scalar_kernel
 def _plane(job: Ref, address: int, row: int, plane: int) -> Ptr:
     return _reals(job, address, (row * job.jets + plane) * job.size)
 
 
-@loop
+@scalar_kernel
 def _half_angle(job: Ref, row: int, step: int, plane: int) -> float:
     numbers = _doubles(job, job.numbers, (row * job.jets + plane) * job.width)
     ends, terms = _integers(job, job.term_ends, step), _integers(job, job.terms, 0)
@@ -67,7 +60,7 @@ def _half_angle(job: Ref, row: int, step: int, plane: int) -> float:
     return total / 2
 
 
-@loop
+@scalar_kernel
 def _turn(job: Ref, address: int, row: int, step: int, sign: float) -> None:
     """Multiply by exp(t K), which is that of t's value times 1 + t[S] e_S K for each subset S."""
     ends, pairs = _integers(job, job.ends, step), _slots(job, job.slots, 0)
@@ -80,20 +73,18 @@ def _turn(job: Ref, address: int, row: int, step: int, sign: float) -> None:
             u, v = state[i], state[j]
             state[i], state[j] = cos * u + sin * v, cos * v - sin * u
     for subset in range(1, job.jets):
-        tangent, plane = sign * _half_angle(job, row, step, subset), subset
-        while tangent != 0 and plane < job.jets:  # the supersets of `subset`
-            state, lower = (
-                _plane(job, address, row, plane),
-                _plane(job, address, row, plane ^ subset),
-            )
+        tangent = sign * _half_angle(job, row, step, subset)
+        if tangent == 0:
+            continue
+        for rest in subsets((job.jets - 1) ^ subset):
+            state, lower = _plane(job, address, row, subset | rest), _plane(job, address, row, rest)
             for pair in range(ends[0], ends[1]):
                 i, j = pairs[2 * pair], pairs[2 * pair + 1]
                 state[i] += tangent * lower[j]
                 state[j] -= tangent * lower[i]
-            plane = (plane + 1) | subset
 
 
-@loop
+@scalar_kernel
 def _add_gradient(job: Ref, row: int, step: int, plane: int, overlap: float) -> None:
     totals = _doubles(job, job.totals, (row * job.jets + plane) * job.width)
     ends, terms = _integers(job, job.term_ends, step), _integers(job, job.terms, 0)
@@ -101,7 +92,7 @@ def _add_gradient(job: Ref, row: int, step: int, plane: int, overlap: float) -> 
         totals[terms[term]] += _doubles(job, job.values, 0)[term] * overlap / 2
 
 
-@loop
+@scalar_kernel
 def _undo_plain(job: Ref, row: int, step: int) -> None:
     ends, pairs = _integers(job, job.ends, step), _slots(job, job.slots, 0)
     state, costate = _plane(job, job.state, row, 0), _plane(job, job.costate, row, 0)
@@ -116,23 +107,22 @@ def _undo_plain(job: Ref, row: int, step: int) -> None:
     _add_gradient(job, row, step, 0, overlap)
 
 
-@loop
+@scalar_kernel
 def _undo_jets(job: Ref, row: int, step: int) -> None:
     ends, pairs = _integers(job, job.ends, step), _slots(job, job.slots, 0)
     for left in range(job.jets):
-        for right in range(job.jets):
-            if not left & right:
-                costate = _plane(job, job.costate, row, left)
-                state, overlap = _plane(job, job.state, row, right), 0.0
-                for pair in range(ends[0], ends[1]):
-                    i, j = pairs[2 * pair], pairs[2 * pair + 1]
-                    overlap += costate[i] * state[j] - costate[j] * state[i]
-                _add_gradient(job, row, step, left | right, overlap)
+        for right in subsets((job.jets - 1) ^ left):
+            costate = _plane(job, job.costate, row, left)
+            state, overlap = _plane(job, job.state, row, right), 0.0
+            for pair in range(ends[0], ends[1]):
+                i, j = pairs[2 * pair], pairs[2 * pair + 1]
+                overlap += costate[i] * state[j] - costate[j] * state[i]
+            _add_gradient(job, row, step, left | right, overlap)
     _turn(job, job.state, row, step, -1.0)
     _turn(job, job.costate, row, step, -1.0)
 
 
-@loop
+@scalar_kernel
 def _sum_lines(job: Ref, item: int, left: int, right: int) -> None:
     """One term of a product of jets. The lines hold the upper triangle, and half the diagonal."""
     row, bounds = item // job.parts, _integers(job, job.term_ends, item % job.parts)
@@ -157,7 +147,7 @@ def _sum_lines(job: Ref, item: int, left: int, right: int) -> None:
         costate[slot] += 2 * cotangents[owner] * total
 
 
-@loop
+@scalar_kernel
 def _find(labels: Ptr, first: int, size: int, label: int) -> int:
     """Return the slot with a label, from `first` on, or -1."""
     count = size - first
@@ -168,7 +158,7 @@ def _find(labels: Ptr, first: int, size: int, label: int) -> int:
     return first if labels[first] == label else -1
 
 
-@loop
+@scalar_kernel
 def _build_line(job: Ref, slot: int) -> None:
     """COUNT writes the line's length to ends[slot + 1]. FILL writes it from ends[slot] on."""
     labels, masks = _labels(job, job.labels, 0), _labels(job, job.masks, 0)
@@ -204,13 +194,13 @@ def run_job(job: Ref) -> None:
         if item >= job.items:
             return
         if job.kind == COUNT or job.kind == FILL:
-            for slot in range(job.size * item // job.parts, job.size * (item + 1) // job.parts):
+            first, last = share_of(job.size, item, job.parts)
+            for slot in range(first, last):
                 _build_line(job, slot)
         elif job.kind == READ or job.kind == SEED:
             for left in range(job.jets):
-                for right in range(job.jets):
-                    if not left & right:
-                        _sum_lines(job, item, left, right)
+                for right in subsets((job.jets - 1) ^ left):
+                    _sum_lines(job, item, left, right)
         elif job.kind == APPLY:
             for step in range(job.length):
                 _turn(job, job.state, item, step, 1.0)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from qtorch.devices import ir
+from qtorch.devices.algebra.jets import jet_inverse, jet_product
 from qtorch.devices.hardware import matmul
 from qtorch.devices.simulator import Task
 from qtorch.devices.sparse import job, launcher
 from qtorch.devices.sparse.sums import Sums
 from qtorch.devices.sparse.support import Mix, Support, Turns
-from qtorch.devices.tensors import as_real, jet_inverse, jet_product
+from qtorch.devices.tensors import as_real
 
 
 class Plan:

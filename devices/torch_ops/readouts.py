@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from qtorch.devices import ir, states
+from qtorch.devices.algebra.jets import jet_product
 from qtorch.devices.states import apply_sum
-from qtorch.devices.tensors import jet_product, real_product, to_complex, to_pairs
+from qtorch.devices.tensors import real_product, to_complex, to_pairs
 
 
 def overlap(bra: Tensor, ket: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from qtorch.devices.tensors import portions
 from qtorch.devices.trajectories.odds import Odds
 from qtorch.devices.trajectories.plan import Plan
 from qtorch.devices.trajectories.sites import ANY_WORD
@@ -49,12 +50,9 @@ def batch_size(plan: Plan) -> int:
 def batches(plan: Plan, rows: int, count: int) -> Iterator[tuple[slice, np.ndarray]]:
     """Yield some rows, and which of their trajectories to draw together."""
     size = batch_size(plan)
-    for first in range(0, rows, together := max(1, size // count)):
-        for begun in range(0, count, size):
-            yield (
-                slice(first, min(first + together, rows)),
-                np.arange(begun, min(begun + size, count)),
-            )
+    for some in portions(rows, size // count):
+        for numbers in portions(count, size):
+            yield some, np.arange(numbers.start, numbers.stop)
 
 
 class Draws:

@@ -1,0 +1,38 @@
+"""Loads a kernel on its first use, so that importing qtorch does not import Numba."""
+
+from __future__ import annotations
+
+import os
+import threading
+from functools import cache
+from typing import Any
+
+from qtorch.devices.jit.threads import Routine
+
+_lock = threading.Lock()
+_compiled: dict[tuple[str, int, int], Any] = {}
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):  # another thread may have held it
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+@cache
+def load_kernel(
+    module: str, job: Any, bits: int, lanes: int, wait: str = "a few seconds"
+) -> Routine:
+    """Return a module's `run_job` as a C function of the address of a `job` record.
+
+    Its vectors have `lanes` floats of `bits` bits. `wait` tells the user how long it compiles.
+    """
+    from qtorch.devices.jit.build import build_kernel
+
+    with _lock:
+        if (key := (module, bits, lanes)) not in _compiled:
+            _compiled[key] = build_kernel(module, job, bits, lanes, wait)
+        return Routine(_compiled[key].address)

@@ -1,0 +1,43 @@
+"""Formulas on vectors that several kernels use."""
+
+from __future__ import annotations
+
+import math
+
+from qtorch.devices.jit.formula import formula
+from qtorch.devices.jit.values import Index, Lanes, Memory
+
+# pi in three parts. The first two are short, so that their multiples by an integer are exact.
+_PI_HIGH = round(math.pi * 2**28) / 2**28
+_PI_PARTS = _PI_HIGH, math.pi - _PI_HIGH, math.sin(math.pi)
+_REDUCIBLE = 1e6
+
+
+def _taylor(square: Lanes, lowest: int) -> Lanes:
+    """Sum (-square)**j / (2 j + lowest)!, to float64's precision for |square| <= (pi / 2)**2."""
+    result = square * 0.0
+    for j in reversed(range(12)):
+        result = result * square + (-1) ** j / math.factorial(2 * j + lowest)
+    return result
+
+
+@formula
+def cos_sin(angle: Lanes) -> tuple[Lanes, Lanes]:
+    """Use Cody-Waite reduction by pi and Taylor series, or the C library for huge angles."""
+    half_turns = (angle * (1 / math.pi)).call("rint")
+    rest = angle
+    for part in _PI_PARTS:
+        rest = (rest - half_turns * part).materialize()
+    odd = half_turns - (half_turns * 0.5).call("rint") * 2.0
+    sign, square = odd * odd * -2.0 + 1.0, rest * rest
+    cos = Memory.local(_taylor(square, 0) * sign)
+    sin = Memory.local(_taylor(square, 1) * (rest * sign))
+    for _ in angle.call("fabs").all_below(_REDUCIBLE).equals(0).times():
+        cos[0], sin[0] = angle.call("cos"), angle.call("sin")
+    return cos[0], sin[0]
+
+
+@formula
+def clear(memory: Memory, count: Index) -> None:
+    for index in count.times():
+        memory[index] = memory.zero
