@@ -14,7 +14,7 @@ import pytest
 from processes import ROOT
 
 from qtorch.devices.jit import buffers, build
-from qtorch.devices.jit.jets import subsets
+from qtorch.devices.jit.jets import product_terms, subsets
 from qtorch.devices.tensors import portions
 
 KERNELS = [
@@ -153,6 +153,10 @@ def test_portions_cover_a_batch_in_order(size, bounds):
     assert portions(0, size) == []
 
 
-def test_subsets_are_those_of_a_search_through_all_bitmasks():
+def test_subsets_and_terms_are_those_of_a_search_through_all_bitmasks():
     for mask in range(32):
         assert list(subsets.py_func(mask)) == [each for each in range(32) if each & mask == each]
+    for jets in (1, 2, 16):
+        pairs = [(left, right) for left in range(jets) for right in range(jets) if not left & right]
+        terms = sorted([(a | b, a, b) for a, b in pairs], key=lambda term: -term[0])
+        assert list(product_terms.py_func(jets)) == terms

@@ -8,7 +8,9 @@ find the same loops in jit/jets.py.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import reduce
+from operator import add
 
 import torch
 from torch import Tensor
@@ -16,27 +18,13 @@ from torch import Tensor
 from qtorch.devices.hardware import matmul
 
 
-def jet_products(jets: int) -> Iterator[tuple[int, int, int]]:
-    """Yield each (whole, left, right) for which (a * b)[whole] has the term a[left] * b[right].
-
-    `whole` descends and each one starts with left = 0, so b can be overwritten with the product.
-    """
-    for whole in reversed(range(jets)):
-        right = whole
-        while True:
-            yield whole, whole ^ right, right
-            if right == 0:
-                break
-            right = (right - 1) & whole
-
-
 def jet_product(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
     """Extend a bilinear function to jets, whose components lie along axis 1."""
-    planes: dict[int, Tensor] = {}
-    for whole, left, right in jet_products(a.shape[1]):
-        term = multiply(a[:, left], b[:, right])
-        planes[whole] = planes[whole] + term if left else term
-    return torch.stack([planes[whole] for whole in range(len(planes))], 1)
+    planes = []
+    for whole in range(a.shape[1]):
+        lefts = [left for left in range(whole + 1) if left & whole == left]
+        planes.append(reduce(add, (multiply(a[:, left], b[:, whole ^ left]) for left in lefts)))
+    return torch.stack(planes, 1)
 
 
 def jet_inverse(matrices: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from numba.core import cgutils
 from qtorch.devices.density.job import LANES
 from qtorch.devices.jit import host
 from qtorch.devices.jit.formula import Ref, formula, kernel, pointer_maker, words_of
-from qtorch.devices.jit.jets import subsets
+from qtorch.devices.jit.jets import product_terms
 from qtorch.devices.jit.records import DoubleLanes, RealLanes
 from qtorch.devices.jit.values import Index, Memory
 from qtorch.devices.jit.walks import count_up, row_at, share_of
@@ -159,6 +159,5 @@ def run_job(job: Ref) -> None:
             first, last = 0, 1
         for row in range(job.first_row + first, job.first_row + last):
             for index in range(job.n_steps):
-                for whole in range(job.jets):
-                    for part in subsets(whole):
-                        _run(job, job.steps[index], row, task, whole, part)
+                for whole, part, _ in product_terms(job.jets):
+                    _run(job, job.steps[index], row, task, whole, part)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from qtorch.devices.jit.formula import Ptr, Ref, formula, kernel, pointer_maker
+from qtorch.devices.jit.jets import product_terms
 from qtorch.devices.jit.numerics import clear
 from qtorch.devices.jit.records import Complexes
 from qtorch.devices.jit.values import Index, Lanes, Memory
@@ -185,14 +186,13 @@ def multiply(work: Ref, tile: Ptr, step: Ref, which: int) -> None:
     setup = work.setup
     walk, members = setup.walks + step.walk, setup.walks + step.members
     size = members[0]
-    for index in range(setup.n_products):
-        product = setup.products[index]
-        adds = 1 if product.left else 0
+    for whole, left, right in product_terms(setup.jets):
+        adds = 1 if left else 0
         if adds and step.source < 0:
             continue
-        target = tile + product.whole * setup.tile_stride
-        source = tile + product.right * setup.tile_stride
-        matrix, stride = _locate(work, step, which, product.left)
+        target = tile + whole * setup.tile_stride
+        source = tile + right * setup.tile_stride
+        matrix, stride = _locate(work, step, which, left)
         if size > 4 and not stride:
             _multiply_large(target, source, walk, members, matrix, adds, work.spare)
         elif _spread(work.matrix, matrix, size * size, work.lane_rows, stride) and adds:
@@ -210,15 +210,14 @@ def _add_gradient(work: Ref, step: Ref) -> None:
     setup, outer = work.setup, work.spare
     walk, size = setup.walks + step.walk, setup.walks[step.members]
     offsets = setup.walks + (step.members + 1)
-    for index in range(setup.n_products):
-        product = setup.products[index]
-        tile = work.tile + product.right * setup.tile_stride
-        tiles = tile, work.cotile + product.left * setup.tile_stride
+    for whole, left, right in product_terms(setup.jets):
+        tile = work.tile + right * setup.tile_stride
+        tiles = tile, work.cotile + left * setup.tile_stride
         for i in range(0, size, 2):
             for j in range(0, size, 2):
                 _sum_outer(tiles, walk, offsets + i, offsets + j, outer)
-                _hand_in(work, step, product.whole, outer, i * size + j, 2)
-                _hand_in(work, step, product.whole, outer + 2, (i + 1) * size + j, 2)
+                _hand_in(work, step, whole, outer, i * size + j, 2)
+                _hand_in(work, step, whole, outer + 2, (i + 1) * size + j, 2)
 
 
 @kernel

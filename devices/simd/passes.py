@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from qtorch.devices.jit.formula import Ptr, Ref, kernel
+from qtorch.devices.jit.jets import product_terms
 from qtorch.devices.jit.numerics import clear
 from qtorch.devices.jit.walks import is_set, row_at, share_of
 from qtorch.devices.simd import matrices, sweeps, tables
@@ -22,19 +23,18 @@ def _multiply_jets(work: Ref, tile: Ptr, step: Ref, sign: float) -> None:
     """Apply a step at any order, one term of the product at a time. A sign of -1 inverts it."""
     setup, jets = work.setup, work.setup.jets
     walk, members = setup.walks + step.walk, setup.walks + step.members
-    for index in range(setup.n_products):
-        product = setup.products[index]
-        target = tile + product.whole * setup.tile_stride
-        source = tile + product.right * setup.tile_stride
-        coefficients = work.coefficients + (step.slot * jets + product.left)
+    for whole, left, right in product_terms(setup.jets):
+        target = tile + whole * setup.tile_stride
+        source = tile + right * setup.tile_stride
+        coefficients = work.coefficients + (step.slot * jets + left)
         if step.kind == tables.DIAGONAL:
-            kept = 1.0 if product.left else 0.0
+            kept = 1.0 if left else 0.0
             sweeps.add_diagonal(target, source, walk, members, coefficients, jets, sign, kept)
             continue
         matrix = sweeps.load_matrix(coefficients, jets)
         if sign < 0:
             matrix = sweeps.invert(matrix)
-        if product.left:
+        if left:
             sweeps.add_block(target, source, walk, step.partner, matrix)
         else:
             sweeps.apply_blocks(target, walk, (step.partner,), (matrix,))
@@ -44,11 +44,10 @@ def _multiply_jets(work: Ref, tile: Ptr, step: Ref, sign: float) -> None:
 def _overlap_jets(work: Ref, step: Ref) -> None:
     setup, jets = work.setup, work.setup.jets
     walk, members = setup.walks + step.walk, setup.walks + step.members
-    for index in range(setup.n_products):
-        product = setup.products[index]
-        tile = work.tile + product.right * setup.tile_stride
-        tiles = tile, work.cotile + product.left * setup.tile_stride
-        overlaps = work.overlaps + (step.slot * jets + product.whole)
+    for whole, left, right in product_terms(setup.jets):
+        tile = work.tile + right * setup.tile_stride
+        tiles = tile, work.cotile + left * setup.tile_stride
+        overlaps = work.overlaps + (step.slot * jets + whole)
         if step.kind == tables.DIAGONAL:
             sweeps.add_diagonal_overlaps(tiles, walk, members, overlaps, jets)
         else:

@@ -10,6 +10,7 @@ rows with every pattern of signs at once. So each further word costs one additio
 from __future__ import annotations
 
 from qtorch.devices.jit.formula import Ptr, Ref, formula, kernel
+from qtorch.devices.jit.jets import product_terms
 from qtorch.devices.jit.numerics import clear
 from qtorch.devices.jit.values import Index, Lanes, Memory
 from qtorch.devices.jit.walks import is_set, row_at, share_of, step_after
@@ -77,11 +78,10 @@ def read_words(work: Ref, readout: Ref) -> None:
     setup, array, spectrum = work.setup, work.arrays[readout.array], work.spectrum
     first, last = share_of(setup.state_rows // CHUNK, work.share, work.shares)
     clear(work.sums, setup.jets * array.size)
-    for index in range(setup.n_products):
-        product = setup.products[index]
-        bra = work.state + product.left * setup.state_rows
-        ket = work.state + product.right * setup.state_rows
-        sums = work.sums + product.whole * array.size
+    for whole, left, right in product_terms(setup.jets):
+        bra = work.state + left * setup.state_rows
+        ket = work.state + right * setup.state_rows
+        sums = work.sums + whole * array.size
         for chunk in range(first * CHUNK, last * CHUNK, CHUNK):
             if is_set(work.stop):
                 return
@@ -103,15 +103,14 @@ def seed_words(work: Ref, readout: Ref, is_first: bool) -> None:
     first, last = share_of(setup.state_rows // CHUNK, work.share, work.shares)
     for entry in range(setup.jets * array.size):
         work.sums[entry] = read_entry(work, array, entry) * setup.first_lanes[work.live_lanes] * 2.0
-    for index in range(setup.n_products):
-        product = setup.products[index]
-        costate = work.costate + product.whole * setup.state_rows
-        ket = work.state + product.right * setup.state_rows
-        cotangents = work.sums + product.left * array.size
+    for whole, left, right in product_terms(setup.jets):
+        costate = work.costate + whole * setup.state_rows
+        ket = work.state + right * setup.state_rows
+        cotangents = work.sums + left * array.size
         for chunk in range(first * CHUNK, last * CHUNK, CHUNK):
             if is_set(work.stop):
                 return
-            if is_first and product.left == 0:
+            if is_first and left == 0:
                 clear(costate + chunk, CHUNK)
             for number in range(readout.first_group, readout.last_group):
                 group = setup.groups[number]
@@ -174,10 +173,9 @@ def transfer_probabilities(work: Ref, readout: Ref, seeding: bool) -> None:
     traced, live = setup.walks + readout.traced, setup.first_lanes[work.live_lanes]
     first_sample, offsets, scale = _locate(work, readout)
     first, last = share_of(rows[0], work.share, work.shares)
-    for index in range(setup.n_products):
-        product = setup.products[index]
-        ket = work.state + product.right * setup.state_rows
-        plane = product.left if seeding else product.whole
+    for whole, left, right in product_terms(setup.jets):
+        ket = work.state + right * setup.state_rows
+        plane = left if seeding else whole
         data = first_sample + plane * array.size
         row, entry = row_at(rows, first), row_at(entries, first)
         for position in range(first, last):
@@ -185,10 +183,10 @@ def transfer_probabilities(work: Ref, readout: Ref, seeding: bool) -> None:
                 return
             if seeding:
                 cotangent = gather(data + entry, offsets, scale, work.sums) * live * 2.0
-                costate = work.costate + product.whole * setup.state_rows
+                costate = work.costate + whole * setup.state_rows
                 _add_scaled(costate, ket, row, traced, cotangent)
             else:
-                bra = work.state + product.left * setup.state_rows
+                bra = work.state + left * setup.state_rows
                 value = _overlap(bra, ket, row, traced, work.sums)
                 scatter_add(data + entry, offsets, scale, work.live_lanes, value)
             row ^= step_after(rows, position)

@@ -43,10 +43,6 @@ def _rotate(matrix: Pair, pair: Pair) -> Pair:
     return a * x - b.conj() * y, b * x + a.conj() * y
 
 
-def _inverse(matrix: Pair) -> Pair:
-    return matrix[0].conj(), -matrix[1]
-
-
 def _load(tile: Memory, row: Index, partner: Index) -> Pair:
     return tile[row], tile[row ^ partner]
 
@@ -86,7 +82,7 @@ def load_matrix(coefficients: Memory, stride: Index) -> Pair:
 
 @formula
 def invert(matrix: Pair) -> Pair:
-    return _inverse(matrix)
+    return matrix[0].conj(), -matrix[1]
 
 
 @formula
@@ -143,7 +139,7 @@ def undo_blocks(
         for tile, values in zip(tiles, (state, costate), strict=True):
             for bit, matrix in enumerate(matrices):
                 for i, j in _pairs(len(rows), bit):
-                    values[i], values[j] = _rotate(_inverse(matrix), (values[i], values[j]))
+                    values[i], values[j] = _rotate(invert(matrix), (values[i], values[j]))
             for row, amplitude in zip(rows, values, strict=True):
                 tile[row] = amplitude
     for bit, running in enumerate(sums):
@@ -200,7 +196,7 @@ def undo_dual_block(
     planes, coplanes = ((tile, tile + stride) for tile in tiles)
     value, tangent = _Overlaps(tiles[0]), _Overlaps(tiles[0])
     for matrix in _dual_matrices(coefficients):
-        inverse = [*map(_inverse, matrix)]
+        inverse = [*map(invert, matrix)]
         for (row,) in rows_of(walk):
             state, costate = ([_load(p, row, partner) for p in both] for both in (planes, coplanes))
             value.add(costate[0], state[0])

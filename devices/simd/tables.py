@@ -167,14 +167,6 @@ class Stage(NamedTuple):
     """Which Pass, Readout or walk. HAND_OVER is left to the launcher, and names a segment."""
 
 
-class Product(NamedTuple):
-    """One term of a product of jets; see `jet_products`."""
-
-    whole: int
-    left: int
-    right: int
-
-
 class Setup(NamedTuple):
     """What all runs of one plan have in common."""
 
@@ -187,7 +179,6 @@ class Setup(NamedTuple):
     readouts: Annotated[int, Readout]
     groups: Annotated[int, Group]
     words: Annotated[int, Word]
-    products: Annotated[int, Product]
     walks: Integers
     matrices: Complexes
     """Each constant matrix, followed by its inverse and its adjoint."""
@@ -195,7 +186,6 @@ class Setup(NamedTuple):
     """Lane j of item i is -1 to the parity of i & j."""
     first_lanes: DoubleLanes
     """Item i is 1 in its first i lanes and 0 in the rest."""
-    n_products: int
     jets: int
     lanes: int
     wires_in_lanes: int

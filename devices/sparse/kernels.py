@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from qtorch.devices.jit.formula import Ptr, Ref, scalar_kernel, words_of
-from qtorch.devices.jit.jets import subsets
+from qtorch.devices.jit.jets import product_terms, subsets
 from qtorch.devices.jit.walks import count_up, share_of
 from qtorch.devices.sparse.job import APPLY, COUNT, FILL, READ, SEED
 
@@ -110,14 +110,13 @@ def _undo_plain(job: Ref, row: int, step: int) -> None:
 @scalar_kernel
 def _undo_jets(job: Ref, row: int, step: int) -> None:
     ends, pairs = _integers(job, job.ends, step), _slots(job, job.slots, 0)
-    for left in range(job.jets):
-        for right in subsets((job.jets - 1) ^ left):
-            costate = _plane(job, job.costate, row, left)
-            state, overlap = _plane(job, job.state, row, right), 0.0
-            for pair in range(ends[0], ends[1]):
-                i, j = pairs[2 * pair], pairs[2 * pair + 1]
-                overlap += costate[i] * state[j] - costate[j] * state[i]
-            _add_gradient(job, row, step, left | right, overlap)
+    for whole, left, right in product_terms(job.jets):
+        costate = _plane(job, job.costate, row, left)
+        state, overlap = _plane(job, job.state, row, right), 0.0
+        for pair in range(ends[0], ends[1]):
+            i, j = pairs[2 * pair], pairs[2 * pair + 1]
+            overlap += costate[i] * state[j] - costate[j] * state[i]
+        _add_gradient(job, row, step, whole, overlap)
     _turn(job, job.state, row, step, -1.0)
     _turn(job, job.costate, row, step, -1.0)
 
@@ -198,9 +197,8 @@ def run_job(job: Ref) -> None:
             for slot in range(first, last):
                 _build_line(job, slot)
         elif job.kind == READ or job.kind == SEED:
-            for left in range(job.jets):
-                for right in subsets((job.jets - 1) ^ left):
-                    _sum_lines(job, item, left, right)
+            for _, left, right in product_terms(job.jets):
+                _sum_lines(job, item, left, right)
         elif job.kind == APPLY:
             for step in range(job.length):
                 _turn(job, job.state, item, step, 1.0)
