@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from qtorch.devices.jit.formula import Ptr, Ref, kernel
+from qtorch.devices.jit.jets import product_terms
+from qtorch.devices.jit.numerics import clear
 from qtorch.devices.jit.walks import is_set, row_at, share_of
 from qtorch.devices.simd import matrices, sweeps, tables
 from qtorch.devices.simd.factors import accumulate_gradients, build_factors
@@ -21,19 +23,18 @@ def _multiply_jets(work: Ref, tile: Ptr, step: Ref, sign: float) -> None:
     """Apply a step at any order, one term of the product at a time. A sign of -1 inverts it."""
     setup, jets = work.setup, work.setup.jets
     walk, members = setup.walks + step.walk, setup.walks + step.members
-    for index in range(setup.n_products):
-        product = setup.products[index]
-        target = tile + product.whole * setup.tile_stride
-        source = tile + product.right * setup.tile_stride
-        coefficients = work.coefficients + (step.slot * jets + product.left)
+    for whole, left, right in product_terms(setup.jets):
+        target = tile + whole * setup.tile_stride
+        source = tile + right * setup.tile_stride
+        coefficients = work.coefficients + (step.slot * jets + left)
         if step.kind == tables.DIAGONAL:
-            kept = 1.0 if product.left else 0.0
+            kept = 1.0 if left else 0.0
             sweeps.add_diagonal(target, source, walk, members, coefficients, jets, sign, kept)
             continue
         matrix = sweeps.load_matrix(coefficients, jets)
         if sign < 0:
             matrix = sweeps.invert(matrix)
-        if product.left:
+        if left:
             sweeps.add_block(target, source, walk, step.partner, matrix)
         else:
             sweeps.apply_blocks(target, walk, (step.partner,), (matrix,))
@@ -43,11 +44,10 @@ def _multiply_jets(work: Ref, tile: Ptr, step: Ref, sign: float) -> None:
 def _overlap_jets(work: Ref, step: Ref) -> None:
     setup, jets = work.setup, work.setup.jets
     walk, members = setup.walks + step.walk, setup.walks + step.members
-    for index in range(setup.n_products):
-        product = setup.products[index]
-        tile = work.tile + product.right * setup.tile_stride
-        tiles = tile, work.cotile + product.left * setup.tile_stride
-        overlaps = work.overlaps + (step.slot * jets + product.whole)
+    for whole, left, right in product_terms(setup.jets):
+        tile = work.tile + right * setup.tile_stride
+        tiles = tile, work.cotile + left * setup.tile_stride
+        overlaps = work.overlaps + (step.slot * jets + whole)
         if step.kind == tables.DIAGONAL:
             sweeps.add_diagonal_overlaps(tiles, walk, members, overlaps, jets)
         else:
@@ -129,7 +129,7 @@ def _copy_in(setup: Ref, tile: Ptr, tile_walk: int, state: Ptr, state_walk: int)
     for index in range(setup.jets):
         plane = tile + index * setup.tile_stride
         if setup.walks[tile_walk] < setup.tile_rows:  # the rows of sleeping wires are not stored
-            sweeps.clear(plane, setup.tile_rows)
+            clear(plane, setup.tile_rows)
         source = state + index * setup.state_rows
         sweeps.copy_rows(plane, setup.walks + tile_walk, source, setup.walks + state_walk)
 
@@ -145,7 +145,7 @@ def _copy_out(setup: Ref, tile: Ptr, tile_walk: int, state: Ptr, state_walk: int
 def run_pass(work: Ref, pass_: Ref, backwards: bool) -> None:
     setup = work.setup
     tiles = setup.walks + pass_.tiles
-    first, last = share_of(work, tiles[0])
+    first, last = share_of(tiles[0], work.share, work.shares)
     if first == last:
         return
     build_factors(work, pass_)
