@@ -16,7 +16,7 @@ from torch import Tensor
 
 from qtorch.devices import ir, memory
 from qtorch.devices.simulator import Simulator, Tally, Task
-from qtorch.devices.tensors import as_rows, take_rows
+from qtorch.devices.tensors import as_rows, portions, take_rows
 
 DRAW_BYTES = 40
 """What `draw` takes for each possible outcome."""
@@ -129,9 +129,9 @@ def estimate(simulator: Simulator, task: Task, inputs: Sequence[Tensor]) -> list
     seed = hashlib.sha256(inputs[-1].clone().numpy(force=True).tobytes()).digest()
     random = np.random.default_rng([int.from_bytes(seed, "little"), task.rows])
     estimates, given = _Estimates(task, random), as_rows(task, inputs, program.input_sizes)
-    for first in range(0, task.rows, chunk):
-        part = slice(first, min(first + chunk, task.rows))
-        tallies = simulator.draw(task.resized(part.stop - first), take_rows(given, part), random)
+    for part in portions(task.rows, chunk):
+        resized = task.resized(part.stop - part.start)
+        tallies = simulator.draw(resized, take_rows(given, part), random)
         for basis, tally in zip(bases_of(program), tallies, strict=True):
             estimates.add(basis, tally, part)
     return [

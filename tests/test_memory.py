@@ -31,6 +31,10 @@ def growth(action):
     action()
     return mebibytes("VmHWM") - before
 
+def forget_spare_buffers():  # which would hide what a repeated call needs
+    for spare in qt.devices.jit.buffers._spare:
+        spare.clear()
+
 def ring(n_wires, depth, simulator="simd"):
     w, circuit = qt.Parameter("w", 7), qt.Circuit(n_wires)
     for layer in range(depth):
@@ -62,6 +66,7 @@ def test_a_hessian_vector_product_takes_the_same_memory_at_any_depth():
 for depth in 10, 1000:
     f = ring(15, depth)
     hvp(f)  # the program's tables do grow with the circuit
+    forget_spare_buffers()
     print(growth(lambda: hvp(f)))
 """)
     assert shallow > 2  # four statevectors of half a MiB
@@ -78,6 +83,7 @@ for depth in 2, 100:
         circuit.unitary(u, [step % 15, (step + 1 + step // 15 % 7) % 15])
     f = qt.QNode(circuit, qt.expval(qt.Z(0)))
     f(u=value).backward()
+    forget_spare_buffers()
     print(growth(lambda: f(u=value).backward()))
 """)
     assert deep < shallow + 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -13,9 +12,10 @@ from torch import Tensor
 from qtorch.devices.density.job import LANES, Job
 from qtorch.devices.density.schedule import Schedule, layout_of
 from qtorch.devices.jit import buffers
-from qtorch.devices.jit.threads import Routine, launch
+from qtorch.devices.jit.loader import load_kernel
+from qtorch.devices.jit.threads import launch
 from qtorch.devices.simulator import Task
-from qtorch.devices.tensors import as_arrays
+from qtorch.devices.tensors import as_arrays, portions
 
 SOLO_BYTES = 1 << 20
 """Up to this size of state, each thread may take rows of its own."""
@@ -24,21 +24,8 @@ _NUMBERS_PER_THREAD = 1 << 12
 _NUMBERS_PER_LAUNCH = 1 << 26
 """Ctrl-C is heard between launches."""
 
+_KERNEL = "qtorch.devices.density.kernel"
 _TASKS, _STEPS = map(Job._fields.index, ("tasks", "steps"))
-
-_SPARE_BYTES = 32 << 20
-_spare: list[np.ndarray] = []
-"""An earlier call's arena, since fresh pages take as long to get as to fill."""
-
-
-@cache
-def _routine(bits: int) -> Routine:
-    from qtorch.devices.density.kernel import run_job  # Numba is slow to load
-    from qtorch.devices.jit.build import get_function
-    from qtorch.devices.jit.formula import Precision
-
-    what = f"float{bits} density kernels for this processor, which takes a few seconds"
-    return Routine(get_function(run_job, Job, Precision(bits, LANES), what).address)
 
 
 def count_arenas(rows: int, state_bytes: int) -> int:
@@ -70,21 +57,11 @@ class Launcher:
         self._schedule = program.derive((Schedule, key), lambda: Schedule(layout, *key))
         self._start, *self._matrices = self._read(inputs, program.input_sizes)
         self._transposes = [*map(_transposed, self._matrices)]
-        size = self._arenas * task.jets * self._schedule.numbers * itemsize + buffers.ALIGNMENT
-        try:
-            self._memory = _spare.pop()
-        except IndexError:
-            self._memory = np.empty(0, np.uint8)
-        if len(self._memory) < size:
-            self._memory = np.empty(size, np.uint8)
+        self._buffer = buffers.borrow(self._arenas * task.jets * self._schedule.numbers * itemsize)
 
     def _read(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[np.ndarray]:
         dtype = f"f{self._task.dtype.itemsize}"
         return [np.ascontiguousarray(each, dtype) for each in as_arrays(self._task, tensors, sizes)]
-
-    def _release(self) -> None:
-        if len(self._memory) <= _SPARE_BYTES and not _spare:
-            _spare.append(self._memory)
 
     def _jobs(
         self, chosen: np.ndarray, steps: np.ndarray, arrays: np.ndarray
@@ -100,9 +77,9 @@ class Launcher:
             bounds = [0, len(steps)]
             if launches[-1]:
                 bounds[1:1] = (1 + np.flatnonzero(np.diff(launches))).tolist()
-            for row in range(0, task.rows, together):
-                rows = min(together, task.rows - row)
-                fields = min(self._arenas, rows), False, row, rows, task.jets
+            for part in portions(task.rows, together):
+                rows = part.stop - part.start
+                fields = min(self._arenas, rows), False, part.start, rows, task.jets
                 for first, last in pairwise(bounds):
                     own = tables[0] + steps.itemsize * first, *tables[1:]
                     yield np.array([Job(0, *fields, last - first, *own)], np.int64)
@@ -124,10 +101,10 @@ class Launcher:
         plane = self._schedule.numbers * self._task.dtype.itemsize
         arena = self._task.jets * plane * (self._arenas > 1)
         arrays = [*map(_strides, (self._start, end, by_start))]
-        arrays.append((buffers.aligned(self._memory.ctypes.data), 0, arena, plane))
+        arrays.append((self._buffer.address, 0, arena, plane))
         for *given, sums in zip(self._matrices, self._transposes, by_matrix, strict=True):
             arrays += [*map(_strides, given), _strides(sums[0], sums.strides[0] * (len(sums) > 1))]
-        routine = _routine(8 * self._task.dtype.itemsize)
+        routine = load_kernel(_KERNEL, Job, 8 * self._task.dtype.itemsize, LANES)
         steps, table = self._schedule.steps[chosen], np.array(arrays, np.int64)
         for jobs in self._jobs(chosen, steps, table):
             first = jobs.ctypes.data
@@ -141,7 +118,7 @@ class Launcher:
         output, count = self._empty(self._layout.sizes[-1]), len(self._layout.sizes)
         self._run(np.arange(count), output, output, [each[None] for each in self._matrices])
         if not self.keeps:
-            self._release()
+            buffers.give_back(self._buffer)
         return torch.from_numpy(output.reshape(self._task.shapes[0]))
 
     def backward(self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor]:
@@ -156,7 +133,7 @@ class Launcher:
         ]
         (end,) = self._read(cotangents, self._task.program.output_sizes)
         self._run(chosen, end, by_start, by_matrix)
-        self._release()
+        buffers.give_back(self._buffer)
         gradients = [by_start if len(self._start) == len(by_start) else by_start.sum(0)]
         gradients += [_transposed(each.sum(0)) for each in by_matrix]
         return [

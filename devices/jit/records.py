@@ -1,6 +1,7 @@
 """Records that Python hands to a kernel: NamedTuples whose fields are eight bytes each."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Annotated, Any, get_type_hints
 
 import numpy as np
@@ -15,9 +16,12 @@ ComplexLanes = Annotated[int, "complex lanes"]
 DoubleLanes = Annotated[int, "double lanes"]
 
 
+@cache
+def _dtype_of(record: Any) -> np.dtype[Any]:
+    hints = get_type_hints(record)
+    return np.dtype([(name, "f8" if hint is float else "i8") for name, hint in hints.items()])
+
+
 def pack(record: Any, items: Sequence[tuple[Any, ...]]) -> np.ndarray:
     """Lay records out as the kernels read them."""
-    hints = get_type_hints(record)
-    return np.array(
-        items, [(name, "f8" if hint is float else "i8") for name, hint in hints.items()]
-    )
+    return np.array(items, _dtype_of(record))

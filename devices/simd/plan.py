@@ -23,7 +23,6 @@ from qtorch.devices.dense.segments import Swap, segments_of
 from qtorch.devices.jit import buffers
 from qtorch.devices.jit.records import pack
 from qtorch.devices.simd import tables
-from qtorch.devices.tensors import jet_products
 
 CONTIGUOUS_BITS = 2
 """A tile spans the state's lowest row bits, so that it is copied in runs of whole cache lines."""
@@ -83,7 +82,6 @@ class Plan:
         }
         """For each such stage: the swap, the wires' strides, and whether there is a costate."""
 
-        products = list(jet_products(layout.jets))
         self._arrays = {
             "stages": pack(tables.Stage, stages),
             "passes": pack(tables.Pass, builder.passes),
@@ -94,14 +92,12 @@ class Plan:
             "readouts": pack(tables.Readout, builder.readouts),
             "groups": pack(tables.Group, builder.groups),
             "words": pack(tables.Word, builder.words),
-            "products": pack(tables.Product, products),
             "walks": np.array(builder.walks, np.int64),
             "matrices": np.concatenate([[], *builder.matrices]).astype(f"c{2 * layout.itemsize}"),
             **_lane_tables(layout.lanes),
         }
         setup = tables.Setup(
             **{name: array.ctypes.data for name, array in self._arrays.items()},
-            n_products=len(products),
             jets=layout.jets,
             lanes=layout.lanes,
             wires_in_lanes=layout.wires_in_lanes,

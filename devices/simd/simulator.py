@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtorch.devices.algebra.jets import jet_inverse
 from qtorch.devices.dense.simulator import ABILITIES, DenseSimulator
 from qtorch.devices.ir import Expectations
 from qtorch.devices.jit import buffers
@@ -16,12 +17,10 @@ from qtorch.devices.jit.host import Processor
 from qtorch.devices.simd.launcher import Launcher
 from qtorch.devices.simd.run import Run
 from qtorch.devices.simulator import Cost, Task
-from qtorch.devices.tensors import as_matrices, as_rows, jet_inverse
+from qtorch.devices.tensors import as_matrices, as_rows
 
 _CPU = torch.device("cpu")
 _CACHED_CALLS = 64
-_SPARE_BYTES = 128 << 10
-"""Up to this size, the memory of kept states waits for the next call."""
 
 
 def _read(
@@ -59,7 +58,6 @@ class _Prepared:
             (torch.empty if type(readout) is Expectations else buffers.zeros, shape)
             for readout, shape in zip(program.readouts, task.shapes, strict=True)
         ]
-        self.spare: list[buffers.Buffer] = []
         self.start_bytes = 0 if program.start is None else task.rows * task.state_bytes
         self._launchers: dict[tuple[bool, bool], Launcher] = {}
 
@@ -134,11 +132,8 @@ class SimdSimulator(DenseSimulator):
         if not (keep and prepared.run.may_keep):
             prepared.launcher(False, False)(addresses, 0)
             return outputs, None
-        try:
-            kept = prepared.spare.pop()
-        except IndexError:
-            kept = buffers.allocate(prepared.run.kept_bytes)
-        prepared.launcher(False, True)(addresses, kept[0])
+        kept = buffers.borrow(prepared.run.kept_bytes)
+        prepared.launcher(False, True)(addresses, kept.address)
         return outputs, (prepared, kept)
 
     def backward_gates(
@@ -159,9 +154,9 @@ class SimdSimulator(DenseSimulator):
         if task.program.matrix_sizes:
             _alive, undoing, _ = _read(_undoing(task, given), task.dtype)
             addresses += undoing
-        launcher(addresses, kept[0] if kept else 0)
-        if kept and prepared.run.kept_bytes <= _SPARE_BYTES and not prepared.spare:
-            prepared.spare.append(kept)
+        launcher(addresses, kept.address if kept else 0)
+        if kept:
+            buffers.give_back(kept)
         if start is not None and start_is_shared:
             gradients[start] = gradients[start].sum(0)
         return gradients

@@ -27,7 +27,7 @@ from qtorch.devices.sparse.readouts import Readouts
 from qtorch.devices.sparse.search import GATE_SECONDS, Size, TooLarge, find_support
 from qtorch.devices.sparse.support import MOST_WIRES, fewest_bits
 from qtorch.devices.sparse.sweep import Evolution, Plan
-from qtorch.devices.tensors import as_arrays, as_rows, squared_overlaps, take_rows
+from qtorch.devices.tensors import as_arrays, as_rows, portions, squared_overlaps, take_rows
 
 FEWEST_WIRES, SPARSITY_BITS, MOST_TRIED_BITS = 10, 3, 21
 """With "auto", it is tried on so many wires, for 1 / 2**3 of the basis and up to 2**21 slots."""
@@ -90,8 +90,7 @@ def _swept_part(program: ir.Program) -> ir.Program:
 
 
 def _portions(task: Task, plan: Plan) -> list[slice]:
-    count = max(1, WORKING_BYTES // (task.jets * 8 * (plan.size + plan.offsets[-1])))
-    return [slice(first, min(first + count, task.rows)) for first in range(0, task.rows, count)]
+    return portions(task.rows, WORKING_BYTES // (task.jets * 8 * (plan.size + plan.offsets[-1])))
 
 
 def _evolve(task: Task, inputs: Sequence[np.ndarray], rows: slice) -> Evolution:
@@ -195,15 +194,15 @@ class SparseSimulator(SweepingSimulator):
         program, plan = task.program, _plan(task.program)
         if any(isinstance(each, ir.Slots) and each.count != plan.size for each in program.readouts):
             raise ValueError(f"this exported circuit is damaged: it has {plan.size} slots")
-        given, portions = as_arrays(task, inputs, program.input_sizes), _portions(task, plan)
-        if keep and len(portions) == task.jets == 1 and program.output_sizes == (1,) and plan.sums:
+        given, slices = as_arrays(task, inputs, program.input_sizes), _portions(task, plan)
+        if keep and len(slices) == task.jets == 1 and program.output_sizes == (1,) and plan.sums:
             # One product with the matrix serves the value and the gradient.
-            evolution = _evolve(task, given, portions[0])
+            evolution = _evolve(task, given, slices[0])
             image = plan.sums[0].seed(evolution.state, np.ones(task.rows))
             values = np.einsum("rjs,rjs->r", evolution.state.numpy(), image.numpy(), dtype=float)
             return [_to_tensor([values / 2], task.shapes[0], task.dtype)], (evolution, image)
         outputs: list[list[np.ndarray]] = [[] for _ in program.readouts]
-        for rows in portions:
+        for rows in slices:
             evolution, sums = _evolve(task, given, rows), iter(plan.sums)
             for readout, parts in zip(program.readouts, outputs, strict=True):
                 is_sums = isinstance(readout, ir.Expectations)
@@ -211,7 +210,7 @@ class SparseSimulator(SweepingSimulator):
                     next(sums).read(evolution.state) if is_sums else evolution.state.numpy()
                 )
         results = [_to_tensor(*pair, task.dtype) for pair in zip(outputs, task.shapes, strict=True)]
-        return results, (evolution, None) if keep and len(portions) == 1 else None
+        return results, (evolution, None) if keep and len(slices) == 1 else None
 
     def backward(
         self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None

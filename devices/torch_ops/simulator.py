@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qtorch.devices import ir, moments, states
+from qtorch.devices.algebra.jets import jet_inverse, jet_phase, jet_product
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.dense.segments import Handover
 from qtorch.devices.dense.simulator import ABILITIES, OPERATIONS, DenseSimulator, answer_from_state
@@ -22,8 +23,6 @@ from qtorch.devices.tensors import (
     as_rows,
     complex_matmul,
     constant,
-    jet_inverse,
-    jet_product,
     pair_strides,
     scale,
     to_complex,
@@ -57,16 +56,6 @@ def _unfuse(program: ir.Program) -> tuple[list[_Step], AngleMap]:
             steps.append(_Rotation(word, controls, len(angles)))
             angles.append(angle)
     return steps, AngleMap(angles, are_periodic=True)
-
-
-def _exp_jet(angles: Tensor) -> Tensor:
-    """Return exp(i angles) for jets along axis 1."""
-    result = torch.complex(angles[:, :1].cos(), angles[:, :1].sin())
-    while (known := result.shape[1]) < angles.shape[1]:
-        # exp(i (a + e b)) = exp(i a) + e i b exp(i a), for each further unit e.
-        tangent = jet_product(torch.mul, angles[:, known : 2 * known] * 1j, result)
-        result = torch.cat([result, tangent], 1)
-    return result
 
 
 def _rotate(state: Tensor, step: _Rotation, phase: Tensor) -> Tensor:
@@ -152,7 +141,7 @@ class TorchSimulator(DenseSimulator):
         steps, angle_map = self._steps(program)
         inputs = as_rows(task, inputs, program.input_sizes)
         angles = angle_map.apply(inputs, task.jets, task.dtype, task.device)
-        phases = _exp_jet(angles / 2).unsqueeze(-1).unbind(-2)
+        phases = jet_phase(angles / 2).unsqueeze(-1).unbind(-2)
         if program.start is None:
             one = torch.ones(1, 1, 1, dtype=task.dtype, device=task.device)
             real = torch.nn.functional.pad(one, (0, (1 << program.n_wires) - 1, 0, task.jets - 1))

@@ -25,7 +25,7 @@ from qtorch.devices.simulator import (
     Tally,
     Task,
 )
-from qtorch.devices.tensors import as_rows, constant, take_rows
+from qtorch.devices.tensors import as_rows, constant, portions, take_rows
 from qtorch.devices.trajectories import readouts, tallies
 from qtorch.devices.trajectories.draws import Draws, batch_size, batches, keys_of
 from qtorch.devices.trajectories.plan import Plan
@@ -81,8 +81,7 @@ def _runs(
     count, plan = len(draws.segments), _plan(task.program)
     most = _together(task, _run_bytes(task, draws.segments[-1].program, count, gradient))
     size = -(-len(draws.runs) // -(-len(draws.runs) // most))
-    for first in range(0, len(draws.runs), size):
-        part = slice(first, first + size)
+    for part in portions(len(draws.runs), size):
         runs = Runs(kernels.dense_for(task), task, plan, inputs, draws, draws.runs[part])
         runs.evolve(_stride(task, count) if gradient else None)
         yield part, runs
@@ -286,7 +285,7 @@ def _pull(
     values, order = np.zeros(len(draws.runs)), np.argsort(draws.owners, kind="stable")
     bounds = np.append(0, np.bincount(draws.owners).cumsum())
     for part, runs in _runs(task, inputs, draws, True):
-        members = order[bounds[part.start] : bounds[min(part.stop, len(draws.runs))]]
+        members = order[bounds[part.start] : bounds[part.stop]]
         owners = draws.owners[members]
         draws.first[members[:, None], jumps] = draws.first[draws.runs[owners, None], jumps]
         factors = Scores(draws, draws.first[members], draws.rows[members]).factors

@@ -16,7 +16,7 @@ from qtorch.devices.dense import stages
 from qtorch.devices.dense.simulator import ABILITIES, DenseSimulator
 from qtorch.devices.ir import Program
 from qtorch.devices.simulator import Cost, Simulator, Task
-from qtorch.devices.tensors import as_gradient, as_rows, take_rows
+from qtorch.devices.tensors import as_gradient, as_rows, portions, take_rows
 from qtorch.devices.torch_ops.simulator import SIMULATOR as GENERAL
 from qtorch.devices.triton_kernels import trial
 from qtorch.devices.triton_kernels.plan import Plan
@@ -95,8 +95,7 @@ class _Job:
                 table.record_stream(torch.cuda.current_stream(task.device))
 
     def portions(self, gradient: bool) -> list[slice]:
-        rows, (count, _) = self._task.rows, _portion(self._task, self._plan, gradient)
-        return [slice(first, min(first + count, rows)) for first in range(0, rows, count)]
+        return portions(self._task.rows, _portion(self._task, self._plan, gradient)[0])
 
     def evolve(self, rows: slice) -> Any:
         from qtorch.devices.triton_kernels.launches import Evolution
