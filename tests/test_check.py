@@ -38,7 +38,7 @@ def test_every_simulator_passes(verdicts):
 
 
 @pytest.mark.gpu
-def test_every_simulator_passes_on_a_gpu(verdicts, monkeypatch):
+def test_every_simulator_passes_on_a_gpu(verdicts, monkeypatch, few_tiles):
     monkeypatch.setattr(hardware, "accelerators", lambda: [torch.device("cuda:0")])
     text = verdicts(0)
     for name, inputs, computes in [

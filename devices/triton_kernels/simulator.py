@@ -142,7 +142,7 @@ class TritonSimulator(DenseSimulator):
         parts = stages.split(products.with_inputs(task).program)
         sweeps = [task._replace(program=part) for part in parts if isinstance(part, Program)]
         is_fused = (ir.Evolution in each.program.kinds or self._bits(each) for each in sweeps)
-        return self if any(is_fused) else GENERAL
+        return self if task.program.is_dynamic or any(is_fused) else GENERAL
 
     def remark(self, task: Task) -> str:
         if task.program.shifts is not None:
