@@ -399,5 +399,5 @@ def test_a_long_sum_is_not_routed_to_torch_operations():
     circuit = qt.templates.angle_embedding(qt.Circuit(12), [0.5] * 12)
     f = qt.QNode(circuit, qt.expval(qt.pauli_sum(words)))
     assert f.explain().simulator == "mps"  # since the state is a product
-    f = qt.QNode(twin.scrambled(12, 0.5), qt.expval(qt.pauli_sum(words)))
+    f = qt.QNode(scrambled(12, 0.5), qt.expval(qt.pauli_sum(words)))
     assert f.explain().simulator == "simd"
