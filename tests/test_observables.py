@@ -16,6 +16,7 @@ from qiskit.circuit import Parameter as QiskitParameter
 from qiskit.quantum_info import Pauli, SparsePauliOp
 from torch.autograd import functional
 from torch.utils._python_dispatch import TorchDispatchMode
+from twin import scrambled
 
 import qtorch as qt
 from qtorch import Hermitian, Projector, X, Y, Z
