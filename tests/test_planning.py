@@ -100,3 +100,9 @@ def test_a_deep_circuit_is_not_walked_for_light_cones(monkeypatch):
     circuit = scrambled(8, qt.Parameter("t"), 100).ry(0.3, 0)
     readout = qt.expval([pauli(wire) for wire in range(8) for pauli in (qt.X, qt.Z)])
     assert qt.QNode(circuit, readout).explain(t=torch.ones(64)).simulator == "simd"
+
+
+def test_only_the_winner_is_planned_where_the_bonds_decide(monkeypatch):
+    monkeypatch.setattr("qtorch.devices.mps.plan.Plan.of", None)
+    f = qt.QNode(scrambled(14, qt.Parameter("t")), qt.expval(qt.Z(0) @ qt.X(7)))
+    assert f.explain(t=0.1).simulator == "simd"

@@ -9,6 +9,7 @@ import numpy as np
 
 from qtorch.devices import ir
 from qtorch.devices.algebra.graphs import cuthill_mckee
+from qtorch.devices.ladders import find_conjugations
 
 _MOST_BITS = 256
 """Larger bonds all count as this, so that their sizes stay short integers."""
@@ -25,6 +26,30 @@ def bond_bits(program: ir.Program, sites: Sequence[int]) -> np.ndarray:
             changes[max(own)] -= bits
     cuts = np.arange(1, program.n_wires)
     return np.minimum(changes.cumsum()[:-1], np.minimum(cuts, cuts[::-1])).clip(max=_MOST_BITS)
+
+
+def outgrows(program: ir.Program, sites: Sequence[int], most_cubes: float) -> bool:
+    """Return whether the sum of the bond dimensions' cubes is sure to pass `most_cubes`.
+
+    A gate doubles each bond that it crosses, up to twice its neighbours. Swaps and excitations are
+    left out, since their CNOTs would count for more than they do. The walk ends at the answer.
+    """
+    bits, operations = [0] * (program.n_wires + 1), program.operations
+    cubes, ladders = program.n_wires - 1, find_conjugations(operations)
+    ladder = next(ladders, None)
+    for place, operation in enumerate(operations):
+        if ladder and place >= ladder.places.stop:
+            ladder = next(ladders, None)
+        if len(wires := operation.wires) < 2 or (ladder and place in ladder.places):
+            continue
+        own = [sites[wire] for wire in wires]
+        for cut in range(min(own) + 1, max(own) + 1):
+            if bits[cut] <= min(bits[cut - 1], bits[cut + 1]):
+                cubes += 7 << 3 * bits[cut]
+                bits[cut] += 1
+        if cubes > most_cubes:
+            return True
+    return False
 
 
 def find_sites(program: ir.Program) -> list[int]:

@@ -16,7 +16,7 @@ from qtorch.devices import hardware, ir, memory, products, shots
 from qtorch.devices.mps import draws, eager
 from qtorch.devices.mps.launcher import Extent, Run
 from qtorch.devices.mps.network import TooLarge
-from qtorch.devices.mps.order import bond_bits, find_sites
+from qtorch.devices.mps.order import bond_bits, find_sites, outgrows
 from qtorch.devices.mps.plan import Plan
 from qtorch.devices.mps.readouts import count_crossings
 from qtorch.devices.simulator import (
@@ -163,7 +163,12 @@ class MpsSimulator(SweepingSimulator):
         own = products.with_inputs(job._replace(program=compiled())).program
         # A dense state takes less than a product for each amplitude and gate.
         most_products = (len(own.operations) + 16) << own.n_wires
-        if own.n_wires < _TOO_WIDE_FOR_DENSE and isinstance(find_plan(own, most_products), int):
+        # Reading a mean takes at least 3 products for each cubed bond dimension.
+        most_cubes = most_products // 3 if own.readout_kinds == {ir.Expectations} else math.inf
+        if own.n_wires < _TOO_WIDE_FOR_DENSE and (
+            (not own.shots and outgrows(own, sites_of(own), most_cubes))
+            or isinstance(find_plan(own, most_products), int)
+        ):
             return "its bonds grow too large to gain, unless it is named"
         return None
 
