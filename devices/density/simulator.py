@@ -59,6 +59,15 @@ def _estimate_sweep(task: Task, gradient: str | None) -> Cost:
     return Cost(_sweep_seconds(task, sizes) * (4 if gradient else 1), needed)
 
 
+def _causal_cone(operations: Sequence[ir.Operation]) -> set[int]:
+    """Return the wires that the operations link to the first of them that has several."""
+    reached: set[int] = set()
+    for each in operations:
+        if len(wires := each.wires) > 1 and not (reached and reached.isdisjoint(wires)):
+            reached.update(wires)
+    return reached
+
+
 class DensitySimulator(SweepingSimulator):
     name = "density"
     abilities = Abilities(
@@ -72,6 +81,15 @@ class DensitySimulator(SweepingSimulator):
 
     def subject(self, program: ir.Program) -> str:
         return f"the density matrices of {program.n_wires} qubits"
+
+    def least_seconds(self, job: Task) -> float:
+        """The wires that lead to the middle gate, and follow from it, are in use at once."""
+        operations, middle = job.program.operations, len(job.program.operations) // 2
+        most = 8 * job.program.n_wires**2
+        before, after = operations[middle::-1][:most], operations[middle:][:most]
+        numbers = 4.0 ** min(len(_causal_cone(before) & _causal_cone(after)), 100)
+        rate = 1e-10 if job.device.type == "cpu" else 1e-11
+        return super().least_seconds(job) + rate * job.rows * job.dtype.itemsize * numbers
 
     def estimate(self, task: Task, gradient: str | None) -> Cost:
         if Transfers in task.program.kinds:

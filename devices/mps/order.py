@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
+from operator import attrgetter
 
 import numpy as np
 
@@ -11,17 +13,30 @@ from qtorch.devices import ir
 from qtorch.devices.algebra.graphs import cuthill_mckee
 from qtorch.devices.ladders import find_conjugations
 
+_MATRICES = ir.Dense, ir.InputMatrix, ir.Preparation
+
 _MOST_BITS = 256
 """Larger bonds all count as this, so that their sizes stay short integers."""
+
+
+def _crossings(program: ir.Program) -> Counter[tuple[int, ...]]:
+    """Return, for each tuple of wires, the bits that its operations add to the bonds between."""
+
+    def count() -> Counter[tuple[int, ...]]:
+        bits = Counter(map(attrgetter("wires"), program.operations))
+        for each in program.operations if program.kinds & {*_MATRICES} else ():
+            if isinstance(each, _MATRICES):
+                bits[each.wires] += max(len(each.targets) - 1, 0)
+        return bits
+
+    return program.derive(_crossings, count)
 
 
 def bond_bits(program: ir.Program, sites: Sequence[int]) -> np.ndarray:
     """Return log2 of each bond, roughly, from the operations that cross it."""
     changes = np.zeros(program.n_wires, np.int64)
-    for operation in program.operations:
-        if len(own := [sites[wire] for wire in operation.wires]) > 1:
-            is_matrix = isinstance(operation, ir.Dense | ir.InputMatrix | ir.Preparation)
-            bits = max(len(operation.targets), 1) if is_matrix else 1
+    for wires, bits in _crossings(program).items():
+        if len(own := [sites[wire] for wire in wires]) > 1:
             changes[min(own)] += bits
             changes[max(own)] -= bits
     cuts = np.arange(1, program.n_wires)
@@ -54,7 +69,7 @@ def outgrows(program: ir.Program, sites: Sequence[int], most_cubes: float) -> bo
 
 def find_sites(program: ir.Program) -> list[int]:
     """Return the wires' own order, or that of Cuthill and McKee if it gives smaller bonds."""
-    edges = {edge for each in program.operations for edge in pairwise(sorted(each.wires))}
+    edges = {edge for wires in _crossings(program) for edge in pairwise(sorted(wires))}
     own = [*range(program.n_wires)]
     if all(b - a == 1 for a, b in edges):
         return own

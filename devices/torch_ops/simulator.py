@@ -103,6 +103,12 @@ def _matrices(task: Task, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
     return {source: as_matrices(rows[source], size) for source, size in sizes.items()}
 
 
+def _pass_seconds(task: Task) -> float:
+    """Return what one step's operations take to pass over the batch's states."""
+    state_bytes = min(task.rows * task.state_bytes, 1 << 200)
+    return state_bytes * (3e-9 if task.device.type == "cpu" else 3e-11)
+
+
 class TorchSimulator(DenseSimulator):
     name = "torch"
     abilities = ABILITIES._replace(
@@ -118,12 +124,17 @@ class TorchSimulator(DenseSimulator):
     def _steps(self, program: ir.Program) -> tuple[list[_Step], AngleMap]:
         return program.derive(_unfuse, lambda: _unfuse(program))
 
+    def least_seconds(self, job: Task) -> float:
+        """Fusing gates is taken to leave at least a 32nd of the steps."""
+        steps = len(job.program.operations) / 32
+        return super().least_seconds(job) + 4 * steps * _pass_seconds(job)
+
     def estimate_sweep(self, task: Task, gradient: str | None) -> Cost:
         n_steps, state_bytes = len(self._steps(task.program)[0]), task.rows * task.state_bytes
         copies = _BACKWARD_COPIES if gradient == ADJOINT else _FORWARD_COPIES
         if gradient == BACKPROP:
             copies += 2 * n_steps
-        per_step = 1e-4 + state_bytes * (3e-9 if task.device.type == "cpu" else 3e-11)
+        per_step = 1e-4 + _pass_seconds(task)
         sums = (each.sums for each in task.program.readouts if isinstance(each, ir.Expectations))
         n_letters = sum(len(word) for each in sums for terms in each for _, word in terms)
         seconds = (n_steps + n_letters + 8) * per_step * (4 if gradient else 1)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +33,10 @@ SMALL_EVOLUTION = 4
 
 WIDEST_CONSTANT_EVOLUTION = 8
 
-_MATRICES = {ir.Dense, ir.InputMatrix, ir.Product}
+_VARYING = ir.InputMatrix, ir.Product
+_MATRICES = {ir.Dense, *_VARYING}
+
+_cost_of = attrgetter("cost")
 
 
 class _Group(NamedTuple):
@@ -44,21 +49,23 @@ class _Group(NamedTuple):
 
 
 def _is_constant(operation: ir.Operation) -> bool:
-    if isinstance(operation, ir.Product | ir.InputMatrix):
+    if type(operation) is ir.Block:  # the commonest, and quick to tell by its first turn
+        return not (operation.turns[0].angle.terms or any(t.angle.terms for t in operation.turns))
+    if isinstance(operation, _VARYING):
         return False
-    return not any(angle.terms for angle in ir.angles_of(operation))
+    return type(operation) is ir.Flip or not any(angle.terms for angle in ir.angles_of(operation))
 
 
 def _alone(operation: ir.Operation, may_vary: bool) -> _Group:
     wires, varies, cost = frozenset(operation.wires), not _is_constant(operation), math.inf
     if len(wires) not in MATRIX_COSTS or (varies and not may_vary):
         pass
+    elif type(operation) is ir.Block:
+        cost = BLOCK_COST / 2 ** len(operation.controls)
+    elif type(operation) is ir.Flip or type(operation) is ir.Phase:
+        cost = PHASE_COST if type(operation) is ir.Phase else 0
     elif isinstance(operation, ir.Dense | ir.InputMatrix | ir.Product):
         cost = MATRIX_COSTS[len(operation.targets)] / 2 ** len(operation.controls)
-    elif isinstance(operation, ir.Block):
-        cost = BLOCK_COST / 2 ** len(operation.controls)
-    elif isinstance(operation, ir.Phase | ir.Flip):
-        cost = PHASE_COST if isinstance(operation, ir.Phase) else 0
     return _Group(wires, [operation], cost, varies)
 
 
@@ -67,37 +74,39 @@ def _gather(groups: Iterable[_Group], width: int) -> list[list[_Group]]:
     runs: list[list[_Group]] = []
     spans: list[frozenset[int] | None] = []
     """A run's wires, or None if it takes no more."""
-    latest: dict[int, int] = {}
+    latest = defaultdict[int, int](lambda: -1)
     for group in groups:
-        before = sorted({latest[wire] for wire in group.wires if wire in latest}, reverse=True)
-        span = spans[before[0]] if before else None
-        if group.cost < math.inf and span is not None and len(span | group.wires) <= width:
-            position, span = before.pop(0), span | group.wires
+        own, joins = group.wires, group.cost < math.inf
+        before = sorted(set(map(latest.__getitem__, own)), reverse=True)
+        span = spans[before[0]] if before and before[0] >= 0 else None
+        if joins and span is not None and len(span := span | own) <= width:
+            position = before.pop(0)
         else:
-            position, span = len(runs), group.wires
+            position, span = len(runs), own
             runs.append([])
             spans.append(None)
-        is_open = group.cost < math.inf and len(span) <= width
-        for other in before if is_open else ():
-            wires = spans[other]
-            if wires and len(span | wires) <= width and all(latest[w] == other for w in wires):
-                span |= wires
-                moved, runs[other] = runs[other], []
-                if len(moved) > len(runs[position]):  # they commute, and this takes linear time
-                    moved, runs[position] = runs[position], moved
-                runs[position] += moved
-                latest.update(dict.fromkeys(wires, position))
+        if joins and len(span) <= width:
+            for other in before:
+                wires = spans[other] if other >= 0 else None
+                if wires and len(span | wires) <= width and all(latest[w] == other for w in wires):
+                    span |= wires
+                    moved, runs[other] = runs[other], []
+                    if len(moved) > len(runs[position]):  # they commute, and this takes linear time
+                        moved, runs[position] = runs[position], moved
+                    runs[position] += moved
+                    latest.update(dict.fromkeys(wires, position))
+            spans[position] = span
         runs[position].append(group)
-        spans[position] = span if is_open else None
-        latest.update(dict.fromkeys(group.wires, position))
+        for wire in own:
+            latest[wire] = position
     return runs
 
 
 def _merge(run: list[_Group]) -> list[_Group]:
-    if len(run) < 2:
+    if len(run) < 2 or (apart := sum(map(_cost_of, run))) < MATRIX_COSTS[1]:
         return run
     wires, varies = frozenset().union(*[g.wires for g in run]), any(g.varies for g in run)
-    apart, cost = sum(group.cost for group in run), MATRIX_COSTS[len(wires)]
+    cost = MATRIX_COSTS[len(wires)]
     if apart < cost * (VARYING_GAIN if varies else CONSTANT_GAIN):
         return run
     saving = apart - cost + sum(group.saving for group in run)
