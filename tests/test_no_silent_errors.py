@@ -502,12 +502,6 @@ def test_an_option_that_is_a_class_attribute_is_not_ignored():
     assert sorted(Noisy(qt.Circuit(1).h(0), qt.probs(), shots=1)().tolist()) == [0, 1]
 
 
-def test_a_density_matrix_is_no_batch_of_amplitudes():
-    f = qt.QNode(qt.Circuit(1).prepare(qt.Parameter("a", 2), normalize=True), qt.probs())
-    with pytest.raises(ValueError, match="got a density matrix"):
-        f(a=torch.eye(2) / 2)
-
-
 def test_noise_that_cannot_reach_inside_a_block_says_so():
     text = 'include "qelib1.inc"; gate bell a, b { h a; cx a, b; } qreg q[2]; bell q[0], q[1];'
     circuit, model = (

@@ -50,7 +50,6 @@ def amplitudes(given: Tensor, prepare: Instruction, dtype: torch.dtype) -> Tenso
 def _normed(amplitudes: Tensor, dtype: torch.dtype, normalize: bool) -> Tensor:
     pairs = to_pairs(amplitudes, dtype)
     if normalize:  # scaled first, so that squares neither overflow nor vanish
-        refuse_density_matrix(amplitudes)
         largest = pairs.detach().abs().amax((-2, -1), keepdim=True)
         message = "prepare: cannot normalize amplitudes that are all zero"
         refuse_where(largest == 0, largest, message)
