@@ -53,7 +53,7 @@ def objection(f, *seconds_to_beat):
 def searches(monkeypatch):
     """The searches that are begun. They look ahead early and not far, to keep the tests short."""
     monkeypatch.setattr(search, "FORECAST_SECONDS", 0.02)
-    monkeypatch.setattr(search, "_GATE_SECONDS", 0)
+    monkeypatch.setattr(search, "GATE_SECONDS", 0)
     monkeypatch.setattr(search, "_MOST_KNOWN", 1 << 19)
     begun, run = [], search._Search.run
     monkeypatch.setattr(search._Search, "run", lambda self: begun.append(self) or run(self))

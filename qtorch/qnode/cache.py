@@ -41,7 +41,7 @@ def _retire(entries: list[caches.Entry[Evaluator]], attributes: dict[str, Any]) 
         return torch.compiler.disable(_retire)(entries, attributes)
     try:
         _recent.add(entries[0])
-        if entries.pop().bytes > KEPT_BYTES:
+        if entries.pop().bytes >= caches.GARBAGE_BYTES:
             attributes.clear()
         caches.collect_garbage()
     except KeyboardInterrupt:  # which Python ignores in a finalizer, so it is raised again later
