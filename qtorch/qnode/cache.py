@@ -56,7 +56,7 @@ def _retire(
         if pattern is not None:
             _dead_patterns.append(pattern)
         _recent.add(entries[0])
-        if entries.pop().bytes > KEPT_BYTES:
+        if entries.pop().bytes >= caches.GARBAGE_BYTES:
             attributes.clear()
         caches.collect_garbage()
     except KeyboardInterrupt:  # which Python ignores in a finalizer, so it is raised again later
