@@ -69,6 +69,9 @@ def test_dead_qnodes_keep_no_more_than_the_bound(die_together):
 def test_a_rebuilt_qnode_is_weighed_again_only_if_it_has_grown(monkeypatch):
     weighed, measure = [], caches._measure
     monkeypatch.setattr(caches, "_measure", lambda *roots: weighed.append(1) or measure(*roots))
+    node(0.5)()
+    assert not weighed  # since its bound is small
+    monkeypatch.setattr(caches, "SMALL_BYTES", 0)
     for _ in range(5):
         node(0.5)()
     assert len(weighed) == 1

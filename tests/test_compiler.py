@@ -157,7 +157,7 @@ def test_a_circuit_rebuilt_with_new_tensors_reuses_its_program():
 
 def test_the_cache_is_bounded():
     for index in range(cache.KEPT_EVALUATORS + 10):
-        compiled(qt.Circuit(1).rx(index, 0))
+        compiled(qt.Circuit(1 + index).x(0))
     assert len(cache._recent) == cache.KEPT_EVALUATORS
     heavy = qt.Circuit(8)
     for _ in range(3):
