@@ -23,9 +23,9 @@ from qtorch.devices.simulator import (
     Tally,
     Task,
 )
-from qtorch.devices.sparse import draws
+from qtorch.devices.sparse import draws, search
 from qtorch.devices.sparse.readouts import Readouts
-from qtorch.devices.sparse.search import GATE_SECONDS, Size, TooLarge, find_support
+from qtorch.devices.sparse.search import Size, TooLarge, find_support
 from qtorch.devices.sparse.support import MOST_WIRES, fewest_bits
 from qtorch.devices.sparse.sweep import Evolution, Plan
 from qtorch.devices.tensors import as_arrays, as_rows, squared_overlaps, take_rows
@@ -145,7 +145,9 @@ class SparseSimulator(SweepingSimulator):
         gates = sum(not isinstance(each, ir.Flip) for each in job.program.operations)
         step_seconds = min(seconds_to_beat, 2e-9 * job.rows * gates * 2.0**n_wires)
         # Planning takes any simulator some time for each gate.
-        most_seconds = SEARCH_SECONDS + SEARCH_STEPS * step_seconds + 2 * GATE_SECONDS * gates
+        most_seconds = (
+            SEARCH_SECONDS + SEARCH_STEPS * step_seconds + 2 * search.GATE_SECONDS * gates
+        )
         program = products.with_inputs(job._replace(program=compiled())).program
         try:
             _find(program, 1 << most_bits, most_seconds, 2 * job.state_bytes)
