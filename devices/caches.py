@@ -155,7 +155,9 @@ class ByteCache(Generic[T]):
                     _garbage_bytes += entry.bytes
                     return
                 while entries.currsize + self._weight(entry) > self._max_bytes:
-                    _garbage_bytes += entries.popitem()[1].bytes
+                    dropped = entries.popitem()[1].bytes
+                    # Small plans are mostly records, which set off Python's collector themselves.
+                    _garbage_bytes += dropped if dropped > SMALL_BYTES else 0
                 entries[entry.key] = entry
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
