@@ -19,6 +19,9 @@ from qtorch.bridges.pennylane.tracing import is_symbolic, is_variable
 
 NAME = "qtorch.qubit"
 
+_BY_MATRIX = {"QubitUnitary", "DiagonalQubitUnitary", "BlockEncode"}
+"""Their decompositions cut the graph, or are right for first derivatives alone."""
+
 
 def _is_final(operation: Any, split: Container[str]) -> bool:
     if split and operations.base_of(operation).name in split:
@@ -28,7 +31,12 @@ def _is_final(operation: Any, split: Container[str]) -> bool:
     base = operations.base_of(operation)
     if isinstance(base, Deferred) or is_variable_preparation(operation):
         return True
-    return find_rule(base) is None and operations.is_supported(operation)
+    if find_rule(base) is not None:
+        return False
+    if isinstance(base, qml.operation.Channel):
+        return True
+    has_matrix = base.has_matrix or base.has_sparse_matrix
+    return has_matrix and (base.name in _BY_MATRIX or not base.has_decomposition)
 
 
 def _pennylanes_parts(operation: Any) -> list[Any]:

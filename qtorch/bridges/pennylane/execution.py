@@ -134,9 +134,10 @@ class Executor:
         return {name: each.to(wide if each.is_complex() else real) for name, each in values.items()}
 
     def bind(
-        self, translation: Translation, readings: Readings, shots: int | None = None
+        self, translation: Translation, processes: Sequence[Any], shots: int | None = None
     ) -> Callable[..., list[Any]]:
-        """Return a function from the traced groups of angles, as tensors, to the readings."""
+        """Return a function from the traced groups of angles, as tensors, to the results."""
+        readings = Readings(processes, translation.places, translation.is_mixed)
         steps = tuple(translation.steps)
         key = translation.n_wires, steps, readings.key, shots
         is_kept = key[2] is not None and not any(isinstance(s.matrices, Tensor) for s, _ in steps)
@@ -157,6 +158,4 @@ class Executor:
 
     def exact(self, tape: Any, processes: Sequence[Any], order: Sequence[Hashable]) -> list[Any]:
         """Return each measurement's result as a tensor."""
-        translation = Translation(tape, order)
-        readings = Readings(processes, translation.places, translation.is_mixed)
-        return self.bind(translation, readings)()
+        return self.bind(Translation(tape, order), processes)()

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from qtorch.bridges.pennylane.execution import Executor, Translation, is_noisy, wire_order
-from qtorch.bridges.pennylane.measurements import Readings
 from qtorch.bridges.pennylane.operations import takes_matrix
 from qtorch.bridges.pennylane.tracing import is_traced
 
@@ -102,8 +101,7 @@ class TapeFunction:
         self._run: Callable[..., list[Any]]
         if _only_angles_are_traced(tape):  # then no call has to go through the tape again
             translation = Translation(tape, order)
-            readings = Readings(tape.measurements, translation.places, translation.is_mixed)
-            self._run = executor.bind(translation, readings)
+            self._run = executor.bind(translation, tape.measurements)
             arrays = [stack(*group) for group in translation.traced.values()]
         else:
             parameters = tape.get_parameters(trainable_only=False)

@@ -88,7 +88,8 @@ def _experiments(tape: Any, chosen: Sequence[int], approx: str | None) -> Iterat
     generators = {place: _generator(gates[place]) for place in chosen}
     layers = [[k for k in each.ops_inds if k in generators] for each in graph.parametrized_layers]
     layers = [layer for layer in layers if layer]
-    pasts = [_past(graph, layer) for layer in layers]
+    # The positions of the gates that each layer follows from.
+    pasts = [sorted({k for i in layer for k in ancestors(graph.graph, i)}) for layer in layers]
     for layer, past in zip(layers, pasts, strict=True):
         pairs = combinations_with_replacement(layer, 2)
         observables: dict[Entry, PauliSentence] = {(i,): generators[i] for i in layer}
@@ -104,11 +105,6 @@ def _experiments(tape: Any, chosen: Sequence[int], approx: str | None) -> Iterat
                 circuit = [*gates[:i], qml.H(_ANCILLA), *test, *(gates[k] for k in past if k >= i)]
                 ancilla = PauliSentence({PauliWord({_ANCILLA: "X"}): weight})
                 yield circuit, {(i, j): ancilla @ generators[j] for j in later}
-
-
-def _past(graph: Any, layer: Sequence[int]) -> list[int]:
-    """Return the positions of the gates that the layer follows from, in order."""
-    return sorted({k for place in layer for k in ancestors(graph.graph, place)})
 
 
 def _measured_entries(

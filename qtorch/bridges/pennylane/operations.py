@@ -34,8 +34,6 @@ MIXING = {*NOISE, "measure", "reset"}
 """The steps after which there is no statevector."""
 
 MODIFIERS = (qml.ops.Adjoint, qml.ops.Controlled)
-_BY_MATRIX = {"QubitUnitary", "DiagonalQubitUnitary", "BlockEncode"}
-"""Their decompositions cut the graph, or are right for first derivatives alone."""
 
 
 class PauliEvolution(qml.operation.Operation):
@@ -72,17 +70,6 @@ def base_of(operation: Any) -> Any:
 
 def takes_matrix(operation: Any) -> bool:
     return base_of(operation).name not in _WITHOUT_MATRIX
-
-
-def is_supported(operation: Any) -> bool:
-    """Whether `translate` takes it. PennyLane decomposes the rest."""
-    if not takes_matrix(operation):
-        return True
-    base = base_of(operation)
-    if isinstance(base, qml.operation.Channel):
-        return True
-    has_matrix = base.has_matrix or base.has_sparse_matrix
-    return has_matrix and (base.name in _BY_MATRIX or not base.has_decomposition)
 
 
 def to_array(value: Any, dtype: Any = None) -> np.ndarray:

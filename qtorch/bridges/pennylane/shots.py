@@ -15,7 +15,6 @@ from qtorch.bridges.pennylane import observables
 from qtorch.bridges.pennylane.decomposition import decompose
 from qtorch.bridges.pennylane.dynamic import Bit, Collapse, kind_of
 from qtorch.bridges.pennylane.execution import Executor, Translation, is_noisy, wire_order
-from qtorch.bridges.pennylane.measurements import Readings
 from qtorch.bridges.pennylane.operations import base_of, to_array
 from qtorch.devices import memory
 
@@ -110,14 +109,11 @@ def _bits(
     classical = [wire for wire in wires if type(wire) is Bit]
     translation = Translation(tape, order)
     processes = [mp.SampleMP(wires=qml.wires.Wires(some)) for some in (qubits, classical) if some]
-    readings = Readings(processes, translation.places, translation.is_mixed)
     with torch.no_grad():
-        parts = executor.bind(translation, readings, tape.shots.total_shots)()
+        parts = executor.bind(translation, processes, tape.shots.total_shots)()
     columns = {wire: column for column, wire in enumerate(qubits + classical)}
     bits = to_array(torch.cat(parts, -1), np.int64)[..., [columns[wire] for wire in wires]]
-    if tape.batch_size is None:
-        return bits
-    if bits.ndim == 2:  # a batch of idle gates leaves no trace
+    if tape.batch_size is not None and bits.ndim == 2:  # a batch of idle gates leaves no trace
         return np.broadcast_to(bits, (tape.batch_size, *bits.shape))
     return bits
 
