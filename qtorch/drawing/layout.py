@@ -101,9 +101,8 @@ def _wire_marks(circuit: Circuit, instruction: Recorded) -> list[Mark]:
 
 def _element(circuit: Circuit, instruction: Recorded) -> Element:
     label = instruction.label
-    if isinstance(instruction, Composite) and [bool(i.controls) for i in instruction.body] == [
-        True
-    ]:
+    body = instruction.body if isinstance(instruction, Composite) else ()
+    if len(body) == 1 and body[0].controls:
         (instruction,) = expanded([instruction])  # such as mcx, which is plainer with its controls
     rows = instruction.wires or range(circuit.n_wires)
     element = dict(zip(rows, _wire_marks(circuit, instruction), strict=True))

@@ -10,8 +10,8 @@ from qtorch.bridges.qasm.classical import as_real
 from qtorch.bridges.qasm.expressions import Postfix
 
 _TIME = re.compile(r"(.*?)\s*(dt|[^\W\d]?s)")
-_SECONDS = {"s": 1.0, "ms": 1e-3, "ns": 1e-9, "ps": 1e-12}
-_SECONDS |= dict.fromkeys(("us", "\N{MICRO SIGN}s", "\N{GREEK SMALL LETTER MU}s"), 1e-6)
+SECONDS = {"s": 1.0, "ms": 1e-3, "ns": 1e-9, "ps": 1e-12}
+SECONDS |= dict.fromkeys(("us", "\N{MICRO SIGN}s", "\N{GREEK SMALL LETTER MU}s"), 1e-6)
 
 
 class Duration(NamedTuple):
@@ -23,7 +23,7 @@ class Duration(NamedTuple):
 def _duration(token: Any, known: Mapping[str, Duration]) -> Duration | None:
     if token.type == "TIME" and (match := _TIME.fullmatch(token)):
         number, unit = float(match[1]), match[2]
-        return Duration(number, "dt") if unit == "dt" else Duration(number * _SECONDS[unit], "s")
+        return Duration(number, "dt") if unit == "dt" else Duration(number * SECONDS[unit], "s")
     return known.get(token) if token.type == "NAME" else None
 
 

@@ -110,7 +110,6 @@ class Call(NamedTuple):
     modifiers: list[tuple[str, float]]
     """"ctrl" or "negctrl" and a count, or "pow" and an exponent, from the outermost on."""
     angles: list[Postfix]
-    n_qubits: int
     cost: int
     depth: int
 
@@ -171,7 +170,7 @@ def resolve(
         raise Fault(token, f"gate {shown(token)} takes {wanted}; got {len(operands)}")
     steps = sum(len(angle.steps) for angle in angles)
     cost = min(cost + (steps + n_qubits) // 16 + steps**2 // 4096, MOST_GATES + 1)
-    return Call(token, gate, modifiers, angles, n_qubits, cost, depth)
+    return Call(token, gate, modifiers, angles, cost, depth)
 
 
 def with_specified_phase(call: Call) -> Call:
@@ -278,7 +277,7 @@ def recognised(gate: Definition, version: int) -> Definition:
     shape = len(gate.parameters), gate.n_qubits
     if not known or shape != (len(known.angles), len(known.wires)) or gate.cost > _SHORT:
         return gate
-    call, symbols = Call(None, gate, [], [], len(wires), 1, 0), Parameter("t", 3)
+    call, symbols = Call(None, gate, [], [], 1, 0), Parameter("t", 3)
     ratios = []
     try:
         parts = expand(call, [*symbols][: shape[0]], wires, version)
@@ -335,9 +334,8 @@ def expand(
         kind, amount = call.modifiers[level]
         if kind != "pow":
             added = tuple((wire, int(kind == "ctrl")) for wire in wires[: int(amount)])
-            for each in expand(
-                call, angles, wires[int(amount) :], version, weigh, level + 1, whole
-            ):
+            targets = wires[int(amount) :]
+            for each in expand(call, angles, targets, version, weigh, level + 1, whole):
                 is_delay = isinstance(each, Primitive) and each.name == "delay"
                 yield each if is_delay else each._replace(controls=added + each.controls)
         elif not isinstance(amount, int):

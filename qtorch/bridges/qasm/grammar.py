@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken
@@ -223,16 +223,8 @@ class _Builder(Transformer[Token, Any]):
         return left.joined(operator, right)
 
 
-def _refuse(token: Token) -> Token:
-    raise Fault(token, f"{shown(token)} is not supported")
-
-
-def _refuse_assignment(token: Token) -> Token:
-    raise Fault(token, f"{shown(token)} assigns to classical bits, which is not supported")
-
-
-def _refuse_pragma(token: Token) -> Token:
-    raise Fault(token, f"{shown(token)} is not supported in OpenQASM 2")
+def _refuse(cause: str, token: Token) -> Token:
+    raise Fault(token, f"{shown(token)} {cause}")
 
 
 def _check_annotation(token: Token) -> Token:
@@ -250,9 +242,12 @@ def _check_comment(token: Token) -> Token:
     return token
 
 
-_CHECKS = {
-    2: {"ASSIGNMENT": _refuse_assignment, "HASH_PRAGMA": _refuse_pragma},
-    3: {"UNSUPPORTED": _refuse, "_ANNOTATION": _check_annotation},
+_CHECKS: dict[int, dict[str, Any]] = {
+    2: {
+        "ASSIGNMENT": partial(_refuse, "assigns to classical bits, which is not supported"),
+        "HASH_PRAGMA": partial(_refuse, "is not supported in OpenQASM 2"),
+    },
+    3: {"UNSUPPORTED": partial(_refuse, "is not supported"), "_ANNOTATION": _check_annotation},
 }
 
 

@@ -13,11 +13,10 @@ from qtorch.bridges.qasm.gates import Primitive, plural
 from qtorch.bridges.qasm.source import Fault, Node, shown
 from qtorch.circuit.checks import as_kraus, as_matrix
 from qtorch.circuit.parameter import Expression
+from qtorch.devices.algebra.paulis import PAULIS
 
 _KNOWN = re.compile(r"braket\s+(verbatim|result|unitary|noise)\b")
-_I, _X, _Y, _Z = np.array(
-    [[[1, 0], [0, 1]], [[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]]
-)
+_I, _X, _Y, _Z = PAULIS
 
 
 def _pauli_channel(x: float, y: float, z: float) -> list[np.ndarray]:

@@ -127,9 +127,8 @@ class Program:
         return kind
 
     def _value(self, kind: Type, expression: Postfix) -> Any:
-        if kind.is_integer:
-            return kind.convert(expression.token, self._integer(expression))
-        return kind.convert(expression.token, self._number(expression))
+        value = self._integer(expression) if kind.is_integer else self._number(expression)
+        return kind.convert(expression.token, value)
 
     def _number(self, expression: Postfix) -> Any:
         self._spend(expression.token, len(expression.steps) // 16)

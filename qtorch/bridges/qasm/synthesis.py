@@ -10,11 +10,6 @@ import scipy  # which loads its slow submodules when they are used
 from qtorch.devices.ir import Angle, Block, Flip, Gate, Phase, Turn
 
 
-def _turn(wire: int, axis: str, angle: float) -> Iterator[Gate]:
-    if angle:
-        yield Block(wire, (Turn(axis, Angle(float(angle))),))
-
-
 def multiplex(
     axis: str, angles: np.ndarray, controls: Sequence[int], target: int
 ) -> Iterator[Gate]:
@@ -27,7 +22,8 @@ def multiplex(
         low, high = np.moveaxis(shares, index, 0)
         shares = np.stack([low + high, low - high], index) / 2
     for step in range(shares.size if shares.any() else 0):
-        yield from _turn(target, axis, shares.flat[step ^ step >> 1])
+        if angle := float(shares.flat[step ^ step >> 1]):
+            yield Block(target, (Turn(axis, Angle(angle)),))
         if controls:
             changed = min(((step + 1) & ~step).bit_length(), len(controls))
             yield Flip(target, controls[-changed])

@@ -14,6 +14,7 @@ from qiskit.quantum_info import Clifford, Operator, SparsePauliOp
 from qiskit.synthesis import synth_permutation_basic
 
 from qtorch.bridges.observable import observable
+from qtorch.bridges.qasm.durations import SECONDS
 from qtorch.bridges.qasm.grammar import NOISY
 from qtorch.bridges.qasm.reader import unused_name
 from qtorch.bridges.qiskit import conditions
@@ -27,8 +28,6 @@ from qtorch.circuit.conditions import Case, reads
 from qtorch.circuit.observables import Hermitian, pauli_sum
 
 WIDEST_MATRIX = 10
-
-_SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "ps": 1e-12}
 
 
 def _is_standard(operation: Any) -> bool:
@@ -120,9 +119,9 @@ class _Reader:
         elif isinstance(operation, qc.Reset):
             circuit.reset(*wires)
         elif isinstance(operation, qc.Delay):
-            unit = "s" if operation.unit in _SECONDS else "dt" if operation.unit == "dt" else ""
+            unit = "s" if operation.unit in SECONDS else "dt" if operation.unit == "dt" else ""
             time = self._symbols.angle(operation.params[0]) if unit else 0.0
-            time *= _SECONDS.get(operation.unit, 1.0)
+            time *= SECONDS.get(operation.unit, 1.0)
             circuit._append("delay", [time], (*wires,), word=unit)
         elif isinstance(operation, library.UnitaryGate):
             circuit.unitary(reversed_qubits(operation.to_matrix()), wires)
