@@ -4,6 +4,10 @@ Wire 0 is the most significant bit of a basis state's index. Every input and out
 real numbers; a complex array is stored as (real, imaginary) pairs.
 """
 
+# Every name that is imported here is exported.
+# mypy: implicit-reexport
+# ruff: noqa: F401
+
 from qtorch.devices.algebra.paulis import Word
 from qtorch.devices.ir.operations import (
     STRUCTURED,
@@ -55,53 +59,3 @@ from qtorch.devices.ir.readouts import (
     Slots,
     read_wires,
 )
-
-__all__ = [
-    "STRUCTURED",
-    "WIDEST_PHASE",
-    "Amplitudes",
-    "Angle",
-    "Block",
-    "Channel",
-    "Clifford",
-    "Collapse",
-    "Conditional",
-    "Controls",
-    "Counts",
-    "Dense",
-    "Density",
-    "Depolarizing",
-    "Evolution",
-    "Excitation",
-    "Expectations",
-    "Factor",
-    "Flip",
-    "Gate",
-    "InputKraus",
-    "InputMatrix",
-    "Kraus",
-    "Misreading",
-    "Moments",
-    "NamedGate",
-    "Noise",
-    "Operation",
-    "OwnState",
-    "PauliRotation",
-    "Phase",
-    "Postselection",
-    "Preparation",
-    "Probabilities",
-    "Product",
-    "Program",
-    "Pure",
-    "Readout",
-    "Rotation",
-    "Samples",
-    "Slots",
-    "Turn",
-    "Unitary",
-    "Word",
-    "angles_of",
-    "read_wires",
-    "rotations_of",
-]

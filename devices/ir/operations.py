@@ -42,7 +42,7 @@ class Block(NamedTuple):
 
     @property
     def wires(self) -> tuple[int, ...]:
-        return (self.target, *[wire for wire, _ in self.controls])
+        return (self.target, *[w for w, _ in self.controls]) if self.controls else (self.target,)
 
 
 class Flip(NamedTuple):
@@ -80,7 +80,7 @@ class Dense(NamedTuple):
 
     @property
     def wires(self) -> tuple[int, ...]:
-        return (*self.targets, *[wire for wire, _ in self.controls])
+        return (*self.targets, *[w for w, _ in self.controls]) if self.controls else self.targets
 
 
 class InputMatrix(NamedTuple):
@@ -93,7 +93,7 @@ class InputMatrix(NamedTuple):
 
     @property
     def wires(self) -> tuple[int, ...]:
-        return (*self.targets, *[wire for wire, _ in self.controls])
+        return (*self.targets, *[w for w, _ in self.controls]) if self.controls else self.targets
 
 
 class Rotation(NamedTuple):
@@ -122,7 +122,7 @@ class PauliRotation(NamedTuple):
 
     @property
     def wires(self) -> tuple[int, ...]:
-        return (*self.targets, *[wire for wire, _ in self.controls])
+        return (*self.targets, *[w for w, _ in self.controls]) if self.controls else self.targets
 
 
 class Excitation(NamedTuple):
@@ -155,7 +155,7 @@ class Clifford(NamedTuple):
 
     @property
     def wires(self) -> tuple[int, ...]:
-        return (*self.targets, *[wire for wire, _ in self.controls])
+        return (*self.targets, *[w for w, _ in self.controls]) if self.controls else self.targets
 
 
 class NamedGate(NamedTuple):
@@ -169,7 +169,7 @@ class NamedGate(NamedTuple):
 
     @property
     def wires(self) -> tuple[int, ...]:
-        return (*self.targets, *[wire for wire, _ in self.controls])
+        return (*self.targets, *[w for w, _ in self.controls]) if self.controls else self.targets
 
 
 class Evolution(NamedTuple):
@@ -182,7 +182,7 @@ class Evolution(NamedTuple):
 
     @property
     def wires(self) -> tuple[int, ...]:
-        return (*self.targets, *[wire for wire, _ in self.controls])
+        return (*self.targets, *[w for w, _ in self.controls]) if self.controls else self.targets
 
 
 Factor = Dense | InputMatrix | Evolution
@@ -197,7 +197,7 @@ class Product(NamedTuple):
 
     @property
     def wires(self) -> tuple[int, ...]:
-        return (*self.targets, *[wire for wire, _ in self.controls])
+        return (*self.targets, *[w for w, _ in self.controls]) if self.controls else self.targets
 
 
 class Preparation(NamedTuple):

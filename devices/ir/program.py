@@ -75,12 +75,8 @@ class Program:
         kinds: set[type] = set(map(type, self.operations))
         every = self.operations
         if Conditional in kinds:
-            every += tuple(
-                inner
-                for each in every
-                if isinstance(each, Conditional)
-                for inner in each.operations
-            )
+            conditionals = [each for each in every if isinstance(each, Conditional)]
+            every += tuple([inner for each in conditionals for inner in each.operations])
             kinds.update(map(type, every))
         if self.n_bits:
             kinds.add(Collapse)
