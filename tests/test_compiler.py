@@ -72,9 +72,9 @@ def test_unwrapping_keeps_the_state(seed):
             getattr(inner, name)(rng.normal(), *rng.permutation(3)[: len(name) - 1])
         undone = outer.inverse()
         opposite = {"s": "sdg", "sxdg": "sx"}
-        undone._instructions = [
+        undone._recorded = [
             i._replace(name=opposite[i.name], inverse=False) if i.inverse else i
-            for i in undone._instructions
+            for i in undone._recorded
         ]
         circuit.append(outer).append(inner).append(undone)
     assert_same_state(unfused(circuit), lower_operations(unwrap(translated(circuit).operations)))

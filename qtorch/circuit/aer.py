@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,26 +20,6 @@ NAMES = frozenset(f"{_CONTROLLED} diagonal initialize multiplexer pauli r rzx u1
 _OPEN_CONTROLS = re.compile(rf"({_CONTROLLED.replace(' ', '|')})_o(\d{{1,30}})")
 _LABEL_IGNORED = "diagonal", "initialize", "measure", "multiplexer", "reset"
 _ROUNDING = 1e-14
-
-
-class Relaxation(NamedTuple):
-    """What a qubit undergoes during a delay."""
-
-    qubit: int
-    t1: float
-    t2: float
-    excited_population: float
-    dt: float | None
-    """The seconds in one of the device's time steps."""
-
-
-class GateError(NamedTuple):
-    name: str
-    """A gate's name or label."""
-    qubits: tuple[int, ...] | None
-    """None for all qubits that have no error of their own."""
-    operators: np.ndarray
-    """Kraus operators, for which the gate's first qubit is the most significant bit."""
 
 
 def reversed_qubits(matrices: Any) -> np.ndarray:
@@ -97,20 +77,21 @@ def require_model(model: Any) -> None:
             )
 
 
-def gate_errors(model: Any) -> Iterator[GateError]:
+def gate_errors(model: Any) -> Iterator[tuple[str, tuple[int, ...] | None, np.ndarray]]:
+    """Yield a gate's name or label, its qubits or None for all others, and Kraus operators."""
     for name in sorted(model.noise_instructions):
         for on, error in _by_qubits(model, name).items():
-            yield GateError(name, on, kraus_operators(error))
+            yield name, on, kraus_operators(error)
 
 
-def relaxations(model: Any) -> Iterator[Relaxation]:
+def relaxations(model: Any) -> Iterator[tuple[int, float, float, float, float | None]]:
+    """Yield a qubit, its t1, t2 and excited population, and the seconds in the device's dt."""
     for each in model._custom_noise_passes:
-        for qubit, (t1, t2, excited) in enumerate(
-            zip(each._t1s, each._t2s, each._p1s, strict=True)
-        ):
+        by_qubit = zip(each._t1s, each._t2s, each._p1s, strict=True)
+        for qubit, (t1, t2, excited) in enumerate(by_qubit):
             if min(t1, t2) < math.inf:
                 dt = float(each._dt) if each._dt else None
-                yield Relaxation(qubit, float(t1), float(t2), float(excited), dt)
+                yield qubit, float(t1), float(t2), float(excited), dt
 
 
 def qiskit_name(gate: Recorded) -> str:

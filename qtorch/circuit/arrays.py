@@ -106,16 +106,13 @@ def own_dims(instruction: Instruction) -> int:
     return {"unitary": 2, "kraus": 3}.get(instruction.name, 1)
 
 
-def _own_shape(instruction: Instruction) -> tuple[int, ...]:
-    return (1 << len(instruction.wires),) * 2 if instruction.name == "unitary" else (-1,)
-
-
 def part_of(whole: Entries, instruction: Instruction) -> Entries:
     """Return the part that an instruction reads of its Parameter, or of what replaces that."""
     if not instruction.entries:
         return whole
     positions = whole._positions.ravel()[list(instruction.entries)]
-    return Entries(whole._parameter, positions.reshape(_own_shape(instruction)))
+    shape = (1 << len(instruction.wires),) * 2 if instruction.name == "unitary" else (-1,)
+    return Entries(whole._parameter, positions.reshape(shape))
 
 
 def _as_slices(positions: np.ndarray, whole: Parameter) -> tuple[int | slice, ...] | None:

@@ -183,14 +183,12 @@ def as_matrix(value: Any, n_wires: int, owner: str, rule: str) -> np.ndarray | T
     if array is not None and array.ndim == matrix.ndim and array.size:
         if not np.isfinite(array).all():
             raise ValueError(f"{owner}: the matrix is not {rule}: it holds NaN or infinity")
+        adjoint = array.conj().swapaxes(-1, -2)
         if rule == "unitary":
-            symbol, error = (
-                "U^H U - I",
-                np.abs(array.conj().swapaxes(-1, -2) @ array - np.eye(size)).max(),
-            )
+            symbol, error = "U^H U - I", np.abs(adjoint @ array - np.eye(size)).max()
             allowed = MATRIX_TOLERANCE
         else:
-            symbol, error = "M - M^H", np.abs(array - array.conj().swapaxes(-1, -2)).max()
+            symbol, error = "M - M^H", np.abs(array - adjoint).max()
             allowed = MATRIX_TOLERANCE * np.abs(array).max()
         if error > allowed:
             raise ValueError(

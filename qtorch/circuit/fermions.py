@@ -58,10 +58,8 @@ def _require_chemists_order(two: np.ndarray) -> None:
     if _is_symmetric(two, *swaps):
         return
     advice = ""
-    for order, name in (
-        ((0, 2, 1, 3), "physicists'"),
-        ((0, 3, 1, 2), "PennyLane's and OpenFermion's"),
-    ):
+    orders = {"physicists'": (0, 2, 1, 3), "PennyLane's and OpenFermion's": (0, 3, 1, 2)}
+    for name, order in orders.items():
         if not advice and _is_symmetric(two.transpose(order), *swaps):
             advice = f"; from {name} order, as it seems to be, pass two.transpose{order}"
     raise ValueError(

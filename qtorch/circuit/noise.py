@@ -25,13 +25,11 @@ from qtorch.circuit.transforms import (
 )
 from qtorch.devices.ir.gates import GATES
 
-_GATE_NAMES = (*GATES, "pauli_rot", "unitary", "special_unitary", "evolve", "fermionic_excitation")
 _MATRICES = "special_unitary", "evolve"
 """A rule for "unitary" covers these too."""
-_WIDTHS = {name: len(gate.wires) for name, gate in GATES.items()} | dict.fromkeys(
-    (*COLLAPSES, "delay"), 1
-)
-_KNOWN = {*_GATE_NAMES, *_WIDTHS, *aer.NAMES}
+_WIDTHS = {name: len(gate.wires) for name, gate in GATES.items()}
+_WIDTHS |= dict.fromkeys((*COLLAPSES, "delay"), 1)
+_KNOWN = {*_WIDTHS, *_MATRICES, "pauli_rot", "unitary", "fermionic_excitation", *aer.NAMES}
 
 
 class _Rule(NamedTuple):

@@ -52,10 +52,6 @@ class Recorder:
         """What acts on the state, in qtorch's own gates. `_recorded` is what noise rules see."""
         return [each for each in self._simulated() if each.name != "delay"]
 
-    @_instructions.setter
-    def _instructions(self, instructions: Sequence[Instruction]) -> None:
-        self._recorded = list(instructions)
-
     @property
     def _n_gates(self) -> int:
         return sum(each.name != "prepare" for each in self._recorded)

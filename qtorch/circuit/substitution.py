@@ -55,12 +55,6 @@ def _entries(name: str, shape: tuple[int, ...], whole: Any) -> list[Expression]:
         raise TypeError(f"append: the value of Parameter {name!r}: {error}") from None
 
 
-def _require_shape(name: str, shape: tuple[int, ...], value: Any) -> None:
-    given = _shape_of(value)
-    if (given[-len(shape) :] if isinstance(value, Tensor) else given) != shape:
-        raise _misfit(name, shape, value)
-
-
 class Substitution:
     """Checks the values, and then gives the parts of the circuit that they make."""
 
@@ -89,7 +83,9 @@ class Substitution:
             value = values[name] if name in values else self._kept[name]
             require_shallow(value, f"append: the value of Parameter {name!r}")
             if name in held:
-                _require_shape(name, shape, value)
+                given = _shape_of(value)
+                if (given[-len(shape) :] if isinstance(value, Tensor) else given) != shape:
+                    raise _misfit(name, shape, value)
             if name in values and (name in used or name not in held):
                 self._entries[name] = _entries(name, shape, value)
             entries = [value] if isinstance(value, Expression) else self._entries.get(name, [])

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from qtorch.devices import ir
-from qtorch.devices.algebra.paulis import Sum
 
 
 def _same(value: Any) -> Any:
@@ -16,10 +15,6 @@ def _same(value: Any) -> Any:
 
 def moved_word(word: ir.Word, wires: Mapping[int, int]) -> ir.Word:
     return tuple(sorted([(wires[wire], letter) for wire, letter in word]))
-
-
-def moved_sum(terms: Sum, wires: Mapping[int, int]) -> Sum:
-    return tuple([(weight, moved_word(word, wires)) for weight, word in terms])
 
 
 def moved(
@@ -68,7 +63,8 @@ def moved(
 def moved_readout(readout: ir.Readout, wires: Mapping[int, int]) -> ir.Readout:
     """Return a readout, which is not of the whole state, on new `wires`."""
     if isinstance(readout, ir.Expectations):
-        return ir.Expectations(tuple([moved_sum(terms, wires) for terms in readout.sums]))
+        sums = ([(w, moved_word(word, wires)) for w, word in terms] for terms in readout.sums)
+        return ir.Expectations(tuple(map(tuple, sums)))
     if isinstance(readout, ir.Moments):
         terms = (tuple([term.on(wires.__getitem__) for term in o]) for o in readout.observables)
         return replace(readout, observables=tuple(terms))

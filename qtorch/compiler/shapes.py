@@ -11,7 +11,7 @@ import numpy as np
 
 from qtorch.compiler.cones import ANY, Cone, Walker, numbering
 from qtorch.compiler.relabel import moved
-from qtorch.compiler.translate import SEED_SIZE
+from qtorch.compiler.translate import SEED_SIZE, count_frequencies
 from qtorch.devices import ir
 from qtorch.devices.angles import LARGE_WEIGHT
 
@@ -131,15 +131,10 @@ class Shapes:
         return (are_bits, *map(describe, order)), Member(wires, order)
 
 
-def _frequencies(operation: ir.Operation) -> Iterator[int]:
-    """Yield what `Program.shifts` says of each of its angles."""
-    if isinstance(operation, ir.Conditional):
-        for inner in operation.operations:
-            yield from _frequencies(inner)
-    elif isinstance(operation, ir.Block | ir.Rotation | ir.Phase):
-        yield from (2 if each.controls else 1 for each in ir.rotations_of(operation))
-    else:
-        yield from (0 for _ in ir.angles_of(operation))
+def _frequencies(operation: ir.Operation) -> list[int]:
+    """Return what `Program.shifts` says of each of its angles."""
+    parts = operation.operations if isinstance(operation, ir.Conditional) else (operation,)
+    return [count_frequencies(each) for each in parts for _ in ir.angles_of(each)]
 
 
 def _entries_of_term(angles: Sequence[ir.Angle], index: int) -> tuple[ir.Angle, ...]:

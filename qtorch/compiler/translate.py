@@ -283,21 +283,21 @@ class _Translation:
         """
         same = {wire: wire for wire in range(n_wires)}
         self.operations = [
-            moved(each, same, partial(self._exposed_angle, _frequencies(each)))
+            moved(each, same, partial(self._exposed_angle, count_frequencies(each)))
             if any([angle.terms for angle in ir.angles_of(each)])
             else each
             for each in merge_rotations(self.operations)
         ]
 
 
-def _frequencies(operation: ir.Operation) -> int:
+def count_frequencies(operation: ir.Operation) -> int:
     """Return with how many frequencies outputs vary in its angles, or 0 if no shift rule holds."""
     if isinstance(operation, ir.Conditional):
-        return _frequencies(operation.operations[0])
+        return count_frequencies(operation.operations[0])
     if isinstance(operation, ir.NamedGate):
         return 2 if operation.controls or GATES[operation.name].half_frequency else 1
-    if isinstance(operation, (Block, ir.PauliRotation)):
-        return 2 if operation.controls else 1
+    if isinstance(operation, (Block, ir.PauliRotation, ir.Rotation, ir.Phase)):
+        return 2 if getattr(operation, "controls", ()) else 1
     return 2 if isinstance(operation, ir.Excitation) else 0
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from qtorch.devices import hardware, memory, torch_private
+from qtorch.devices.tensors import as_real
 
 FLOOR = 1e-13
 """Derivatives are those at rho + FLOOR, so that the gradient at a pure state is finite."""
@@ -95,11 +96,11 @@ class _Spectral(torch.autograd.Function):
         return _Spectral.apply(matrix.movedim(dims[0], 0), order), 0
 
 
-def von_neumann(real: Tensor, imag: Tensor) -> Tensor:
+def von_neumann(pairs: Tensor) -> Tensor:
     """Return -trace(rho log(rho)), by way of the real matrix that has each eigenvalue twice."""
-    memory.require(512 * real.numel(), real.device, "the entropy's matrices", "use fewer wires")
-    doubled = torch.cat([torch.cat([real, -imag], -1), torch.cat([imag, real], -1)], -2)
-    doubled = (doubled if hardware.has_float64(real.device) else doubled.cpu()).double()
+    memory.require(256 * pairs.numel(), pairs.device, "the entropy's matrices", "use fewer wires")
+    doubled = as_real(pairs)
+    doubled = (doubled if hardware.has_float64(pairs.device) else doubled.cpu()).double()
     doubled = (doubled + doubled.mT) / 2
     point = doubled.detach()
     # The solver would raise for the whole batch. NaN comes back below, by way of the difference.
@@ -107,11 +108,11 @@ def von_neumann(real: Tensor, imag: Tensor) -> Tensor:
     values, basis = torch.linalg.eigh(finite)
     values = values.clamp(min=0)
     lifted = values + FLOOR
-    if real.dtype == torch.float32:
+    if pairs.dtype == torch.float32:
         # rho[j, k] is rounded in proportion to sqrt(rho[j, j] rho[k, k]). Each eigenvalue is lifted
         # by what that can move it, so a small one that is known well keeps its logarithm.
         roots = finite.diagonal(0, -2, -1).abs().sqrt()
         lifted = lifted + _FLOAT32_ROUNDING * (basis.abs() * roots[..., None]).sum(-2) ** 2
     floored = _Spectral.apply(torch.diag_embed(lifted) + basis.mT @ (doubled - point) @ basis, 0)
     entropy = (floored - floored.detach() - torch.xlogy(values, values).sum(-1)) / 2
-    return entropy.to(real.dtype).to(real.device)
+    return entropy.to(pairs.dtype).to(pairs.device)

@@ -32,7 +32,7 @@ def _plan_reduced(kind: str, wires: tuple[int, ...], base: float | None) -> Outp
         if kind == "purity":
             return (pairs * pairs).sum((-3, -2, -1))
         if kind == "entropy":
-            return von_neumann(*pairs.unbind(-1)) / (1 if base is None else math.log(base))
+            return von_neumann(pairs) / (1 if base is None else math.log(base))
         return torch.complex(*pairs.unbind(-1))
 
     return Output(

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from cachetools.keys import hashkey
 from torch import Tensor
 
 from qtorch.circuit.blueprint import Affine, Blueprint
@@ -20,7 +19,7 @@ from qtorch.devices import ir
 from qtorch.devices.algebra.paulis import Term
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Request:
     """A measurement as hashable data, with places for its coefficients and its live matrices."""
 
@@ -30,20 +29,16 @@ class Request:
     wires: tuple[int, ...] | None
     registers: tuple[str, ...] | None
     base: float | None
-    outputs: dict[Any, Output] = field(default_factory=dict, repr=False)
+    outputs: dict[Any, Output] = field(default_factory=dict, repr=False, compare=False)
     """Its plan for each Setting, which serves all circuits that it measures."""
 
     @cached_property
-    def _key(self) -> Any:
-        """A key that hashes the terms once."""
-        fields = self.is_list, self.wires, self.registers, self.base
-        return hashkey(self.kind, self.observables, *fields)
+    def _hash(self) -> int:
+        """Kept, since a long sum's terms are slow to hash."""
+        return hash((self.kind, self.observables, self.wires, self.registers))
 
     def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Request) and self._key == other._key
+        return self._hash
 
 
 class Coefficients(NamedTuple):

@@ -127,9 +127,8 @@ class QuantumLayer(nn.Module):
                     self.register_buffer(name, kept.clone(memory_format=torch.contiguous_format))
             self._live_names.append(names.get(id(tensor)))
         # The buffer of a frozen weight's view would not follow that weight.
-        bases = {torch_private.base_of(each) for each in self._qnode._tensors} - {
-            *self._qnode._tensors
-        }
+        tensors = set(self._qnode._tensors)
+        bases = set(map(torch_private.base_of, tensors)) - tensors
         frozen = [base for base in bases if isinstance(base, nn.Parameter)]
         self._qnode._weight_origins += origins.find((), origins.copies_of(*frozen).values())
 
