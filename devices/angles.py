@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from qtorch.devices.ir import Angle
+from qtorch.devices.simulator import CPU
 from qtorch.devices.tensors import constant, take
 
 LARGE_WEIGHT = 256
 """Past this, float32's rounding of weight * input would move a rotation by more than about 1e-5."""
-
-_CPU = torch.device("cpu")
 
 
 class AngleMap:
@@ -55,7 +54,7 @@ class AngleMap:
             return take(inputs[source], table[1]).to(dtype)
         if self._needs_float64 and dtype != torch.float64 and device.type != "meta":
             wide = [t.cpu().double() if i in self.sources else t for i, t in enumerate(inputs)]
-            exact = self.apply(wide, jets, torch.float64, _CPU)
+            exact = self.apply(wide, jets, torch.float64, CPU)
             reduced = torch.cat([within_one_period(exact[:, :1]), exact[:, 1:]], 1)
             return reduced.to(dtype).to(device)
         offsets = constant(self.offsets[None, None], dtype, device)

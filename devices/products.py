@@ -177,10 +177,8 @@ def as_inputs(task: Task, inputs: Sequence[Tensor]) -> tuple[Task, Sequence[Tens
     rows = [each.to(device).to(dtype) if i in used else each for i, each in enumerate(rows)]
     built = [group.build(rows, dtype, device) for group in _plan(task).groups]
     home = inputs[0].device if inputs else device
-    return with_inputs(task), [
-        *inputs,
-        *[m.flatten(1)[:, None].to(task.dtype).to(home) for m in built],
-    ]
+    matrices = [each.flatten(1)[:, None].to(task.dtype).to(home) for each in built]
+    return with_inputs(task), [*inputs, *matrices]
 
 
 def estimate(task: Task, gradient: str | None) -> Cost:

@@ -15,13 +15,11 @@ import torch
 from torch import Tensor
 
 from qtorch.devices import ir, memory
-from qtorch.devices.simulator import Simulator, Tally, Task
+from qtorch.devices.simulator import CPU, Simulator, Tally, Task
 from qtorch.devices.tensors import as_rows, portions, take_rows
 
 DRAW_BYTES = 40
 """What `draw` takes for each possible outcome."""
-
-_CPU = torch.device("cpu")
 
 
 class Basis(NamedTuple):
@@ -75,6 +73,19 @@ def result_bytes(task: Task) -> int:
     return 24 * task.rows * sum(task.program.output_sizes)
 
 
+def to_bits(numbers: np.ndarray, width: int) -> np.ndarray:
+    """Return a row of bits for each number, the most significant first."""
+    return (numbers[:, None] >> np.arange(width)[::-1] & 1).astype(np.uint8)
+
+
+def from_bits(bits: np.ndarray) -> np.ndarray:
+    return bits @ (1 << np.arange(bits.shape[1])[::-1])
+
+
+def joined(tallies: Sequence[Tally]) -> Tally:
+    return Tally(*map(np.concatenate, zip(*tallies, strict=True)))
+
+
 def draw(probabilities: np.ndarray, shots: int | np.ndarray, random: np.random.Generator) -> Tally:
     """Draw from each row of probabilities, which need sum to 1 only roughly."""
     probabilities, size = probabilities.astype(np.float64), probabilities.shape[1]
@@ -83,9 +94,8 @@ def draw(probabilities: np.ndarray, shots: int | np.ndarray, random: np.random.G
     probabilities = np.where(valid, probabilities / np.where(valid, total, 1), 1 / size)
     counts, width = random.multinomial(shots, probabilities) * valid, size.bit_length() - 1
     rows, outcomes = np.nonzero(counts)
-    memory.require(24 * width * len(rows), _CPU, f"{len(rows)} outcomes", "use fewer shots")
-    bits = outcomes[:, None] >> np.arange(width)[::-1] & 1
-    return Tally(rows, bits.astype(np.uint8), counts[rows, outcomes])
+    memory.require(24 * width * len(rows), CPU, f"{len(rows)} outcomes", "use fewer shots")
+    return Tally(rows, to_bits(outcomes, width), counts[rows, outcomes])
 
 
 class _Estimates:
@@ -108,7 +118,7 @@ class _Estimates:
             readout = self._program.readouts[index]
             own = bits[:, [column[wire] for wire in ir.read_wires(readout)]]
             if isinstance(readout, ir.Probabilities):
-                places = rows * readout.size + own @ (1 << np.arange(own.shape[1])[::-1])
+                places = rows * readout.size + from_bits(own)
                 totals = np.bincount(places, counts, n_rows * readout.size).reshape(n_rows, -1)
                 self.outputs[index][part] = totals / scale[:, None]
             elif np.isnan(scale).any():
@@ -128,17 +138,17 @@ def estimate(simulator: Simulator, task: Task, inputs: Sequence[Tensor]) -> list
     program, chunk = task.program, simulator.rows_at_once(task.program)
     seed = hashlib.sha256(inputs[-1].clone().numpy(force=True).tobytes()).digest()
     random = np.random.default_rng([int.from_bytes(seed, "little"), task.rows])
-    estimates, given = _Estimates(task, random), as_rows(task, inputs, program.input_sizes)
+    given = as_rows(task, [tensor.detach() for tensor in inputs], program.input_sizes)
+    estimates = _Estimates(task, random)
     for part in portions(task.rows, chunk):
         resized = task.resized(part.stop - part.start)
         tallies = simulator.draw(resized, take_rows(given, part), random)
         for basis, tally in zip(bases_of(program), tallies, strict=True):
             estimates.add(basis, tally, part)
+    results = zip(estimates.outputs, estimates.tables, task.shapes, strict=True)
     return [
         torch.from_numpy(np.concatenate(tables))
         if tables
         else torch.tensor(output.reshape(shape), dtype=task.dtype, device=task.device)
-        for output, tables, shape in zip(
-            estimates.outputs, estimates.tables, task.shapes, strict=True
-        )
+        for output, tables, shape in results
     ]

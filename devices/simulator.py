@@ -211,7 +211,7 @@ class Simulator(ABC):
     def draw(
         self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
     ) -> Iterator[Tally]:
-        """Yield the outcomes of the program's shots, in each of `shots.bases_of(program)`."""
+        """Yield the shots' outcomes in each of `shots.bases_of(program)`, for detached inputs."""
         raise NotImplementedError(f"{self.name} has no shots")
 
     def fidelities(self, left: Tensor, right: Tensor) -> Tensor:

@@ -20,9 +20,8 @@ def _change_basis(tensor: Tensor, change: Any, n_wires: int) -> Tensor:
     """Apply a 4x4 matrix to each wire of a complex tensor (rows, 4**n_wires, rest)."""
     matrix, shape = constant(change, tensor.dtype, tensor.device), tensor.shape
     for wire in range(n_wires):
-        tensor = matrix @ tensor.reshape(
-            shape[0] * 4**wire, 4, shape[1] * shape[2] // 4 ** (wire + 1)
-        )
+        rest = shape[1] * shape[2] // 4 ** (wire + 1)
+        tensor = matrix @ tensor.reshape(shape[0] * 4**wire, 4, rest)
     return tensor.reshape(shape)
 
 

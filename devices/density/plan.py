@@ -54,12 +54,10 @@ class Plan:
         self.steps = self._fuse([o for o in program.operations if not isinstance(o, ir.Misreading)])
         self.read = {wire for readout in program.readouts for wire in ir.read_wires(readout)}
         self.only_letters = _only_letters(program)
-        self.last = last = {
-            wire: index for index, step in enumerate(self.steps) for wire in step.wires
-        }
+        self.last = {wire: index for index, step in enumerate(self.steps) for wire in step.wires}
         self.ending: list[list[int]] = [[] for _ in self.steps]
-        for wire in last.keys() - self.read:
-            self.ending[last[wire]].append(wire)
+        for wire in self.last.keys() - self.read:
+            self.ending[self.last[wire]].append(wire)
         live = set() if program.start is None else set(range(program.n_wires))
         bits = self._bits(live)
         self.sizes: list[int] = []

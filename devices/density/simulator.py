@@ -112,9 +112,8 @@ class DensitySimulator(SweepingSimulator):
         seconds = 2e-5 * len(program.operations) + 2e-4 * (len(usage.stages) + 10)
         seconds += visited * (1e-9 if task.device.type == "cpu" else 1e-11)
         seconds += sum(_sweep_seconds(task, sizes) for sizes in usage.sweeps)
-        further += max(
-            (sweep_bytes(task, each, bool(gradient)) for each in usage.sweeps), default=0
-        )
+        arenas = (sweep_bytes(task, each, bool(gradient)) for each in usage.sweeps)
+        further += max(arenas, default=0)
         seconds = seconds * (4 if gradient else 1) + building.seconds
         return Cost(seconds, rows * numbers * itemsize + further + building.bytes)
 
@@ -139,7 +138,7 @@ class DensitySimulator(SweepingSimulator):
     def draw(
         self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
     ) -> Iterator[Tally]:
-        run = _run(task, [tensor.detach() for tensor in inputs], self.sweep)
+        run = _run(task, inputs, self.sweep)
         for basis in shots.bases_of(task.program):
             probabilities = run.probabilities(basis.letters).expand(task.rows, -1)
             yield shots.draw(probabilities.numpy(force=True), task.program.shots or 1, random)

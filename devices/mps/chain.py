@@ -84,9 +84,8 @@ class Chain:
         left, _, right = block.shape
         while first < last:
             if left <= right:
-                self._sites[first] = self._network.leaf(identity(2 * left)).reshaped(
-                    left, 2, 2 * left
-                )
+                unit = self._network.leaf(identity(2 * left))
+                self._sites[first] = unit.reshaped(left, 2, 2 * left)
                 first, left = first + 1, 2 * left
             else:
                 unit = self._network.leaf(identity(2 * right))
@@ -144,11 +143,7 @@ class Chain:
             network.require(1 << len(own), 8 ** (len(own) // 2))
         elif isinstance(operation, ir.Dense | ir.InputMatrix):
             if self._is_cheaper_whole(own, width := len(operation.targets)):
-                place = (
-                    0
-                    if isinstance(operation, ir.Dense)
-                    else first_entry(operation, network.numbers)
-                )
+                place = first_entry(operation, network.numbers)
                 self._apply_whole(network.leaf(_matrix(operation), place), own)
                 return
             network.require(4**width, 4**width)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from qtorch.devices import ir, shots
-from qtorch.devices.simulator import Tally
+from qtorch.devices.simulator import OUTCOMES_AT_ONCE, Tally
 
 _TO_Z_BASIS = {
     "X": np.array([[1, 1], [1, -1]]) / np.sqrt(2),
@@ -25,6 +25,11 @@ def count_vectors(program: ir.Program, bond: int) -> int:
     count, widths = program.shots or 1, [len(basis.letters) for basis in shots.bases_of(program)]
     most = (bond << n if _traces_out(n, bond, count) else count for n in widths)
     return min(max(most), 1 << program.n_wires)
+
+
+def rows_at_once(program: ir.Program, size: int, bond: int) -> int:
+    """Return how many rows to draw together, if the state of each takes `size` numbers."""
+    return max(1, OUTCOMES_AT_ONCE // (size + bond * count_vectors(program, bond)))
 
 
 def _environments(sites: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -59,9 +64,8 @@ def _draw(
             if 2 * mixed > right:
                 vectors = np.asarray(np.linalg.qr(vectors, "r"))
             continue
-        vectors = (
-            vectors.reshape(rows, entries, mixed, 2, right).swapaxes(2, 3).reshape(rows, -1, right)
-        )
+        vectors = vectors.reshape(rows, entries, mixed, 2, right).swapaxes(2, 3)
+        vectors = vectors.reshape(rows, -1, right)
         weights = ((vectors.conj() @ after[index]) * vectors).real.reshape(rows, entries, 2, -1)
         weights = weights.sum(3).clip(0)
         is_valid = np.isfinite(totals := weights.sum(2)) & (totals > 0)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from qtorch.devices import hardware, ir
@@ -29,10 +31,9 @@ def _linear(values: Tensor, terms: Terms, size: int) -> Tensor:
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
-    rows = torch.broadcast_tensors(*[part[:, :1, :1] for part in parts if part.shape[2]])[0].shape[
-        0
-    ]
-    return torch.cat([part.expand(rows, 1, -1) for part in parts if part.shape[2]], 2)[:, 0]
+    filled = [part for part in parts if part.shape[2]]
+    rows = torch.broadcast_tensors(*[part[:, :1, :1] for part in filled])[0].shape[0]
+    return torch.cat([part.expand(rows, 1, -1) for part in filled], 2)[:, 0]
 
 
 def number_parts(angles: AngleMap, inputs: Sequence[Tensor], one: Tensor) -> list[Tensor]:
@@ -49,9 +50,8 @@ def _contract(contraction: Contraction, left: Tensor, right: Tensor) -> Tensor:
 
     def arranged(tensor: Tensor, old: Sequence[str], new: Sequence[str], *shape: int) -> Tensor:
         tensor = tensor.reshape(*batch, *[sizes.get(label, 2) for label in old])
-        return tensor.permute(0, 1, *[2 + old.index(label) for label in new]).reshape(
-            *batch, *shape
-        )
+        axes = [2 + old.index(label) for label in new]
+        return tensor.permute(0, 1, *axes).reshape(*batch, *shape)
 
     left = arranged(left, labels[0] + "+", ["+", *outer, *inner], 2 * m, k)
     right = arranged(right, labels[1] + "+", [*inner, "+", *other], k, 2 * n)
@@ -79,12 +79,9 @@ def _evaluate(
     plan: Plan, task: Task, inputs: Sequence[Tensor]
 ) -> tuple[dict[int, Tensor], _Tables]:
     """Return each node as flat pairs, in a shape (rows or 1, size)."""
-    tables, numbers = (
-        plan.program.derive((_Tables, plan), lambda: _Tables(plan)),
-        plan.network.numbers,
-    )
+    tables = plan.program.derive((_Tables, plan), lambda: _Tables(plan))
     dtype = hardware.dtype_for_products(task.device, task.dtype)
-    given = as_rows(task, inputs, np.diff(numbers.offsets).tolist())
+    given = as_rows(task, inputs, np.diff(plan.network.numbers.offsets).tolist())
     given, one = [t.to(task.device, dtype) for t in given], constant([[[1]]], dtype, task.device)
     # A slice of the row's gradient may begin at an odd place, which view_as_complex refuses. The
     # product's backward pass copies it.
@@ -121,14 +118,14 @@ def final_sites(plan: Plan, task: Task, inputs: Sequence[Tensor]) -> list[Tensor
     return [site.expand(task.rows, -1, -1, -1, -1) for site in sites]
 
 
+def pad_bonds(site: Tensor, left: int, right: int) -> Tensor:
+    """Return a site of pairs with zeros added, in the shape (rows, left, 2, right, 2)."""
+    return pad(site, (0, 0, 0, right - site.shape[3], 0, 0, 0, left - site.shape[1]))
+
+
 def own_state(plan: Plan, task: Task, inputs: Sequence[Tensor]) -> Tensor:
     """Return the sites, padded with zeros: (rows, sites, bond, 2, bond, 2)."""
-    padded = [
-        torch.nn.functional.pad(
-            s, (0, 0, 0, plan.bond - s.shape[3], 0, 0, 0, plan.bond - s.shape[1])
-        )
-        for s in final_sites(plan, task, inputs)
-    ]
+    padded = [pad_bonds(site, plan.bond, plan.bond) for site in final_sites(plan, task, inputs)]
     return torch.stack(padded, 1).to(task.dtype)
 
 
@@ -137,9 +134,7 @@ def _squared_overlaps(left: Tensor, right: Tensor) -> Tensor:
     # As real matrices that multiply rows [real, imaginary]: by the conjugate bra, and by the ket.
     bras = as_real(left.flatten(2, 3)).unbind(1)
     kets = as_real(right.flatten(3, 4).transpose(2, 3)).mT.unbind(1)
-    environment = torch.nn.functional.pad(
-        left.new_ones(others, count, 1, 1), (0, 2 * bond - 1, 0, bond - 1)
-    )
+    environment = pad(left.new_ones(others, count, 1, 1), (0, 2 * bond - 1, 0, bond - 1))
     for bra, ket in zip(bras, kets, strict=True):
         half = hardware.matmul(environment.reshape(others, count * bond, 2 * bond), ket)
         half = half.reshape(others, count, bond, 2, 2, bond).permute(1, 0, 5, 3, 2, 4)
@@ -154,9 +149,7 @@ def fidelities(left: Tensor, right: Tensor) -> Tensor:
     rows = max(1, _OVERLAP_BYTES // max(1, 2 * right.numel() * right.itemsize))
     if rows >= len(left):
         return _squared_overlaps(left, right)
+    overlaps = _squared_overlaps
     if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad):
-        blocks = [
-            checkpoint(_squared_overlaps, p, right, use_reentrant=False) for p in left.split(rows)
-        ]
-        return torch.cat(blocks)
-    return torch.cat([_squared_overlaps(part, right) for part in left.split(rows)])
+        overlaps = partial(checkpoint, _squared_overlaps, use_reentrant=False)
+    return torch.cat([overlaps(part, right) for part in left.split(rows)])

@@ -83,10 +83,8 @@ class Evolution:
     ) -> None:
         self._schedule, self._task, self._max_bond = schedule, task, max_bond
         self._dtype, device = hardware.widest_dtype(task.device), task.device
-        given = [
-            t.detach().to(device, self._dtype)
-            for t in as_rows(task, inputs, task.program.input_sizes)
-        ]
+        given = as_rows(task, inputs, task.program.input_sizes)
+        given = [each.detach().to(device, self._dtype) for each in given]
         parts = eager.number_parts(schedule.angles, given, constant([[[1]]], self._dtype, device))
         numbers = torch.cat([part.expand(task.rows, 1, -1) for part in parts], 2)[:, 0]
         self.spoiled = 0 * numbers.sum(1, keepdim=True)
@@ -168,9 +166,8 @@ class Evolution:
             each[:, offsets[-1] :].unflatten(1, (-1, 2)).unbind(2)
             for each in (self._numbers, by_number)
         )
-        turned = schedule.angles.transpose(
-            (cos * by_sin - sin * by_cos) / 2, task.program.input_sizes
-        )
+        by_angle = (cos * by_sin - sin * by_cos) / 2
+        turned = schedule.angles.transpose(by_angle, task.program.input_sizes)
         gradients = [
             as_gradient(own + by_number[:, first:last], tensor).to(task.dtype)
             for own, (first, last), tensor in zip(turned, pairwise(offsets), inputs, strict=True)

@@ -118,9 +118,8 @@ class Run:
 
     def _to_tensor(self, values: np.ndarray, shape: Sequence[int]) -> Tensor:
         """Return a copy, since a tensor on NumPy's memory cannot be resized."""
-        return torch.from_numpy(values.reshape(shape)).to(
-            self._task.device, self._task.dtype, copy=True
-        )
+        view = torch.from_numpy(values.reshape(shape))
+        return view.to(self._task.device, self._task.dtype, copy=True)
 
 
 def _write(arena: np.ndarray, first: int, values: np.ndarray) -> None:

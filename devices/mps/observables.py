@@ -20,6 +20,7 @@ from qtorch.devices.mps.operators import (
     pair_weights,
     unit_codes,
 )
+from qtorch.devices.simulator import CPU
 from qtorch.devices.tensors import outer, to_pairs
 
 _CELL_BYTES = 32
@@ -41,17 +42,12 @@ def to_operator(terms: Sequence[Term], sites: Sequence[int], first: int) -> Oper
         raise TooLarge(count**2)
     own = sorted({sites[wire] for term in terms for wire in term.wires}) or [0]
     needed = _CELL_BYTES * len(terms) * len(own)
-    if needed > memory.ALWAYS_FITS and needed > memory.free_bytes(torch.device("cpu")):
+    if needed > memory.ALWAYS_FITS and needed > memory.free_bytes(CPU):
         raise TooLarge(needed // 8)
     columns = {site: column for column, site in enumerate(own)}
     codes, pivots = np.zeros((len(terms), len(own)), np.uint8), np.zeros(len(terms), np.int64)
     for index, term in enumerate(terms):
-        bits = [
-            (w, str(b))
-            for m in term.matrices
-            if m.bits
-            for w, b in zip(m.wires, m.bits, strict=True)
-        ]
+        bits = [(m.wires[i], str(bit)) for m in term.matrices for i, bit in enumerate(m.bits)]
         for wire, letter in (*term.word, *bits):
             codes[index, column := columns[sites[wire]]] = CODES[letter]
             pivots[index] = max(pivots[index], column)

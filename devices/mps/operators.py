@@ -183,7 +183,9 @@ def _small_leaves(make: Callable[..., tuple[Leaf, ...]], *arguments: Any) -> tup
 _NOT = PAULIS[1].astype(complex).tobytes()
 
 
-def first_entry(gate: ir.InputMatrix | ir.Preparation, numbers: Numbers) -> int:
+def first_entry(gate: ir.Dense | ir.InputMatrix | ir.Preparation, numbers: Numbers) -> int:
+    if isinstance(gate, ir.Dense):  # which reads nothing from the row
+        return 0
     place = gate.place if isinstance(gate, ir.InputMatrix) else 0
     return numbers.offsets[gate.source] + place * (2 << 2 * len(gate.targets))
 

@@ -55,9 +55,8 @@ class _Sweeps:
         """Return the environment of the sites past `index`."""
         for own in range(len(self.sites) - len(self._after), index, -1):
             half = self._half_after(self._after[-1], own)
-            self._after.append(
-                self._network.contract(f"bsr,{self._site}->bl", half, self.sites[own])
-            )
+            whole = self._network.contract(f"bsr,{self._site}->bl", half, self.sites[own])
+            self._after.append(whole)
         return self._after[len(self.sites) - 1 - index]
 
     def words(self, words: Sequence[_Word]) -> list[int]:
@@ -79,11 +78,9 @@ class _Sweeps:
                     for site in self.sites[index + len(run) : following]:
                         run.append(self.across(run[-1], site, site))
                 environment = run[following - index - 1]
-            halves = (
-                self._half_after(self.after(last), last),
-                self._half(environment, self.sites[last]),
-            )
-            nodes.append(network.contract("bok,bsk->os", *halves).number)
+            bra = self._half_after(self.after(last), last)
+            ket = self._half(environment, self.sites[last])
+            nodes.append(network.contract("bok,bsk->os", bra, ket).number)
         return nodes
 
     def reduced(self, read: set[int], is_diagonal: bool) -> Node:
@@ -137,9 +134,8 @@ def _rearranged(node: Node, axes: Sequence[int], is_complex: bool) -> Read:
         entries = np.arange(1 << len(axes)).reshape([2] * len(axes)).transpose(axes).ravel()
         parts = np.array([1, -1j] if is_complex else [1 + 0j])
         entries, weights = entries.repeat(len(parts)), np.tile(parts, len(entries))
-        return Reading(
-            np.arange(len(entries)), np.full(len(entries), node.number), entries, weights
-        )
+        nodes = np.full(len(entries), node.number)
+        return Reading(np.arange(len(entries)), nodes, entries, weights)
 
     return [node.number], make
 

@@ -22,7 +22,7 @@ from qtorch.devices.mps.readouts import count_crossings
 from qtorch.devices.simulator import (
     ADJOINT,
     BACKPROP,
-    OUTCOMES_AT_ONCE,
+    CPU,
     SHIFT,
     Abilities,
     Cost,
@@ -70,9 +70,7 @@ def find_plan(program: ir.Program, most_products: float = math.inf) -> Plan | in
 
     def build() -> Plan | int:
         needed, subject = CROSSING_BYTES * _many_crossings(program), "the tables of these readouts"
-        memory.require(
-            needed, torch.device("cpu"), subject, "measure fewer far-apart wires at once"
-        )
+        memory.require(needed, CPU, subject, "measure fewer far-apart wires at once")
         try:
             return program.derive(Plan, lambda: Plan.of(program, sites_of(program), most_products))
         except TooLarge as error:
@@ -108,9 +106,8 @@ def _counted_cost(task: Task, gradient: str | None) -> Cost | None:
 
 def _kernel_seconds(plan: Plan, task: Task) -> float:
     lanes, groups, _ = Extent.of(task, 0)
-    each = (
-        3e-8 * len(plan.steps) + (9e-10 + 1e-10 * lanes) * plan.products + 1e-9 * lanes * plan.size
-    )
+    each = 3e-8 * len(plan.steps) + (9e-10 + 1e-10 * lanes) * plan.products
+    each += 1e-9 * lanes * plan.size
     return 4e-5 + each * task.jets**1.6 * -(-groups // torch.get_num_threads())
 
 
@@ -128,10 +125,8 @@ def torch_bytes(plan: Plan, task: Task, gradient: str | None) -> int:
 def draw_cost(task: Task, bond: int, rows: int) -> Cost:
     """Return what drawing the shots takes, beside the final state, with `rows` at once."""
     program = task.program
-    vectors, steps = (
-        draws.count_vectors(program, bond),
-        program.n_wires * len(shots.bases_of(program)),
-    )
+    vectors = draws.count_vectors(program, bond)
+    steps = program.n_wires * len(shots.bases_of(program))
     seconds = steps * (1e-4 + task.rows * vectors * (2e-7 + 2e-8 * bond + 1e-9 * bond**2))
     held = vectors * (200 * bond + 16 * program.n_wires) + 80 * program.n_wires * bond**2
     return Cost(seconds, rows * held + shots.result_bytes(task))
@@ -186,12 +181,8 @@ class MpsSimulator(SweepingSimulator):
         return super().sweeps(task) and self._uses_kernel(task)
 
     def rows_at_once(self, program: ir.Program) -> int:
-        plan = _plan(
-            products.with_inputs(Task(program, 1, 1, torch.double, torch.device("cpu"))).program
-        )
-        return max(
-            1, OUTCOMES_AT_ONCE // (plan.size + plan.bond * draws.count_vectors(program, plan.bond))
-        )
+        plan = _plan(products.with_inputs(Task(program, 1, 1, torch.double, CPU)).program)
+        return draws.rows_at_once(program, plan.size, plan.bond)
 
     def estimate(self, task: Task, gradient: str | None) -> Cost:
         building, whole, task = products.estimate(task, gradient), task, products.with_inputs(task)
@@ -249,7 +240,7 @@ class MpsSimulator(SweepingSimulator):
     def draw(
         self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
     ) -> Iterator[Tally]:
-        task, inputs = products.as_inputs(task, [tensor.detach() for tensor in inputs])
+        task, inputs = products.as_inputs(task, inputs)
         plan = _plan(task.program)
         pairs = (site.numpy(force=True) for site in eager.final_sites(plan, task, inputs))
         tensors = [each.astype(float, order="C").view(complex)[..., 0] for each in pairs]

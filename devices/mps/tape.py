@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
@@ -19,12 +21,9 @@ def _offsets(contraction: Contraction, first: int, second: int, is_paired: bool)
     offsets = np.zeros((1, 2), np.int64)
     for label in contraction.shared(first, second):
         later = (contraction.labels[each].partition(label)[2] for each in (first, second))
-        strides = [
-            np.prod([contraction.sizes[each] for each in own], dtype=np.int64) for own in later
-        ]
-        offsets = (
-            offsets[:, None] + np.arange(contraction.sizes[label])[:, None] * strides
-        ).reshape(-1, 2)
+        strides = [math.prod(contraction.sizes[each] for each in own) for own in later]
+        steps = np.arange(contraction.sizes[label])[:, None] * strides
+        offsets = (offsets[:, None] + steps).reshape(-1, 2)
     return np.concatenate([offsets, offsets[-1:]]) if is_paired and len(offsets) % 2 else offsets
 
 
@@ -41,9 +40,8 @@ class Tape:
         self._n_indices = self._n_weights = 0
         self._tables: dict[tuple[Contraction, int, int], int] = {}
         self._angles = numbers.size
-        self.outputs = (
-            self._angles + len(numbers.angles) + np.cumsum([0, *plan.program.output_sizes])
-        ).tolist()
+        first_output = self._angles + len(numbers.angles)
+        self.outputs = [*accumulate(plan.program.output_sizes, initial=first_output)]
         """Where each output begins, and where the last one ends."""
         self._ends = dict.fromkeys([*plan.leaves, *plan.results])
         order = [*self._ends, *[number for number in plan.steps if number not in self._ends]]
@@ -65,9 +63,8 @@ class Tape:
         ]
         uses = [use for number in plan.leaves if isinstance(use := plan.network.nodes[number], Use)]
         read = [reading_terms(reading, self._starts) for reading in plan.readings]
-        read = [
-            t._replace(entries=t.entries + at) for t, at in zip(read, self.outputs, strict=False)
-        ]
+        placed = zip(read, self.outputs, strict=False)
+        read = [terms._replace(entries=terms.entries + first) for terms, first in placed]
         return [
             Terms(*np.array(halves).reshape(-1, 3).T),
             leaf_terms(uses, self._starts[plan.leaves].tolist()),
@@ -98,9 +95,8 @@ class Tape:
             rows, columns = (_offsets(contraction, each, result, True) for each in (left, right))
             inner = _offsets(contraction, left, right, False)
             counts = [len(rows) // 2, len(columns) // 2, len(inner)]
-            self._tables[key] = self._add_indices(
-                np.r_[counts, rows.flat, columns.flat, inner.flat]
-            )
+            table = np.r_[counts, rows.flat, columns.flat, inner.flat]
+            self._tables[key] = self._add_indices(table)
         return self._tables[key]
 
     def _forward(self) -> np.ndarray:

@@ -21,7 +21,6 @@ from qtorch.devices.mps.network import TooLarge
 from qtorch.devices.mps.plan import Plan
 from qtorch.devices.simulator import (
     ADJOINT,
-    OUTCOMES_AT_ONCE,
     SHIFT,
     Abilities,
     Cost,
@@ -74,9 +73,8 @@ class TruncatedSimulator(SweepingSimulator):
         return self if isinstance(plan, int) or plan.bond > self._max_bond else exact.SIMULATOR
 
     def subject(self, program: ir.Program) -> str:
-        return (
-            f"the matrix-product states of {program.n_wires} qubits with bonds of {self._max_bond}"
-        )
+        bond = self._max_bond
+        return f"the matrix-product states of {program.n_wires} qubits with bonds of {bond}"
 
     def _bonds(self, program: ir.Program) -> list[int]:
         """Return what the final state's bonds are padded to, with 1 at both ends."""
@@ -94,12 +92,7 @@ class TruncatedSimulator(SweepingSimulator):
         return ir.Slots(sum(4 * left * right for left, right in pairwise(self._bonds(program))))
 
     def rows_at_once(self, program: ir.Program) -> int:
-        bond = max(self._bonds(program))
-        return max(
-            1,
-            OUTCOMES_AT_ONCE
-            // (self._slots(program).count + bond * draws.count_vectors(program, bond)),
-        )
+        return draws.rows_at_once(program, self._slots(program).count, max(self._bonds(program)))
 
     def estimate(self, task: Task, gradient: str | None) -> Cost:
         building, task = products.estimate(task, gradient), products.with_inputs(task)
@@ -148,10 +141,9 @@ class TruncatedSimulator(SweepingSimulator):
         self, task: Task, inputs: Sequence[Tensor], keep: bool = False
     ) -> tuple[list[Tensor], object]:
         program, evolution = task.program, self._evolve(task, inputs)
-        parts, bonds = [], pairwise(self._bonds(program))
-        for site, (left, right) in zip(evolution.state.sites, bonds, strict=True):
-            padding = 0, right - site.shape[3], 0, 0, 0, left - site.shape[1]
-            parts.append(torch.view_as_real(torch.nn.functional.pad(site, padding)).flatten(1))
+        sites = (torch.view_as_real(site.resolve_conj()) for site in evolution.state.sites)
+        bonds = pairwise(self._bonds(program))
+        parts = [eager.pad_bonds(s, *own).flatten(1) for s, own in zip(sites, bonds, strict=True)]
         slots = torch.cat(parts, 1) + evolution.spoiled
         read = [each for each in program.readouts if not isinstance(each, ir.Slots)]
         given = [*[tensor.detach() for tensor in inputs], slots]
@@ -202,7 +194,7 @@ class TruncatedSimulator(SweepingSimulator):
     def draw(
         self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
     ) -> Iterator[Tally]:
-        evolution = self._evolve(*products.as_inputs(task, [tensor.detach() for tensor in inputs]))
+        evolution = self._evolve(*products.as_inputs(task, inputs))
         sites = (site + evolution.spoiled[..., None, None] for site in evolution.state.sites)
         tensors = [site.numpy(force=True).astype(complex) for site in sites]
         return draws.draw(task.program, tensors, exact.sites_of(task.program), random)

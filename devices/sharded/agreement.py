@@ -64,9 +64,8 @@ def _digest(task: Task) -> str:
 
 
 def _copied(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(
-        tensor.detach()
-    )
+    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return blank.copy_(tensor.detach())
 
 
 def _checksum(copies: Sequence[Tensor]) -> bytes:

@@ -10,19 +10,12 @@ from qtorch.devices import shots
 from qtorch.devices.sharded.ranks import Ranks
 from qtorch.devices.sharded.share import Places
 from qtorch.devices.simulator import Tally
+from qtorch.devices.tensors import portions
 
 CHUNK, CHUNKS_AT_ONCE = 1 << 14, 64
 """The shots go to chunks of outcomes first, so that only those chunks come to the host."""
 
 WORKING_BYTES = shots.DRAW_BYTES * CHUNK * CHUNKS_AT_ONCE
-
-
-def _bits(numbers: np.ndarray, width: int) -> np.ndarray:
-    return (numbers[:, None] >> np.arange(width)[::-1] & 1).astype(np.uint8)
-
-
-def _numbers(bits: np.ndarray) -> np.ndarray:
-    return bits @ (1 << np.arange(bits.shape[1])[::-1])
 
 
 def draw(
@@ -37,16 +30,15 @@ def draw(
     chunks = probabilities.unflatten(1, (-1, min(CHUNK, probabilities.shape[1])))
     totals = ranks.gather(chunks.sum(-1).numpy(force=True))
     chosen = shots.draw(np.concatenate(totals, 1), counts, random)
-    owners, positions = np.divmod(_numbers(chosen.bits), chunks.shape[1])
+    owners, positions = np.divmod(shots.from_bits(chosen.bits), chunks.shape[1])
     own = np.random.default_rng([int(random.integers(1 << 62)), ranks.rank])
     mine, steps = np.flatnonzero(owners == ranks.rank), np.array(places.steps, np.int64)
-    tallies = [Tally(mine[:0], _bits(mine[:0], width), mine[:0])]
-    for first in range(0, len(mine), CHUNKS_AT_ONCE):
-        part = mine[first : first + CHUNKS_AT_ONCE]
+    tallies = [Tally(mine[:0], shots.to_bits(mine[:0], width), mine[:0])]
+    for some in portions(len(mine), CHUNKS_AT_ONCE):
+        part = mine[some]
         taken = chunks[torch.from_numpy(chosen.rows[part]), torch.from_numpy(positions[part])]
         parents, low, found = shots.draw(taken.numpy(force=True), chosen.counts[part], own)
-        high = _bits(positions[part[parents]], len(steps) - low.shape[1])
+        high = shots.to_bits(positions[part[parents]], len(steps) - low.shape[1])
         outcomes = places.firsts[0] + np.concatenate([high, low], 1) @ steps
-        tallies.append(Tally(chosen.rows[part[parents]], _bits(outcomes, width), found))
-    everyone = [tally for listed in ranks.gather(tallies) for tally in listed]
-    return Tally(*map(np.concatenate, zip(*everyone, strict=True)))
+        tallies.append(Tally(chosen.rows[part[parents]], shots.to_bits(outcomes, width), found))
+    return shots.joined([tally for listed in ranks.gather(tallies) for tally in listed])

@@ -9,10 +9,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from qtorch.devices import memory
-from qtorch.devices.simulator import Tally
+from qtorch.devices.simulator import CPU, Tally
 
 
 class _Entries(NamedTuple):
@@ -24,7 +23,7 @@ class _Entries(NamedTuple):
 def _turned(entries: _Entries, mask: np.uint64, letter: str) -> _Entries:
     """Return the entries, up to a factor, with a wire's bit as its outcome along X or Y."""
     branches, basis, amplitudes = entries
-    memory.require(256 * len(basis), torch.device("cpu"), "these shots", "use fewer")
+    memory.require(256 * len(basis), CPU, "these shots", "use fewer")
     order = np.lexsort([basis & ~mask, branches])
     branches, rests, amplitudes = branches[order], basis[order] & ~mask, amplitudes[order]
     is_new = np.append(True, (branches[1:] != branches[:-1]) | (rests[1:] != rests[:-1]))

@@ -73,9 +73,8 @@ class _SumsTable:
         for (owner, flips), words in groups.items():
             values: Any = sum(np.where(parity(basis, signs), -c, c) for signs, c in words)
             (kept,) = np.nonzero(abs(values) > 1e-14 * sum(abs(c) for _, c in words))
-            parts.append(
-                (kept, basis[kept] ^ np.uint64(flips), values[kept], np.full(len(kept), owner))
-            )
+            images = basis[kept] ^ np.uint64(flips)
+            parts.append((kept, images, values[kept], np.full(len(kept), owner)))
         self._columns, images, self._values, self._owners = map(
             np.concatenate, zip(*parts, strict=True)
         )

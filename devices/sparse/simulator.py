@@ -14,6 +14,7 @@ from torch import Tensor
 from qtorch.devices import ir, memory, products, shots
 from qtorch.devices.simulator import (
     ADJOINT,
+    CPU,
     SHIFT,
     Abilities,
     Cost,
@@ -38,7 +39,6 @@ SEARCH_SECONDS, SEARCH_STEPS = 1.0, 2
 WORKING_BYTES = 32 << 20
 """A batch runs in portions of about this size. One that fits is kept for the backward pass."""
 
-_CPU = torch.device("cpu")
 _GATES = frozenset(get_args(ir.Gate)) | {ir.Rotation}
 _OPERATIONS = _GATES | {ir.Product}
 
@@ -54,7 +54,7 @@ def _find(
         raise TooLarge(Size(1 << program.n_wires, 16 << program.n_wires, 0))
 
     def plan() -> Plan:
-        free = memory.free_bytes(_CPU)
+        free = memory.free_bytes(CPU)
         most_bytes = max(memory.ALWAYS_FITS, free // 2 if dense_bytes < free else free)
         return Plan(program, find_support(program, Size(most_slots, most_bytes, most_seconds)))
 
@@ -117,9 +117,6 @@ class SparseSimulator(SweepingSimulator):
         has_shots=True,
     )
 
-    def place(self, device: torch.device) -> torch.device:
-        return _CPU
-
     def subject(self, program: ir.Program) -> str:
         if program.n_wires > MOST_WIRES:
             return f'{program.n_wires} qubits, of which "sparse" takes up to {MOST_WIRES},'
@@ -171,9 +168,8 @@ class SparseSimulator(SweepingSimulator):
         needed = building.bytes + 2 * rows * jets * (numbers + plan.offsets[-1]) * itemsize
         if program.shots is None:
             visits += sum(each.n_entries for each in plan.sums)
-            needed += (
-                sum(each.count_bytes(task.dtype) for each in plan.sums) + 3 * task.output_bytes
-            )
+            needed += sum(each.count_bytes(task.dtype) for each in plan.sums)
+            needed += 3 * task.output_bytes
         else:
             for basis in shots.bases_of(program):
                 turned = sum(letter != "Z" for letter in basis.letters.values())
@@ -182,9 +178,8 @@ class SparseSimulator(SweepingSimulator):
                 visits += 30 * len(basis.letters) * plan.size + 100 * turned * entries
             needed += shots.result_bytes(task) + 300 * rows * plan.size
         working = _portions(task._replace(rows=rows), plan)[0].stop * jets * plan.size * itemsize
-        needed += working * (
-            (3 + torch.get_num_threads() if gradient else 1) + 4 * bool(plan.mixes)
-        )
+        copies = 3 + torch.get_num_threads() if gradient else 1
+        needed += working * (copies + 4 * bool(plan.mixes))
         seconds += 1e-9 * min(task.rows * jets**2 * visits, 1e300)
         return Cost(seconds * (3 if gradient else 1) + building.seconds, needed)
 
@@ -237,9 +232,8 @@ class SparseSimulator(SweepingSimulator):
     def _seed(self, program: ir.Program, state: Tensor, weights: Sequence[np.ndarray]) -> Tensor:
         costate, sums = torch.zeros_like(state), iter(_plan(program).sums)
         for readout, weight in zip(program.readouts, weights, strict=True):
-            weight = np.array(
-                np.broadcast_to(weight, (len(state), *weight.shape[1:])), float, order="C"
-            )
+            shape = len(state), *weight.shape[1:]
+            weight = np.array(np.broadcast_to(weight, shape), float, order="C")
             is_sums = isinstance(readout, ir.Expectations)
             costate += next(sums).seed(state, weight) if is_sums else torch.from_numpy(weight)
         return costate
@@ -265,7 +259,7 @@ class SparseSimulator(SweepingSimulator):
     def draw(
         self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
     ) -> Iterator[Tally]:
-        task, inputs = products.as_inputs(task, [tensor.detach() for tensor in inputs])
+        task, inputs = products.as_inputs(task, inputs)
         program, readouts = task.program, _readouts(task.program)
         given = as_arrays(task, inputs, program.input_sizes)
         vectors = readouts.vectors(_evolve(task, given, slice(0, task.rows)).state[:, 0]).numpy()

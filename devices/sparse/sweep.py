@@ -102,9 +102,8 @@ class Evolution:
         """Return a view of a matrix's pairs, of shape (rows, jets, size, size, 2)."""
         size = 1 << len(gate.targets)
         first = self._plan.offsets[gate.source] + 2 * size**2 * gate.place
-        return torch.from_numpy(numbers[..., first : first + 2 * size**2]).unflatten(
-            2, (size, size, 2)
-        )
+        pairs = torch.from_numpy(numbers[..., first : first + 2 * size**2])
+        return pairs.unflatten(2, (size, size, 2))
 
     def _matrix(self, step: Mix) -> Tensor:
         if isinstance(step.matrix, np.ndarray):

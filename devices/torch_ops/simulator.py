@@ -90,10 +90,14 @@ def _apply_dense(
     return states.where_controlled(step.controls, changed, state)
 
 
+def _only_controlled(controls: ir.Controls, state: Tensor) -> Tensor:
+    """Return the state with zeros where the controls do not hold."""
+    return states.where_controlled(controls, state, torch.zeros_like(state)) if controls else state
+
+
 def _outer(costate: Tensor, state: Tensor, step: ir.InputMatrix) -> Tensor:
     """Return the gradient by a matrix, given the costate after it and the state before it."""
-    if step.controls:
-        costate = states.where_controlled(step.controls, costate, torch.zeros_like(costate))
+    costate = _only_controlled(step.controls, costate)
     left, right = (states.split(each, step.targets) for each in (costate, state))
     return jet_product(matmul, left, adjoint(right))
 
@@ -213,10 +217,7 @@ class TorchSimulator(DenseSimulator):
         for step in reversed(steps):
             if isinstance(step, _Rotation):
                 velocity = states.apply_word(state, step.word) * -0.5j
-                if step.controls:
-                    velocity = states.where_controlled(
-                        step.controls, velocity, torch.zeros_like(state)
-                    )
+                velocity = _only_controlled(step.controls, velocity)
                 by_angle[..., step.angle] = readouts.overlap(costate, velocity)
                 del velocity
                 # torch ignores a lazy conjugate inside an operator that runs under a dispatch mode.

@@ -43,6 +43,12 @@ def keys_of(seeds: Tensor, rows: int) -> np.ndarray:
     return keys
 
 
+def unique_rows(*parts: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return the first of each set of rows that agree in all parts, and each row's set."""
+    keys = np.concatenate([np.ascontiguousarray(part).view(np.uint8) for part in parts], 1)
+    return np.unique(keys.view(f"V{keys.shape[1]}")[:, 0], True, True)[1:]
+
+
 def batch_size(plan: Plan) -> int:
     return max(1, NUMBERS_AT_ONCE // (8 + sum(group.numbers for group in plan.groups)))
 
@@ -79,9 +85,8 @@ class Draws:
         rates, errors = np.zeros(len(plan.sites)), [np.zeros((2, 0), int)]
         for odds in self.odds:
             columns = odds.group.columns
-            bounds = odds.pick(
-                odds.lowest[..., 0], self.rows[: None if len(odds.lowest) > 1 else 1]
-            )
+            lowest = odds.lowest[..., 0]
+            bounds = lowest[self.rows] if len(lowest) > 1 else lowest
             found, sites = np.nonzero(self.uniform[:, columns] >= bounds)
             places, rows = (found, columns[sites]), self.rows[found]
             uniform = self.uniform[places][:, None]
@@ -129,10 +134,8 @@ class Draws:
         firsts = self._plan.first_errors[places[1][words]]
         return np.array([places[0][words], firsts + 2 * bits + axes])
 
-    def _find_runs(self) -> tuple[np.ndarray, np.ndarray]:
+    def _find_runs(self) -> tuple[np.ndarray, ...]:
         is_open = (self.first != self.last).any(1)
         labels = np.where(is_open, -1 - np.arange(len(is_open)), self.rows)
-        parts = labels[:, None], np.packbits(self.slots, 1), self.first[:, self._plan.jumps]
-        keys = np.concatenate([np.ascontiguousarray(part).view(np.uint8) for part in parts], 1)
-        _, runs, owners = np.unique(keys.view(f"V{keys.shape[1]}")[:, 0], True, True)
-        return runs, owners
+        jumps = self.first[:, self._plan.jumps]
+        return unique_rows(labels[:, None], np.packbits(self.slots, 1), jumps)

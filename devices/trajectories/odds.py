@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 from qtorch.devices.angles import AngleMap
+from qtorch.devices.simulator import CPU
 from qtorch.devices.tensors import as_matrices
 from qtorch.devices.trajectories.sites import Site
-
-_CPU = torch.device("cpu")
 
 _SINGULAR = 1 / 16
 """An operator whose squared singular values lie further apart than this is not inverted."""
@@ -78,7 +77,7 @@ class Odds:
         self.group = group
         angles = group.angles.offsets[None, None]  # without torch, since an estimate may be traced
         if group.angles.sources:
-            angles = group.angles.apply(inputs, 1, torch.float64, _CPU).numpy(force=True)
+            angles = group.angles.apply(inputs, 1, torch.float64, CPU).numpy(force=True)
         self.is_spoiled = ~np.isfinite(angles).all((1, 2))
         p, q = np.nan_to_num(angles).clip(0, 1).reshape(len(angles), -1, 2).transpose(2, 0, 1)
         self._roots, count = np.sqrt(1 - p), group.weights.shape[1]
@@ -96,10 +95,8 @@ class Odds:
         if share.any():
             identity = np.broadcast_to(np.eye(group.size), grams[:, :, :1].shape)
             rest = share[..., None, None] * (count * identity - grams.sum(2, keepdims=True))
-            effects, grams = (
-                np.concatenate([effects, rest], 2),
-                np.concatenate([grams, identity], 2),
-            )
+            effects = np.concatenate([effects, rest], 2)
+            grams = np.concatenate([grams, identity], 2)
             self.operators = np.concatenate([self.operators, identity], 2)
             self.weights = np.concatenate([self.weights, 0 * share], 2)
             self.proposal = np.concatenate([self.proposal, 1 + 0 * share], 2)

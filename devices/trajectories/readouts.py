@@ -78,9 +78,8 @@ def _expectations(readout: ir.Expectations, misread: Misread) -> tuple[ir.Readou
     def finish(values: Tensor, inputs: Sequence[Tensor]) -> Tensor:
         of_zero, of_one = chances(inputs, values).unbind(-1)
         scales = torch.stack([1 - of_zero - of_one, of_one - of_zero], -1).flatten(1)[:, None]
-        scales = moments.multiply_entries(scales, table) * constant(
-            weights, values.dtype, values.device
-        )
+        scales = moments.multiply_entries(scales, table)
+        scales = scales * constant(weights, values.dtype, values.device)
         return add_up(take(values, places) * scales, owners, readout.size)
 
     return ir.Expectations(tuple(((1.0, word),) for word in words)), finish

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import ir, states
+from qtorch.devices import ir, shots, states
 from qtorch.devices.hardware import matmul
 from qtorch.devices.simulator import SweepingSimulator, Task
 from qtorch.devices.tensors import adjoint, reduced_density, take_rows, to_complex, to_pairs
@@ -71,11 +71,8 @@ class Runs:
     def _places(self, group: int, sites: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, ...]:
         """Return the rows, the sites and the outcomes, by which a group's Odds are indexed."""
         columns = self._plan.groups[group].columns[sites]
-        return (
-            self.rows[chosen, None],
-            sites,
-            self._draws.first[self._picked[chosen, None], columns],
-        )
+        outcomes = self._draws.first[self._picked[chosen, None], columns]
+        return self.rows[chosen, None], sites, outcomes
 
     def _matrices(self, segment: Segment, chosen: np.ndarray) -> list[np.ndarray]:
         stacks = [(self._draws.odds[g], self._places(g, at, chosen)) for g, at in segment.stacks]
@@ -116,9 +113,8 @@ class Runs:
                 own = odds.group.columns[sites]
                 stack[own > columns[:, None]] = np.eye(odds.group.size)
                 runs, at = np.nonzero(own == columns[:, None])
-                stack[runs, at] = odds.probes(self.rows[chosen[runs]], sites[at], middle[runs])[
-                    side
-                ]
+                probes = odds.probes(self.rows[chosen[runs]], sites[at], middle[runs])
+                stack[runs, at] = probes[side]
             call = self._call(segment.probe, segment, chosen, state, matrices)
             norms.append(self._inner.forward(*call)[0][0].numpy(force=True).ravel().astype(float))
         is_later = draws.uniform[places] * (norms[0] + norms[1]) >= norms[0]
@@ -147,10 +143,9 @@ class Runs:
         segment, chosen = self._draws.segments[index], self._chosen[index]
         if not len(chosen):
             return state
-        given = _some(state, chosen), self._matrices(segment, chosen)
-        (result, *norms), _ = self._inner.forward(
-            *self._call(segment.program, segment, chosen, *given)
-        )
+        matrices = self._matrices(segment, chosen)
+        call = self._call(segment.program, segment, chosen, _some(state, chosen), matrices)
+        (result, *norms), _ = self._inner.forward(*call)
         for norm in norms:
             noise = (states.ROUNDING_STEPS * torch.finfo(norm.dtype).eps) ** 2
             self._scales[index] = torch.where(norm < noise, 0, norm.rsqrt())
@@ -177,8 +172,7 @@ class Runs:
     def places(self, readout: ir.Readout) -> Tensor:
         """Return each run's row in a readout's output, seen as (rows and bits, the rest)."""
         bits = self.bits(readout.wires if isinstance(readout, ir.Probabilities) else ())
-        count = bits.shape[1]
-        places = (self.rows << count) + bits @ (1 << np.arange(count)[::-1])
+        places = (self.rows << bits.shape[1]) + shots.from_bits(bits)
         return torch.from_numpy(places).to(self._task.device)
 
     def read(self, keep: bool = False) -> list[Tensor]:
@@ -237,10 +231,8 @@ class Runs:
         del self._last, self._results, found, seeds
         for index, state in self._rewind():
             if len(chosen := self._chosen[index]):
-                own = _some(costate, chosen)
-                earlier = self._pull_segment(
-                    index, _some(state, chosen), own, gradients, by_operator
-                )
+                before, after = _some(state, chosen), _some(costate, chosen)
+                earlier = self._pull_segment(index, before, after, gradients, by_operator)
                 costate = costate if earlier is None else _with(costate, chosen, earlier)
 
     def _pull_segment(
@@ -275,24 +267,20 @@ class Runs:
             task, inputs = self._call(
                 segment.program, segment, chosen[some], _some(state, some), shifted
             )
-            seeds: list[Any] = [_some(costate, some), costate.new_zeros(len(some), 1, 1)][
-                : len(task.shapes)
-            ]
-            found = self._inner.backward(task, inputs, seeds)
+            seeds: list[Any] = [_some(costate, some), costate.new_zeros(len(some), 1, 1)]
+            found = self._inner.backward(task, inputs, seeds[: len(task.shapes)])
             self._add(gradients, found, chosen[some], state is not None)
             parts = found[len(found) - len(shifted) :]
             for part, (group, _), (rows, sites, outcomes) in zip(
                 parts, segment.stacks, places, strict=True
             ):
                 if (total := by_operator.get(group)) is not None:
-                    values = (
-                        to_complex(part).numpy(force=True).reshape(len(some), -1, *total.shape[-2:])
-                    )
+                    shape = len(some), -1, *total.shape[-2:]
+                    values = to_complex(part).numpy(force=True).reshape(shape)
                     np.add.at(total, (rows[some] * (len(total) > 1), sites, outcomes[some]), values)
             if state is not None and turn:
-                earlier.index_add_(
-                    0, torch.from_numpy(some).to(earlier.device), found[self._plan.state]
-                )
+                indices = torch.from_numpy(some).to(earlier.device)
+                earlier.index_add_(0, indices, found[self._plan.state])
             elif state is not None:
                 earlier = found[self._plan.state]
         return earlier

@@ -28,9 +28,8 @@ class Scores:
             )
             self._parts.append((own, weights, proposal))
             self._zeros += (weights == 0).sum(1)
-            self._product *= np.divide(
-                weights, proposal, np.ones_like(weights), where=weights > 0
-            ).prod(1)
+            ratios = np.divide(weights, proposal, np.ones_like(weights), where=weights > 0)
+            self._product *= ratios.prod(1)
         self.factors = np.where(self._zeros, 0, self._product)
         """What each trajectory counts for."""
 
@@ -47,9 +46,8 @@ class Scores:
         for (index, odds), (own, weights, proposal) in zip(self._groups, self._parts, strict=True):
             counts = (own != SKIPPED) & (self._zeros[:, None] == (weights == 0))
             scaled = self._product * (values - baselines if odds.group.is_pauli else values)
-            slopes = (
-                counts * scaled[:, None] / np.where(weights > 0, weights, proposal).clip(1e-300)
-            )
+            divisors = np.where(weights > 0, weights, proposal).clip(1e-300)
+            slopes = counts * scaled[:, None] / divisors
             shape = odds.weights.shape
             places = rows[:, None] * (shape[0] > 1), np.arange(shape[1]), own.clip(0)
             flat = np.ravel_multi_index(places, shape).ravel()

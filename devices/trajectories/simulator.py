@@ -130,10 +130,8 @@ class TrajectorySimulator(SweepingSimulator):
         task = task._replace(program=plan.program, jets=1)
         run_bytes = _run_bytes(task, parts[-1], len(parts) + variable, bool(gradient))
         runs = min(_together(task, run_bytes), task.rows * count) or 1
-        costs = [
-            kernels.dense_for(task).estimate(task.resized(runs, 1, part), gradient)
-            for part in parts
-        ]
+        dense = kernels.dense_for(task)
+        costs = [dense.estimate(task.resized(runs, 1, part), gradient) for part in parts]
         seconds = sum(cost.seconds + 2e-4 for cost in costs) * (2 if plan.jumps else 1)
         seconds = len(swept) * (1e-3 + task.rows * count * (seconds / runs + 3e-8 * len(rates)))
         needed = max(cost.bytes for cost in costs)
@@ -166,12 +164,10 @@ class TrajectorySimulator(SweepingSimulator):
             shares[draws.is_spoiled[draws.rows[draws.runs]]] = np.nan
             for part, runs in _runs(task, own, draws, False):
                 scales = constant(shares[part, None], wide, task.device)
-                for readout, total, values in zip(
-                    program.readouts, totals, runs.read(), strict=True
-                ):
-                    total[rows].view(-1, values.shape[1]).index_add_(
-                        0, runs.places(readout), values * scales
-                    )
+                results = runs.read()
+                for readout, total, values in zip(program.readouts, totals, results, strict=True):
+                    by_outcome = total[rows].view(-1, values.shape[1])
+                    by_outcome.index_add_(0, runs.places(readout), values * scales)
         pairs = zip(totals, task.shapes, strict=True)
         return [total.reshape(shape).to(task.dtype, copy=True) for total, shape in pairs], memo
 
@@ -208,7 +204,7 @@ class TrajectorySimulator(SweepingSimulator):
     def draw(
         self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
     ) -> Iterator[Tally]:
-        task, inputs = products.as_inputs(task, [tensor.detach() for tensor in inputs])
+        task, inputs = products.as_inputs(task, inputs)
         for reading in _readings(task.program):
             yield self._tally(task._replace(program=reading.program), inputs, reading, random)
 
@@ -240,9 +236,8 @@ class TrajectorySimulator(SweepingSimulator):
                 columns = [order.index(wire) for wire in reading.wires]
                 tally = Tally(rows.start + runs.rows[which], bits[:, columns], counts)
                 for place, wire in enumerate(faulty):
-                    tally = tallies.misread(
-                        tally, reading.wires.index(wire), odds[:, place], random
-                    )
+                    column = reading.wires.index(wire)
+                    tally = tallies.misread(tally, column, odds[:, place], random)
                 found.append(tally)
                 if sum(len(each.rows) for each in found) > 2 * len(found[0].rows) + (1 << 16):
                     found = [tallies.merged(found)]
@@ -292,12 +287,10 @@ def _pull(
         shares = np.bincount(owners - part.start, factors)
         shares[draws.is_spoiled[runs.rows]] = np.nan
         sizes = draws.segments[-1].program.output_sizes
-        own = [
-            seed.reshape(-1, readout.size if isinstance(readout, ir.Density) else size)[
-                runs.places(readout)
-            ]
-            for seed, readout, size in zip(seeds, program.readouts, sizes, strict=True)
-        ]
+        own = []
+        for seed, readout, size in zip(seeds, program.readouts, sizes, strict=True):
+            width = readout.size if isinstance(readout, ir.Density) else size
+            own.append(seed.reshape(-1, width)[runs.places(readout)])
         if varying or ir.Density in program.readout_kinds:
             products = [(a * b).sum(1) for a, b in zip(own, runs.read(True), strict=True)]
             values[part] = torch.stack(products).sum(0).numpy(force=True)

@@ -10,8 +10,9 @@ import numpy as np
 
 from qtorch.devices import ir
 from qtorch.devices.dense.simulator import turns_to_z
-from qtorch.devices.shots import bases_of
+from qtorch.devices.shots import bases_of, joined
 from qtorch.devices.simulator import Tally
+from qtorch.devices.trajectories.draws import unique_rows
 from qtorch.devices.trajectories.readouts import Misread, bits_first, without_final_measurements
 
 
@@ -48,15 +49,10 @@ def misread(tally: Tally, column: int, chances: np.ndarray, random: np.random.Ge
     return Tally(*[each[both.counts > 0] for each in both])
 
 
-def joined(tallies: Sequence[Tally]) -> Tally:
-    return Tally(*map(np.concatenate, zip(*tallies, strict=True)))
-
-
 def merged(tallies: Sequence[Tally]) -> Tally:
     """Return one tally, with one entry for each row and outcome."""
     rows, bits, counts = joined(tallies)
-    keys = np.concatenate([rows[:, None].view(np.uint8), np.packbits(bits, 1)], 1)
-    _, firsts, owners = np.unique(keys.view(f"V{keys.shape[1]}")[:, 0], True, True)
+    firsts, owners = unique_rows(rows[:, None], np.packbits(bits, 1))
     totals = np.zeros(len(firsts), counts.dtype)
     np.add.at(totals, owners, counts)
     return Tally(rows[firsts], bits[firsts], totals)
