@@ -85,7 +85,7 @@ class DensitySimulator(SweepingSimulator):
     def least_seconds(self, job: Task) -> float:
         """The wires that lead to the middle gate, and follow from it, are in use at once."""
         operations, middle = job.program.operations, len(job.program.operations) // 2
-        most = 8 * job.program.n_wires**2
+        most = 8 * job.program.n_wires**2 if job.program.n_wires > 10 else 0  # or the state is tiny
         before, after = operations[middle::-1][:most], operations[middle:][:most]
         numbers = 4.0 ** min(len(_causal_cone(before) & _causal_cone(after)), 100)
         rate = 1e-10 if job.device.type == "cpu" else 1e-11

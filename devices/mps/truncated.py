@@ -51,6 +51,8 @@ def _schedule(program: ir.Program) -> Schedule:
 
 
 class TruncatedSimulator(SweepingSimulator):
+    """A matrix-product state that keeps the largest singular values at each bond."""
+
     abilities = Abilities(
         {ADJOINT: exact.OPERATIONS, SHIFT: exact.OPERATIONS},
         frozenset(get_args(ir.Readout)) - {ir.OwnState},

@@ -88,6 +88,8 @@ def _runs(
 
 
 class TrajectorySimulator(SweepingSimulator):
+    """Averages over quantum trajectories, each of which is a statevector."""
+
     abilities = Abilities(
         {ADJOINT: _OPERATIONS, SHIFT: _OPERATIONS},
         _AVERAGED | {ir.Moments, ir.Samples, ir.Counts},
