@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -39,20 +40,27 @@ def as_rows(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list
     ]
 
 
-def as_arrays(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[np.ndarray]:
-    """Return arrays of shape (rows or 1, jets, size). Forward mode's lazy zeros have no memory.
+def _as_array(tensor: Tensor) -> np.ndarray:
+    """Return a view of a real CPU tensor. `Tensor.numpy` would forbid resizing it for good."""
+    if not tensor.data_ptr():  # forward mode's lazy zeros have no memory
+        return np.zeros(tensor.shape)
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_neg():
+        return tensor.clone().numpy(force=True)
+    layout = {"shape": (*tensor.shape,), "typestr": f"f{tensor.itemsize}", "version": 3}
+    memory = layout | {"data": (tensor.data_ptr(), False)}
+    return np.asarray(SimpleNamespace(__array_interface__=memory, owner=tensor))
 
-    `Tensor.numpy` would mark the caller's storage as not resizable for good, and DLPack does not.
-    """
-    arrays = (
-        np.from_dlpack(each.detach().resolve_neg().cpu())
-        if each.data_ptr()
-        else np.zeros(each.shape)
-        for each in tensors
-    )
+
+def from_array(values: np.ndarray, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return a copy on the CPU, since a tensor on NumPy's memory cannot be resized."""
+    return torch.from_numpy(np.ascontiguousarray(values).reshape(shape)).to(dtype, copy=True)
+
+
+def as_arrays(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[np.ndarray]:
+    """Return arrays of shape (rows or 1, jets, size)."""
     return [
         each.reshape(1 if each.size == task.jets * size else task.rows, task.jets, size)
-        for each, size in zip(arrays, sizes, strict=True)
+        for each, size in zip(map(_as_array, tensors), sizes, strict=True)
     ]
 
 

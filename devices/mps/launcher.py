@@ -19,7 +19,7 @@ from qtorch.devices.mps.job import Job
 from qtorch.devices.mps.plan import Plan
 from qtorch.devices.mps.tape import Tape
 from qtorch.devices.simulator import Task
-from qtorch.devices.tensors import as_arrays, portions
+from qtorch.devices.tensors import as_arrays, from_array, portions
 
 WORKING_BYTES = 256 << 20
 """A batch of up to this size is kept for the backward pass. A larger one runs in portions."""
@@ -90,7 +90,7 @@ class Run:
         for readout, output in zip(program.readouts, outputs, strict=True):
             if isinstance(readout, ir.Probabilities):  # which rounding can take below 0
                 np.maximum(output[:, 0], 0, out=output[:, 0])
-        return [self._to_tensor(*pair) for pair in zip(outputs, task.shapes, strict=True)]
+        return [from_array(*pair, task.dtype) for pair in zip(outputs, task.shapes, strict=True)]
 
     def backward(
         self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor], is_evolved: bool
@@ -114,12 +114,7 @@ class Run:
                     gradient += arena[:, :, first:last].sum((0, 3))
                 else:
                     _read(arena, first, gradient[rows])
-        return [self._to_tensor(g, t.shape) for g, t in zip(gradients, tensors, strict=True)]
-
-    def _to_tensor(self, values: np.ndarray, shape: Sequence[int]) -> Tensor:
-        """Return a copy, since a tensor on NumPy's memory cannot be resized."""
-        view = torch.from_numpy(values.reshape(shape))
-        return view.to(self._task.device, self._task.dtype, copy=True)
+        return [from_array(g, t.shape, task.dtype) for g, t in zip(gradients, tensors, strict=True)]
 
 
 def _write(arena: np.ndarray, first: int, values: np.ndarray) -> None:

@@ -28,7 +28,14 @@ from qtorch.devices.sparse.readouts import Readouts
 from qtorch.devices.sparse.search import Size, TooLarge, find_support
 from qtorch.devices.sparse.support import MOST_WIRES, fewest_bits
 from qtorch.devices.sparse.sweep import Evolution, Plan
-from qtorch.devices.tensors import as_arrays, as_rows, portions, squared_overlaps, take_rows
+from qtorch.devices.tensors import (
+    as_arrays,
+    as_rows,
+    from_array,
+    portions,
+    squared_overlaps,
+    take_rows,
+)
 
 FEWEST_WIRES, SPARSITY_BITS, MOST_TRIED_BITS = 10, 3, 21
 """With "auto", it is tried on so many wires, for 1 / 2**3 of the basis and up to 2**21 slots."""
@@ -99,11 +106,7 @@ def _evolve(task: Task, inputs: Sequence[np.ndarray], rows: slice) -> Evolution:
 
 
 def _to_tensor(parts: Sequence[np.ndarray], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Return a tensor with storage of its own, since one that NumPy owns cannot be resized."""
-    whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    return torch.from_numpy(whole.reshape(shape)).to(
-        dtype, copy=True, memory_format=torch.contiguous_format
-    )
+    return from_array(parts[0] if len(parts) == 1 else np.concatenate(parts), shape, dtype)
 
 
 class SparseSimulator(SweepingSimulator):
