@@ -202,8 +202,8 @@ def cached(max_bytes: int, max_entries: int) -> Callable[[Callable[P, T]], Calla
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Planning makes many records and no garbage, and Python's collector would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # or another thread's pause could be made to last for good
+        gc.disable()
     try:
         yield
     finally:

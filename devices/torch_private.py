@@ -164,13 +164,18 @@ def add_legacy_batch(tensor: Tensor, level: int) -> Tensor:
     return torch._add_batch_dim(tensor, 0, level)
 
 
+def hooks_saved_tensors() -> bool:
+    """Whether autograd's saved tensors go through hooks, as in a checkpoint and its second run."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def is_bound_to_thread() -> bool:
     """Whether a transform, a mode or a checkpoint is active, none of which another thread sees."""
     return (
         transforms_active()
         or _count_dispatch_modes() > 0
         or torch._C._len_torch_function_stack() > 0
-        or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        or hooks_saved_tensors()
     )
 
 

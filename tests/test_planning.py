@@ -7,12 +7,14 @@ import pennylane as qml
 import pytest
 import torch
 from torch import func
+from torch.utils.checkpoint import checkpoint
 from twin import close, scrambled
 
 import qtorch as qt
 from qtorch.compiler import cones
+from qtorch.devices import caches
 from qtorch.measure import outputs
-from qtorch.qnode import evaluator
+from qtorch.qnode import constants, evaluator
 
 W = qt.Parameter("w", 2)
 
@@ -41,7 +43,7 @@ def test_a_loop_over_constant_angles_shares_one_plan(translated, diff_method, dt
     judge, tolerance = by_parameters(measurement), 100 * torch.finfo(dtype).eps
     w = torch.tensor([[0.3, 0.4], [0.5, 0.6]], dtype=dtype, requires_grad=True)
     for step in range(1, 12):
-        a, b = 0.37 * step, 1 / (step + 0.5)
+        a, b = 0.31 * step, 1 / (step + 0.5)
         f = qt.QNode(circuit_at(a, b), measurement, diff_method=diff_method)
         actual, expected = f(w=w), judge(w=w, a=a, b=b)
         close(actual, expected, tolerance)
@@ -53,7 +55,8 @@ def test_a_shared_plan_serves_every_interface():
     for step in range(4):
         f = qt.QNode(circuit_at(0.1 + step, 0.7), qt.probs())
         layer = qt.QuantumLayer(circuit_at(0.1 + step, 0.7), qt.probs(), "w")
-    assert f._evaluator._shared is layer._qnode._evaluator._shared
+    assert f._evaluator is layer._qnode._evaluator  # so that equal layers share a compiled graph
+    assert isinstance(f._evaluator, constants.WithConstants)
     judge, w = by_parameters(qt.probs()), torch.rand(4, 2, dtype=torch.float64)
     values = {"w": w, "a": 3.1, "b": 0.7}
     exported = torch.export.export(layer, (w,)).module()
@@ -69,6 +72,44 @@ def test_a_shared_plan_serves_every_interface():
         kernel = qt.fidelity_kernel(circuit_at(0.1 + step, 0.7), "w", w)
     general = circuit_at(qt.Parameter("a"), qt.Parameter("b"))
     close(kernel, qt.fidelity_kernel(general, "w", w, a=3.1, b=0.7))
+
+
+def test_a_checkpoint_recomputes_with_the_plan_that_it_began_with(monkeypatch):
+    def model(w):
+        return qt.QNode(circuit_at(0.7, 1.1), qt.expval(qt.Z(1) + 0.125), "torch")(w=w)
+
+    w = torch.tensor([0.3, 0.2], dtype=torch.float64, requires_grad=True)
+    value = checkpoint(model, w, use_reentrant=False)
+    caches.release()
+    close(torch.autograd.grad(value, w), torch.autograd.grad(model(w), w))
+
+
+def test_a_repeated_constant_keeps_its_precision_in_a_loop():
+    for angle in (3.1231, 3.1232, 3.1233):
+        circuit = qt.Circuit(1).h(0).rx(qt.Parameter("t"), 0)
+        for _ in range(1000):
+            circuit.rz(angle, 0)
+        value = qt.QNode(circuit, qt.expval(qt.X(0)))(t=torch.zeros(()))
+        assert value.item() == pytest.approx(math.cos(1000 * angle), abs=2e-6)
+
+
+def test_a_plan_that_gains_from_its_constants_is_not_shared():
+    for angle in (0.3, 0.4, 0.5):
+        circuit = qt.Circuit(40).ry(angle, 0)
+        for wire in range(1, 40):
+            circuit.rx(0.01 * wire, wire).rx(math.pi - 0.01 * wire, wire)
+        for index in range(400):
+            circuit.cx(index % 40, (index % 40 + 1 + index * 7 % 39) % 40)
+        explanation = qt.QNode(circuit, qt.probs([0, 1])).explain()
+        assert explanation.simulator == "sparse" and explanation.bytes < 1 << 20
+        qt.QNode(circuit, qt.probs([0, 1]))()
+
+
+def test_a_dense_loop_on_twelve_wires_shares_one_plan(translated):
+    for angle in (0.1, 0.15, 0.12, 0.13):
+        circuit = scrambled(12, qt.Parameter("t")).ry(angle, 0).cx(0, 5)
+        qt.QNode(circuit, qt.probs())(t=0.3)
+    assert len(translated) == 2
 
 
 def test_the_pennylane_device_shares_one_plan_between_constant_angles(translated):

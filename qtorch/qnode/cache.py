@@ -4,7 +4,8 @@ QNodes hold a shallow copy of it. When the last of them dies, so does the copy, 
 weighed with all the tables that its calls have made, and kept for a circuit that is built again.
 
 A plan for fixed angles can be the faster one, so a circuit first gets its own. Once that has died,
-circuits that differ from it only in constant angles are taken for a loop, and share one plan.
+circuits that differ from it only in constant angles are taken for a loop, and share one plan,
+unless the first one's plan gained from its constants.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from weakref import WeakValueDictionary, finalize
 import torch
 from cachetools.keys import hashkey
 
-from qtorch.devices import caches, ir
+from qtorch.devices import caches, ir, torch_private
 from qtorch.qnode import constants
 from qtorch.qnode.evaluator import Evaluator, Structure
 
@@ -53,7 +54,7 @@ def _retire(
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(_retire)(entries, attributes, pattern)
     try:
-        if pattern is not None:
+        if pattern is not None and constants.may_be_shared(entries[0].value):
             _dead_patterns.append(pattern)
         _recent.add(entries[0])
         if entries.pop().bytes >= caches.GARBAGE_BYTES:
@@ -94,7 +95,9 @@ def get_evaluator(structure: Structure) -> Evaluator:
         return torch.compiler.disable(get_evaluator)(structure)
     key = hashkey(*structure)  # which hashes the gates once
     # An approximation depends on the plan, and so must not depend on which circuits came before.
-    if key in _by_structure or not isinstance(structure.simulator, str):
+    # A checkpoint's second run must save the tensors that its first did.
+    is_alone = not isinstance(structure.simulator, str) or torch_private.hooks_saved_tensors()
+    if is_alone or key in _by_structure:
         return _share(key, structure, None)
     blueprint, values = constants.extract(structure.blueprint)
     if not values:
@@ -103,5 +106,4 @@ def get_evaluator(structure: Structure) -> Evaluator:
     if hash(pattern := hashkey(*general)) not in _dead_patterns and pattern not in _by_structure:
         return _share(key, structure, hash(pattern))
     evaluator = constants.WithConstants(_share(pattern, general, None), values)
-    BY_KEY[evaluator.key] = evaluator
-    return evaluator
+    return BY_KEY.setdefault(evaluator.key, evaluator)

@@ -6,8 +6,8 @@ of pi / 2 stay in the plan, since it may rely on their gates being Clifford gate
 
 from __future__ import annotations
 
-import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from qtorch.circuit.blueprint import Affine, Blueprint
+from qtorch.devices import ir
 from qtorch.devices.ir.gates import GATES
 from qtorch.devices.simulator import CPU
 from qtorch.devices.tensors import constant
@@ -24,10 +25,31 @@ from qtorch.qnode.explanation import Explanation
 from qtorch.qnode.inputs import CONSTANTS
 
 _ROTATIONS = frozenset({*GATES, "pauli_rot", "fermionic_excitation"})
-_LARGEST = 64.0
-"""A larger angle would lose digits as an entry of a float32 input."""
+_LARGEST = 4 * math.pi
+"""The most that an entry's angles may add up to, since its rounding to float32 adds up too."""
 
-_keys = (f"constants {number}" for number in itertools.count())
+_ALWAYS_SHARED_WIRES, _MOST_WIRES = 9, 20
+
+
+def may_be_shared(evaluator: Evaluator) -> bool:
+    """Return whether a circuit's own plans gained nothing from knowing its constants.
+
+    From 10 wires on, constants can fuse into matrices, or make a state sparse or its cones alike.
+    """
+    n_wires, chosen = (
+        evaluator.program.n_wires,
+        [b.candidates[0] for b in evaluator._bound.values()],
+    )
+    if n_wires <= _ALWAYS_SHARED_WIRES:
+        return ir.Dense not in evaluator.program.kinds
+    return bool(chosen) and all(
+        n_wires <= _MOST_WIRES
+        and each.simulator.abilities.fuses_matrices
+        and each.cut is None
+        and each.task is not None
+        and ir.Dense not in each.task.program.kinds
+        for each in chosen
+    )
 
 
 def extract(blueprint: Blueprint) -> tuple[Blueprint, list[float]]:
@@ -36,20 +58,25 @@ def extract(blueprint: Blueprint) -> tuple[Blueprint, list[float]]:
     Constants of equal size share an entry, so that their rotations can still merge or cancel.
     """
     entries: dict[float, int] = {}
-
-    def extracted(angle: Affine) -> Affine:
-        offset, terms = angle
-        if abs(offset) > _LARGEST or abs(math.remainder(offset, math.pi / 2)) < 1e-12:
-            return angle
-        entry = entries.setdefault(abs(offset), len(entries))
-        return 0.0, (*terms, (CONSTANTS, entry, math.copysign(1.0, offset)))
-
-    instructions = list(blueprint.instructions)
+    instructions, uses, places = list(blueprint.instructions), Counter[float](), set()
     for place, each in enumerate(instructions):
         for offset, _ in each.angles:
             if offset and each.name in _ROTATIONS:
-                instructions[place] = each._replace(angles=tuple(map(extracted, each.angles)))
-                break
+                uses[abs(offset)] += 1
+                places.add(place)
+    for size, count in uses.items():
+        if size * count <= _LARGEST and abs(math.remainder(size, math.pi / 2)) > 1e-12:
+            entries[size] = len(entries)
+
+    def extracted(angle: Affine) -> Affine:
+        offset, terms = angle
+        if (entry := entries.get(abs(offset))) is None:
+            return angle
+        return 0.0, (*terms, (CONSTANTS, entry, math.copysign(1.0, offset)))
+
+    for place in places if entries else ():
+        angles = tuple(map(extracted, instructions[place].angles))
+        instructions[place] = instructions[place]._replace(angles=angles)
     if not entries:
         return blueprint, []
     parameters = (CONSTANTS, (len(entries),)), *blueprint.parameters
@@ -61,7 +88,8 @@ class WithConstants(Evaluator):
 
     def __init__(self, shared: Evaluator, constants: Sequence[float] | np.ndarray) -> None:
         vars(self).update(vars(shared))
-        self._shared, self._constants, self.key = shared, np.asarray(constants), next(_keys)
+        self._shared, self._constants = shared, np.asarray(constants)
+        self.key = f"{shared.key} {self._constants.tobytes().hex()}"
         self.names, self.slots = shared.names[1:], shared.slots[1:]
         self.shapes = {name: shared.shapes[name] for name in self.names}
 
