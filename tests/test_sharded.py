@@ -33,7 +33,14 @@ def launch(code, size, folder, backend="gloo", timeout=120):
 
 def run_tests(files, size, folder, backend="gloo"):
     arguments = ["-qx", "-pno:cacheprovider", "--assert=plain", *[f"tests/{f}" for f in files]]
-    code = f"import pytest; sys.stdout = sys.stderr; sys.exit(pytest.main({arguments}))"
+    code = f"""
+import pytest
+sys.stdout = sys.stderr
+status = pytest.main({arguments})
+if not status:
+    torch.distributed.destroy_process_group()
+sys.exit(status)
+"""
     processes = launch(code, size, folder, backend)
     try:
         assert all(" passed" in finish(each)[1] for each in processes)
@@ -104,6 +111,7 @@ for gpu in (rank, 0):
             print("fits")
     except MemoryError as error:
         print(str(error).partition(" on ")[0])
+torch.distributed.destroy_process_group()
 """
     outputs = [finish(each)[0] for each in launch(code, 2, tmp_path)]
     assert outputs == ["fits\nfor the 2 ranks\n"] * 2

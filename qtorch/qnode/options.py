@@ -99,9 +99,11 @@ class Sharded(_Versioned):
         return "Sharded()" if self._name is None else f"Sharded(group={self._name!r})"
 
     def settings(self) -> dict[str, Any]:
+        """Return the group by its name, which can be stored."""
         return {"group": self._name}
 
     def restore(self, settings: Mapping[str, Any]) -> None:
+        """Take a group's name from a file. The group is looked up when a circuit runs."""
         storage.require(isinstance(name := settings["group"], str | None), name)
         object.__setattr__(self, "_name", name)
 
