@@ -25,6 +25,7 @@ T = qt.Parameter("t")
 @pytest.fixture(autouse=True)
 def _small_and_empty(monkeypatch):
     caches.release()
+    cache._unrepeated.clear()
     monkeypatch.setattr(cache, "_recent", caches.ByteCache(8 * MIB, 128))
 
 
@@ -79,6 +80,21 @@ def test_a_rebuilt_qnode_is_weighed_again_only_if_it_has_grown(monkeypatch):
     add_table(f._evaluator.program, 3 * MIB)
     del f
     assert caches.held_bytes() > 3 * MIB
+
+
+def test_only_the_latest_plans_are_kept_until_a_circuit_repeats():
+    def step(index):
+        circuit = qt.Circuit(1)
+        for digit in f"{index:08b}":
+            circuit.rx(T, 0) if digit == "1" else circuit.ry(T, 0)
+        f = qt.QNode(circuit, qt.expval(qt.Z(0)))
+        f(t=0.1)
+        return weakref.ref(f._evaluator.program)
+
+    programs = [step(index) for index in range(cache.KEPT_EVALUATORS + 20)]
+    assert count_alive(programs[-20:]) == cache.KEPT_LATEST
+    assert step(len(programs) - 1)() is programs[-1]()
+    assert count_alive([step(index) for index in range(200, 220)]) == 20
 
 
 def test_one_that_is_too_large_is_freed_at_once_unless_a_loop_rebuilds_it():

@@ -86,6 +86,7 @@ def test_fusion_keeps_values_and_derivatives(seed, is_free):
     """Every block is made that can be, whatever it saves."""
     torch.manual_seed(seed)
     cache._recent.clear()
+    cache._latest.clear()
     with pytest.MonkeyPatch.context() as patch:
         for name in ("CONSTANT_GAIN", "VARYING_GAIN", "FEWEST_WIRES"):
             patch.setattr(blocks, name, 0)

@@ -6,6 +6,9 @@ weighed with all the tables that its calls have made, and kept for a circuit tha
 A plan for fixed angles can be the faster one, so a circuit first gets its own. Once that has died,
 circuits that differ from it only in constant angles are taken for a loop, and share one plan,
 unless the first one's plan gained from its constants.
+
+Where a loop builds a new small circuit at every step, only the last few are kept. Plans that lived
+longer would reach the oldest generation of Python's collector, and set off full collections.
 """
 
 from __future__ import annotations
@@ -29,6 +32,9 @@ from qtorch.qnode.evaluator import Evaluator, Structure
 KEPT_BYTES, KEPT_EVALUATORS = 256 << 20, 128
 """How much outlives its QNodes."""
 
+KEPT_LATEST = 4
+"""How many small plans are kept while no circuit repeats."""
+
 _WITHOUT_ARRAYS = {ir.Block, ir.Flip, *ir.STRUCTURED}
 _PLAIN = {ir.Expectations, ir.Probabilities, ir.Amplitudes}
 
@@ -37,7 +43,11 @@ BY_KEY = WeakValueDictionary[str, Evaluator]()
 
 _by_structure = WeakValueDictionary[object, caches.Entry[Evaluator]]()
 _in_use = WeakValueDictionary[str, Evaluator]()
-_recent = caches.ByteCache[Evaluator](KEPT_BYTES, KEPT_EVALUATORS)
+_LATEST_BYTES = KEPT_LATEST * caches.SMALL_BYTES
+_latest = caches.ByteCache[Evaluator](_LATEST_BYTES, KEPT_LATEST)
+_recent = caches.ByteCache[Evaluator](KEPT_BYTES - _LATEST_BYTES, KEPT_EVALUATORS)
+_unrepeated = deque[int](maxlen=KEPT_EVALUATORS)
+"""The hashes of the structures that have died since one last died for a second time."""
 _dead_patterns = deque[int](maxlen=KEPT_EVALUATORS)
 """The hashes of dead QNodes' structures, without their constant angles."""
 _lock = threading.Lock()
@@ -45,6 +55,15 @@ if hasattr(os, "register_at_fork"):  # so that no other thread holds it then
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
+
+
+def _cache_for(entry: caches.Entry[Evaluator]) -> caches.ByteCache[Evaluator]:
+    if hash(entry.key) in _unrepeated:
+        _unrepeated.clear()
+    is_always_new = len(_unrepeated) == KEPT_EVALUATORS
+    _unrepeated.append(hash(entry.key))
+    is_small = is_always_new and _most_bytes(entry.value) <= caches.SMALL_BYTES
+    return _latest if is_small else _recent
 
 
 def _retire(
@@ -56,7 +75,7 @@ def _retire(
     try:
         if pattern is not None and constants.may_be_shared(entries[0].value):
             _dead_patterns.append(pattern)
-        _recent.add(entries[0])
+        _cache_for(entries[0]).add(entries[0])
         if entries.pop().bytes >= caches.GARBAGE_BYTES:
             attributes.clear()
         caches.collect_garbage()
@@ -87,6 +106,7 @@ def _share(key: Any, structure: Structure, pattern: int | None) -> Evaluator:
             evaluator = _in_use[original.key] = copy.copy(original)
             finalize(evaluator, _retire, [entry], vars(evaluator), pattern).atexit = False
     _recent.discard(entry.key)
+    _latest.discard(entry.key)
     return evaluator
 
 
