@@ -49,8 +49,14 @@ def _bit(measurement: Any, bits: Mapping[str, Bit]) -> Bit:
 def _rewritten(operation: Any, bits: dict[str, Bit]) -> list[Any]:
     if isinstance(operation, qml.ops.Conditional):
         value, parts = operation.meas_val, _rewritten(operation.base, bits)
-        read = {register_at(b.place): b for b in (_bit(each, bits) for each in value.measurements)}
-        holds = tabulate(lambda *held: bool(value.processing_fn(*held)), [(r, None) for r in read])
+        given = [_bit(each, bits) for each in value.measurements]
+        # PennyLane sorts them by random ids, and the number of cases depends on the order of tests.
+        read = {register_at(b.place): b for b in sorted(given, key=lambda b: b.place)}
+        order = [[*read].index(register_at(b.place)) for b in given]
+        holds = tabulate(
+            lambda *held: bool(value.processing_fn(*[held[i] for i in order])),
+            [(register, None) for register in read],
+        )
         cases = [([read[c[0]] for c in case], [c[2] for c in case]) for case in holds.cases(True)]
         return [qml.ops.Controlled(p, *case) if case[0] else p for case in cases for p in parts]
     if not isinstance(operation, qml.ops.MidMeasure):
