@@ -14,6 +14,9 @@ from qtorch.devices.ir import Angle
 from qtorch.devices.simulator import CPU
 from qtorch.devices.tensors import constant, take
 
+PERIOD = 4 * math.pi
+"""The period of a rotation exp(-i angle P / 2) in its angle."""
+
 LARGE_WEIGHT = 256
 """Past this, float32's rounding of weight * input would move a rotation by more than about 1e-5."""
 
@@ -76,7 +79,7 @@ class AngleMap:
 
 def with_small_offset(angle: Angle) -> Angle:
     """Take whole periods of 4 pi off a rotation's constant part, before float32 can round it."""
-    if abs(angle.offset) <= 4 * math.pi:
+    if abs(angle.offset) <= PERIOD:
         return angle
     half = angle.offset / 2
     return Angle(2 * math.atan2(math.sin(half), math.cos(half)), angle.terms)
@@ -86,4 +89,4 @@ def within_one_period(angles: Tensor) -> Tensor:
     """Take whole periods of 4 pi off large angles, whose rounding would swallow what follows."""
     value = angles.detach()
     reduced = 2 * torch.atan2((value / 2).sin(), (value / 2).cos()) + (angles - value)
-    return torch.where(value.abs() > 4 * math.pi, reduced, angles)
+    return torch.where(value.abs() > PERIOD, reduced, angles)

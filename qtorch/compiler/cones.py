@@ -56,9 +56,7 @@ def _letters_by_gate(operations: Sequence[ir.Operation]) -> list[ir.Word]:
     """Give the pieces of one gate the letters of all, so that a cone has all of them or none."""
     letters = [*map(letters_of, operations)]
     for conjugation in find_conjugations(operations):
-        joint: dict[int, str] = {}
-        for wire, letter in (pair for place in conjugation.places for pair in letters[place]):
-            joint[wire] = letter if joint.get(wire, letter) == letter else ANY
+        joint = _merged_letters(pair for place in conjugation.places for pair in letters[place])
         for place in conjugation.places:
             letters[place] = tuple((dict(letters[place]) | joint).items())
     return letters
@@ -102,8 +100,9 @@ def read_letters(readout: ir.Readout) -> Iterator[tuple[int, str]]:
 
 
 def _merged_letters(read: Iterable[tuple[int, str]]) -> dict[int, str]:
+    """Return each wire's Pauli letter, or ANY if the wire occurs with different letters."""
     reached: dict[int, str] = {}
-    for wire, letter in set(read):
+    for wire, letter in dict.fromkeys(read):
         reached[wire] = letter if reached.get(wire, letter) == letter else ANY
     return reached
 

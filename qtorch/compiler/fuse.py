@@ -9,7 +9,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import cast
 
-from qtorch.devices.angles import with_small_offset
+from qtorch.devices.angles import PERIOD, with_small_offset
 from qtorch.devices.ir import (
     WIDEST_PHASE,
     Angle,
@@ -28,7 +28,6 @@ from qtorch.devices.ir.modifiers import combine
 _ONE_ANGLE = Phase, Rotation, PauliRotation, Excitation
 
 _axis_of = itemgetter(0)
-_PERIOD = 4 * math.pi
 
 
 def _total(angles: Sequence[Angle]) -> Angle:
@@ -172,11 +171,11 @@ def reduce_offsets(operations: Iterable[Operation]) -> Iterator[Operation]:
     for each in operations:
         if type(each) is Block:
             for _, (offset, _) in each.turns:
-                if abs(offset) > _PERIOD:
+                if abs(offset) > PERIOD:
                     turns = [Turn(axis, with_small_offset(angle)) for axis, angle in each.turns]
                     each = each._replace(turns=tuple(turns))
                     break
-        elif isinstance(each, _ONE_ANGLE) and abs(each.angle.offset) > _PERIOD:
+        elif isinstance(each, _ONE_ANGLE) and abs(each.angle.offset) > PERIOD:
             each = each._replace(angle=with_small_offset(each.angle))
         elif type(each) is Conditional:
             each = each._replace(operations=tuple(reduce_offsets(each.operations)))

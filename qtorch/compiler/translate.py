@@ -19,6 +19,7 @@ from qtorch.compiler.relabel import moved
 from qtorch.devices import ir
 from qtorch.devices.algebra.clifford import CLIFFORDS
 from qtorch.devices.algebra.paulis import Matrix, Term
+from qtorch.devices.angles import PERIOD
 from qtorch.devices.ir import Angle, Block, Flip, Turn
 from qtorch.devices.ir.gates import GATES
 from qtorch.devices.ir.lowering import join_conditionals
@@ -26,7 +27,7 @@ from qtorch.devices.ir.modifiers import scaled
 
 _AXES = {"rx": "X", "ry": "Y", "rz": "Z"}
 _WORDS = {"rxx": "XX", "ryy": "YY", "rzz": "ZZ"}
-_PLAIN_GATES = frozenset({*GATES, "pauli_rot", "fermionic_excitation"})
+PLAIN_GATES = frozenset({*GATES, "pauli_rot", "fermionic_excitation"})
 """Those that have nothing but angles and wires, and become one operation each."""
 
 _record: Any = tuple.__new__
@@ -186,7 +187,7 @@ def gate_operation(instruction: Instruction, angles: Sequence[Angle]) -> ir.Unit
 
 def _expanded(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
     for each in instructions:
-        if each.name in _PLAIN_GATES:
+        if each.name in PLAIN_GATES:
             yield each
         # A delay matters only if its length is an input, which must be checked and get a gradient.
         elif each.name != "delay" or each.angles[0][1]:
@@ -195,9 +196,9 @@ def _expanded(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
 
 class _Translation:
     def __init__(self, blueprint: Blueprint, shift: bool) -> None:
-        if others := [each for each in blueprint.instructions if each.name not in _PLAIN_GATES]:
+        if others := [each for each in blueprint.instructions if each.name not in PLAIN_GATES]:
             blueprint = blueprint._replace(instructions=tuple(_expanded(blueprint.instructions)))
-            others = [each for each in blueprint.instructions if each.name not in _PLAIN_GATES]
+            others = [each for each in blueprint.instructions if each.name not in PLAIN_GATES]
         self._registers, self.sources = blueprint.register_wires(), _find_sources(blueprint, others)
         self._places = places = places_in(self.sources)
         stacks = [pair for pair in enumerate(self.sources) if pair[1].kind == "matrix"]
@@ -229,7 +230,7 @@ class _Translation:
                 cases = as_controls(each.condition, self._registers)
                 parts = self._operations_of(each, angles)
                 self.operations += [ir.Conditional(cases, (part,)) for part in parts]
-            elif each.name in _PLAIN_GATES:
+            elif each.name in PLAIN_GATES:
                 self.operations.append(gate_operation(each, angles))
             else:
                 self.operations += self._operations_of(each, angles)
@@ -271,7 +272,7 @@ class _Translation:
         new = len(self.stack_sizes) + len(self.exposed)
         index, angles, counts = self.exposed.setdefault(group, (new, [], []))
         # A large offset stays in the program, where float32 does not round it.
-        offset = angle.offset if abs(angle.offset) > 4 * math.pi else 0.0
+        offset = angle.offset if abs(angle.offset) > PERIOD else 0.0
         angles.append(Angle(angle.offset - offset, terms))
         counts.append(frequencies)
         return Angle(offset, ((index, len(angles) - 1, 1.0),))
@@ -291,7 +292,7 @@ class _Translation:
 
 
 def count_frequencies(operation: ir.Operation) -> int:
-    """Return with how many frequencies outputs vary in its angles, or 0 if no shift rule holds."""
+    """Return the number of frequencies in its parameter-shift rule, or 0 if it has no rule."""
     if isinstance(operation, ir.Conditional):
         return count_frequencies(operation.operations[0])
     if isinstance(operation, ir.NamedGate):

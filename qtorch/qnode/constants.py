@@ -16,15 +16,14 @@ import torch
 from torch import Tensor
 
 from qtorch.circuit.blueprint import Affine, Blueprint
+from qtorch.compiler.translate import PLAIN_GATES
 from qtorch.devices import ir
-from qtorch.devices.ir.gates import GATES
 from qtorch.devices.simulator import CPU
 from qtorch.devices.tensors import constant
 from qtorch.qnode.evaluator import Bound, Evaluator
 from qtorch.qnode.explanation import Explanation
 from qtorch.qnode.inputs import CONSTANTS
 
-_ROTATIONS = frozenset({*GATES, "pauli_rot", "fermionic_excitation"})
 _LARGEST = 4 * math.pi
 """The most that an entry's angles may add up to, since its rounding to float32 adds up too."""
 
@@ -34,14 +33,13 @@ _ALWAYS_SHARED_WIRES, _MOST_WIRES = 9, 20
 def may_be_shared(evaluator: Evaluator) -> bool:
     """Return whether a circuit's own plans gained nothing from knowing its constants.
 
-    From 10 wires on, constants can fuse into matrices, or make a state sparse or its cones alike.
+    From 10 wires on, known angles can let gates fuse into matrices, keep a state sparse, or make
+    light cones identical, so that they run as one batch.
     """
-    n_wires, chosen = (
-        evaluator.program.n_wires,
-        [b.candidates[0] for b in evaluator._bound.values()],
-    )
+    n_wires = evaluator.program.n_wires
     if n_wires <= _ALWAYS_SHARED_WIRES:
         return ir.Dense not in evaluator.program.kinds
+    chosen = [bound.candidates[0] for bound in evaluator._bound.values()]
     return bool(chosen) and all(
         n_wires <= _MOST_WIRES
         and each.simulator.abilities.fuses_matrices
@@ -55,18 +53,20 @@ def may_be_shared(evaluator: Evaluator) -> bool:
 def extract(blueprint: Blueprint) -> tuple[Blueprint, list[float]]:
     """Return the blueprint with a hidden first Parameter for its constants, and their values.
 
-    Constants of equal size share an entry, so that their rotations can still merge or cancel.
+    Constants of equal magnitude share an entry, so that their rotations can still merge or cancel.
     """
     entries: dict[float, int] = {}
     instructions, uses, places = list(blueprint.instructions), Counter[float](), set()
     for place, each in enumerate(instructions):
         for offset, _ in each.angles:
-            if offset and each.name in _ROTATIONS:
+            if offset and each.name in PLAIN_GATES:
                 uses[abs(offset)] += 1
                 places.add(place)
     for size, count in uses.items():
         if size * count <= _LARGEST and abs(math.remainder(size, math.pi / 2)) > 1e-12:
             entries[size] = len(entries)
+    if not entries:
+        return blueprint, []
 
     def extracted(angle: Affine) -> Affine:
         offset, terms = angle
@@ -74,11 +74,9 @@ def extract(blueprint: Blueprint) -> tuple[Blueprint, list[float]]:
             return angle
         return 0.0, (*terms, (CONSTANTS, entry, math.copysign(1.0, offset)))
 
-    for place in places if entries else ():
+    for place in places:
         angles = tuple(map(extracted, instructions[place].angles))
         instructions[place] = instructions[place]._replace(angles=angles)
-    if not entries:
-        return blueprint, []
     parameters = (CONSTANTS, (len(entries),)), *blueprint.parameters
     return blueprint._replace(parameters=parameters, instructions=tuple(instructions)), [*entries]
 

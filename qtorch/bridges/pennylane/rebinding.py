@@ -59,7 +59,7 @@ def map_values(tape: Any, is_chosen: Callable[[Any], bool], change: Callable[[An
 def _lacks_float64(value: Any) -> bool:
     if not isinstance(value, Tensor) or value.is_cpu:
         return False
-    return hardware.widest_dtype(value.device) != torch.float64
+    return not hardware.has_float64(value.device)
 
 
 def with_float64(step: Callable[..., tuple[Any, Any]], tape: Any, *args: Any) -> tuple[Any, Any]:
