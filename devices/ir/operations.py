@@ -257,9 +257,9 @@ class Depolarizing(NamedTuple):
 
 
 class Misreading(NamedTuple):
-    """Stands last on its wire, and says how readouts but Density and OwnState misread it.
+    """A readout error. It stands last on its wire, and does not affect Density or OwnState.
 
-    That is alike along every axis, so it is no channel.
+    It flips the measured bit in whichever basis is measured, so it is not a channel on the state.
     """
 
     wire: int

@@ -13,7 +13,7 @@ from qtorch.devices.algebra.table import PauliTable
 class _Shaped:
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one row's output. It is (0,) where the simulator or the outcomes decide that."""
+        """The shape of one row's output, or (0,) if the simulator or the outcomes decide it."""
         return (0,)
 
     @property

@@ -47,7 +47,7 @@ def outgrows(program: ir.Program, sites: Sequence[int], most_cubes: float) -> bo
     """Return whether the sum of the bond dimensions' cubes is sure to pass `most_cubes`.
 
     A gate doubles each bond that it crosses, up to twice its neighbours. Swaps and excitations are
-    left out, since their CNOTs would count for more than they do. The walk ends at the answer.
+    left out, since their CNOTs would count for more than they do. It stops once that is sure.
     """
     bits, operations = [0] * (program.n_wires + 1), program.operations
     cubes, ladders = program.n_wires - 1, find_conjugations(operations)

@@ -15,7 +15,7 @@ VISITS_PER_THREAD = 40_000
 """A thread is worth waking for this many pairs or entries."""
 
 VISITS_PER_LAUNCH = 1 << 26
-"""Ctrl-C is heard between launches, so each thread gets about this many in one."""
+"""Python handles Ctrl-C only between launches, so a thread visits about so many entries in one."""
 
 
 def count_threads(visits: int) -> int:

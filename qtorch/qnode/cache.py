@@ -3,9 +3,9 @@
 QNodes hold a shallow copy of it. When the last of them dies, so does the copy, and the original is
 weighed with all the tables that its calls have made, and kept for a circuit that is built again.
 
-A plan for fixed angles can be the faster one, so a circuit first gets its own. Once that has died,
-circuits that differ from it only in constant angles are taken for a loop, and share one plan,
-unless the first one's plan gained from its constants.
+A plan for fixed angles can be the faster one, so a circuit first gets its own. Once its QNodes have
+been freed, later circuits that differ from it only in constant angles share one plan, unless
+knowing the constants made the first plan faster.
 
 Where a loop builds a new small circuit at every step, only the last few are kept. Plans that lived
 longer would reach the oldest generation of Python's collector, and set off full collections.
@@ -47,7 +47,7 @@ _LATEST_BYTES = KEPT_LATEST * caches.SMALL_BYTES
 _latest = caches.ByteCache[Evaluator](_LATEST_BYTES, KEPT_LATEST)
 _recent = caches.ByteCache[Evaluator](KEPT_BYTES - _LATEST_BYTES, KEPT_EVALUATORS)
 _unrepeated = deque[int](maxlen=KEPT_EVALUATORS)
-"""The hashes of the structures that have died since one last died for a second time."""
+"""The hashes of the latest freed QNodes' structures. It is emptied when a structure repeats."""
 _dead_patterns = deque[int](maxlen=KEPT_EVALUATORS)
 """The hashes of dead QNodes' structures, without their constant angles."""
 _lock = threading.Lock()
@@ -58,6 +58,7 @@ if hasattr(os, "register_at_fork"):  # so that no other thread holds it then
 
 
 def _cache_for(entry: caches.Entry[Evaluator]) -> caches.ByteCache[Evaluator]:
+    """Return `_latest` for a small plan while no circuit repeats, and `_recent` otherwise."""
     if hash(entry.key) in _unrepeated:
         _unrepeated.clear()
     is_always_new = len(_unrepeated) == KEPT_EVALUATORS

@@ -74,7 +74,7 @@ class Use(NamedTuple):
 
     has_gradient: bool = True
     copies: int = 1
-    """How many calls `vmap` makes one of."""
+    """The product of the batch sizes of the enclosing `vmap` calls."""
 
 
 class Candidate(NamedTuple):
