@@ -35,6 +35,7 @@ def add_folder(package: str) -> None:
 
 # simulator="auto" compares the simulators' estimated times in this order. The specialised ones come
 # first: where they apply they tend to win, and the estimates of the others can then be skipped.
+add_folder("qtorch.devices.fermion")
 add_folder("qtorch.devices.sparse")
 add_folder("qtorch.devices.mps")
 add_folder("qtorch.devices.simd")

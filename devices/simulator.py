@@ -127,7 +127,9 @@ class Capabilities(NamedTuple):
     follows_cones: bool = False
     """Whether it runs each term on its own light cone, so that the route need not cut for it."""
     keeps_gates: bool = False
-    """Whether it truncates after each gate, so that the compiler must not merge or move any."""
+    """Whether the compiler must not merge or move gates, as when it truncates after each."""
+    conserves_particles: bool = False
+    """Whether it runs only circuits that conserve particles, which lowered gates would hide."""
 
     def computes_on(self, device: torch.device) -> bool:
         return self.devices is None or device.type in self.devices
@@ -267,6 +269,13 @@ class Simulator(ABC):
                 time in proportion to it.
         """
         return None
+
+    def is_decisive(self, task: Task, step: Cost) -> bool:
+        """Return True if "auto" may choose this simulator without planning for any other.
+
+        It is asked of a simulator that conserves particles, with the cost of a training step.
+        """
+        return False
 
     def first_search_bound(self, job: Task) -> float:
         """Return the highest `seconds_to_beat` to search under before the others have had a turn.

@@ -62,6 +62,13 @@ class PauliTable(NamedTuple):
                 words[index].append((wire, ("Y" if z & bit else "X") if x & bit else "Z"))
         return [*map(tuple, words)]
 
+    def masks(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each string's masks x and z, in int64, for up to 63 wires. Wire w is bit w."""
+        if not self.xs:
+            return np.zeros(self.n_words, np.int64), np.zeros(self.n_words, np.int64)
+        bits = 1 << np.arange(len(self.xs))
+        return self._unpacked(self.xs) @ bits, self._unpacked(self.zs) @ bits
+
     def _unpacked(self, planes: Sequence[int]) -> np.ndarray:
         """Return bit planes as an array of 0s and 1s, of shape (strings, wires)."""
         size = -(-self.n_words // 8)

@@ -40,6 +40,7 @@ from qtorch.devices.ir.operations import (
     NamedGate,
     OneQubitChannel,
     Operation,
+    OrbitalRotation,
     PauliGadget,
     PauliRotation,
     Postselection,

@@ -7,6 +7,8 @@ included:
     PauliRotation          exp(-i angle P / 2), as a MultiRZ, a FusedOneQubitGate or a PauliGadget
     Excitation             exp(angle (T - T^H) / 2), as a controlled rotation about Y Z...Z, between
                            CNOTs
+    OrbitalRotation        matrices on neighbouring modes (algebra/orbitals.py), between CZs for the
+                           Jordan-Wigner strings
     PauliGadget            exp(-i angle P / 2), as a CNOT ladder around a one-qubit rotation
                            (rotations.py)
 
@@ -22,6 +24,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
+from qtorch.devices.algebra.orbitals import block_modes
 from qtorch.devices.ir.gates import GATES, Not
 from qtorch.devices.ir.modifiers import combine, control, controlled_not, invert
 from qtorch.devices.ir.operations import (
@@ -33,10 +36,12 @@ from qtorch.devices.ir.operations import (
     Controls,
     Excitation,
     FusedOneQubitGate,
+    InputMatrix,
     MeasureOrReset,
     MultiRZ,
     NamedGate,
     Operation,
+    OrbitalRotation,
     PauliGadget,
     PauliRotation,
     Unitary,
@@ -106,11 +111,22 @@ def _steps(gate: Clifford | NamedGate) -> Iterable[Unitary]:
 
 _fixed_steps = lru_cache(maxsize=1024)(_steps)
 
+
+def _orbital_rotation(rotation: OrbitalRotation) -> Iterator[Unitary]:
+    targets, strings, _, place, blocks, controls = rotation
+    modes = block_modes(len(targets))
+    for index, mode in enumerate(modes, place * len(modes)):
+        between = strings[mode] if strings else ()
+        signs = [g for wire in between for g in _fixed_steps(Clifford((targets[mode], wire), "cz"))]
+        yield from (*signs, InputMatrix(targets[mode : mode + 2], blocks, index, controls), *signs)
+
+
 LOWERINGS: dict[type, Callable[[Any], Iterable[Unitary]]] = {
     Clifford: _fixed_steps,
     NamedGate: lambda gate: _steps(gate) if gate.angles else _fixed_steps(gate),
     PauliRotation: _pauli_rotation,
     Excitation: _excitation,
+    OrbitalRotation: _orbital_rotation,
     PauliGadget: cnot_ladder,
 }
 

@@ -112,3 +112,14 @@ def control(gates: Sequence[Unitary], controls: Controls) -> Iterator[Unitary]:
             yield from _control_phase(gate, controls)
         else:
             yield gate._replace(controls=controls + gate.controls)
+
+
+def without_controls(gadget: PauliGadget) -> list[PauliGadget]:
+    """Return commuting rotations whose product is the gadget, by |bit><bit| = (I +- Z) / 2.
+
+    Their strings are not sorted, and an empty one is a global phase.
+    """
+    terms = [(gadget.word, 1.0)]
+    for wire, bit in gadget.controls:
+        terms += [((*word, (wire, "Z")), -sign if bit else sign) for word, sign in terms]
+    return [PauliGadget(word, scaled(gadget.angle, sign / len(terms))) for word, sign in terms]

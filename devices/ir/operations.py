@@ -184,6 +184,28 @@ class Excitation(NamedTuple):
         return (*self.targets, *self.signing, *[wire for wire, _ in self.controls])
 
 
+class OrbitalRotation(NamedTuple):
+    """a^H_i -> sum_j u[j, i] a^H_j on the modes `targets`, where u = inputs[source][place].
+
+    The input is a stack of shape (matrices, k, k, 2).
+    """
+
+    targets: tuple[int, ...]
+    """The modes, in the order of the Jordan-Wigner map."""
+    strings: tuple[tuple[int, ...], ...]
+    """The other wires that lie between each mode and the next, in that map."""
+    source: int
+    place: int
+    blocks: int
+    """The input that holds `algebra.orbitals.smooth_blocks` of the stack, for the lowering."""
+    controls: Controls = ()
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        between = [wire for string in self.strings for wire in string]
+        return (*self.targets, *between, *[wire for wire, _ in self.controls])
+
+
 class Clifford(NamedTuple):
     """A gate of `algebra.clifford.CLIFFORDS`, with the global phase that gates.py gives it."""
 
@@ -407,7 +429,7 @@ class Conditional(NamedTuple):
 Gate = FusedOneQubitGate | XGate | MultiRZ | ConstantMatrix | InputMatrix
 """What every simulator runs. A simulator may declare further kinds."""
 
-Structured = PauliRotation | Excitation | Clifford | NamedGate
+Structured = PauliRotation | Excitation | OrbitalRotation | Clifford | NamedGate
 """Whole gates, as the circuit wrote them. lowering.py rewrites those that a simulator lacks."""
 
 STRUCTURED: frozenset[type] = frozenset(get_args(Structured))

@@ -48,6 +48,8 @@ def relabel_operation(
             return None if value is None else wires[value]
         if name in ("targets", "signing"):
             return tuple([wires[wire] for wire in value])
+        if name == "strings":
+            return tuple([field("signing", string) for string in value])
         if name == "wires":
             return tuple(sorted([wires[wire] for wire in value]))
         if name in ("angle", "strength"):
@@ -66,7 +68,7 @@ def relabel_operation(
             return tuple([relabel_string(word, wires) for word in value])
         if name in ("factors", "operations"):
             return tuple([relabel_operation(inner, wires, angle, source) for inner in value])
-        return source(value) if name == "source" else value
+        return source(value) if name in ("source", "blocks") else value
 
     if isinstance(operation, ir.MeasureOrReset):
         return ir.MeasureOrReset(*map(field, ("wire", "wire", "angles"), operation))

@@ -45,6 +45,7 @@ RECORDS: dict[str, Any] = {
     "InputMatrix": ir.InputMatrix,
     "PauliRotation": ir.PauliRotation,
     "Excitation": ir.Excitation,
+    "OrbitalRotation": ir.OrbitalRotation,
     "Clifford": ir.Clifford,
     "NamedGate": ir.NamedGate,
     "Evolution": ir.Evolution,
@@ -213,6 +214,11 @@ def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
         require(fits, "the", letters)
     elif isinstance(operation, ir.Excitation):
         expect(len(operation.targets) in (2, 4))
+    elif isinstance(operation, ir.OrbitalRotation):
+        n_modes = len(operation.targets)
+        count, rest = divmod(program.input_sizes[operation.source], 2 * n_modes**2 or 1)
+        fits = operation.source >= 0 and not rest and operation.place in range(count)
+        expect(fits and type(operation.place) is int and len(operation.strings) == n_modes - 1)
     elif isinstance(operation, ir.Clifford | ir.NamedGate):
         gate, counts = GATES[operation.name], (operation.targets, ir.angles_of(operation))
         fits = [*map(len, counts)] == [len(gate.wires), len(gate.angles)]
@@ -250,6 +256,22 @@ def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
         expect(size == 2 and operation.transfer.shape == (3, 4, 4))
 
 
+def check_readout(readout: ir.Readout, program: ir.Program) -> None:
+    """Raise ValueError unless a readout fits the program."""
+    if check := getattr(readout, "check", None):
+        check(program)
+    elif isinstance(readout, ir.Expectations):
+        require(bool(readout.sums) and all(readout.sums), "the empty", readout)
+        for weight, word in (term for terms in readout.sums for term in terms):
+            require(math.isfinite(weight), "a number in", (weight, word))
+            _check_pauli_string(word, program.n_wires)
+    elif isinstance(readout, ir.Amplitudes):
+        require(readout.n_wires == program.n_wires, "the readout", readout)
+    else:
+        check_wires(ir.read_wires(readout), program.n_wires + program.n_bits)
+        require(getattr(readout, "shots", program.shots) == program.shots, "the", readout)
+
+
 def _check(program: ir.Program) -> None:
     """Raise unless every index that a kernel would follow is in bounds."""
     n_wires, sizes = program.n_wires, program.input_sizes
@@ -271,18 +293,7 @@ def _check(program: ir.Program) -> None:
         fits = source != start and source in range(len(sizes)) and entry in range(sizes[source])
         require(fits, "the input and entry", (source, entry))
     for readout in program.readouts:
-        if check := getattr(readout, "check", None):
-            check(program)
-        elif isinstance(readout, ir.Expectations):
-            require(bool(readout.sums) and all(readout.sums), "the empty", readout)
-            for weight, word in (term for terms in readout.sums for term in terms):
-                numbers.append(weight)
-                _check_pauli_string(word, n_wires)
-        elif isinstance(readout, ir.Amplitudes):
-            require(readout.n_wires == n_wires, "the readout", readout)
-        else:
-            check_wires(ir.read_wires(readout), n_wires + program.n_bits)
-            require(getattr(readout, "shots", program.shots) == program.shots, "the", readout)
+        check_readout(readout, program)
     require(all(type(size) is int for size in program.output_sizes), "a size in", program.readouts)
     require(bool(program.readouts) and all(map(math.isfinite, numbers)), "a number in", numbers)
 

@@ -68,7 +68,7 @@ _FEATURE_BYTES = 200
 _OPERATIONS = frozenset(
     {*get_args(ir.Gate), *ir.STRUCTURED, *get_args(ir.Channel), ir.ReadoutError}
     | {ir.PauliGadget, ir.FusedMatrix, ir.StatePreparation}
-)
+) - {ir.OrbitalRotation}
 
 
 class Run(Protocol):

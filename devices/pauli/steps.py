@@ -26,11 +26,12 @@ from qtorch.devices.algebra.paulis import PAULIS
 from qtorch.devices.caches import collector_paused
 from qtorch.devices.ir import serial
 from qtorch.devices.ir.lowering import lower_operations
-from qtorch.devices.ir.modifiers import scaled
+from qtorch.devices.ir.modifiers import scaled, without_controls
 from qtorch.devices.jit.records import pack
 from qtorch.devices.pauli.factors import Factors
 from qtorch.devices.pauli.features import features_of
-from qtorch.devices.pauli.frame import IDENTITY, CliffordFrame, Image, Stabilizers
+from qtorch.devices.clifford_frame import IDENTITY, CliffordFrame, Image
+from qtorch.devices.pauli.stabilizers import Stabilizers
 from qtorch.devices.pauli.readouts import Terms
 from qtorch.devices.pauli.sparsity import wires_of
 from qtorch.devices.pauli.tables import ROTATION, SCALING, TRANSFER, WEIGHING, X_BITS, Step
@@ -65,13 +66,9 @@ def is_wide_not(operation: ir.Operation) -> bool:
     )
 
 
-def _without_controls(gadget: ir.PauliGadget) -> Iterator[ir.PauliGadget]:
-    terms = [(gadget.word, 1.0)]
-    for wire, bit in gadget.controls:
-        terms += [((*word, (wire, "Z")), -sign if bit else sign) for word, sign in terms]
-    for word, sign in terms:
-        if word:
-            yield ir.PauliGadget(word, scaled(gadget.angle, sign / len(terms)))
+def _visible_rotations(gadget: ir.PauliGadget) -> Iterator[ir.PauliGadget]:
+    """Yield a gadget as rotations without controls, and leave out its global phase."""
+    return (each for each in without_controls(gadget) if each.word)
 
 
 def _pieces(operation: ir.Operation) -> Iterator[ir.Operation]:
@@ -81,7 +78,7 @@ def _pieces(operation: ir.Operation) -> Iterator[ir.Operation]:
         word = tuple(
             [p for p in zip(operation.targets, operation.letters, strict=True) if p[1] != "I"]
         )
-        yield from _without_controls(ir.PauliGadget(word, operation.angle, operation.controls))
+        yield from _visible_rotations(ir.PauliGadget(word, operation.angle, operation.controls))
     elif isinstance(operation, ir.Clifford) and not operation.controls:
         yield operation
     elif kind in ir.STRUCTURED:
@@ -91,11 +88,11 @@ def _pieces(operation: ir.Operation) -> Iterator[ir.Operation]:
         yield ir.Clifford(operation.wires[::-1], "x" if operation.control is None else "cx")
     elif gadgets := ir.gadgets_of(operation):
         for gadget in gadgets:
-            yield from _without_controls(gadget)
+            yield from _visible_rotations(gadget)
     elif isinstance(operation, ir.ConstantMatrix) and is_wide_not(operation):
         # X = i exp(-i pi X / 2), and the controls make the phase a relative one.
         for word, angle in (((operation.targets[0], "X"),), math.pi), ((), -math.pi):
-            yield from _without_controls(ir.PauliGadget(word, ir.Angle(angle), operation.controls))
+            yield from _visible_rotations(ir.PauliGadget(word, ir.Angle(angle), operation.controls))
     elif operation.wires:
         yield operation
 

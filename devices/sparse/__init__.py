@@ -2,5 +2,5 @@
 
 simulator.py describes the method. support.py defines the state's layout, search.py finds the
 reachable states, adjoint.py runs the gates and their gradient, and sums.py holds Pauli sums as CSR
-matrices. readouts.py and sampling.py give the other results. rivals.py budgets the search.
+matrices. ../subspace gives the other results. rivals.py budgets the search.
 """

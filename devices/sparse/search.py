@@ -56,18 +56,16 @@ from qtorch.devices.ir.modifiers import scaled
 from qtorch.devices.progress import Progress
 from qtorch.devices.sparse.sums import PauliSumMatrices
 from qtorch.devices.sparse.support import (
-    IMAGINARY_WIRE,
     ROUNDING,
     GivensRotations,
     RealOrInputMatrix,
     SlotMatrix,
     Support,
-    count_words,
-    label_bits,
     log2_size_bounds,
     multiple_of_pi,
     real_form,
 )
+from qtorch.devices.subspace.labels import IMAGINARY_WIRE, count_words, label_bits
 
 SEARCH_BYTES, _WORD_BYTES = 96, 40
 """The bytes that each slot takes during the search, and those for each further word of a label."""

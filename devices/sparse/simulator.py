@@ -11,7 +11,7 @@ chemistry. The state is a real vector x with a slot for each reachable real or i
 So a rotation by the angle t about a Pauli string P is a Givens rotation of the values (u, v) of
 listed pairs of slots, and a Pauli sum H is a real symmetric CSR matrix M (sums.py). Gradients use
 the adjoint method of Jones and Gacon, arXiv:2009.02823 (adjoint.py). Other readouts are computed
-from x by torch (readouts.py).
+from x by torch (subspace/readouts.py).
 
 States have the shape (rows, jets, slots). A row is one sample of the flattened batch, and a jet is
 a hyper-dual number whose 2**k components hold a value and all its mixed derivatives along k
@@ -22,7 +22,7 @@ holds (rows, jets, size) real numbers. In both, a complex number is a (real, ima
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -30,33 +30,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices import ir, memory, products, shots
-from qtorch.devices.overlaps import gram_seconds, pure_fidelities
-from qtorch.devices.simulator import (
-    ADJOINT,
-    CPU,
-    OUTCOMES_AT_ONCE,
-    SHIFT,
-    AdjointSimulator,
-    Capabilities,
-    Cost,
-    KernelCall,
-    OutcomeCounts,
-    Task,
-)
-from qtorch.devices.sparse import rivals, sampling, search
+from qtorch.devices import ir, memory, products
+from qtorch.devices.overlaps import gram_seconds
+from qtorch.devices.simulator import ADJOINT, CPU, SHIFT, Capabilities, Cost, KernelCall, Task
+from qtorch.devices.sparse import rivals, search
 from qtorch.devices.sparse.adjoint import SparseEvolution, SparsePlan
-from qtorch.devices.sparse.readouts import SparseReadouts
 from qtorch.devices.sparse.search import SearchCost, SupportTooLarge, find_support
-from qtorch.devices.sparse.support import count_words, log2_size_bounds
-from qtorch.devices.tensors import (
-    as_arrays,
-    as_rows,
-    from_array,
-    portions,
-    take_rows,
-    to_pairs,
-)
+from qtorch.devices.sparse.support import log2_size_bounds
+from qtorch.devices.subspace.labels import count_words
+from qtorch.devices.subspace.simulator import SubspaceSimulator
+from qtorch.devices.tensors import as_arrays, from_array, portions, take_rows
 
 FEWEST_WIRES, SPARSITY_BITS, MOST_TRIED_BITS = 10, 3, 21
 """The automatic choice, `simulator="auto"`, tries this simulator only on FEWEST_WIRES or more,
@@ -109,11 +92,6 @@ def _plan(program: ir.Program) -> SparsePlan:
         ) from None
 
 
-def _readouts(program: ir.Program) -> SparseReadouts:
-    labels = _plan(program).support.labels
-    return program.derive(SparseReadouts, lambda: SparseReadouts(labels, program.n_wires))
-
-
 def _kernel_part(program: ir.Program) -> ir.Program:
     """Return the program for the kernel: its Pauli sums, and last the slots, for torch to read."""
 
@@ -135,20 +113,11 @@ def _evolve(task: Task, inputs: Sequence[np.ndarray], rows: slice) -> SparseEvol
     return SparseEvolution(_plan(task.program), part, take_rows(inputs, rows))
 
 
-def _count_rotated(basis: shots.MeasurementBasis) -> int:
-    return sum(letter != "Z" for letter in basis.letters.values())
-
-
-def _count_branch_entries(program: ir.Program, plan: SparsePlan, n_rotated: int) -> int:
-    """Bound the amplitudes in all branches of one row's shots, if so many wires are rotated."""
-    return min(plan.size * min(1 << n_rotated, program.shots or 1), 2 << program.n_wires)
-
-
 def _to_tensor(parts: Sequence[np.ndarray], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return from_array(parts[0] if len(parts) == 1 else np.concatenate(parts), shape, dtype)
 
 
-class SparseSimulator(AdjointSimulator):
+class SparseSimulator(SubspaceSimulator):
     """A statevector on the circuit's support, with exact derivatives of every order."""
 
     name = "sparse"
@@ -161,11 +130,15 @@ class SparseSimulator(AdjointSimulator):
         has_shots=True,
     )
 
-    def rows_at_once(self, program: ir.Program) -> int:
-        plan = _plan(products.with_inputs(Task(program, 1, 1, torch.double, CPU)).program)
-        # Wires that are measured in the X or Y basis can give each shot a state of its own.
-        n_rotated = max(map(_count_rotated, shots.bases_of(program)), default=0)
-        return max(1, OUTCOMES_AT_ONCE // _count_branch_entries(program, plan, n_rotated))
+    def count_slots(self, program: ir.Program) -> int:
+        return _plan(products.with_inputs(Task(program, 1, 1, torch.double, CPU)).program).size
+
+    def labels(self, program: ir.Program) -> np.ndarray:
+        return _plan(program).support.labels
+
+    def final_slots(self, task: Task, inputs: Sequence[Tensor]) -> Tensor:
+        given = as_arrays(task, inputs, task.program.input_sizes)
+        return _evolve(task, given, slice(0, task.rows)).state[:, 0]
 
     def describe_memory(self, program: ir.Program) -> str:
         return f"the reachable amplitudes of {program.n_wires} qubits"
@@ -213,29 +186,18 @@ class SparseSimulator(AdjointSimulator):
             return Cost(math.inf, int(error.cost.bytes))
         if program.shots is not None:
             rows = min(rows, self.rows_at_once(whole))
-        others = [
-            each for each in program.readouts if type(each) not in self.capabilities.adjoint_ops
-        ]
-        numbers = sum(_readouts(program).count_numbers(each) for each in others)
-        visits = 1.5 * plan.n_pairs + 4 * plan.size + 4 * min(numbers, 1 << 200)
+        kernel_kinds = self.capabilities.adjoint_ops
+        others = [each for each in program.readouts if type(each) not in kernel_kinds]
+        reading = self.estimate_readouts(task, others, rows)
+        visits = 1.5 * plan.n_pairs + 4 * plan.size
         visits += sum(4 * step.slots.size * step.slots.shape[1] for step in plan.matrices)
-        seconds = 4e-5 * (1 + len(plan.matrices)) + 1e-4 * len(others)
-        needed = building.bytes + 2 * rows * jets * (numbers + plan.offsets[-1]) * itemsize
+        seconds = 4e-5 * (1 + len(plan.matrices)) + reading.seconds
+        needed = building.bytes + reading.bytes + 2 * rows * jets * plan.offsets[-1] * itemsize
         if program.shots is None:
             visits += sum(each.n_entries for each in plan.sums)
             needed += sum(each.count_bytes(task.dtype) for each in plan.sums)
-            needed += 3 * task.output_bytes
-            needed += sum(_readouts(program).count_table_bytes(each) for each in others)
         else:
-            for basis in shots.bases_of(program):
-                n_rotated = _count_rotated(basis)
-                seconds += 1e-4 * (2 + n_rotated)
-                visits += 100 * (
-                    plan.size + n_rotated * _count_branch_entries(program, plan, n_rotated)
-                )
-            needed += (
-                shots.result_bytes(task) + 300 * rows * plan.size + 4 * plan.support.labels.nbytes
-            )
+            needed += 4 * plan.support.labels.nbytes
         working = _portions(task._replace(rows=rows), plan)[0].stop * jets * plan.size * itemsize
         copies = 3 + torch.get_num_threads() if gradient else 1
         needed += working * (copies + 4 * bool(plan.matrices))
@@ -321,34 +283,11 @@ class SparseSimulator(AdjointSimulator):
         *expectations, slots = run_kernel(
             task.resized(task.rows, 1, _kernel_part(program)), inputs, False
         )
-        readouts, rows = _readouts(program), as_rows(task, inputs, program.input_sizes)
-        vectors, outputs = readouts.vectors(slots), []
-        for readout, shape in zip(program.readouts, task.shapes, strict=True):
-            if isinstance(readout, ir.NativeState):
-                outputs.append(to_pairs(vectors[:, 0]))
-            elif isinstance(readout, ir.Expectations):
-                outputs.append(expectations.pop(0).reshape(shape))
-            else:
-                outputs.append(readouts.read(vectors, readout, rows).reshape(shape))
-        return outputs
-
-    def sample(
-        self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
-    ) -> Iterator[OutcomeCounts]:
-        task, inputs = products.as_inputs(task, inputs)
-        program, readouts = task.program, _readouts(task.program)
-        given = as_arrays(task, inputs, program.input_sizes)
-        vectors = readouts.vectors(_evolve(task, given, slice(0, task.rows)).state[:, 0]).numpy()
-        for basis in shots.bases_of(program):
-            options = readouts.masks, program.shots or 1, random
-            yield sampling.sample(vectors, readouts.basis, basis.letters, *options)
-
-    def fidelities(self, left: Tensor, right: Tensor) -> Tensor:
-        """Return |<left_i|right_j>|**2 for each row i and j, of shape (left rows, right rows).
-
-        Both arguments are pairs, of shape (rows, 2 * reachable basis states).
-        """
-        return pure_fidelities(left, right)
+        known = [
+            expectations.pop(0) if isinstance(each, ir.Expectations) else None
+            for each in program.readouts
+        ]
+        return self.finish(task, inputs, slots, known)
 
     def fidelity_seconds(self, task: Task, m: int, n: int) -> float:
         try:

@@ -44,13 +44,8 @@ from qtorch.devices.algebra import bitstrings
 from qtorch.devices.algebra.paulis import PauliSum
 from qtorch.devices.progress import Progress
 from qtorch.devices.sparse import job, launcher
-from qtorch.devices.sparse.support import (
-    IMAGINARY_WIRE,
-    is_imaginary,
-    label_bits,
-    real_form,
-    sample_of,
-)
+from qtorch.devices.sparse.support import real_form
+from qtorch.devices.subspace.labels import IMAGINARY_WIRE, is_imaginary, label_bits, sample_of
 
 _SLOTS_FOR_REFERENCE, _SLOTS_FOR_SIZE = 256, 24
 """How many slots are sampled to choose the reference, and to estimate the matrices' size."""

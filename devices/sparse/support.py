@@ -2,10 +2,7 @@
 
 The support is the set of real and imaginary parts of amplitudes that a program can reach. It
 follows from the program's structure, never from its parameters' values. The state is a real vector,
-whose entries are called slots. A slot's label is its basis state, plus an imaginary bit if it holds
-an imaginary part. So a circuit that keeps the state real needs only one slot per basis state. A
-label is a string of n_wires // 64 + 1 words (algebra/bitstrings.py). Its highest bit is the
-imaginary one, and its lowest bits are the wires', with the last wire lowest.
+whose entries are called slots, and each slot has a label (subspace/labels.py).
 
 On the slots, -i P is a real antisymmetric signed permutation K for any Pauli string P, and for an
 angle t
@@ -26,14 +23,11 @@ from typing import NamedTuple
 import numpy as np
 
 from qtorch.devices import ir
-from qtorch.devices.algebra.bitstrings import WORD_BITS
-from qtorch.devices.algebra.paulis import index_masks, mask_of, masks_of, phase_of
+from qtorch.devices.algebra.paulis import mask_of, masks_of, phase_of
+from qtorch.devices.subspace.labels import IMAGINARY_WIRE
 
 ROUNDING = 1e-15
 """A constant smaller than this, such as the computed cos(pi / 2), counts as zero."""
-
-IMAGINARY_WIRE = -1
-"""The pseudo-wire whose bit in a label is the imaginary one."""
 
 RealOrInputMatrix = np.ndarray | ir.InputMatrix
 
@@ -76,24 +70,6 @@ class Support(NamedTuple):
     steps: list[GivensRotations | SlotMatrix]
 
 
-def count_words(n_wires: int) -> int:
-    """Return the number of words in a label."""
-    return n_wires // WORD_BITS + 1
-
-
-def is_imaginary(labels: np.ndarray) -> np.ndarray:
-    """Return whether each label, of shape (..., words), is that of an imaginary part."""
-    return labels[..., 0] >> WORD_BITS - 1 == 1
-
-
-def sample_of(labels: np.ndarray, count: int) -> np.ndarray:
-    """Return up to `count` labels, one from each of as many equal ranges, the same at each call."""
-    if len(labels) <= count:
-        return labels
-    offsets = np.arange(count) + np.random.default_rng(0).random(count)
-    return labels[(offsets * (len(labels) / count)).astype(np.int64)]
-
-
 def real_form(
     word: ir.PauliString, factor: complex, masks: dict[int, int]
 ) -> tuple[int, int, float]:
@@ -108,12 +84,6 @@ def real_form(
         imaginary = masks[IMAGINARY_WIRE]
         return x_mask | imaginary, z_mask | imaginary, -factor.imag
     return x_mask, z_mask, factor.real
-
-
-def label_bits(n_wires: int) -> dict[int, int]:
-    """Return the mask of each wire's bit in a label."""
-    imaginary = 1 << WORD_BITS * count_words(n_wires) - 1
-    return {IMAGINARY_WIRE: imaginary, **index_masks(range(n_wires))}
 
 
 def multiple_of_pi(angle: ir.Angle) -> int | None:

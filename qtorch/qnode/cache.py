@@ -44,7 +44,7 @@ KEPT_BYTES, KEPT_EVALUATORS = 256 << 20, 128
 KEPT_LATEST = 4
 """How many small plans are kept while no circuit repeats."""
 
-_WITHOUT_ARRAYS = {ir.FusedOneQubitGate, ir.XGate, *ir.STRUCTURED}
+_WITHOUT_ARRAYS = {ir.FusedOneQubitGate, ir.XGate, *ir.STRUCTURED} - {ir.OrbitalRotation}
 _PLAIN = {ir.Expectations, ir.Probabilities, ir.Amplitudes}
 
 BY_KEY = WeakValueDictionary[str, Evaluator]()

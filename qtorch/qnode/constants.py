@@ -43,9 +43,11 @@ def may_be_shared(evaluator: Evaluator) -> bool:
     light cones identical, so that they run as one batch.
     """
     n_wires = evaluator.program.n_wires
+    chosen = [bound.candidates[0] for bound in evaluator._bound.values()]
+    if any(each.simulator.capabilities.conserves_particles for each in chosen):
+        return False  # known angles can cancel each other's changes of the number of particles
     if n_wires <= _ALWAYS_SHARED_WIRES:
         return ir.ConstantMatrix not in evaluator.program.kinds
-    chosen = [bound.candidates[0] for bound in evaluator._bound.values()]
     return bool(chosen) and all(
         n_wires <= _MOST_WIRES
         and each.simulator.capabilities.fuses_matrices

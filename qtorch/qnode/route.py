@@ -6,8 +6,10 @@ declares its Capabilities, and estimates a Task's seconds and bytes. No simulato
 choice is a branch-and-bound search:
 
 1. Screen out the simulators that lack one of the Program's operations or readouts, or the method.
-2. Lower the Program (rewrite its gates as basic ones), and prune it to the causal light cone of its
-   readouts. A simulator that runs some gates whole, as they were written, gets the original.
+2. Estimate a simulator that conserves particles, on the Program as it was written. If it is
+   decisive, it is chosen at once. Otherwise lower the Program (rewrite its gates as basic ones),
+   and prune it to the causal light cone of its readouts. A simulator that runs some gates whole, as
+   they were written, gets the original.
 3. For each simulator and device: skip it if its quick lower bound exceeds the best time so far, or
    if it gives a reason of its own to be skipped, unless the user asked for it. Otherwise compile
    the Program for it, and estimate. Off the inputs' device, each copy adds the latency and the
@@ -319,6 +321,28 @@ class Route:
     def _comes_last(self, candidate: RouteCandidate) -> bool:
         return self._name == "auto" and candidate.simulator.capabilities.follows_cones
 
+    def _comes_first(self, candidate: RouteCandidate) -> bool:
+        return self._name == "auto" and candidate.simulator.capabilities.conserves_particles
+
+    def _estimate_first(self, job: Task) -> list[RouteCandidate]:
+        """Return the candidates that conserve particles, for a job whose program is as written."""
+        return [
+            self._estimate(candidate, job, device, math.inf, True) if candidate.method else candidate
+            for candidate, device in self._placements(job)
+            if self._comes_first(candidate)
+        ]
+
+    def _decided(self, job: Task, first: Sequence[RouteCandidate]) -> list[RouteCandidate]:
+        """Return all candidates, unestimated, behind a decisive one of `first`, or else []."""
+        for each in first if job.device == CPU else ():
+            if each.task is None or each.seconds_to_beat == math.inf:
+                continue
+            if each.simulator.is_decisive(each.task, each.step_cost):
+                reason = f'"{each.simulator.name}" is made for this circuit'
+                others = [own for own in self._candidates if own.simulator is not each.simulator]
+                return [each, *[own._replace(rejection=own.rejection or reason) for own in others]]
+        return []
+
     def _with_last(
         self, candidates: list[RouteCandidate], job: Task, is_thorough: bool
     ) -> list[RouteCandidate]:
@@ -336,18 +360,23 @@ class Route:
         return candidates
 
     def _estimate_whole(
-        self, job: Task, is_thorough: bool, written: ir.Program | None = None
+        self,
+        job: Task,
+        is_thorough: bool,
+        written: ir.Program | None = None,
+        first: Sequence[RouteCandidate] = (),
     ) -> list[RouteCandidate]:
         """Return the candidates that run the job's program in one piece, the best first.
 
         `written` is the program before lowering, for the simulators that run its gates whole.
-        Those that come last are left out.
+        Those that come first are the given ones, and those that come last are left out.
         """
-        candidates, fastest, needs_fallback = [], math.inf, True
+        candidates, needs_fallback = list(first), True
+        fastest = min([each.seconds_to_beat for each in first if each.costs], default=math.inf)
         for candidate, device in self._placements(job):
             if candidate.is_fallback and not needs_fallback and not is_thorough:
                 continue
-            if self._comes_last(candidate):
+            if self._comes_first(candidate) or self._comes_last(candidate):
                 continue
             if candidate.method:
                 own = job
@@ -442,11 +471,14 @@ class Route:
         return staying.compare_costs(job, is_thorough)
 
     def _compare_costs(self, job: Task, is_thorough: bool) -> list[RouteCandidate]:
-        written = job.program
+        written, first = job.program, self._estimate_first(job)
+        if decided := self._decided(job, first):
+            return decided
         if self._lowers:
             job = job.with_program(prune_to_light_cone(written))
         has_whole_gates = not written.kinds.isdisjoint(ir.STRUCTURED)
-        candidates = self._estimate_whole(job, is_thorough, written if has_whole_gates else None)
+        whole_gates = written if has_whole_gates else None
+        candidates = self._estimate_whole(job, is_thorough, whole_gates, first)
         if self._collective or not self._lowers:
             return candidates
         if candidates[0].simulator.capabilities.follows_cones and not written.shots:

@@ -13,7 +13,8 @@ from twin import RandomCircuit, close, derivatives, random
 
 import qtorch as qt
 from qtorch.devices.algebra import bitstrings
-from qtorch.devices.sparse import sampling, simulator
+from qtorch.devices.sparse import simulator
+from qtorch.devices.subspace import sampling
 
 
 def plan_of(f, **values):

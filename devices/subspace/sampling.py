@@ -14,7 +14,6 @@ one that has. Until that happens, the branches of one b_0 share the amplitude. S
 on n wires, a branch holds about n amplitudes of its own, and not n**2 / 2.
 
 The input is complex, of shape (rows, basis states), with a row per sample of the batch.
-simulator.py describes the simulation.
 """
 
 from __future__ import annotations

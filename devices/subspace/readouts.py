@@ -1,7 +1,7 @@
 """Readouts of a sparse statevector other than Pauli sums, by differentiable torch operations.
 
 The state has a real slot for each reachable real or imaginary part. A slot's label is its basis
-state, plus one more bit for an imaginary part (support.py). The slots are first gathered into
+state, plus one more bit for an imaginary part (labels.py). The slots are first gathered into
 complex vectors psi, of shape (rows, 1, basis states), over the sorted array `basis` of reachable
 basis states, of shape (basis states, words). A row is one sample of the batch. The axis of size 1
 is where the kernels keep derivatives, which here come from autograd. The readouts gather and
@@ -13,7 +13,6 @@ scatter-add by index tables that are built once:
     amplitudes: psi, scattered into 2**n_wires entries
 
 The image O psi can leave the reachable states, or support, so it has a larger basis of its own.
-simulator.py describes the simulation, and sums.py the expectations of Pauli sums.
 """
 
 from __future__ import annotations
@@ -29,7 +28,7 @@ from torch import Tensor
 from qtorch.devices import ir, moments
 from qtorch.devices.algebra import bitstrings
 from qtorch.devices.algebra.paulis import Matrix, PauliSum, Term, masks_of, phase_of
-from qtorch.devices.sparse.support import IMAGINARY_WIRE, is_imaginary, label_bits, sample_of
+from qtorch.devices.subspace.labels import IMAGINARY_WIRE, is_imaginary, label_bits, sample_of
 from qtorch.devices.tensors import (
     add_up,
     complex_matmul,
@@ -195,14 +194,17 @@ class _SparseObservable:
         return [real_product(*pair).sum(-1) for pair in pairs]
 
 
-class SparseReadouts:
-    """Computes readouts from slots with these `labels`, (slots, words), and caches their tables."""
+class SubspaceReadouts:
+    """Computes readouts from slots with these `labels`, (slots, words), and caches their tables.
+
+    Imaginary parts come last. Labels of several words must be ascending.
+    """
 
     def __init__(self, labels: np.ndarray, n_wires: int) -> None:
         self._n_wires, self._tables = n_wires, dict[ir.Readout, Any]()
         self._numbers, self.masks = dict[ir.Readout, int](), label_bits(n_wires)
-        self.basis, places = labels, np.arange(len(labels))
-        if is_imaginary(labels[-1]):
+        self.basis, places, keys = labels, np.arange(len(labels)), labels[:, 0]
+        if is_imaginary(labels[-1]) or (keys[1:] < keys[:-1]).any():
             wires = ~_mask([IMAGINARY_WIRE], self.masks, labels)
             self.basis, places = bitstrings.distinct(labels & wires)
         self._places = 2 * places + is_imaginary(labels)

@@ -1,0 +1,120 @@
+"""A program's plan on the fermion simulator: its sector, its gates' passes and its observables.
+
+Making a FermionPlan takes time in proportion to the gates, and none in proportion to the state, so
+a sector can be estimated and refused without allocating. Tables are built at the first run.
+"""
+
+from __future__ import annotations
+
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qtorch.devices import ir
+from qtorch.devices.fermion.launcher import Tiling
+from qtorch.devices.fermion.observables import SectorSums, sums_on
+from qtorch.devices.fermion.orbitals import OrbitalStep, network_of, one_body_terms
+from qtorch.devices.fermion.readouts import PhasedState, SectorImage
+from qtorch.devices.fermion.recognition import GateSequence, NotConserving, recognize
+from qtorch.devices.fermion.sector import find_sector
+from qtorch.devices.fermion.tables import PassTables, keep_real
+from qtorch.devices.fermion.transitions import Transitions
+
+
+class GateStep(NamedTuple):
+    """A sequence of gates, ready for the kernel."""
+
+    tables: PassTables
+    half_angles: Any
+    """A CSR array from the parameter vector to the half angles, and then its transpose."""
+    transposed: Any
+
+
+def _constant_signs(sequence: GateSequence) -> np.ndarray:
+    """Return whether each gate is a phase by a constant multiple of pi."""
+    (gates, angles), count = sequence, len(sequence.transitions.flipped)
+    owners = np.repeat(np.arange(count), np.diff(angles.indptr))
+    is_other = (angles.indices != 0) | (abs(np.sin(angles.data)) > 1e-15) | (abs(angles.data) > 100)
+    return (gates.flipped == 0) & (np.bincount(owners, is_other, count) == 0)
+
+
+class FermionPlan:
+    """What the simulator knows of a program's gates.
+
+    Attributes:
+        offsets: where each input begins in the parameter vector, which starts with the constant 1.
+        planes: 1 if the state stays real, and otherwise 2.
+        n_gates, n_moving: the number of gates, and of those that move particles.
+        gate_pairs: how many pairs of real numbers the gates visit in a forward pass.
+        density_pairs: the same for the transition densities of the orbital rotations.
+    """
+
+    def __init__(self, program: ir.Program) -> None:
+        keeps_phase = not program.readout_kinds.isdisjoint((ir.Amplitudes, PhasedState))
+        self.determinant, self._steps = recognize(program, keeps_phase)
+        self.offsets = [*accumulate(program.input_sizes, initial=1)]
+        self.rotations = [each for each in self._steps if isinstance(each, ir.OrbitalRotation)]
+        self._signs = [
+            _constant_signs(each) if isinstance(each, GateSequence) else None for each in self._steps
+        ]
+        lists = [network_of(s) if isinstance(s, ir.OrbitalRotation) else s[0] for s in self._steps]
+        gates = Transitions(*np.hstack([Transitions.of([]), *lists]))
+        self.sector = sector = find_sector(program.n_wires, self.determinant, gates)
+        self._are_real = [
+            signs is not None and bool(keep_real(own, signs).all())
+            for own, signs in zip(lists, self._signs, strict=True)
+        ]
+        self.planes, self.start = 1 if all(self._are_real) else 2, sector.index_of(self.determinant)
+        self.n_gates, self.n_moving = len(gates.flipped), int(np.count_nonzero(gates.flipped))
+        couplings = np.where(gates.flipped == 0, 1, self.planes)
+        self.gate_pairs = float(sector.count_pairs(gates) @ couplings)
+        terms = map(one_body_terms, self.rotations)
+        self.density_pairs = 4 * float(sum(sector.count_pairs(each).sum() for each in terms))
+        self._tables: dict[Tiling, list[GateStep | OrbitalStep]] = {}
+
+    def steps(self, tiling: Tiling) -> list[GateStep | OrbitalStep]:
+        if (steps := self._tables.get(tiling)) is None:
+            steps, planes = [], 1
+            for each, signs, is_real in zip(self._steps, self._signs, self._are_real, strict=True):
+                if isinstance(each, ir.OrbitalRotation):
+                    steps.append(OrbitalStep(each, self.sector, tiling))
+                else:
+                    assert signs is not None
+                    tables = PassTables.of_gates(each[0], signs, self.sector, tiling.tile, planes)
+                    steps.append(GateStep(tables, each.half_angles, each.half_angles.T.tocsr()))
+                planes = planes if is_real else 2
+            self._tables[tiling] = steps
+        return steps
+
+
+def find_plan(program: ir.Program) -> FermionPlan | str:
+    """Return the program's plan, or why it has none."""
+
+    def make() -> FermionPlan | str:
+        try:
+            return FermionPlan(program)
+        except NotConserving as error:
+            return str(error)
+
+    return program.derive(FermionPlan, make)
+
+
+def plan_of(program: ir.Program) -> FermionPlan:
+    """Return the program's plan, or raise ValueError."""
+    if isinstance(plan := find_plan(program), str):
+        raise ValueError(
+            f'simulator="fermion" cannot run this circuit: {plan}. It needs x gates first, and then '
+            'gates that conserve particles; use simulator="auto"'
+        )
+    return plan
+
+
+def sums_of(program: ir.Program) -> list[SectorSums | None]:
+    """Return each readout's Pauli sums, or None for a readout that has none."""
+
+    def of(readout: ir.Readout) -> SectorSums | None:
+        sums = readout.sums if isinstance(readout, SectorImage) else readout
+        return sums_on(sums, plan_of(program).sector) if isinstance(sums, ir.Expectations) else None
+
+    return program.derive(SectorSums, lambda: [*map(of, program.readouts)])
