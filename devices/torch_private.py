@@ -11,12 +11,13 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
 
 _functorch = torch._C._functorch
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -158,6 +159,14 @@ def peek(tensor: Tensor, dtype: torch.dtype) -> Any:
     with torch._C._DisableFuncTorch():
         # Its device may lack the dtype, and `numpy` would make the caller's storage unresizable.
         return tensor.detach().cpu().to(dtype, copy=True).numpy(force=True)
+
+
+def plain_tensors() -> AbstractContextManager[None]:
+    """Compute on ordinary tensors, even inside a transform or a trace."""
+    stack = ExitStack()
+    stack.enter_context(torch._C._DisableFuncTorch())
+    stack.enter_context(_disable_current_modes())
+    return stack
 
 
 def forward_mode_enabled() -> AbstractContextManager[None]:

@@ -20,7 +20,7 @@ from qtorch.bridges.qasm.reader import from_qasm, load_qasm
 from qtorch.bridges.qasm.writer import to_qasm
 from qtorch.bridges.qiskit import from_qiskit, to_qiskit
 from qtorch.circuit.circuit import Circuit
-from qtorch.circuit.fermions import molecular_hamiltonian
+from qtorch.circuit.fermions import fermion_sum, molecular_hamiltonian
 from qtorch.circuit.measurements import (
     counts,
     density_matrix,
@@ -28,6 +28,7 @@ from qtorch.circuit.measurements import (
     expval,
     probs,
     purity,
+    rdm,
     sample,
     state,
     var,
@@ -73,6 +74,7 @@ __all__ = [
     "draw",
     "entropy",
     "expval",
+    "fermion_sum",
     "fidelity_kernel",
     "from_pennylane",
     "from_qasm",
@@ -86,6 +88,7 @@ __all__ = [
     "plot",
     "probs",
     "purity",
+    "rdm",
     "sample",
     "state",
     "templates",

@@ -9,19 +9,34 @@ wire w is bit w.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
+import torch
 
+from qtorch.devices import memory
 from qtorch.devices.algebra import bitstrings
-from qtorch.devices.algebra.paulis import Term, strings_from_bits
+from qtorch.devices.algebra.paulis import PauliString, Term, phase_of, strings_from_bits
+from qtorch.devices.caches import cached
+
+Spins = tuple[tuple[int, ...], ...]
+"""The spins that a sum runs over: (s,) for each one-electron operator, or (s, t) for two."""
+
+LONGEST_PRODUCT = 16
+"""A product of k ladder operators is up to 2**k Pauli strings."""
+
+_PRODUCT_BYTES = 1500
+"""About what it takes to expand one product of four ladder operators."""
 
 MOST_ORBITALS = 64
 """The Pauli strings of n spatial orbitals number about 1.5 n**4, which is 25 million here."""
 
-_ROUNDING = 1e-14
+ROUNDING = 1e-14
 """A string is dropped if |coefficient| is at most this fraction of the largest integral."""
 
 
@@ -43,6 +58,101 @@ def excitation_layout(modes: Sequence[int]) -> tuple[tuple[int, ...], str, int]:
         passed += sum(other < mode for other in occupied)
         occupied ^= {mode}
     return (*modes, *between), "-" * half + "+" * half + "Z" * len(between), passed % 2
+
+
+@lru_cache(maxsize=4096)
+def _on_neighbours(letters: str, modes: tuple[int, ...]) -> tuple[list[tuple[int, int]], list[Any]]:
+    """Return the masks (x, z) and the weights of a product of ladder operators on modes 0, 1, ...
+
+    Each mode m is bit 2 m + 1, and bit 2 m stands for all the wires between it and the mode before.
+    """
+    x, weights = 0, {0: 1.0}
+    for letter, mode in zip(letters, modes, strict=True):
+        # a^H and a are X Z...Z (1 + Z) / 2 and X Z...Z (1 - Z) / 2.
+        own, product = 2 << 2 * mode, defaultdict[int, float](float)
+        for z, weight in weights.items():
+            weight *= -0.5 if z & own else 0.5
+            product[z ^ own - 1] += weight
+            product[z ^ 2 * own - 1] += weight if letter == "+" else -weight
+        x, weights = x ^ own, {z: weight for z, weight in product.items() if weight}
+    return [(x, z) for z in weights], [w * phase_of(x, z).conjugate() for z, w in weights.items()]
+
+
+def ladder_strings(
+    products: Iterable[tuple[str, tuple[int, ...]]],
+) -> tuple[list[PauliString], Any]:
+    """Expand products of ladder operators into Pauli strings.
+
+    Args:
+        products: each as a letter for each operator, "+" for a^H or "-" for a, and their modes.
+
+    Returns:
+        The distinct strings, and their complex weights as a sparse array (strings, products).
+    """
+    numbers, pairs = dict[PauliString, int](), dict[tuple[int, str], tuple[int, str]]()
+    known: dict[tuple[int, ...], dict[tuple[int, int], int]] = defaultdict(dict)
+    indptr, indices, weights = [0], list[int](), list[complex]()
+
+    def number(modes: tuple[int, ...], x: int, z: int) -> int:
+        word = list[tuple[int, str]]()
+        for index, mode in enumerate(modes):
+            if z >> 2 * index & 1:
+                word += [(wire, "Z") for wire in range(modes[index - 1] + 1 if index else 0, mode)]
+            if code := (x >> 2 * index + 1 & 1) + (z >> 2 * index & 2):
+                word.append((mode, "IXZY"[code]))
+        return numbers.setdefault(tuple(map(pairs.setdefault, word, word)), len(numbers))
+
+    for letters, modes in products:
+        distinct = tuple(sorted(set(modes)))
+        masks, own = _on_neighbours(letters, tuple(map(distinct.index, modes)))
+        found = known[distinct]
+        for each in masks:
+            if each not in found:
+                found[each] = number(distinct, *each)
+        indices += map(found.__getitem__, masks)
+        weights += own
+        indptr.append(len(indices))
+    arrays = np.array(weights, complex), np.array(indices, np.int64), indptr
+    return [*numbers], scipy.sparse.csc_array(arrays, (len(numbers), len(indptr) - 1))
+
+
+def _integral_strings(n: int, spins: Spins, entries: np.ndarray) -> tuple[list[PauliString], Any]:
+    rank = len(spins[0])
+    orbitals = np.stack(np.unravel_index(entries, (n,) * 2 * rank), 1)
+    order, letters = ([0, 1], "+-") if rank == 1 else ([0, 2, 3, 1], "++--")
+    modes = np.concatenate([(orbitals + n * np.repeat(own, 2))[:, order] for own in spins])
+    strings, matrix = ladder_strings((letters, each) for each in map(tuple, modes.tolist()))
+    spread = scipy.sparse.vstack([scipy.sparse.eye_array(len(entries)) / rank] * len(spins))
+    return strings, matrix @ spread
+
+
+@cached(256 << 20, 16)
+def _all_integral_strings(n: int, spins: Spins) -> tuple[list[PauliString], Any]:
+    return _integral_strings(n, spins, np.arange(n ** (2 * len(spins[0]))))
+
+
+def integral_strings(
+    n: int, spins: Spins, entries: np.ndarray | None = None
+) -> tuple[list[PauliString], Any]:
+    """Expand the operators that integrals over n spatial orbitals weight, summed over `spins`.
+
+    They are a^H_p a_q for the entry [p, q], and a^H_p a^H_r a_s a_q / 2 for [p, q, r, s].
+
+    Args:
+        entries: the flat indices of the integrals, or None for all.
+
+    Returns:
+        The Pauli strings, and their complex weights as a sparse array (strings, entries).
+    """
+    count = n ** (2 * len(spins[0])) if entries is None else len(entries)
+    needed, subject = (
+        (_PRODUCT_BYTES + 20 * n) * len(spins) * count,
+        f"the Pauli strings of {n} orbitals",
+    )
+    memory.require(needed, torch.device("cpu"), subject, "use fewer orbitals")
+    return (
+        _all_integral_strings(n, spins) if entries is None else _integral_strings(n, spins, entries)
+    )
 
 
 class _HoppingTerms(NamedTuple):
@@ -81,8 +191,9 @@ def jordan_wigner(core: float, one: np.ndarray, two: np.ndarray) -> tuple[Term, 
 
         H = core + sum(one[p, q] a^H_p a_q) + sum(two[p, q, r, s] a^H_p a^H_r a_s a_q) / 2
 
-    Here p, q, r and s run over the n spatial orbitals. The sums also run over both spins, where p
-    and q share one spin, and r and s share one.
+    This is several times faster than `integral_strings`, since it relies on the symmetry of real
+    orbitals. Here p, q, r and s run over the n spatial orbitals. The sums also run over both spins,
+    where p and q share one spin, and r and s share one.
 
     Args:
         core: the constant energy.
@@ -102,7 +213,7 @@ def jordan_wigner(core: float, one: np.ndarray, two: np.ndarray) -> tuple[Term, 
     masks, places = bitstrings.distinct(np.concatenate([masks, masks[a] ^ masks[b]]))
     totals = np.bincount(places, np.concatenate([singles, pairs]))
     totals[0] += core  # the identity sorts first
-    is_kept = abs(totals) > _ROUNDING * max(abs(one).max(), abs(two).max())
+    is_kept = abs(totals) > ROUNDING * max(abs(one).max(), abs(two).max())
     halves = np.hsplit(masks[is_kept], 2)
     x, z = (bitstrings.unpack(each)[:, : -2 * n - 1 : -1] == 1 for each in halves)
     totals = totals[is_kept] * (1 - (x & z).sum(1) % 4)  # the Ys come in pairs, and XZ XZ is -YY

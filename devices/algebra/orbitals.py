@@ -94,7 +94,10 @@ def _eliminate(rest: Tensor) -> list[Tensor]:
     """
     blocks = []
     while rest.shape[-1] > 4:
-        rows, ys = [*rest.split(2, -2)], [*torch.linalg.inv_ex(rest).inverse[..., :2, :].split(2, -1)]
+        rows, ys = (
+            [*rest.split(2, -2)],
+            [*torch.linalg.inv_ex(rest).inverse[..., :2, :].split(2, -1)],
+        )
         lower, y = rows.pop(), ys.pop()
         cleared = []
         while rows:
@@ -131,7 +134,9 @@ def smooth_blocks(pairs: Tensor) -> Tensor:
         corner = constant([[[1, 0], [0, 0]], [[0, 0], [0, 0]]], pairs.dtype, pairs.device)
         return (corner + torch.nn.functional.pad(pairs, (0, 0, 1, 0, 1, 0))).unsqueeze(-4)
     whole = _interleaved(*pairs.unbind(-1))
-    angles, phases, triangle = givens_decomposition(torch.complex(*pairs.detach().unbind(-1)).flip(-1))
+    angles, phases, triangle = givens_decomposition(
+        torch.complex(*pairs.detach().unbind(-1)).flip(-1)
+    )
     rest = _interleaved(triangle.real.flip(-1), triangle.imag.flip(-1))
     rest = matmul(matmul(rest, torch.linalg.inv_ex(whole.detach()).inverse), whole)
     cos, sin, zero = angles.cos(), angles.sin(), torch.zeros_like(angles)

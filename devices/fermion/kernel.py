@@ -139,7 +139,9 @@ def _expectation(rows: Rows, moves: Moves) -> Lanes:
     """Return rows^T (M + M^T) rows."""
     (pairs, signs, count), total = moves, Memory.local(rows[0].zero)
     for move in count.times():
-        total[0] = total[0] + (rows[1][pairs[move * 2 + 1]] * rows[0][pairs[move * 2]]) * signs[move]
+        total[0] = (
+            total[0] + (rows[1][pairs[move * 2 + 1]] * rows[0][pairs[move * 2]]) * signs[move]
+        )
     return total[0] * 2.0
 
 
@@ -376,7 +378,10 @@ def _run_tile(job: Ref, current: Ref, tiles: Ref, first: int, n_lanes: int, item
     slots, count = _vectors(job, scratch), job.jets * planes * tiles.outer.n_active
     count *= tiles.inner.n_active
     (width, vector_bytes), n_vectors = _layout(slots), LONGEST_RUN * (2 * job.jets + 1)
-    tile, listed = slots + n_vectors, _integers(job, scratch + (n_vectors + 2 * count) * vector_bytes)
+    tile, listed = (
+        slots + n_vectors,
+        _integers(job, scratch + (n_vectors + 2 * count) * vector_bytes),
+    )
     lanes = listed + 2 * LONGEST_RUN
     located, work = (n_lanes, lanes, lanes + 2 * width), (slots, listed)
     _locate(job, tiles, first, n_lanes, lanes, located[2])
@@ -428,4 +433,6 @@ def run_job(job: Ref) -> None:
         if item >= job.items:
             return
         for step in range(job.n_passes):
-            _run_part(job, job.passes[job.n_passes - 1 - step if job.kind == UNROTATE else step], item)
+            _run_part(
+                job, job.passes[job.n_passes - 1 - step if job.kind == UNROTATE else step], item
+            )

@@ -76,7 +76,10 @@ def run(
     cosines = values = np.zeros((1, 0)) if values is None else np.ascontiguousarray(values)
     if kind in (job.ROTATE, job.UNROTATE):
         with np.errstate(invalid="ignore"):
-            cosines, values = np.cos(values), np.concatenate([np.sin(values[:, :1]), values[:, 1:]], 1)
+            cosines, values = (
+                np.cos(values),
+                np.concatenate([np.sin(values[:, :1]), values[:, 1:]], 1),
+            )
     scale = rows * jets**2
     threads = count_threads(scale * max(tables.work, default=0) // (1 if lanes == 1 else 2))
     sums = np.zeros((threads, rows, jets, count * (kind in (job.UNROTATE, job.OBSERVE))))

@@ -78,7 +78,9 @@ class SectorSums:
         """Return Re <bra|H_k|ket> for each sum, of shape (rows, jets, sums)."""
         return times_sparse(self._transposed, self._run(job.OBSERVE, tiling, ket, bra))
 
-    def apply(self, tiling: Tiling, weights: np.ndarray, state: np.ndarray, into: np.ndarray) -> None:
+    def apply(
+        self, tiling: Tiling, weights: np.ndarray, state: np.ndarray, into: np.ndarray
+    ) -> None:
         """Add sum_k weights[..., k] H_k state to `into`, for weights (rows or 1, jets, sums)."""
         self._run(job.APPLY, tiling, state, into, times_sparse(self._weights, weights))
 

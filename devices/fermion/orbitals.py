@@ -45,7 +45,9 @@ _ROUNDING = 64
 def _transitions(rotation: ir.OrbitalRotation, rows: list[tuple[int, int, int]]) -> Transitions:
     """Return the transitions (from mode, to mode, is_imaginary), under the rotation's controls."""
     modes = [1 << wire for wire in rotation.targets]
-    steps = [mask_of(between) | mode for between, mode in zip(rotation.strings, modes, strict=False)]
+    steps = [
+        mask_of(between) | mode for between, mode in zip(rotation.strings, modes, strict=False)
+    ]
     before = [*accumulate(steps, or_, initial=0)]
     tested = mask_of([wire for wire, _ in rotation.controls])
     pattern = mask_of([wire for wire, bit in rotation.controls if bit])
@@ -105,7 +107,9 @@ class OrbitalStep:
 
     @cached_property
     def _terms(self) -> PassTables:
-        return PassTables.of_terms(one_body_terms(self._rotation), self._sector, self._tiling.tile, 2)
+        return PassTables.of_terms(
+            one_body_terms(self._rotation), self._sector, self._tiling.tile, 2
+        )
 
     def _apply_one_body(self, matrix: Tensor, state: np.ndarray) -> np.ndarray:
         """Return K state, as A state + B (i state), for k = A + i B with Hermitian A and B."""
@@ -147,7 +151,7 @@ class OrbitalStep:
         return sum((-term / power for power, term in enumerate(terms, 1)), 0 * excess), order
 
     def forward(self, half_angles: np.ndarray, excess: Tensor, state: np.ndarray) -> None:
-        """Apply the rotation in place. The other arguments are its part of `factorize`'s results."""
+        """Apply the rotation in place, given its part of the results of `factorize`."""
         self._exponentiate(*self._logarithm(excess, state), state)
         launcher.run(job.ROTATE, self._network, self._tiling.lanes, state, state, half_angles)
 

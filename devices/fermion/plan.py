@@ -56,7 +56,8 @@ class FermionPlan:
         self.offsets = [*accumulate(program.input_sizes, initial=1)]
         self.rotations = [each for each in self._steps if isinstance(each, ir.OrbitalRotation)]
         self._signs = [
-            _constant_signs(each) if isinstance(each, GateSequence) else None for each in self._steps
+            _constant_signs(each) if isinstance(each, GateSequence) else None
+            for each in self._steps
         ]
         lists = [network_of(s) if isinstance(s, ir.OrbitalRotation) else s[0] for s in self._steps]
         gates = Transitions(*np.hstack([Transitions.of([]), *lists]))
@@ -104,8 +105,8 @@ def plan_of(program: ir.Program) -> FermionPlan:
     """Return the program's plan, or raise ValueError."""
     if isinstance(plan := find_plan(program), str):
         raise ValueError(
-            f'simulator="fermion" cannot run this circuit: {plan}. It needs x gates first, and then '
-            'gates that conserve particles; use simulator="auto"'
+            f'simulator="fermion" cannot run this circuit: {plan}. It needs x gates first, and '
+            'then gates that conserve particles; use simulator="auto"'
         )
     return plan
 

@@ -2,7 +2,8 @@
 
 No list of conserving gates is consulted. Conservation is read off generators and matrices:
 
-1. An X on a wire that nothing has touched creates a particle of the initial determinant.
+1. Gates that only flip a wire or change its phase, before any other gate on it, prepare the initial
+   determinant.
 2. Clifford gates enter a frame (frame.py), and every other rotation is pulled back through it. That
    undoes the basis changes and CNOT ladders of a decomposition, and turns a network of fermionic
    swaps into Jordan-Wigner strings.
@@ -20,7 +21,7 @@ from __future__ import annotations
 
 import cmath
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -92,8 +93,8 @@ def describe(operation: ir.Operation) -> str:
     return f"{name} on wire {wires[0]}" if len(wires) == 1 else f"{name} on wires {list(wires)}"
 
 
-def _changes_particles(operation: ir.Operation) -> NotConserving:
-    return NotConserving(f"{describe(operation)} changes the number of particles")
+def _changes_particles(operation: ir.Operation, alternative: str = "") -> NotConserving:
+    return NotConserving(f"{describe(operation)} changes the number of particles{alternative}")
 
 
 def _two_level_gates(matrix: np.ndarray) -> Iterator[tuple[int, int, float]]:
@@ -104,7 +105,9 @@ def _two_level_gates(matrix: np.ndarray) -> Iterator[tuple[int, int, float]]:
     """
     rest = matrix.conj().T.astype(complex)
     for column in range(len(rest)):
-        for row in (column + 1 + np.flatnonzero(abs(rest[column + 1 :, column]) > _ROUNDING)).tolist():
+        for row in (
+            column + 1 + np.flatnonzero(abs(rest[column + 1 :, column]) > _ROUNDING)
+        ).tolist():
             pivot, entry = rest[column, column], rest[row, column]
             phase = math.remainder(cmath.phase(entry * pivot.conjugate()), math.pi)
             rest[row] *= cmath.exp(-1j * phase)
@@ -114,6 +117,28 @@ def _two_level_gates(matrix: np.ndarray) -> Iterator[tuple[int, int, float]]:
             rest[[column, row]] = np.array([[cos, -sin], [sin, cos]]) @ rest[[column, row]]
             yield from ((row, row, phase), (column, row, half))
     yield from ((index, index, cmath.phase(value)) for index, value in enumerate(rest.diagonal()))
+
+
+def _on_basis_state(gates: Sequence[ir.Operation], bit: int) -> tuple[int, list[ir.Angle]] | None:
+    """Follow one wire's |bit> through its gates, or return None if they may leave the basis.
+
+    Returns:
+        The last bit, and the angles t of the factors exp(-i t / 2) that the state gains.
+    """
+    angles = []
+    for gate in lower_operations(gates, ir.STRUCTURED - {ir.OrbitalRotation}):
+        bit ^= isinstance(gate, ir.XGate)
+        if not (isinstance(gate, ir.XGate) or ir.gadgets_of(gate)):
+            return None
+        for word, angle, controls in ir.gadgets_of(gate):
+            letter = word[0][1] if word else "I"
+            if controls or (letter in "XY" and (angle.terms or abs(angle.offset) not in (0, math.pi))):
+                return None
+            if letter in "XY" and angle.offset:  # it is -i X or X Z, times angle / pi
+                turn = angle.offset if letter == "X" else math.pi * (1 + 2 * bit) - angle.offset
+                bit, angle = bit ^ 1, ir.Angle(turn)
+            angles.append(scaled(angle, -1) if letter == "Z" and bit else angle)
+    return bit, angles
 
 
 class _Group(NamedTuple):
@@ -137,6 +162,8 @@ class _Recognizer:
         self.steps: list[GateSequence | ir.OrbitalRotation] = []
         self._culprits: dict[int, ir.Operation] = {}
         """For a wire whose Z has no origin in the frame, the first gate since which that is so."""
+        self._waiting: dict[int, list[ir.Operation]] = {}
+        """An untouched wire's phase gates, which only give a global phase if it is flipped next."""
         self._restart()
 
     def _restart(self) -> None:
@@ -226,7 +253,7 @@ class _Recognizer:
             return self._append_transition(*fields, angle=angle)
         if len(tests) > _MOST_CONTROLS:
             raise _changes_particles(self._blamed())
-        # T = X**flipped Z**signing times a projector, which is a mean over the subsets of its wires.
+        # T is X**flipped Z**signing times a projector, a signed mean of Zs on subsets of its wires.
         subsets = [0]
         for wire in set_bits(tested):
             subsets += [subset | 1 << wire for subset in subsets]
@@ -284,31 +311,36 @@ class _Recognizer:
             for gadget in ir.gadgets_of(gate):
                 self._add_gadget(*gadget)
 
-    def _creates_particle(self, gate: ir.Operation) -> bool:
-        """Take in a gate that flips an untouched wire, and return whether this is one."""
-        if len(gate.wires) != 1 or self._touched >> gate.wires[0] & 1:
+    def _prepares(self, gate: ir.Operation) -> bool:
+        """Take in a gate that leaves an untouched wire in a basis state, and say if this is one."""
+        if len(gate.wires) != 1 or self._touched >> (wire := gate.wires[0]) & 1:
             return False
-        if isinstance(gate, ir.FusedOneQubitGate):
-            (axis, angle), *others = gate.rotations
-            if others or axis == "Z" or angle.terms or abs(angle.offset) != math.pi:
-                return False
-            if self.determinant >> gate.target & 1:
-                return False
-            # exp(-i angle P / 2) takes |0> to -i |1> for X, and to |1> for Y, times angle / pi.
-            phase = angle.offset if axis == "X" else math.pi - angle.offset
-            self._add_string((), ir.Angle(phase))
-        elif not isinstance(gate, ir.XGate):
+        bit, waiting = self.determinant >> wire & 1, self._waiting.setdefault(wire, [])
+        if (found := _on_basis_state([gate], bit)) is None:
             return False
-        self.determinant ^= 1 << gate.wires[0]
+        waiting.append(gate)
+        if found[0] != bit and (found := _on_basis_state(self._waiting.pop(wire), bit)):
+            self.determinant ^= 1 << wire
+            for angle in found[1]:
+                self._add_string((), angle)
         return True
 
-    def add(self, operation: ir.Operation) -> None:
-        self._operation = operation
-        if not self._creates_particle(operation):
+    def _touch(self, wires: Iterable[int]) -> None:
+        for wire in wires:
+            self._touched |= 1 << wire
+            for self._operation in self._waiting.pop(wire, ()):
+                self._add(self._operation)
+
+    def add_all(self, operations: Sequence[ir.Operation]) -> None:
+        for operation in operations:
+            if self._touched + 1 != 1 << self._n_wires:
+                if self._prepares(operation):
+                    continue
+                self._touch(operation.wires)
+            self._operation = operation
             self._add(operation)
-            if self._touched + 1 != 1 << self._n_wires and getattr(operation, "name", "") != "id":
-                is_phase = isinstance(operation, ir.PauliRotation) and not operation.letters.strip("I")
-                self._touched |= mask_of(dict(operation.controls) if is_phase else operation.wires)
+        self._touch([*self._waiting])
+        self.end_sequence()
 
     def _half_angles(self, angles: Sequence[ir.Angle]) -> Any:
         """Return the CSR array (angles, parameters) that gives half of each angle."""
@@ -333,7 +365,8 @@ class _Recognizer:
             weights = self._half_angles(self._string_angles)
             added, numbers, weights = from_pauli_strings(xs, zs, numbers, weights)
             if len(wrong := numbers[~added.conserve()]):
-                raise _changes_particles(self._groups[wrong[0]].blamed)
+                advice = ", and rotations that make up for each other must share one angle"
+                raise _changes_particles(self._groups[wrong[0]].blamed, advice)
             order = np.argsort(np.concatenate([groups, numbers]), stable=True)
             transitions = Transitions(*np.hstack([transitions, added])).take(order)
             half_angles = scipy.sparse.vstack([half_angles, weights], "csr")[order]
@@ -377,7 +410,5 @@ def recognize(program: ir.Program, keeps_phase: bool) -> ConservingCircuit:
     if program.n_wires > MOST_WIRES:
         raise NotConserving(f"it has over {MOST_WIRES} wires")
     recognizer = _Recognizer(program, keeps_phase)
-    for operation in program.operations:
-        recognizer.add(operation)
-    recognizer.end_sequence()
+    recognizer.add_all(program.operations)
     return ConservingCircuit(recognizer.determinant, recognizer.steps)

@@ -30,7 +30,11 @@ class FermionRun:
     """Runs a plan on inputs of shape (rows or 1, jets, size), and holds the final `state`."""
 
     def __init__(self, plan: FermionPlan, task: Task, inputs: Sequence[np.ndarray]) -> None:
-        size, itemsize, inputs = plan.sector.size, task.dtype.itemsize, inputs[: len(plan.offsets) - 1]
+        size, itemsize, inputs = (
+            plan.sector.size,
+            task.dtype.itemsize,
+            inputs[: len(plan.offsets) - 1],
+        )
         self._plan, self.tiling = plan, Tiling.of(size, task.rows, itemsize)
         rows = max(map(len, inputs), default=1)
         self._parameters = parameters = np.zeros((rows, task.jets, plan.offsets[-1]))

@@ -65,7 +65,9 @@ class _KernelPart(NamedTuple):
     """For each Moments that is made from images, by its index, each observable's product_table."""
 
 
-def _image_terms(readout: ir.Readout, plan: FermionPlan) -> list[tuple[ir.Expectations, np.ndarray]]:
+def _image_terms(
+    readout: ir.Readout, plan: FermionPlan
+) -> list[tuple[ir.Expectations, np.ndarray]]:
     """Return the observables of a Moments, if the kernel can apply them all, and otherwise []."""
     found = []
     for terms in readout.observables if isinstance(readout, ir.Moments) else ():
@@ -154,16 +156,16 @@ class FermionSimulator(SubspaceSimulator):
     ) -> str | None:
         if not FEWEST_WIRES <= job.program.n_wires <= MOST_WIRES:
             return f"it is tried on {FEWEST_WIRES} to {MOST_WIRES} wires"
-        if ir.XGate not in job.program.kinds:
-            return "no x gate creates a particle"
         if isinstance(plan := find_plan(compiled()), str):
             return plan
-        return None if plan.n_moving else "no gate moves a particle"
+        return None if plan.n_moving and plan.sector.size > 1 else "no gate moves a particle"
 
     def is_decisive(self, task: Task, step: Cost) -> bool:
-        """Return True for a molecule: its terms reach every wire, and its state fills the sector."""
+        """Return True for a molecule, whose terms join all wires, if it fills its sector."""
         plan, program = plan_of(task.program), task.program
-        n_terms = sum(len(terms) for each in program.readouts for terms in getattr(each, "sums", ()))
+        n_terms = sum(
+            len(terms) for each in program.readouts for terms in getattr(each, "sums", ())
+        )
         is_filled = plan.n_moving > plan.sector.size.bit_length() or step.seconds < _QUICK_SECONDS
         return n_terms > program.n_wires**2 and is_filled
 
@@ -216,23 +218,30 @@ class FermionSimulator(SubspaceSimulator):
         program, slots = task.program, self.count_slots(task.program)
         if any(isinstance(r, ir.StateBuffer) and r.count != slots for r in program.readouts):
             raise ValueError(f"this exported circuit is damaged: it has {slots} slots")
-        given, slices = as_arrays(task, inputs, program.input_sizes), _portions(task, plan_of(program))
+        given, slices = (
+            as_arrays(task, inputs, program.input_sizes),
+            _portions(task, plan_of(program)),
+        )
         keep = keep and len(slices) == 1
-        if keep and task.jets == 1 and program.readout_kinds == {ir.Expectations}:
-            if program.output_sizes == (1,) and (sums := sums_of(program)[0]):
-                run = _start(task, given, slices[0])
-                sums.apply(run.tiling, np.ones((1, 1, 1)), run.state, image := np.zeros_like(run.state))
-                values = np.einsum("rjpd,rjpd->r", run.state, image, dtype=float)
-                return [_to_tensor([values], task.shapes[0], task.dtype)], (run, image)
+        is_one = program.readout_kinds == {ir.Expectations} and program.output_sizes == (1,)
+        if keep and task.jets == 1 and is_one and (sums := sums_of(program)[0]):
+            run = _start(task, given, slices[0])
+            sums.apply(run.tiling, np.ones((1, 1, 1)), run.state, image := np.zeros_like(run.state))
+            values = np.einsum("rjpd,rjpd->r", run.state, image, dtype=float)
+            return [_to_tensor([values], task.shapes[0], task.dtype)], (run, image)
         outputs: list[list[np.ndarray]] = [[] for _ in program.readouts]
         for rows in slices:
             run = _start(task, given, rows)
-            for readout, sums, parts in zip(program.readouts, sums_of(program), outputs, strict=True):
+            for readout, sums, parts in zip(
+                program.readouts, sums_of(program), outputs, strict=True
+            ):
                 if sums is None:
                     parts.append(run.state)
                 elif isinstance(readout, SectorImage):
                     parts.append(np.zeros_like(run.state))
-                    sums.apply(run.tiling, take_rows(given, rows)[readout.source], run.state, parts[-1])
+                    sums.apply(
+                        run.tiling, take_rows(given, rows)[readout.source], run.state, parts[-1]
+                    )
                 else:
                     parts.append(sums.observe(run.tiling, run.state, run.state))
         results = [_to_tensor(*pair, task.dtype) for pair in zip(outputs, task.shapes, strict=True)]
@@ -273,7 +282,9 @@ class FermionSimulator(SubspaceSimulator):
         """Return the gradient by the final state, and those by the weights of each SectorImage."""
         state, by_weights = run.state, []
         costate = np.zeros_like(state)
-        for readout, sums, given in zip(program.readouts, sums_of(program), cotangents, strict=True):
+        for readout, sums, given in zip(
+            program.readouts, sums_of(program), cotangents, strict=True
+        ):
             if sums is None:
                 costate += given.reshape(-1, *state.shape[1:])
             elif isinstance(readout, SectorImage):

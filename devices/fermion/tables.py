@@ -130,7 +130,9 @@ class PassTables:
             owners, sources, images = owners[is_inside], sources[is_inside], images[is_inside]
         order = np.argsort(strings)
         targets = order[strings[order].searchsorted(images)]
-        lengths = np.bincount(owners * len(sizes) + classes[sources], None, len(firsts) * len(sizes))
+        lengths = np.bincount(
+            owners * len(sizes) + classes[sources], None, len(firsts) * len(sizes)
+        )
         indptr = self._keep(np.concatenate([[0], lengths.cumsum()]))
         moves = self._keep(np.stack([places[sources], places[targets]], 1))
         signs = self._keep(signs_of(strings[sources] & signing[owners]))
@@ -138,7 +140,9 @@ class PassTables:
         for index, (count, inside) in enumerate(zip(counts, by_count, strict=True)):
             outside = strings_on(spin.wires ^ active, spin.particles - count)
             listed = len(inside), self._keep(inside), len(outside), self._keep(outside)
-            records.append(SpinStrings(*listed, ranks, indptr + 8 * index, len(sizes), moves, signs))
+            records.append(
+                SpinStrings(*listed, ranks, indptr + 8 * index, len(sizes), moves, signs)
+            )
         return _SpinMoves(lists, lengths.reshape(len(firsts), -1), records)
 
     def _add(self, each: ScheduledPass, couplings: np.ndarray, planes: int, may_sort: bool) -> None:
@@ -152,8 +156,16 @@ class PassTables:
         is_used = (couplings[..., 2] != 0) & (couplings[..., :2].max(-1) < planes)
         members, (sources, targets, signs) = np.nonzero(is_used)[0], couplings[is_used].T
         inactive = [field[members] & ~each.active for field in own[1:4]]
-        columns = outer.lists[members], inner.lists[members], sources, targets, each.members[members]
-        table = np.stack([*[c.astype(np.int64) for c in columns], *inactive, signs.view(np.int64)], 1)
+        columns = (
+            outer.lists[members],
+            inner.lists[members],
+            sources,
+            targets,
+            each.members[members],
+        )
+        table = np.stack(
+            [*[c.astype(np.int64) for c in columns], *inactive, signs.view(np.int64)], 1
+        )
         if may_sort:
             table = table[np.lexsort(table[:, 3::-1].T)]
         places = np.arange(len(table))

@@ -113,7 +113,9 @@ def _expand(xs: np.ndarray, zs: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
     """Yield, for each class of strings, arrays (string, factor, *the fields of Transitions)."""
     widths, lengths = count_bits(xs), count_bits(zs)
     # Short diagonal strings get negative classes, and wide strings share the last one.
-    classes = np.where((xs == 0) & (lengths <= 2), -1 - lengths, widths.clip(0, WIDEST_EXPANDED + 1))
+    classes = np.where(
+        (xs == 0) & (lengths <= 2), -1 - lengths, widths.clip(0, WIDEST_EXPANDED + 1)
+    )
     for width in np.unique(classes).tolist():
         (strings,) = np.nonzero(classes == width)
         x, z = xs[strings, None], zs[strings, None]

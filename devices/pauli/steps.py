@@ -24,16 +24,16 @@ import numpy as np
 from qtorch.devices import ir, memory
 from qtorch.devices.algebra.paulis import PAULIS
 from qtorch.devices.caches import collector_paused
+from qtorch.devices.clifford_frame import IDENTITY, CliffordFrame, Image
 from qtorch.devices.ir import serial
 from qtorch.devices.ir.lowering import lower_operations
-from qtorch.devices.ir.modifiers import scaled, without_controls
+from qtorch.devices.ir.modifiers import without_controls
 from qtorch.devices.jit.records import pack
 from qtorch.devices.pauli.factors import Factors
 from qtorch.devices.pauli.features import features_of
-from qtorch.devices.clifford_frame import IDENTITY, CliffordFrame, Image
-from qtorch.devices.pauli.stabilizers import Stabilizers
 from qtorch.devices.pauli.readouts import Terms
 from qtorch.devices.pauli.sparsity import wires_of
+from qtorch.devices.pauli.stabilizers import Stabilizers
 from qtorch.devices.pauli.tables import ROTATION, SCALING, TRANSFER, WEIGHING, X_BITS, Step
 from qtorch.devices.pauli.transfers import (
     ANY_LETTER,

@@ -90,7 +90,7 @@ class BoundValues:
         if instruction.name == "special_unitary":
             angles = tuple((float(each), ()) for each in self._flat(instruction, "the angles"))
             return instruction._replace(angles=angles, tensor=None)
-        width = len(instruction.wires)
-        entries = self._flat(instruction, "the entries").reshape(1 << width, -1)
-        matrix = np.array(as_matrix(entries, width, "unitary", "unitary"), "<c16")
+        width, size = len(instruction.wires), instruction.dimension
+        entries = self._flat(instruction, "the entries").reshape(size, -1)
+        matrix = np.array(as_matrix(entries, width, instruction.name, "unitary", size), "<c16")
         return instruction._replace(constant=matrix.tobytes(), tensor=None)

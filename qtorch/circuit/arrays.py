@@ -3,6 +3,7 @@
 On k wires, one sample of the array has the shape
 
 - `(2**k, 2**k)` for `unitary`,
+- `(k, k)` for `orbital_rotation`,
 - `(count, 2**k, 2**k)` for `kraus`, which `checks.py` checks,
 - `(2**k,)` for `prepare`, and
 - `(4**k - 1,)` for `special_unitary`.
@@ -22,7 +23,7 @@ from torch import Tensor
 
 from qtorch.circuit.checks import MATRIX_TOLERANCE, as_matrix, as_tensor, wrong_shape
 from qtorch.circuit.parameter import Entries, Expression, Parameter, as_entries
-from qtorch.circuit.spec import Instruction
+from qtorch.circuit.spec import UNITARIES, Instruction
 from qtorch.devices import torch_private
 
 Array = Entries | Tensor | np.ndarray
@@ -42,14 +43,15 @@ def _as_array(value: Any, what: str) -> Entries | Tensor:
     return as_tensor(value, what)
 
 
-def as_unitary(value: Any, n_wires: int) -> Array:
-    """Return the checked matrix of `unitary`: (2**k, 2**k), or a tensor (*batch, 2**k, 2**k)."""
+def as_unitary(value: Any, n_wires: int, owner: str = "unitary") -> Array:
+    """Return the checked matrix of one of UNITARIES. A tensor may have a batch in front."""
+    size = 1 << n_wires if owner == "unitary" else n_wires
     if not isinstance(value, Expression):
-        return as_matrix(value, n_wires, "unitary", "unitary")
-    entries, size = _as_array(value, "unitary: the matrix"), 1 << n_wires
+        return as_matrix(value, n_wires, owner, "unitary", size)
+    entries = _as_array(value, f"{owner}: the matrix")
     if entries.shape != (size, size):
         got = f"{entries.shape}. A batch comes with the Parameter's value"
-        raise wrong_shape("unitary: a matrix", n_wires, (size, size), got)
+        raise wrong_shape(f"{owner}: a matrix", n_wires, (size, size), got)
     return entries
 
 
@@ -116,7 +118,7 @@ def as_generator_weights(value: Any, n_wires: int) -> tuple[list[Any], Tensor | 
 
 def n_unbatched_dims(instruction: Instruction) -> int:
     """Return how many trailing dimensions of the instruction's array make up one sample."""
-    return {"unitary": 2, "kraus": 3}.get(instruction.name, 1)
+    return {**dict.fromkeys(UNITARIES, 2), "kraus": 3}.get(instruction.name, 1)
 
 
 def part_of(whole: Entries, instruction: Instruction) -> Entries:
@@ -124,7 +126,7 @@ def part_of(whole: Entries, instruction: Instruction) -> Entries:
     if not instruction.entries:
         return whole
     positions = whole._positions.ravel()[list(instruction.entries)]
-    shape = (1 << len(instruction.wires),) * 2 if instruction.name == "unitary" else (-1,)
+    shape = (instruction.dimension,) * 2 if instruction.name in UNITARIES else (-1,)
     return Entries(whole._parameter, positions.reshape(shape))
 
 
@@ -156,4 +158,6 @@ def replaced(instruction: Instruction, old: Parameter, value: Any) -> Array:
                 "tensor can follow; index the Parameter by plain slices, or pass another Parameter"
             )
         array = array[(..., *(index or map(torch.tensor, np.unravel_index(positions, old.shape))))]
-    return as_unitary(array, len(instruction.wires)) if instruction.name == "unitary" else array
+    if instruction.name not in UNITARIES:
+        return array
+    return as_unitary(array, len(instruction.modes or instruction.wires), instruction.name)

@@ -184,8 +184,10 @@ def as_kraus(value: Any, n_wires: int) -> np.ndarray | Tensor:
     return np.array(array)
 
 
-def as_matrix(value: Any, n_wires: int, owner: str, rule: str) -> np.ndarray | Tensor:
-    """Check a matrix of shape (*batch, 2**k, 2**k), where k is `n_wires`.
+def as_matrix(
+    value: Any, n_wires: int, owner: str, rule: str, size: int = 0
+) -> np.ndarray | Tensor:
+    """Check a matrix of shape (*batch, size, size), where the default size is 2**n_wires.
 
     `rule` is "unitary" or "Hermitian". Values that cannot be read, as under a transform, pass.
 
@@ -193,7 +195,7 @@ def as_matrix(value: Any, n_wires: int, owner: str, rule: str) -> np.ndarray | T
         A tensor to capture if the matrix is a batch, or if torch tracks it or may do so later.
             Otherwise a copy as an array.
     """
-    matrix, size = as_tensor(value, f"{owner}: the matrix"), 1 << n_wires
+    matrix, size = as_tensor(value, f"{owner}: the matrix"), size or 1 << n_wires
     if matrix.shape[-2:] != (size, size):
         raise wrong_shape(f"{owner}: a matrix", n_wires, (size, size), tuple(matrix.shape))
     array = _numbers(value)

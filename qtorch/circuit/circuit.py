@@ -86,9 +86,10 @@ class Circuit(Recorder):
         - `inverse`: whether the gate is inverted. A gate with one angle negates the angle instead.
         - `condition`: `(register, index or None, value, equal)` for each enclosing `when`.
         - `word`: the Pauli string of `pauli_rot`, or a tuple of those of `evolve`. For a `delay`,
-          its unit: `"s"`, an imported `"dt"`, or None if its length is unknown.
-        - `array`: the matrix of `unitary`, the operators of `kraus` or the amplitudes of `prepare`.
-          For a `fermionic_excitation`, the wires of its Jordan-Wigner string.
+          its unit: `"s"`, an imported `"dt"`, or None if its length is unknown. For an
+          `orbital_rotation`, all the wires that it involves, in their Jordan-Wigner order.
+        - `array`: the matrix of `unitary` or `orbital_rotation`, the operators of `kraus` or the
+          amplitudes of `prepare`. For a `fermionic_excitation`, its Jordan-Wigner string's wires.
         - `bit`: `measure`'s `(register, index)`, or `postselect`'s bit. For a
           `fermionic_excitation`, 1 if its T has a minus sign.
         - `normalize`: the argument of `prepare`.
@@ -243,6 +244,25 @@ class Circuit(Recorder):
             raise ValueError(f"fermionic_excitation: takes 2 or 4 wires; got {len(modes)}")
         wires, word, bit = excitation_layout(modes)
         return self._append("fermionic_excitation", (angle,), wires, word=word, bit=bit)
+
+    def orbital_rotation(self, u: Any, wires: int | Sequence[int]) -> Circuit:
+        """Take each creation operator `a^H_i` to `sum(u[j, i] a^H_j)`, where mode i is `wires[i]`.
+
+        On k wires, the unitary `u` has the shape `(*batch, k, k)`. It may be numbers, a tensor, a
+        Parameter or a part of one. As with `fermionic_excitation`, the Jordan-Wigner map follows
+        the circuit's wires, so the gate also involves those in between. See
+        docs/chemistry.md#orbital-rotations.
+
+        >>> u = [[0.6, -0.8], [0.8, 0.6]]
+        >>> qt.QNode(qt.Circuit(2).x(0).orbital_rotation(u, [0, 1]), qt.state())().real
+        tensor([0.0000, 0.8000, 0.6000, 0.0000], dtype=torch.float64)
+        """
+        chosen = as_wires(wires, "orbital_rotation", self._n_wires)
+        given, first = arrays.as_unitary(u, len(chosen), "orbital_rotation"), min(chosen)
+        spanned, modes = range(first, max(chosen) + 1), [wire - first for wire in chosen]
+        fields: dict[str, Any] = {"is_weak": isinstance(u, Sequence), "modes": tuple(modes)}
+        self._append("orbital_rotation", (), tuple(spanned), given, **fields)
+        return self._track_copies(u, given)
 
     def kraus(self, matrices: Any, wires: int | Sequence[int]) -> Circuit:
         """Apply the channel `rho -> sum(K rho K^H)`, given by its Kraus operators K.

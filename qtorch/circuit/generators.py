@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from qtorch.circuit import origins
+from qtorch.circuit.integrals import IntegralCoefficient
 from qtorch.circuit.observables import Observable
 from qtorch.circuit.parameter import Expression, as_expression
 from qtorch.devices.algebra import paulis
@@ -92,7 +93,8 @@ def weighted_pauli_strings(
         raise TypeError(f"{owner}: expected a sum of Paulis; got {type(observable).__name__}")
     result = []
     for weight, word, coefficients, matrices in observable._terms:
-        factors = [as_factor(each, f"{owner}: a coefficient") for each in coefficients]
+        given = [c.expression if isinstance(c, IntegralCoefficient) else c for c in coefficients]
+        factors = [as_factor(each, f"{owner}: a coefficient") for each in given]
         for matrix in matrices:
             if matrix.constant:
                 _require_few_pauli_strings(matrix, owner)

@@ -10,13 +10,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from qtorch.circuit import storage
-from qtorch.circuit.checks import as_number, as_wires, shown
+from qtorch.circuit.checks import as_integer, as_number, as_wires, shown
 from qtorch.circuit.observables import Observable
 
 _FIELDS = "kind", "observables", "wires", "registers", "base"
+RDM_KINDS = "rdm(1)", "rdm(2)"
 _KINDS = (
     *("expval", "var", "probs", "state", "sample", "counts"),
-    *("density_matrix", "purity", "entropy"),
+    *("density_matrix", "purity", "entropy", *RDM_KINDS),
 )
 
 Wires = int | Sequence[int] | None
@@ -60,6 +61,8 @@ class Measurement:
             vars(self).update(vars(checked))
 
     def __repr__(self) -> str:
+        if self._kind in RDM_KINDS:
+            return self._kind
         if isinstance(self._observables, Observable):
             return f"{self._kind}({self._observables!r})"
         if len(self._observables) > 8:
@@ -207,3 +210,19 @@ def entropy(wires: Wires = None, base: float | None = None) -> Measurement:
     measurement = _of_wires("entropy", wires)
     measurement._base = None if base is None else float(base)
     return measurement
+
+
+def rdm(rank: int) -> Measurement:
+    """Measure the spin-summed reduced density matrix of one fermion, or of two.
+
+    On `2 n` wires, orbital i is the wires i and i + n. As in PySCF's `make_rdm12`, `rdm(1)[p, q]`
+    is `<a^H_q a_p>`, and `rdm(2)[p, q, r, s]` is `<a^H_p a^H_r a_s a_q>`. The result is complex,
+    of shape `(*batch, n, n)` or `(*batch, n, n, n, n)`. See docs/chemistry.md#density-matrices.
+
+    >>> qt.QNode(qt.Circuit(4).x([0, 2, 3]), qt.rdm(1))().real
+    tensor([[2., 0.],
+            [0., 1.]], dtype=torch.float64)
+    """
+    if as_integer(rank, "rdm: the rank") not in (1, 2):
+        raise ValueError(f"rdm: the rank must be 1 or 2; got {rank}")
+    return Measurement(RDM_KINDS[int(rank) - 1])

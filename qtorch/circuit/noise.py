@@ -20,7 +20,7 @@ from qtorch.circuit import aer, storage
 from qtorch.circuit.channels import MEASURE_OR_RESET, NOISE
 from qtorch.circuit.checks import as_wires
 from qtorch.circuit.circuit import Circuit
-from qtorch.circuit.spec import Composite, Instruction, Recorded, scaled
+from qtorch.circuit.spec import UNITARIES, Composite, Instruction, Recorded, scaled
 from qtorch.circuit.transforms import (
     IRREVERSIBLE,
     changes_condition,
@@ -35,7 +35,7 @@ _MATRICES = "special_unitary", "evolve"
 """The gates that a rule for "unitary" also matches."""
 _WIDTHS = {name: len(gate.wires) for name, gate in GATES.items()}
 _WIDTHS |= dict.fromkeys((*MEASURE_OR_RESET, "delay"), 1)
-_KNOWN = {*_WIDTHS, *_MATRICES, "pauli_rot", "unitary", "fermionic_excitation", *aer.NAMES}
+_KNOWN = {*_WIDTHS, *_MATRICES, *UNITARIES, "pauli_rot", "fermionic_excitation", *aer.NAMES}
 
 
 class _NoiseRule(NamedTuple):

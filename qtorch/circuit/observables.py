@@ -3,8 +3,9 @@
     O = sum(weight * coefficients * Pauli string * matrices)
 
 Each summand is a `paulis.Term`, whose factors act on distinct wires. Its weight is a real number,
-and its coefficients are captured tensors or expressions of Parameters. A matrix on k wires is
-Hermitian, of shape `(2**k, 2**k)`, or a projector on a bit string. `products.py` implements `@`.
+and its coefficients are captured tensors, expressions of Parameters or functions of trained
+integrals (integrals.py). A matrix on k wires is Hermitian, of shape `(2**k, 2**k)`, or a projector
+on a bit string. `products.py` implements `@`.
 
 Addition is lazy: a sum refers to its two operands, and is flattened when its terms are first
 needed. So n additions take linear time.
@@ -21,6 +22,7 @@ from torch import Tensor
 
 from qtorch.circuit import origins, products, storage
 from qtorch.circuit.checks import as_matrix, as_number, as_wires, require_shallow, shown
+from qtorch.circuit.integrals import IntegralCoefficient, TrainedIntegrals
 from qtorch.circuit.parameter import Expression
 from qtorch.devices.algebra.paulis import Matrix, PauliString, Term
 
@@ -82,14 +84,24 @@ def _read_matrix(given: Any, wires: Any) -> Matrix:
     return matrix
 
 
-def _read_term(weight: Any, word: Any, coefficients: Any, matrices: Any) -> Term:
+def _read_coefficient(stored: Any, arrays: Sequence[TrainedIntegrals]) -> Any:
+    """Check a tensor or an expression, or rebuild (position in `arrays`, index of a string)."""
+    if isinstance(stored, (Tensor, Expression)):
+        return stored
+    integrals, string = arrays[stored[0]], stored[1]
+    storage.require(type(string) is int and 0 <= string < integrals.n_strings, stored)
+    return IntegralCoefficient(integrals, string)
+
+
+def _read_term(stored: Any, arrays: Sequence[TrainedIntegrals]) -> Term:
     """Rebuild and check a stored term."""
+    weight, word, coefficients, matrices = stored
     found = tuple([_read_matrix(*each) for each in matrices])
-    term = Term(float(weight), tuple(sorted(word)), tuple(coefficients), found)
+    factors = tuple([_read_coefficient(each, arrays) for each in coefficients])
+    term = Term(float(weight), tuple(sorted(word)), factors, found)
     if term.wires:
         as_wires(term.wires, "an observable")
     storage.require({letter for _, letter in word} <= set("XYZ"), word)
-    storage.require(all(isinstance(c, (Tensor, Expression)) for c in coefficients), coefficients)
     storage.require(sum(bool(matrix.bits) for matrix in found) <= 1, matrices)
     return term
 
@@ -178,14 +190,23 @@ class Observable:
         def stored(matrix: Matrix) -> tuple[Any, ...]:
             return matrix.bits or matrix.constant or matrix.captured, matrix.wires
 
+        def factor(each: Any) -> Any:
+            if not isinstance(each, IntegralCoefficient):
+                return each
+            return arrays.setdefault(each.integrals, len(arrays)), each.string
+
+        arrays: dict[TrainedIntegrals, int] = {}
         terms = [
-            (t.weight, t.word, t.coefficients, [*map(stored, t.matrices)]) for t in self._terms
+            (t.weight, t.word, tuple(map(factor, t.coefficients)), [*map(stored, t.matrices)])
+            for t in self._terms
         ]
-        return storage.stamped(terms=terms, **origins.store(self._copies))
+        trained = {"integrals": [each.stored() for each in arrays]} if arrays else {}
+        return storage.stamped(terms=terms, **trained, **origins.store(self._copies))
 
     def __setstate__(self, data: dict[str, Any]) -> None:
         with storage.opened(data, "observable") as data:
-            terms = tuple(_read_term(*term) for term in data["terms"])
+            arrays = [TrainedIntegrals.restore(*each) for each in data.get("integrals", ())]
+            terms = tuple(_read_term(term, arrays) for term in data["terms"])
             self._content = terms, (), origins.restore(data)
 
     def __repr__(self) -> str:

@@ -29,6 +29,7 @@ from torch import Tensor
 
 from qtorch.circuit import origins
 from qtorch.circuit.formula import signed_zeros
+from qtorch.circuit.integrals import IntegralCoefficient
 from qtorch.circuit.parameter import Expression
 from qtorch.devices import torch_private
 from qtorch.devices.algebra.paulis import (
@@ -276,6 +277,7 @@ def _monomials(coefficients: Sequence[Any]) -> Iterator[tuple[float, Hashable]]:
     """Yield a product of coefficients as a weighted sum of products of independent variables."""
     sums = []
     for each in coefficients:
+        each = each.expression if isinstance(each, IntegralCoefficient) else each
         offset, terms = (
             each._as_data(id) if isinstance(each, Expression) else (0, [(id(each), 0, 1)])
         )

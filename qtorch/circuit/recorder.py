@@ -48,7 +48,7 @@ class Recorder:
         self._weak: set[int] = set()
         """The keys of weakly typed tensors: lists of numbers, which do not set the precision."""
         self._tensor_keys: dict[int, int] = {}
-        """The latest key of each tensor that an expression holds, by the tensor's id."""
+        """The latest key of each tensor that is an angle or part of one, by the tensor's id."""
         self._copies: origins.Copies = {}
         """The tensors that constant matrices and weights were copied from."""
         self._registers: dict[str, int] = {}
@@ -154,7 +154,7 @@ class Recorder:
         self._weak = {key for key in self._weak if key < first}
 
     def _tensor_key(self, tensor: Tensor) -> int:
-        """Return the key of an expression's tensor, capturing the tensor if it is new."""
+        """Return the key of a tensor in an angle, capturing the tensor if it is new."""
         key = self._tensor_keys.get(id(tensor), len(self._tensors))
         if key >= len(self._tensors) or self._tensors[key] is not tensor:
             key = self._tensor_keys[id(tensor)] = self._add_tensor(tensor)
@@ -232,7 +232,8 @@ class Recorder:
                     tensor = as_tensor(angle, f"{name}: an angle")
                     if tensor.is_complex():
                         raise TypeError(f"{name}: an angle must be real; got {tensor.dtype}")
-                    key = self._add_tensor(tensor, isinstance(angle, Sequence))
+                    is_list = isinstance(angle, Sequence)
+                    key = self._add_tensor(tensor, True) if is_list else self._tensor_key(tensor)
                     affines.append((0.0, ((key, 0, 1.0),)))
             check_constants(name, affines)
             self._declare(parameters)

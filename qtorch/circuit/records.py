@@ -27,7 +27,7 @@ class Record(NamedTuple):
     controls: tuple[tuple[int, int], ...] = ()
     inverse: bool = False
     condition: tuple[Clause, ...] = ()
-    word: str | tuple[str, ...] | None = None
+    word: str | tuple[str | int, ...] | None = None
     array: Any = None
     bit: Any = None
     normalize: bool = False
@@ -81,7 +81,9 @@ def describe(
         bit = {"measure": (each.register, each.bit), "postselect": each.bit}.get(each.name)
         places = range(len(each.wires))
         words = tuple("".join(own.get(i, "I") for i in places) for own in map(dict, each.words))
-        word = each.word or words or None
+        word: Any = each.word or words or None
+        if each.modes:
+            word, each = each.wires, each._replace(wires=(*[each.wires[i] for i in each.modes],))
         if each.name == "fermionic_excitation":
             count = len(each.word.rstrip("Z"))
             word, array, bit = None, each.wires[count:], each.bit

@@ -30,6 +30,9 @@ Affine = tuple[float, tuple[tuple[Key, int, float], ...]]
 Clause = tuple[str, int | None, int, bool]
 """A classical test: (register, bit index or None for the whole register, value, is_equality)."""
 
+UNITARIES = "unitary", "orbital_rotation"
+"""The instructions whose array is one unitary matrix."""
+
 
 def keys_in(angles: Iterable[Affine]) -> Iterator[Key]:
     """Yield the keys of the angles' terms, and the Parameters and tensors inside any Formulas."""
@@ -59,7 +62,7 @@ def rekeyed(angle: Affine, new_key: Callable[[Any], Key]) -> Affine:
 class Instruction(NamedTuple):
     """One gate, channel or measurement, whose `name` is that of the Circuit method that added it.
 
-    The fields from `word` to `words` are used only by the instructions that they name.
+    The fields from `word` to `modes` are used only by the instructions that they name.
     """
 
     name: str
@@ -84,9 +87,10 @@ class Instruction(NamedTuple):
     - delay: the unit, "s", "dt" for a device's time steps, or "" if the length is unknown.
     """
     constant: bytes = b""
-    """The matrices of unitary or kraus, as little-endian complex128, unless they are a `tensor`."""
+    """The matrices of unitary, orbital_rotation or kraus, as little-endian complex128, unless they
+    are a `tensor`."""
     tensor: str | int | None = None
-    """The Key of the array that unitary, kraus, prepare or special_unitary reads, if any."""
+    """The Key of the array that one of those, prepare or special_unitary reads, if any."""
     register: str = ""
     """The register that measure writes."""
     bit: int = 0
@@ -102,14 +106,21 @@ class Instruction(NamedTuple):
     """Whether prepare scales its amplitudes to norm 1."""
     words: tuple[PauliString, ...] = ()
     """The Pauli strings P of evolve, exp(-i sum(angles[j] P[j])), on positions in `wires`."""
+    modes: tuple[int, ...] = ()
+    """For each row of orbital_rotation's matrix, the position of its wire in `wires`. Those are all
+    the wires from the first mode to the last, in the order of the Jordan-Wigner map."""
     label: str = ""
     """The instruction's label in Qiskit, which noise rules match in place of the name."""
 
     @property
+    def dimension(self) -> int:
+        """The number of rows of the instruction's matrix: 2**k on k wires, or one for each mode."""
+        return len(self.modes) or 1 << len(self.wires)
+
+    @property
     def matrices(self) -> np.ndarray:
-        """`constant` as an array of shape (count, 2**k, 2**k), on k wires."""
-        size = 1 << len(self.wires)
-        return np.frombuffer(self.constant, "<c16").reshape(-1, size, size)
+        """`constant` as an array of shape (count, dimension, dimension)."""
+        return np.frombuffer(self.constant, "<c16").reshape(-1, self.dimension, self.dimension)
 
 
 class Composite(NamedTuple):

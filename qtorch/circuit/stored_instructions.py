@@ -20,7 +20,7 @@ from qtorch.circuit.channels import CHANNELS
 from qtorch.circuit.checks import as_kraus, as_matrix, as_number, as_wires
 from qtorch.circuit.formula import FUNCTIONS
 from qtorch.circuit.limits import check_constants
-from qtorch.circuit.spec import Affine, CircuitSpec, Composite, Instruction, Recorded
+from qtorch.circuit.spec import UNITARIES, Affine, CircuitSpec, Composite, Instruction, Recorded
 from qtorch.circuit.storage import require
 from qtorch.circuit.transforms import IRREVERSIBLE, expanded, is_global_phase, require_unused
 from qtorch.devices.ir.gates import GATES
@@ -28,7 +28,7 @@ from qtorch.devices.ir.gates import GATES
 _COUNTS: dict[str, tuple[int | None, int | None]] = {
     **{name: (len(gate.angles), len(gate.wires)) for name, gate in GATES.items()},
     **dict.fromkeys(CHANNELS, (1, 1)),
-    **dict.fromkeys(("unitary", "kraus", "prepare"), (0, None)),
+    **dict.fromkeys((*UNITARIES, "kraus", "prepare"), (0, None)),
     **dict.fromkeys(("measure", "reset", "postselect"), (0, 1)),
     **dict.fromkeys(("evolve", "special_unitary"), (None, None)),
     **dict.fromkeys(("pauli_rot", "fermionic_excitation"), (1, None)),
@@ -43,6 +43,7 @@ _DETAILS = {
     "pauli_rot": ("word",),
     "delay": ("word",),
     "fermionic_excitation": ("word", "bit"),
+    "orbital_rotation": ("modes", "constant", "tensor", "entries"),
     "evolve": ("words",),
     "special_unitary": ("tensor",),
     "postselect": ("bit",),
@@ -87,12 +88,12 @@ def read_instruction(name: str, angles: Any, wires: Any, detail: Any, *modifiers
 
 def _check_array(each: Instruction, shape: tuple[int, ...]) -> None:
     """Raise unless a Parameter or tensor with this shape per sample fits the instruction."""
-    size, is_parameter = 1 << len(each.wires), isinstance(each.tensor, str)
+    size, is_parameter = each.dimension, isinstance(each.tensor, str)
     if each.entries:
         require(is_parameter and all(type(entry) is int for entry in each.entries), each)
         require(min(each.entries) >= 0 and max(each.entries) < math.prod(shape), each)
         count = len(each.entries)
-        shape = (size, size) if each.name == "unitary" and count == size**2 else (count,)
+        shape = (size, size) if each.name in UNITARIES and count == size**2 else (count,)
     if each.name == "prepare":
         require(len(shape) == 1 and 0 < shape[0] <= size, each)
     elif each.name == "special_unitary":
@@ -167,6 +168,9 @@ def check(spec: CircuitSpec, recorded: Sequence[Recorded]) -> None:
         if each.name == "prepare":
             require(each.tensor is not None, each)
             require_unused(parts[:index], each.wires, "prepare")
+        if each.name == "orbital_rotation":
+            as_wires(each.modes, each.name, len(each.wires))
+            require(bool(each.constant) == (each.tensor is None), each)
         if each.name == "measure":
             require(each.bit in range(registers[each.register]), each)
         elif each.name == "delay":
@@ -188,6 +192,6 @@ def check(spec: CircuitSpec, recorded: Sequence[Recorded]) -> None:
                 require(all(place in range(len(each.wires)) for place in places), word)
         elif each.name == "kraus":
             as_kraus(each.matrices, len(each.wires))
-        elif each.name == "unitary":
+        elif each.name in UNITARIES:
             (matrix,) = each.matrices
-            as_matrix(matrix, len(each.wires), "unitary", "unitary")
+            as_matrix(matrix, len(each.wires), each.name, "unitary", each.dimension)

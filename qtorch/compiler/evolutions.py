@@ -19,6 +19,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from qtorch.circuit.spec import Instruction, scaled
+from qtorch.compiler.orbital_gates import orbital_gates
 from qtorch.devices.algebra.paulis import PauliString, all_pauli_strings
 
 
@@ -70,9 +71,12 @@ def split(instruction: Instruction) -> Iterator[Instruction]:
 
     A Pauli string that commutes with all others gives a `pauli_rot`, and each larger component an
     `evolve`. Their angles are those of exp(-i sum(angle P) / 2). For export to other formats, a
-    `fermionic_excitation` becomes a controlled `pauli_rot` between CNOTs. Any other gate is yielded
-    as it is.
+    `fermionic_excitation` becomes a controlled `pauli_rot` between CNOTs, and so do those of a
+    constant `orbital_rotation`. Any other gate is yielded as it is.
     """
+    if instruction.name == "orbital_rotation" and instruction.constant:
+        yield from (part for gate in orbital_gates(instruction) for part in split(gate))
+        return
     if instruction.name == "fermionic_excitation":
         yield from _excitation(instruction)
         return

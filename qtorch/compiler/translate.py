@@ -23,19 +23,21 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, pairwise
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from qtorch.circuit.channels import CHANNELS
 from qtorch.circuit.conditions import as_controls
 from qtorch.circuit.limits import ValidRange, limits_of
-from qtorch.circuit.spec import Affine, CircuitSpec, Instruction, Key, keys_in
+from qtorch.circuit.spec import UNITARIES, Affine, CircuitSpec, Instruction, Key, keys_in
 from qtorch.compiler import relaxation
 from qtorch.compiler.evolutions import split
 from qtorch.compiler.merge_rotations import merge_rotations
+from qtorch.compiler.orbital_gates import orbital_gates
 from qtorch.devices import ir
 from qtorch.devices.algebra.clifford import CLIFFORDS
+from qtorch.devices.algebra.orbitals import block_modes
 from qtorch.devices.algebra.paulis import Matrix, Term
 from qtorch.devices.angles import PERIOD
 from qtorch.devices.ir import Angle, AxisRotation, FusedOneQubitGate, XGate
@@ -69,19 +71,25 @@ class InputSource(NamedTuple):
     - "angles": a stack of captured tensors of one size, (keys, *one tensor's shape).
     - "formulas": the values of angles that are not affine, (keys,).
     - "start": the amplitudes of one `prepare`, (2**wires, 2).
-    - "matrix": a stack of unitaries or of one channel's Kraus operators, (matrices, d, d, 2).
+    - "matrix": a stack of unitaries or of one channel's Kraus operators, (matrices, d, d, 2). For
+      orbital rotations, d is the number of modes, and those are in Jordan-Wigner order.
+    - "blocks": the gates into which the orbital rotations of the source before are lowered.
     - "observable": the captured matrix of one Hermitian, (d, d, 2).
     - "coefficients": the observables' coefficients that depend on tensors, (coefficients,).
     """
 
     kind: Literal[
-        "parameter", "angles", "formulas", "start", "matrix", "observable", "coefficients"
+        "parameter", "angles", "formulas", "start", "matrix", "blocks", "observable", "coefficients"
     ]
     keys: tuple[Key, ...]
     """The Parameters' names, captured tensors' indices or Formulas. "coefficients" has none."""
     size: int
     readers: tuple[Instruction, ...] = ()
-    """For "start" and "matrix": for each key, an instruction that says how the key is read."""
+    """For "start", "matrix" and "blocks": for each key, an instruction that says how it is read."""
+
+    @property
+    def is_stack(self) -> bool:
+        return self.kind in ("matrix", "blocks")
 
 
 class TranslatedCircuit(NamedTuple):
@@ -137,8 +145,13 @@ def operands_of(formula: Any) -> set[Key]:
     return {key for key in keys_in(formula[1:]) if not isinstance(key, tuple)}
 
 
+def mode_order(instruction: Instruction) -> tuple[int, ...]:
+    """Return the rows of an orbital rotation's matrix in Jordan-Wigner order, or else ()."""
+    return tuple(sorted(range(len(instruction.modes)), key=instruction.modes.__getitem__))
+
+
 def _reading(instruction: Instruction) -> tuple[Any, ...]:
-    return instruction.tensor, instruction.entries, instruction.inverse
+    return instruction.tensor, instruction.entries, instruction.inverse, mode_order(instruction)
 
 
 def _read(
@@ -161,11 +174,15 @@ def _matrix_sources(spec: CircuitSpec, others: Iterable[Instruction]) -> Iterato
     for each in others:
         if (key := each.tensor) is not None and each.name == "kraus":
             yield _read("matrix", 2 * math.prod(shapes[key]), [each])
-        elif key is not None and each.name == "unitary":
+        elif key is not None and each.name in UNITARIES:
             origin = key if isinstance(key, str) else key in spec.batched
-            stacks[len(each.wires), each.inverse, origin].setdefault(_reading(each), each)
-    for (width, _, _), stack in stacks.items():
-        yield _read("matrix", 2 * 4**width * len(stack), stack.values())
+            stack = stacks[each.dimension, mode_order(each), each.inverse, origin]
+            stack.setdefault(_reading(each), each)
+    for (size, order, _, _), stack in stacks.items():
+        yield (source := _read("matrix", 2 * size**2 * len(stack), stack.values()))
+        if order:
+            entries = len(block_modes(size)) * 4 ** min(size, 2)
+            yield source._replace(kind="blocks", size=2 * entries * len(stack))
 
 
 def _find_sources(spec: CircuitSpec, others: Sequence[Instruction]) -> list[InputSource]:
@@ -264,10 +281,20 @@ def gate_operation(instruction: Instruction, angles: Sequence[Angle]) -> ir.Unit
     return ir.NamedGate(wires, name, tuple(angles), inverse, controls)
 
 
+def orbital_operation(instruction: Instruction, source: int, place: int) -> ir.OrbitalRotation:
+    """Return the operation of an `orbital_rotation`, whose blocks are the input after `source`."""
+    wires, places = instruction.wires, sorted(instruction.modes)
+    strings = tuple([wires[first + 1 : second] for first, second in pairwise(places)])
+    targets = tuple([wires[each] for each in places])
+    return ir.OrbitalRotation(targets, strings, source, place, source + 1, instruction.controls)
+
+
 def _expanded(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
     for each in instructions:
         if each.name in PLAIN_GATES:
             yield each
+        elif each.modes and each.constant:
+            yield from orbital_gates(each)
         # A delay matters only if its length is an input, which must be checked and get a gradient.
         elif each.name != "delay" or each.angles[0][1]:
             yield from split(relaxation.with_strengths(each))
@@ -282,12 +309,12 @@ class _Translator:
             others = [each for each in spec.instructions if each.name not in PLAIN_GATES]
         self._registers, self.sources = spec.register_wires(), _find_sources(spec, others)
         self._places = places = places_in(self.sources)
-        stacks = [pair for pair in enumerate(self.sources) if pair[1].kind == "matrix"]
+        stacks = [pair for pair in enumerate(self.sources) if pair[1].is_stack]
         self.stack_sizes = [source.size for _, source in stacks]
         self._matrices = {
             _reading(each): (rank if shift else index, place)
             for rank, (index, source) in enumerate(stacks)
-            for place, each in enumerate(source.readers)
+            for place, each in enumerate(source.readers if source.kind == "matrix" else ())
         }
         self.exposed: dict[object, tuple[int, list[Angle], list[int]]] = {}
         """The inputs of exposed angles, each as (index, angles, numbers of frequencies). Angles are
@@ -344,6 +371,8 @@ class _Translator:
             return [ir.InputKraus(wires, self._matrices[_reading(instruction)][0])]
         if tensor is not None:
             source, place = self._matrices[_reading(instruction)]
+            if instruction.modes:
+                return [orbital_operation(instruction, source, place)]
             return [ir.InputMatrix(wires, source, place, instruction.controls)]
         if name == "measure":
             bit = self._registers[instruction.register][instruction.bit]

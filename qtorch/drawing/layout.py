@@ -87,6 +87,9 @@ def _wire_marks(circuit: Circuit, instruction: Recorded) -> list[Mark]:
         return [Mark(f"<{instruction.bit}|", "collapse")]
     if name == "fermionic_excitation":
         return [Mark("Z" if letter == "Z" else f"excitation{suffix}:{letter}") for letter in word]
+    if name == "orbital_rotation":
+        marks = {place: Mark(f"orbitals{suffix}:{i}") for i, place in enumerate(instruction.modes)}
+        return [marks.get(place, Mark("Z")) for place in range(len(wires))]
     if name == "evolve" or (name == "prepare" and wires == tuple(range(circuit.n_wires))):
         return [Mark(name + suffix)] * len(wires)
     if name == "readout_error":

@@ -7,6 +7,7 @@ matrix rho, and after the batch axes:
 
     measurement      readout and its shape                   result
     expval, var      see moments.py                          () or (observables,)
+    rdm              see rdm.py                              complex (n, n) or (n, n, n, n)
     probs            Probabilities (2**k,)                   the readout itself
     state            Amplitudes (2**n_wires, 2)              complex (2**n_wires,)
     density_matrix   ReducedDensityMatrix (2**k, 2**k, 2)    complex (2**k, 2**k)
@@ -31,9 +32,11 @@ import torch
 from torch import Tensor
 
 from qtorch.circuit.checks import as_wires
+from qtorch.circuit.measurements import RDM_KINDS
 from qtorch.devices import ir, memory, torch_private
 from qtorch.measure.entropy import bond_entropy, bond_purity, von_neumann
 from qtorch.measure.moments import plan_observables
+from qtorch.measure.rdm import plan_rdm
 from qtorch.measure.requests import MeasurementContext, MeasurementPlan, MeasurementRequest
 
 _KEPT_PLANS = 4
@@ -135,6 +138,8 @@ def _plan_measurement(request: MeasurementRequest, context: MeasurementContext) 
     kind, shots = request.kind, context.shots
     if kind in ("expval", "var"):
         return plan_observables(request, context)
+    if kind in RDM_KINDS:
+        return plan_rdm(RDM_KINDS.index(kind) + 1, context.n_wires)
     count = len(request.wires or ()) or (0 if request.registers else context.n_wires)
     if kind in ("probs", "state", "density_matrix") and count > _WIDEST_ESTIMATED:
         raise memory.InsufficientMemoryError(

@@ -11,16 +11,17 @@ A captured tensor is one that an observable or a gate holds by reference, and th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
 from qtorch.circuit.checks import MOST_WIRES
 from qtorch.circuit.formula import signed_zeros
+from qtorch.circuit.integrals import IntegralCoefficient, IntegralLayout, TrainedIntegrals
 from qtorch.circuit.measurements import Measurement
 from qtorch.circuit.parameter import Expression
 from qtorch.circuit.spec import Affine, CircuitSpec
@@ -58,11 +59,19 @@ class Coefficients(NamedTuple):
     """The coefficients of a QNode's observables that depend on tensors.
 
     Each is an Affine: an offset, plus weighted entries of Parameters, tensors or functions of them.
+    Trained integrals add a whole range of coefficients each.
     """
 
     affines: tuple[Affine, ...] = ()
     parameters: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """The name and the shape of each Parameter that the coefficients have and the circuit lacks."""
+    integrals: tuple[tuple[str | int, IntegralLayout, int], ...] = ()
+    """For each array of trained integrals: its key, its layout, and how many of the affines come
+    before its coefficients."""
+
+    @property
+    def size(self) -> int:
+        return len(self.affines) + sum(layout.n_strings for _, layout, _ in self.integrals)
 
 
 _constant_requests = WeakKeyDictionary[object, dict[str, MeasurementRequest]]()
@@ -76,26 +85,45 @@ def make_requests(
 
     The observables' tensors are appended to `captured`, in the order in which layers store them.
     """
-    places: dict[tuple[int, bool], int] = {}
+    places: dict[tuple[int, Hashable], int] = {}
     affines: dict[Affine, int] = {}
-    shapes = dict(spec.parameters)
+    shapes, arrays = dict(spec.parameters), list[tuple[str | int, IntegralLayout, int]]()
+    firsts, n_of_integrals = dict[TrainedIntegrals, int](), 0
 
-    def place(tensor: Tensor, is_matrix: bool = False) -> int:
-        if (key := (id(tensor), is_matrix)) not in places:
+    def place(tensor: Tensor, role: Hashable = "number") -> int:
+        if (key := (id(tensor), role)) not in places:
             places[key] = len(captured)
             captured.append(tensor)
         return places[key]
 
-    def number(coefficient: Tensor | Expression) -> int:
-        if not isinstance(coefficient, Expression):
-            return affines.setdefault((0.0, ((place(coefficient), 0, 1.0),)), len(affines))
-        for name, shape in coefficient._declared():
+    def declare(expression: Expression) -> None:
+        for name, shape in expression._declared():
             if shapes.setdefault(name, shape) != shape:
                 raise ValueError(
                     f"Parameter {name!r} has shape {shapes[name]}, so another of that name, in an "
                     f"observable, cannot have shape {shape}"
                 )
-        return affines.setdefault(signed_zeros(coefficient._as_data(place)), len(affines))
+
+    def add_integrals(integrals: TrainedIntegrals) -> None:
+        nonlocal n_of_integrals
+        if isinstance(source := integrals.source, Expression):
+            declare(source)
+        key = place(source, integrals.layout.shape) if isinstance(source, Tensor) else source.name
+        arrays.append((key, integrals.layout, len(affines)))
+        firsts[integrals] = len(affines) + n_of_integrals
+        n_of_integrals += integrals.layout.n_strings
+
+    def number(coefficient: Tensor | Expression | IntegralCoefficient) -> int:
+        if type(coefficient) is IntegralCoefficient:
+            if coefficient.integrals not in firsts:
+                add_integrals(coefficient.integrals)
+            return firsts[coefficient.integrals] + coefficient.string
+        if isinstance(coefficient, Expression):
+            declare(coefficient)
+            affine = signed_zeros(coefficient._as_data(place))
+        else:
+            affine = 0.0, ((place(cast(Tensor, coefficient)), 0, 1.0),)
+        return affines.setdefault(affine, len(affines) + n_of_integrals)
 
     def placed(term: Term) -> Term:
         if not (term.coefficients or term.matrices):
@@ -107,7 +135,7 @@ def make_requests(
             )
         coefficients = tuple(map(number, term.coefficients))
         matrices = [
-            m if m.captured is None else m._replace(captured=place(m.captured, True))
+            m if m.captured is None else m._replace(captured=place(m.captured, "matrix"))
             for m in term.matrices
         ]
         return Term(term.weight, term.word, coefficients, tuple(matrices))
@@ -127,7 +155,7 @@ def make_requests(
 
     requests = [*map(request_for, measurements)]
     added = tuple(shapes.items())[len(spec.parameters) :]
-    return tuple(requests), Coefficients(tuple(affines), added)
+    return tuple(requests), Coefficients(tuple(affines), added, tuple(arrays))
 
 
 class MeasurementContext(NamedTuple):

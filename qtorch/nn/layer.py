@@ -19,6 +19,7 @@ from qtorch.circuit import origins, storage
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import Measurement
 from qtorch.circuit.parameter import Parameter
+from qtorch.circuit.spec import UNITARIES
 from qtorch.devices import hardware, torch_private
 from qtorch.nn.initializer import Init, Initializer
 from qtorch.qnode.explanation import Explanation
@@ -33,8 +34,8 @@ class QuantumLayer(nn.Module):
     """A QNode as an `nn.Module`. Every Parameter that is not among `inputs` becomes a weight.
 
     Each weight is an `nn.Parameter` under its own name. A weight that is the matrix of a
-    `unitary` is complex, and starts unitary. `simulator`, `diff_method`, `shots` and `generator`
-    are QNode's options, and can be assigned as attributes later.
+    `unitary` or an `orbital_rotation` is complex, and starts unitary. `simulator`, `diff_method`,
+    `shots` and `generator` are QNode's options, and can be assigned as attributes later.
 
     Tensors that the circuit or its observables captured are registered as `tensor_0`, `tensor_1`
     and so on: an `nn.Parameter` as a parameter, and a tensor that needs no gradient as a buffer,
@@ -93,7 +94,7 @@ class QuantumLayer(nn.Module):
             device = hardware.as_device(device)
         hardware.require_dtype(device or torch.get_default_device(), dtype or torch.float32)
         slots = dict(zip(parameters, self._qnode._evaluator.argument_specs, strict=False))
-        matrices = {each.tensor for each in circuit._instructions if each.name == "unitary"}
+        matrices = {each.tensor for each in circuit._instructions if each.name in UNITARIES}
         for name in weights:
             if hasattr(self, name):
                 raise ValueError(

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from qtorch.circuit.arrays import refuse_density_matrix
 from qtorch.circuit.spec import Instruction
+from qtorch.compiler.translate import mode_order
 from qtorch.devices import hardware
 from qtorch.devices.checks import refuse_where
 from qtorch.devices.tensors import adjoint, constant, outer, take
@@ -28,6 +29,7 @@ NORM_TOLERANCE = 1e-4
 
 _RULES = {
     "unitary": "unitary: the matrix is not unitary: U^H U - I must be 0",
+    "orbital_rotation": "orbital_rotation: the matrix is not unitary: U^H U - I must be 0",
     "kraus": "kraus: the operators do not preserve the trace: sum(K^H K) - I must be 0",
 }
 
@@ -111,7 +113,8 @@ def gate_matrices(matrices: Tensor, first: Instruction, dtype: torch.dtype) -> T
 
     Args:
         matrices: Real or complex, of shape (..., count, d, d).
-        first: An instruction that reads the stack. It gives the kind, and whether to invert.
+        first: An instruction that reads the stack. It gives the kind, and whether to invert,
+            and for an orbital rotation the order of its modes.
 
     Returns:
         Pairs of shape (..., count, d, d, 2).
@@ -124,9 +127,13 @@ def gate_matrices(matrices: Tensor, first: Instruction, dtype: torch.dtype) -> T
     refuse_where(
         ~(errors <= _tolerance(matrices.dtype)),
         errors,
-        _RULES[first.name] + "; got {} in an entry. To train it, use special_unitary or a "
-        "parametrization such as torch.nn.utils.parametrizations.orthogonal",
+        f"{_RULES[first.name]}; got {{}} in an entry. To train it, use "
+        + ("torch.matrix_exp(k - k.mH)" if first.modes else "special_unitary")
+        + " or a parametrization such as torch.nn.utils.parametrizations.orthogonal",
     )
+    if (order := mode_order(first)) != tuple(range(len(order))):
+        rows = constant(order, torch.int64, pairs.device)
+        pairs = pairs.index_select(-3, rows).index_select(-2, rows)
     if first.inverse:
         real, imag = pairs.transpose(-3, -2).unbind(-1)
         return torch.stack([real, -imag], -1)

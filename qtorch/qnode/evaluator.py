@@ -152,8 +152,7 @@ class Evaluator:
                 readouts.append(ir.Probabilities(tuple(wire for wire, _ in basis)))
             else:
                 self._rotated_evaluators[basis] = Evaluator(_measuring_in(structure, basis))
-        n_coefficients = len(coefficients.affines)
-        translated = translate(spec, readouts, shift, shots, n_coefficients, is_random)
+        translated = translate(spec, readouts, shift, shots, coefficients.size, is_random)
         self._runs_twice = is_random and not shots and any(o.is_quadratic for o in self.plans)
         self.program = translated.program
         self._draws_random_numbers = bool(shots) or is_random

@@ -33,11 +33,12 @@ from qtorch.compiler.translate import (
     places_in,
     to_angle,
 )
-from qtorch.devices import torch_private
+from qtorch.devices import ir, torch_private
+from qtorch.devices.algebra.orbitals import smooth_blocks
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.checks import refuse_where
 from qtorch.devices.simulator import Task
-from qtorch.devices.tensors import as_rows, constant, take
+from qtorch.devices.tensors import as_rows, concatenate, constant, take
 from qtorch.measure.requests import Coefficients, MeasurementRequest
 from qtorch.qnode import arrays
 from qtorch.qnode.binding import ArgumentSpec, CallExtent
@@ -95,6 +96,11 @@ def _find_argument_specs(
     own = {
         key: ArgumentSpec("an observable's coefficient", ()) for key in used if isinstance(key, int)
     }
+    for key, layout, _ in coefficients.integrals:
+        if isinstance(key, int):
+            own[key] = ArgumentSpec(f"the integrals {layout.name}", layout.shape, layout.is_complex)
+        elif key not in real:
+            argument_specs[key] = argument_specs[key]._replace(may_be_complex=True)
     for term in (term for each in requests for terms in each.observables for term in terms):
         for matrix in term.matrices:
             if matrix.captured is not None:
@@ -126,7 +132,7 @@ class InputBuilder:
         self._specs_by_key = _find_argument_specs(translated, spec, requests, coefficients)
         self.argument_specs = list(self._specs_by_key.values())
         self._sizes = [source.size for source in self._sources]
-        self._stacks = [i for i, source in enumerate(self._sources) if source.kind == "matrix"]
+        self._stacks = [i for i, source in enumerate(self._sources) if source.is_stack]
         self._picks = {i: self._find_picks(s) for i, s in enumerate(self._sources) if s.readers}
         are_periodic = map(all, (translated.program.shifts or ())[len(self._stacks) :])
         self._gate_angles = (
@@ -152,7 +158,8 @@ class InputBuilder:
         """The sources from which the observables' coefficients are computed."""
         self._operand_formulas, places = _map_formulas(self._operands), places_in(self._operands)
         angles = [to_angle(affine, places) for affine in coefficients.affines]
-        self._coefficient_map = AngleMap(angles) if angles else None
+        self._coefficient_map = AngleMap(angles) if coefficients.size else None
+        self._integrals = coefficients.integrals
 
     def _find_picks(self, source: InputSource) -> list[tuple[Key, np.ndarray | None]]:
         """Return the keys that a source reads, each with its flat entries, or None for all."""
@@ -201,7 +208,7 @@ class InputBuilder:
             # normalising keeps copies for the gradient
             if kind == "start" and readers[0].normalize:
                 size *= 2
-            totals[index not in shared] += (6 if kind == "matrix" else 2) * size
+            totals[index not in shared] += (6 if kind in ("matrix", "blocks") else 2) * size
         for index, counts in enumerate(task.program.shifts or ()):
             totals[index not in task.shared] += 4 * len(counts)
         return totals[0] * task.dtype.itemsize, totals[1] * task.dtype.itemsize
@@ -215,6 +222,14 @@ class InputBuilder:
         made = self._make(self._operands, self._operand_formulas, tensors, task, extent, device)
         rows = as_rows(task, made, [source.size for source in self._operands])
         values = self._coefficient_map.apply(rows, 1, extent.dtype, device)
+        if self._integrals:
+            by_key, parts, done = dict(zip(self._specs_by_key, tensors, strict=True)), [], 0
+            for key, layout, n_affines in self._integrals:
+                flat = arrays.pick(by_key[key], len(self._specs_by_key[key].shape), None)
+                own = layout.coefficients(arrays.to_pairs(flat, extent.dtype))
+                own = _with_batch(own, 1, extent.batch).reshape(-1, 1, layout.n_strings)
+                parts, done = [*parts, values[..., done:n_affines], own], n_affines
+            values = concatenate([*parts, values[..., done:]])
         return values.reshape(*(extent.batch if values.shape[0] != 1 else ()), values.shape[-1])
 
     def make_sources(
@@ -246,6 +261,11 @@ class InputBuilder:
             if kind == "coefficients":
                 sources.append(coefficients)
                 continue
+            if kind == "blocks":  # a simulator that runs the rotations whole reads no blocks
+                is_read = ir.OrbitalRotation not in task.program.kinds
+                unread = torch.zeros(wanted[index].size, dtype=dtype, device=device)
+                sources.append(smooth_blocks(sources[-1]) if is_read else unread)
+                continue
             if kind == "formulas":
                 earlier = as_rows(task, sources, [source.size for source in wanted])
                 sources.append(formulas[index].apply(earlier, dtype, device))
@@ -265,7 +285,7 @@ class InputBuilder:
                 if len(keys) > 1 and isinstance(keys[0], int):
                     stack = _stack([by_key[key] for key in keys], -3, dtype)
                 else:
-                    (flat,), size = self._picked(index, by_key), 1 << len(readers[0].wires)
+                    (flat,), size = self._picked(index, by_key), readers[0].dimension
                     stack = flat.unflatten(-1, (flat.shape[-1] // size**2, size, size))
                 tensor, own_dims = arrays.gate_matrices(stack, readers[0], dtype), 4
             sources.append(_with_batch(tensor, own_dims, extent.batch))

@@ -327,7 +327,9 @@ class Route:
     def _estimate_first(self, job: Task) -> list[RouteCandidate]:
         """Return the candidates that conserve particles, for a job whose program is as written."""
         return [
-            self._estimate(candidate, job, device, math.inf, True) if candidate.method else candidate
+            self._estimate(candidate, job, device, math.inf, True)
+            if candidate.method
+            else candidate
             for candidate, device in self._placements(job)
             if self._comes_first(candidate)
         ]

@@ -5,7 +5,7 @@ shapes given here are those of one sample, and a tensor may have batch dimension
 defaults to all of the circuit's wires.
 """
 
-from qtorch.templates.chemistry import excitations, uccsd
+from qtorch.templates.chemistry import excitations, uccsd, ucj
 from qtorch.templates.embeddings import (
     amplitude_embedding,
     angle_embedding,
@@ -41,4 +41,5 @@ __all__ = [
     "tree_shape",
     "trotter",
     "uccsd",
+    "ucj",
 ]

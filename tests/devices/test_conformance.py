@@ -2,12 +2,14 @@
 
 Each case goes as far as the simulator declares. Those that approximate run where they lose nothing:
 with bonds that hold any state here, limits that keep every Pauli string, or noise with one outcome.
+One that conserves particles gets circuits that do, and must refuse the others.
 """
 
 import copy
 import math
 from functools import partial
 
+import fermion_twin
 import numpy as np
 import pytest
 import torch
@@ -69,6 +71,20 @@ def simulator(request, monkeypatch):
 
 def capabilities(simulator):
     return find_simulator(simulator).capabilities
+
+
+def conserves(simulator):
+    return capabilities(simulator).conserves_particles
+
+
+def random_circuit(simulator, *arguments, **named):
+    kind = fermion_twin.ConservingCircuit if conserves(simulator) else RandomCircuit
+    return kind(*arguments, **named)
+
+
+def refuses(f, cause, **values):
+    with pytest.raises(ValueError, match=f'"fermion" cannot run this circuit: .*({cause})'):
+        f(**values)
 
 
 def node(circuit, measurements, simulator, *options, flip=1.0, **named):
@@ -139,16 +155,23 @@ def test_each_gate_has_its_textbook_matrix_and_derivatives(simulator, name):
     n_wires = len(gate.wires) + 1
     wires = torch.randperm(n_wires)[1:].tolist()
     basis = torch.eye(2**n_wires, dtype=torch.complex128)
-    t = qt.Parameter("t", 3)
-    circuit = qt.Circuit(n_wires).declare(t).prepare(basis)
-    getattr(circuit, name)(*t[: len(gate.angles)], *wires)
+    t, starts = qt.Parameter("t", 3), [qt.Circuit(n_wires).prepare(basis)]
+    if conserves(simulator):  # each basis state in turn. The phases keep an x from counting as one
+        bits = [np.flatnonzero([*map(int, f"{i:0{n_wires}b}")]) for i in range(len(basis))]
+        starts = [
+            qt.Circuit(n_wires).x(own).pauli_rot(0.0, "Z" * n_wires, range(n_wires)) for own in bits
+        ]
+    circuits = [getattr(each.declare(t), name)(*t[: len(gate.angles)], *wires) for each in starts]
     measurement, of_state = final_state(simulator, differentiated=True)
-    f = node(circuit, measurement, simulator)
-    assert f.explain(t=torch.ones(3)).simulator == str(simulator)
+    nodes, leaves = [node(each, measurement, simulator) for each in circuits], [random(3)]
+    if conserves(simulator) and not fermion_twin.conserves(
+        twin.apply_gate(basis, name, [1.0] * 3, wires)
+    ):
+        return refuses(nodes[-1], f"{name} .*on wire", t=leaves[0])
+    assert nodes[0].explain(t=torch.ones(3)).simulator == str(simulator)
     order = up_to(2, simulator) if gate.angles else 0
-    leaves = [random(3)]
     close(
-        derivatives(lambda t: f(t=t), leaves, order),
+        derivatives(lambda t: torch.stack([f(t=t) for f in nodes]).squeeze(0), leaves, order),
         derivatives(lambda t: of_state(twin.apply_gate(basis, name, t, wires)), leaves, order),
         1e-12,
     )
@@ -159,7 +182,13 @@ def test_pauli_rot(simulator, word, seed):
     torch.manual_seed(seed)
     wires, start = torch.randperm(7)[: len(word)].tolist(), torch.randn(128, dtype=torch.complex128)
     start /= start.norm()
-    circuit = qt.Circuit(7).prepare(start).pauli_rot(0.7, word, wires)
+    circuit = qt.Circuit(7).prepare(start)
+    if conserves(simulator):
+        case, values = random_circuit(simulator, 7, 10, seed), torch.rand(5).double().split([2, 3])
+        circuit, start = case.circuit(*[each.numpy() for each in values]), case.state(*values)
+    circuit.pauli_rot(0.7, word, wires)
+    if conserves(simulator) and word.strip("IZ"):
+        return refuses(node(circuit, qt.state(), simulator), "changes the number of particles")
     expected = twin.apply_gate(start, "pauli_rot", [0.7], wires, word)
     measurement, of_state = final_state(simulator)
     close(node(circuit, measurement, simulator)(), of_state(expected), 1e-12)
@@ -174,7 +203,10 @@ def test_pauli_rot(simulator, word, seed):
 )
 def test_random_circuits_to_second_order(simulator, n_wires, batch, with_state, seed):
     torch.manual_seed(seed)
-    case, with_state = RandomCircuit(n_wires, 20, seed), with_state and has_state(simulator)
+    case, with_state = (
+        random_circuit(simulator, n_wires, 20, seed),
+        with_state and has_state(simulator),
+    )
     f = node(case.circuit(), case.measurements(with_state), simulator)
     leaves, order = (random(*batch, 2), random(3)), up_to(2, simulator)
     expected = derivatives(lambda x, w: case.outputs(x, w, None, with_state), leaves, order)
@@ -185,7 +217,7 @@ def test_random_circuits_to_second_order(simulator, n_wires, batch, with_state, 
 @examples(8, n_wires=st.integers(1, 8), batch=st.sampled_from([(), (2,)]), seed=seeds)
 def test_orders_one_to_four(simulator, n_wires, batch, seed):
     torch.manual_seed(seed)
-    case = RandomCircuit(n_wires, 8, seed)
+    case = random_circuit(simulator, n_wires, 8, seed)
     f = node(case.circuit(), case.measurements(has_state(simulator)), simulator)
     leaves = random(*batch, 2), random(3)
     order = up_to(4, simulator)
@@ -199,7 +231,7 @@ def test_orders_one_to_four(simulator, n_wires, batch, seed):
 
 
 def test_forward_mode(simulator):
-    case, x, w = RandomCircuit(2, 4, seed=6), random(2).detach(), random(3).detach()
+    case, x, w = random_circuit(simulator, 2, 4, seed=6), random(2).detach(), random(3).detach()
     f = node(case.circuit(), case.measurements(False), simulator)
 
     def tangents(function):
@@ -221,10 +253,12 @@ def test_forward_mode(simulator):
 )
 def test_start_amplitudes_are_differentiated(simulator, n_wires, dtype, batches, seed):
     torch.manual_seed(seed)
-    case = RandomCircuit(n_wires, 10, seed)
+    case = random_circuit(simulator, n_wires, 10, seed)
     circuit = case.circuit(start=qt.Parameter("a", 2**n_wires))
     f = node(circuit, case.measurements(has_state(simulator)), simulator)
     leaves = random(*batches[0], 2), random(3), random(*batches[1], 2**n_wires, dtype=dtype)
+    if conserves(simulator):
+        return refuses(f, "prepare", **dict(zip("xwa", leaves, strict=True)))
     order = up_to(2, simulator)
     expected = derivatives(judge(case, simulator), leaves, order)
     close(derivatives(lambda x, w, a: f(x=x, w=w, a=a), leaves, order), expected)
@@ -242,11 +276,52 @@ def test_matrices_evolutions_and_postselection_to_second_order(simulator, n_wire
         n_wires = min(n_wires, 4)
     case = FreeCircuit(n_wires, 6, seed, declared(KINDS, simulator))
     f, leaves = free_node(case, simulator, has_state(simulator)), case.leaves(*batches)
+    if conserves(simulator):
+        return refuses(partial(f, *leaves), "prepare|on wire")
     order = up_to(2, simulator)
     close(derivatives(f, leaves, order), derivatives(judge(case, simulator), leaves, order), 1e-8)
 
 
+@examples(
+    6, n=st.integers(1, 2), batch=st.sampled_from([(), (3,)]), is_identity=st.booleans(), seed=seeds
+)
+def test_orbital_rotations_integrals_and_rdms_to_second_order(
+    simulator, n, batch, is_identity, seed
+):
+    torch.manual_seed(seed)
+    case, wires = fermion_twin.ConservingCircuit(2 * n, 3, seed), torch.randperm(2 * n)[:3].tolist()
+    u = qt.Parameter("u", (len(wires),) * 2)
+    hamiltonian = qt.molecular_hamiltonian(
+        0, qt.Parameter("h", (n, n)), qt.Parameter("g", (n,) * 4)
+    )
+    circuit = case.circuit().orbital_rotation(u, wires)
+    f = node(circuit, (qt.expval(hamiltonian), qt.rdm(1), qt.rdm(2)), simulator)
+
+    def plain(x, w, u, h, g):
+        state = fermion_twin.rotate_orbitals(case.state(x, w), u, wires)
+        one, two = fermion_twin.densities(state)
+        return fermion_twin.energy(state, h, g), one.sum(-3).mT, two.sum((-5, -6))
+
+    matrices = fermion_twin.unitaries(*batch, *u.shape)
+    matrices = 0 * matrices + torch.eye(len(wires)) if is_identity else matrices
+    arrays = matrices, *map(torch.tensor, fermion_twin.integrals(n, seed, True)[1:])
+    leaves, order = (
+        (random(2), random(3), *[a.requires_grad_() for a in arrays]),
+        up_to(2, simulator),
+    )
+    actual = derivatives(lambda *v: f(**dict(zip("xwuhg", v, strict=True))), leaves, order)
+    close(actual, derivatives(plain, leaves, order), 1e-8)
+
+
 def test_they_have_orders_three_and_four(simulator):
+    if conserves(simulator):  # its matrices are those of orbital rotations
+        circuit = qt.Circuit(3).x([0, 2]).orbital_rotation(qt.Parameter("u", (3, 3)), [2, 0, 1])
+        f, leaves = (
+            node(circuit, qt.state(), simulator),
+            [fermion_twin.unitaries(3, 3).requires_grad_()],
+        )
+        exact = partial(fermion_twin.rotate_orbitals, twin.zero_state(3).roll(5), wires=[2, 0, 1])
+        return close(derivatives(lambda u: f(u=u), leaves, 4), derivatives(exact, leaves, 4), 1e-8)
     case = FreeCircuit(2, 3, 0, declared(("matrix", "evolve", "postselect"), simulator))
     f, leaves = free_node(case, simulator, False), case.leaves()
 
@@ -260,7 +335,11 @@ def test_they_have_orders_three_and_four(simulator):
 @examples(10, n_wires=st.integers(1, 5), seed=seeds)
 def test_captured_tensors_as_angles(simulator, n_wires, seed):
     torch.manual_seed(seed)
-    case = RandomCircuit(n_wires, 15, seed)
+    # Two tensors are two angles, even if they are equal, so each gate must conserve by itself.
+    named = (
+        {"names": (*fermion_twin.DIAGONAL, *fermion_twin.MOVING)} if conserves(simulator) else {}
+    )
+    case = random_circuit(simulator, n_wires, 15, seed, **named)
 
     def rebuilt(x, w):
         return node(case.circuit(x, w), case.measurements(has_state(simulator)), simulator)()
@@ -272,7 +351,7 @@ def test_captured_tensors_as_angles(simulator, n_wires, seed):
 @examples(15, n_wires=st.integers(1, 10), rows=st.sampled_from([1, 5, 16, 37]), seed=seeds)
 def test_float32(simulator, n_wires, rows, seed):
     torch.manual_seed(seed)
-    case = RandomCircuit(n_wires, 20, seed)
+    case = random_circuit(simulator, n_wires, 20, seed)
     f = node(case.circuit(), case.measurements(has_state(simulator)), simulator)
     leaves = random(rows, 2, dtype=torch.float32), random(3, dtype=torch.float32)
     actual = derivatives(lambda x, w: f(x=x, w=w), leaves, 1)
@@ -297,7 +376,7 @@ def test_a_circuit_without_gates(simulator):
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.parametrize(("n_wires", "rows"), [(3, 11), (9, 2)])
 def test_nan_stays_in_its_own_sample(simulator, bad, n_wires, rows):
-    case = RandomCircuit(n_wires, 20, seed=1)
+    case = random_circuit(simulator, n_wires, 20, seed=1)
     f = node(case.circuit(), case.measurements(with_state=False), simulator)
     x, w = random(rows, 2), random(3)
     poisoned = x.detach().clone()
@@ -305,7 +384,8 @@ def test_nan_stays_in_its_own_sample(simulator, bad, n_wires, rows):
     poisoned.requires_grad_()
     clean, dirty = f(x=x, w=w), f(x=poisoned, w=w)
     is_reached = dirty[0][-1].isnan()
-    if capabilities(simulator).follows_cones:  # a term whose cone lacks the angle keeps its value
+    # A term keeps its value if its cone lacks the angle, or its determinants lack the NaN.
+    if capabilities(simulator).follows_cones or conserves(simulator):
         assert is_reached.any()
         close(dirty[0][-1][~is_reached], clean[0][-1][~is_reached])
     else:
@@ -323,7 +403,12 @@ def test_angles_of_any_size(simulator):
     magnitudes = torch.logspace(-20, 20, 161, dtype=torch.float64)
     t = torch.cat([magnitudes, -magnitudes, torch.arange(-40.0, 40).double() * math.pi / 2])
     measurement, of_state = final_state(simulator)
-    state = node(qt.Circuit(1).ry(t, 0), measurement, simulator)()
+    if conserves(simulator):
+        state = node(qt.Circuit(2).x(1).single_excitation(t, 0, 1), measurement, simulator)()[
+            :, 1:3
+        ]
+    else:
+        state = node(qt.Circuit(1).ry(t, 0), measurement, simulator)()
     close(state.real, of_state(torch.stack([(t / 2).cos(), (t / 2).sin()], -1)), 1e-15)
 
 
@@ -336,6 +421,8 @@ def test_a_matrix_that_is_unitary_to_few_digits_has_exact_gradients(simulator):
         state = twin.apply(twin.apply_gate(twin.zero_state(1), "ry", [t], [0]), matrix, [0])
         return twin.expval(twin.apply_gate(state, "rz", [t], [0]), [(1.0, {0: "X"})])
 
+    if conserves(simulator):
+        return refuses(node(qt.Circuit(1).unitary(matrix, 0), qt.probs(), simulator), "not unitary")
     f, leaves = node(circuit, qt.expval(qt.X(0)), simulator), [random()]
     order = up_to(2, simulator)
     actual, expected = (derivatives(each, leaves, order) for each in (lambda t: f(t=t), plain))
@@ -346,7 +433,7 @@ def test_a_matrix_that_is_unitary_to_few_digits_has_exact_gradients(simulator):
 
 @pytest.mark.parametrize("diff_method", ["auto", "parameter-shift"])
 def test_reduced_states(simulator, diff_method):
-    case = RandomCircuit(3, 6, seed=2)
+    case = random_circuit(simulator, 3, 6, seed=2)
     readouts = qt.density_matrix([2, 0]), qt.purity([0, 1])
     f = node(case.circuit(), readouts, simulator, diff_method)
 
@@ -361,7 +448,7 @@ def test_reduced_states(simulator, diff_method):
 
 
 def test_moments_of_an_observable_with_trainable_parts(simulator):
-    case = RandomCircuit(3, 6, seed=3)
+    case = random_circuit(simulator, 3, 6, seed=3)
 
     def ours(x, w, c, m):
         observable = c * qt.Hermitian(m + m.mH, 2) @ qt.Y(0) + qt.X(1)
@@ -381,7 +468,7 @@ def test_moments_of_an_observable_with_trainable_parts(simulator):
 
 
 def test_fidelities(simulator):
-    case, x, w = RandomCircuit(3, 6, seed=4), random(3, 2), random(3)
+    case, x, w = random_circuit(simulator, 3, 6, seed=4), random(3, 2), random(3)
     if NativeState not in capabilities(simulator).readouts:
         with pytest.raises(ValueError, match="cannot run overlaps of states"):
             node(case.circuit(), Measurement("own_state"), simulator)
@@ -392,7 +479,7 @@ def test_fidelities(simulator):
 
 
 def test_shots_in_several_bases(simulator):
-    case, x, w = RandomCircuit(3, 8, seed=5), random(2, 2).detach(), random(3).detach()
+    case, x, w = random_circuit(simulator, 3, 8, seed=5), random(2, 2).detach(), random(3).detach()
     measurements = *case.measurements(False), qt.counts([1])
     if not capabilities(simulator).has_shots:
         with pytest.raises(ValueError, match="cannot run shots"):
@@ -415,6 +502,8 @@ def test_a_measurement_that_controls_a_pauli_rotation(simulator, shots):
         with pytest.raises(ValueError, match="cannot run shots"):
             node(circuit, qt.expval(qt.Z(1)), simulator, shots=shots)
         return
+    if conserves(simulator):
+        return refuses(node(circuit, qt.probs(), simulator, shots=shots), "mid-circuit", t=0.1)
     tolerance = 1e-3 if shots else 1e-12
     if capabilities(simulator).samples_noise:  # and the outcome: this is 5 standard deviations
         simulator, tolerance = qt.Trajectories(10_000), 5e-2

@@ -4,11 +4,12 @@ In comes any tape whose mid-circuit measurements mid_circuit.py has rewritten. O
 holds only gates and channels that operations.py can translate, `LazyOperation`s, and `StatePrep`s
 on unused wires. PennyLane's `preprocess.decompose` drives the recursion. Each step uses the
 operation's own decomposition, unless that would lose a derivative and rules.py has a replacement.
+For the device, conserving.py has further replacements.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from pennylane.devices import preprocess
 from pennylane.exceptions import DeviceError
 
 from qtorch.bridges.pennylane import operations
+from qtorch.bridges.pennylane.conserving import CONSERVING_RULES
 from qtorch.bridges.pennylane.lazy import LazyOperation, modified
 from qtorch.bridges.pennylane.preparations import is_variable_preparation, resolve_preparations
 from qtorch.bridges.pennylane.rules import find_rule
@@ -29,7 +31,14 @@ _BY_MATRIX = {"QubitUnitary", "DiagonalQubitUnitary", "BlockEncode"}
 """Operations that run as matrices, since their decompositions lose first or higher derivatives."""
 
 
-def _stopping_condition(operation: Any, split: Container[str]) -> bool:
+def _find_rule(operation: Any, for_device: bool) -> Callable[[Any], list[Any]] | None:
+    if (rule := CONSERVING_RULES.get(type(operation))) is None:
+        return find_rule(operation)
+    is_needed = not operation.has_decomposition and any(map(is_symbolic, operation.data))
+    return rule if for_device or is_needed else None
+
+
+def _stopping_condition(operation: Any, split: Container[str], for_device: bool) -> bool:
     """Return whether the operation stays on the tape as it is."""
     if split and operations.base_of(operation).name in split:
         return False
@@ -38,7 +47,7 @@ def _stopping_condition(operation: Any, split: Container[str]) -> bool:
     base = operations.base_of(operation)
     if isinstance(base, LazyOperation) or is_variable_preparation(operation):
         return True
-    if find_rule(base) is not None:
+    if _find_rule(base, for_device) is not None:
         return False
     if isinstance(base, qml.operation.Channel):
         return True
@@ -58,13 +67,13 @@ def _pennylane_decomposition(operation: Any) -> list[Any]:
         ) from error
 
 
-def decompose_once(operation: Any) -> list[Any]:
+def decompose_once(operation: Any, for_device: bool = False) -> list[Any]:
     """Return the operation's decomposition, one level deep."""
-    if (rule := find_rule(operation)) is not None:
+    if (rule := _find_rule(operation, for_device)) is not None:
         parts = rule(operation)
     elif isinstance(operation, operations.MODIFIERS):
         # PennyLane would decompose a controlled gate from its matrix, which is not differentiable.
-        parts = modified(operation, decompose_once(operation.base))
+        parts = modified(operation, decompose_once(operation.base, for_device))
     else:
         parts = _pennylane_decomposition(operation)
     # default.qubit does not decompose these, so it counts all their wires, in their order. The
@@ -74,19 +83,22 @@ def decompose_once(operation: Any) -> list[Any]:
     return parts
 
 
-def decompose(tape: Any, wires: Any = None, split: Container[str] = ()) -> Any:
+def decompose(
+    tape: Any, wires: Any = None, split: Container[str] = (), for_device: bool = False
+) -> Any:
     """Return the tape with only supported operations, LazyOperations and initial StatePreps.
 
     Args:
         wires: The device's wires, if it has any.
         split: The names of operations to decompose even though they are supported.
+        for_device: Whether the tape is to be run, rather than converted to a Circuit.
     """
     with qml.decomposition.toggle_graph_ctx(False), qml.QueuingManager.stop_recording():
         (tape,), _ = preprocess.decompose(
             tape,
-            partial(_stopping_condition, split=split),
+            partial(_stopping_condition, split=split, for_device=for_device),
             skip_initial_state_prep=bool(tape.operations) and isinstance(tape[0], qml.StatePrep),
-            decomposer=decompose_once,
+            decomposer=partial(decompose_once, for_device=for_device),
             device_wires=wires,
             name=NAME,
         )

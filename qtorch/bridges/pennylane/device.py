@@ -98,7 +98,7 @@ def _preprocess_tape(tape: Any, wires: Any) -> tuple[Any, Any]:
         (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
         tape, wires = mid_circuit.with_classical_wires(tape), None
     with naming_position(written):
-        tape = decompose(_refusing_eigenvectors(tape), wires)
+        tape = decompose(_refusing_eigenvectors(tape), wires, for_device=True)
     (tape,), _ = preprocess.device_resolve_dynamic_wires(tape, wires, allow_resets=False)
     (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
     (tape,), _ = preprocess.validate_measurements(tape, None, _is_sampled, NAME)

@@ -29,8 +29,11 @@ from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.spec import Clause, Instruction, Key
 from qtorch.compiler import relaxation
 from qtorch.compiler.evolutions import split
+from qtorch.compiler.translate import orbital_operation
+from qtorch.devices.algebra.orbitals import block_modes, smooth_blocks
 from qtorch.devices.algebra.paulis import matrix_of
 from qtorch.devices.ir.gates import GATES
+from qtorch.qnode.arrays import gate_matrices
 from qtorch.qnode.binding import gather_values
 
 
@@ -90,6 +93,23 @@ def _depolarizing(p: Any, wires: Any) -> Any:
     return TraceableChannel(*kraus, wires=wires)
 
 
+def _orbital_rotation(instruction: Instruction, matrix: Any) -> Any:
+    """Return the product of the gates of qtorch's lowering, which torch can differentiate."""
+    if math.get_interface(matrix) not in ("torch", "numpy"):
+        raise ValueError("its matrix must be a torch tensor or a NumPy array")
+    plain = instruction._replace(inverse=False, controls=())
+    pairs = gate_matrices(_as_inexact(matrix), plain, torch.float64)
+    blocks = torch.view_as_complex(smooth_blocks(pairs).contiguous())
+    blocks = blocks if isinstance(matrix, Tensor) else blocks.numpy()
+    rotation, gates = orbital_operation(plain, 0, 0), []
+    with qml.QueuingManager.stop_recording():
+        for index, mode in enumerate(block_modes(len(rotation.targets))):
+            wires = rotation.targets[mode : mode + 2]
+            signs = [qml.CZ([wires[0], w]) for w in (rotation.strings[mode] if wires[1:] else ())]
+            gates += [*signs, qml.QubitUnitary(blocks[..., index, :, :], wires), *signs]
+    return qml.ops.Prod(*reversed(gates), qml.Identity(instruction.wires))
+
+
 class _QuantumFunctionCall:
     """One call of the quantum function, with its Parameters' values."""
 
@@ -122,7 +142,7 @@ class _QuantumFunctionCall:
         if instruction.tensor is None:
             matrices = instruction.matrices.copy()
             return matrices if instruction.name == "kraus" else matrices[0]
-        value, size = self._values[instruction.tensor], 1 << len(instruction.wires)
+        value, size = self._values[instruction.tensor], instruction.dimension
         if not instruction.entries:
             return value
         batch = tuple(math.shape(value))[: -len(self._shapes[str(instruction.tensor)])]
@@ -161,6 +181,8 @@ class _QuantumFunctionCall:
             return qml.StatePrep(array, wires, padding, instruction.normalize)
         if name == "kraus":
             return qml.QubitChannel(list(array), wires)
+        if name == "orbital_rotation":
+            return _orbital_rotation(instruction, array)
         return qml.QubitUnitary(array, wires)
 
     def _apply(self, instruction: Instruction) -> None:

@@ -10,6 +10,7 @@ import pytest
 import scipy.linalg
 import torch
 import twin
+from fermion_twin import integrals, lowering
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from twin import close, derivatives, random
@@ -23,21 +24,9 @@ T = qt.Parameter("t")
 seeds = st.integers(0, 2**31)
 
 
-def lowering(mode, n_wires):
-    factors = [np.diag([1, -1])] * mode + [[[0, 1], [0, 0]]] + [np.eye(2)] * (n_wires - mode - 1)
-    return functools.reduce(np.kron, factors)
-
-
 def whole_matrix(circuit, **values):
     basis = qt.Circuit(circuit.n_wires).prepare(np.eye(2**circuit.n_wires))
     return qt.QNode(basis.append(circuit), qt.state(), "simd")(**values).numpy().T
-
-
-def integrals(n, seed=0):
-    rng = np.random.default_rng(seed)
-    one, factors = rng.normal(size=(n, n)), rng.normal(0, 0.2, (3, n, n))
-    factors = factors + factors.transpose(0, 2, 1)
-    return 0.7, one + one.T, np.einsum("kpq,krs->pqrs", factors, factors)
 
 
 def as_rotations(circuit, angle, modes):
@@ -260,8 +249,7 @@ BAD = {
     r"physicists' order, as it seems to be, pass two.transpose\(0, 2, 1, 3\)": lambda: (
         qt.molecular_hamiltonian(CORE, ONE, TWO.transpose(0, 2, 1, 3))
     ),
-    "two must be real and finite": lambda: qt.molecular_hamiltonian(CORE, ONE, TWO * np.nan),
-    "one must be constant": lambda: qt.molecular_hamiltonian(CORE, random(2, 2), TWO),
+    "two must be finite": lambda: qt.molecular_hamiltonian(CORE, ONE, TWO * np.nan),
     "wire 1 is repeated": lambda: qt.Circuit(4).fermionic_excitation(0.1, [0, 1, 1, 3]),
     "takes 2 or 4 wires; got 3": lambda: qt.Circuit(4).fermionic_excitation(0.1, [0, 1, 3]),
     "uccsd: w": lambda: qt.templates.uccsd(qt.Circuit(4), [0.1], [0, 2]),
