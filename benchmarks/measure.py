@@ -15,6 +15,7 @@ from typing import Any
 
 import changing
 import everyday
+import fermions
 import interfaces
 import lattices
 import matrices
@@ -49,6 +50,8 @@ class Timing:
 def contestants_for(workload: Job) -> Mapping[str, Callable[[Any, str], Step]]:
     if type(workload) in networks.CONTESTANTS:
         return networks.CONTESTANTS[type(workload)]
+    if type(workload) in fermions.CONTESTANTS:
+        return fermions.CONTESTANTS[type(workload)]
     if isinstance(workload, Lattice):
         return lattices.CONTESTANTS
     if isinstance(workload, Changing):

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 import everyday
+import fermions
 import gpu_race
 import lattices
 import limits
@@ -60,7 +61,7 @@ IN_FLOAT32 = {"volume", *[name for name, job in NOISY.items() if isinstance(job,
 SUITES: dict[str, Collection[str]] = {
     "main": MAIN,
     "matrices": MATRICES,
-    "molecules": ("h8", "h10"),
+    "molecules": ("h8", "h10", "h12", "h14", "lucj", "hubbard"),
     "hundreds": WIDE,
     "networks": NETWORKS,
     "lattices": LATTICES,
@@ -95,6 +96,7 @@ BASELINES += [
     networks.CONES,
     networks.LEVELS,
     lattices.MONOPROP,
+    fermions.FFSIM,
 ]
 COMPILE_SECONDS = {NETWORK: 600, networks.QUIMB_JAX: 1200}
 """The peers that `--network` adds, and how long each may compile for."""

@@ -181,6 +181,58 @@ class Molecule:
 
 
 @dataclass(frozen=True)
+class Lucj:
+    """Complex orbital rotations of both spins, with local controlled phases between them.
+
+    The energy is that of a Molecule with as many atoms as orbitals.
+    """
+
+    orbitals: int
+    pairs: int
+    """The electrons of each spin."""
+    rotations: int
+    device: str = "cpu"
+
+    def couplings(self) -> list[tuple[int, int]]:
+        """Return the wires of each `cp`: neighbours of one spin, and then each orbital's spins."""
+        n = self.orbitals
+        return [(i, i + 1) for i in range(2 * n - 1) if i != n - 1] + [(i, i + n) for i in range(n)]
+
+    def weights(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each k of a rotation exp(k - k^T + i (k + k^T)), and each layer's phases."""
+        random, n = np.random.default_rng(0), self.orbitals
+        shapes = (self.rotations, n, n), (self.rotations - 1, len(self.couplings()))
+        return random.normal(0, 0.2, shapes[0]), random.normal(0, 0.5, shapes[1])
+
+
+@dataclass(frozen=True)
+class Hubbard:
+    """The Hubbard model on an open square lattice, at quarter filling.
+
+    A layer has exp(-i t (a^H b + b^H a)) on each edge, for both spins, and a `cp` on each site.
+    """
+
+    side: int
+    layers: int
+    repulsion: float = 4.0
+    device: str = "cpu"
+
+    def edges(self) -> list[tuple[int, int]]:
+        sites = range(self.side**2)
+        across = [(i, i + 1) for i in sites if (i + 1) % self.side]
+        return across + [(i, i + self.side) for i in sites[: -self.side]]
+
+    def occupied(self) -> list[int]:
+        return [*range(0, self.side**2, 4)]
+
+    def angles(self) -> np.ndarray:
+        """Return each layer's angles, for the edges and then for the sites."""
+        return np.random.default_rng(0).uniform(
+            -1, 1, (self.layers, len(self.edges()) + self.side**2)
+        )
+
+
+@dataclass(frozen=True)
 class Wide:
     """A step is the gradient of a Pauli sum by w, in which each gate has its own angle.
 
@@ -366,7 +418,8 @@ MATRICES = {
     "su4": Matrices(16, 8, is_trained=True, is_brick=True),
     "volume": Matrices(22, 22, is_trained=False, is_brick=False),
 }
-MOLECULES = {f"h{atoms}": Molecule(atoms) for atoms in (8, 10, 12)}
+MOLECULES = {f"h{atoms}": Molecule(atoms) for atoms in (8, 10, 12, 14)}
+FERMIONS: dict[str, Lucj | Hubbard] = {"lucj": Lucj(12, 5, 3), "hubbard": Hubbard(4, 2)}
 WIDE: dict[str, Workload | Wide] = {
     f"{name}{suffix}": workload
     for n, suffix in ((100, ""), (1000, "-1000"))
@@ -410,6 +463,8 @@ Job = (
     | Hosted
     | Matrices
     | Molecule
+    | Lucj
+    | Hubbard
     | Wide
     | MaxCut
     | Tree
@@ -423,6 +478,7 @@ WORKLOADS: dict[str, Job] = {
     **NOISY,
     **MATRICES,
     **MOLECULES,
+    **FERMIONS,
     **WIDE,
     **NETWORKS,
     **LATTICES,

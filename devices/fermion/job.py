@@ -54,8 +54,8 @@ class SpinStrings(NamedTuple):
     """List i has the moves from indptr[i * stride] up to the entry after that."""
     stride: int
     moves: Integers
-    """(moves, 2): the source's and the target's index among the active strings."""
-    signs: Doubles
+    """One word each: the source's index among the active strings, the target's times 2**32, and the
+    sign in the highest bit."""
 
 
 class TileClass(NamedTuple):
@@ -97,6 +97,8 @@ class FermionJob(NamedTuple):
     n_passes: int
     passes: Annotated[int, Pass]
     kind: int
+    has_transposes: int
+    """If 0, APPLY and OBSERVE leave out M^T."""
     rows: int
     jets: int
     planes: int

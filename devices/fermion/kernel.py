@@ -19,6 +19,10 @@ Numba, and a `@formula` emits instructions into its caller (jit/formula.py).
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from llvmlite import ir
+
 from qtorch.devices.fermion.job import APPLY, LONGEST_RUN, OBSERVE, ROTATE, UNROTATE
 from qtorch.devices.jit.atomics import fetch_and_increment
 from qtorch.devices.jit.bits import bit_count
@@ -26,15 +30,37 @@ from qtorch.devices.jit.formula import Ptr, Ref, fields_of, formula, kernel, poi
 from qtorch.devices.jit.jets import product_terms, subsets
 from qtorch.devices.jit.numerics import clear
 from qtorch.devices.jit.records import Integers, RealLanes, Reals
-from qtorch.devices.jit.values import INDEX, Index, Lanes, Memory
+from qtorch.devices.jit.values import INDEX, LANE, Index, Lanes, Memory
 
 _vectors, _reals, _integers = map(pointer_maker, (RealLanes, Reals, Integers))
+
+_INDEX = (1 << 31) - 1
+"""The bits of a source or of a target, in its half of a move."""
 
 Rows = tuple[Memory, Memory]
 """The rows of a tile at an outer move's source and at its target."""
 
-Moves = tuple[Memory, Memory, Index]
-"""A list of inner moves: their (source, target) pairs, their signs, and their number."""
+Moves = tuple[Memory, Index]
+"""A list of inner moves, and its length."""
+
+
+def _unpacked(moves: Moves) -> Iterator[tuple[Index, Index, Lanes]]:
+    """Emit a loop over the moves, and yield the source, the target and the sign of one."""
+    words, count = moves
+    builder = words.builder
+    halves = builder.bitcast(words.address, LANE.as_pointer())
+    for move in count.times():
+        source, target = (
+            builder.load(builder.gep(halves, [(move * 2 + half).value]), typ=LANE)
+            for half in (0, 1)
+        )
+        one = builder.and_(words[move].value, INDEX(-1 << 63))
+        one = builder.bitcast(builder.or_(one, INDEX(0x3FF << 52)), ir.DoubleType())
+        target = builder.and_(target, LANE(_INDEX))
+        yield (
+            *[Index(builder, builder.zext(i, INDEX)) for i in (source, target)],
+            Lanes.of(builder, one),
+        )
 
 
 @formula
@@ -86,19 +112,16 @@ def _add_out(tile: Memory, row: Memory, offsets: Memory, count: Index, lanes: In
 
 @formula
 def _rotate(rows: Rows, moves: Moves, cos: Lanes, sin: Lanes) -> None:
-    (sources, targets), (pairs, signs, count) = rows, moves
-    for move in count.times():
-        i, j, signed = pairs[move * 2], pairs[move * 2 + 1], (sin * signs[move]).materialize()
-        u, v = sources[i], targets[j]
-        sources[i], targets[j] = cos * u - signed * v, cos * v + signed * u
+    for i, j, sign in _unpacked(moves):
+        u, v, signed = rows[0][i], rows[1][j], sin * sign
+        rows[0][i], rows[1][j] = cos * u - signed * v, cos * v + signed * u
 
 
 @formula
 def _unrotate(rows: Rows, costate: Rows, moves: Moves, cos: Lanes, sin: Lanes) -> Lanes:
     """Rotate the state and the costate back, and return the slope."""
-    (pairs, signs, count), slope = moves, Memory.local(rows[0].zero)
-    for move in count.times():
-        i, j, sign = pairs[move * 2], pairs[move * 2 + 1], signs[move].cast(cos.type)
+    slope = Memory.local(rows[0].zero)
+    for i, j, sign in _unpacked(moves):
         u, v, a, b, signed = rows[0][i], rows[1][j], costate[0][i], costate[1][j], sin * sign
         slope[0] = slope[0] + (b * u - a * v) * sign
         rows[0][i], rows[1][j] = cos * u + signed * v, cos * v - signed * u
@@ -109,9 +132,7 @@ def _unrotate(rows: Rows, costate: Rows, moves: Moves, cos: Lanes, sin: Lanes) -
 @formula
 def _add(into: Rows, rows: Rows, moves: Moves, weight: Lanes, transposed: Lanes) -> None:
     """Add weight M + transposed M^T, applied to `rows`."""
-    pairs, signs, count = moves
-    for move in count.times():
-        i, j, sign = pairs[move * 2], pairs[move * 2 + 1], signs[move]
+    for i, j, sign in _unpacked(moves):
         u, v = rows[0][i], rows[1][j]
         into[1][j] = into[1][j] + (weight * sign) * u
         into[0][i] = into[0][i] + (transposed * sign) * v
@@ -125,24 +146,26 @@ def _add_symmetric(into: Rows, rows: Rows, moves: Moves, weight: Lanes) -> None:
 @formula
 def _dot(bra: Rows, ket: Rows, moves: Moves, transposed: Lanes) -> Lanes:
     """Return bra^T (M + transposed M^T) ket."""
-    pairs, signs, count = moves
     forth, back = Memory.local(bra[0].zero), Memory.local(bra[0].zero)
-    for move in count.times():
-        i, j, sign = pairs[move * 2], pairs[move * 2 + 1], signs[move]
+    for i, j, sign in _unpacked(moves):
         forth[0] = forth[0] + (bra[1][j] * ket[0][i]) * sign
         back[0] = back[0] + (bra[0][i] * ket[1][j]) * sign
     return forth[0] + back[0] * transposed
 
 
 @formula
-def _expectation(rows: Rows, moves: Moves) -> Lanes:
-    """Return rows^T (M + M^T) rows."""
-    (pairs, signs, count), total = moves, Memory.local(rows[0].zero)
-    for move in count.times():
-        total[0] = (
-            total[0] + (rows[1][pairs[move * 2 + 1]] * rows[0][pairs[move * 2]]) * signs[move]
-        )
-    return total[0] * 2.0
+def _add_one_way(into: Rows, rows: Rows, moves: Moves, weight: Lanes) -> None:
+    for i, j, sign in _unpacked(moves):
+        into[1][j] = into[1][j] + (weight * sign) * rows[0][i]
+
+
+@formula
+def _dot_one_way(bra: Rows, ket: Rows, moves: Moves) -> Lanes:
+    """Return bra^T M ket."""
+    total = Memory.local(bra[0].zero)
+    for i, j, sign in _unpacked(moves):
+        total[0] = total[0] + (bra[1][j] * ket[0][i]) * sign
+    return total[0]
 
 
 @formula
@@ -280,7 +303,7 @@ def _collect_run(
 
 @kernel
 def _rotate_jets(
-    job: Ref, rows: tuple[Ptr, Ptr], span: int, moves: tuple[Ptr, Ptr, int], slot: Ptr, sign: float
+    job: Ref, rows: tuple[Ptr, Ptr], span: int, moves: tuple[Ptr, int], slot: Ptr, sign: float
 ) -> None:
     for jet in range(job.jets):
         _rotate(_shifted(rows, jet * span), moves, slot[job.jets], slot[0] * sign)
@@ -298,7 +321,7 @@ def _couple_jets(
     rows: tuple[Ptr, Ptr],
     others: tuple[Ptr, Ptr],
     span: int,
-    moves: tuple[Ptr, Ptr, int],
+    moves: tuple[Ptr, int],
     slot: Ptr,
     sign: float,
 ) -> None:
@@ -306,12 +329,18 @@ def _couple_jets(
     if job.kind != ROTATE:
         for whole, left, right in product_terms(job.jets):
             ket, total = _shifted(rows, right * span), slot + (job.jets + 1 + whole)
-            if job.kind != APPLY:
+            bra, into = _shifted(others, left * span), _shifted(others, whole * span)
+            if job.kind == APPLY and _is_zero(slot + left):
+                continue
+            if job.kind == APPLY and job.has_transposes:
+                _add_symmetric(into, ket, moves, slot[left] * sign)
+            elif job.kind == APPLY:
+                _add_one_way(into, ket, moves, slot[left] * sign)
+            elif job.has_transposes:
                 transposed = 1.0 if job.kind == OBSERVE else -1.0
-                dot = _dot(_shifted(others, left * span), ket, moves, transposed)
-                total[0] = total[0] + dot * sign
-            elif not _is_zero(slot + left):
-                _add_symmetric(_shifted(others, whole * span), ket, moves, slot[left] * sign)
+                total[0] = total[0] + _dot(bra, ket, moves, transposed) * sign
+            else:
+                total[0] = total[0] + _dot_one_way(bra, ket, moves) * sign
     if job.kind < APPLY:
         _rotate_jets(job, rows, span, moves, slot, sign if job.kind == ROTATE else -sign)
     if job.kind == UNROTATE:
@@ -328,16 +357,20 @@ def _run_couplings(
     size, bounds = outer.n_active * n_columns, outer.indptr + run.outer * outer.stride
     to_other = 0 if job.other == job.state else jets * planes * size
     for move in range(bounds[0], bounds[1]):
-        source = tile + outer.moves[2 * move] * n_columns
-        target, sign = tile + outer.moves[2 * move + 1] * n_columns, _sign_at(outer.signs, move)
+        word = outer.moves[move]
+        source, target = (
+            tile + (word & _INDEX) * n_columns,
+            tile + (word >> 32 & _INDEX) * n_columns,
+        )
+        sign = -1.0 if word < 0 else 1.0
         for step in range(n_slots):
             number = n_slots - 1 - step if kind == UNROTATE else step
             coupling, slot = run[listed[number]], slots + number * (2 * jets + 1)
             first, last = indptr[coupling.inner * stride], indptr[coupling.inner * stride + 1]
-            moves = inner.moves + 2 * first, inner.signs + first, last - first
+            moves = inner.moves + first, last - first
             rows = source + coupling.source_plane * size, target + coupling.target_plane * size
             others = _shifted(rows, to_other)
-            if jets > 1:
+            if jets > 1 or not job.has_transposes:
                 _couple_jets(job, rows, others, planes * size, moves, slot, sign)
             elif kind == APPLY:
                 _add_symmetric(others, rows, moves, slot[0] * sign)
@@ -350,17 +383,7 @@ def _run_couplings(
                 transposed = 1.0 if kind == OBSERVE else -1.0
                 slot[2] = slot[2] + _dot(others, rows, moves, transposed) * sign
             else:
-                slot[2] = slot[2] + _expectation(rows, moves) * sign
-
-
-@formula
-def _is_negative(signs: Memory, index: Index) -> Index:
-    return Memory(signs.builder, signs.address, INDEX, 1)[index]
-
-
-@kernel
-def _sign_at(signs: Ptr, index: int) -> float:
-    return -1.0 if _is_negative(signs, index) < 0 else 1.0
+                slot[2] = slot[2] + _dot_one_way(rows, rows, moves) * (2 * sign)
 
 
 @kernel

@@ -87,7 +87,8 @@ def run(
     scratch = buffers.borrow(threads * stride)
     routine = load_kernel(f"{__package__}.kernel", job.FermionJob, 8 * state.itemsize, lanes)
     fields = (
-        *(kind, rows, jets, planes, size, tables.n_bytes, state.ctypes.data, other.ctypes.data),
+        *(kind, tables.has_transposes, rows, jets, planes, size, tables.n_bytes),
+        *(state.ctypes.data, other.ctypes.data),
         *(count, values.ctypes.data, cosines.ctypes.data, jets * count * (len(values) > 1)),
         *(sums.ctypes.data, scratch.address, stride),
     )

@@ -21,7 +21,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import accumulate, combinations
+from itertools import accumulate, product
 from operator import or_
 
 import numpy as np
@@ -55,7 +55,7 @@ def _transitions(rotation: ir.OrbitalRotation, rows: list[tuple[int, int, int]])
         [
             (modes[p] ^ modes[r], tested | modes[p] | modes[r], pattern | modes[p], signing, kind)
             for p, r, kind in rows
-            for signing in [(before[p] ^ before[r]) & ~modes[p]]
+            for signing in [(before[p] ^ before[r]) & ~modes[min(p, r)]]
         ]
     )
 
@@ -69,10 +69,9 @@ def network_of(rotation: ir.OrbitalRotation) -> Transitions:
 
 
 def one_body_terms(rotation: ir.OrbitalRotation) -> Transitions:
-    """Return a basis of the Hermitian one-body operators: diagonal, real, and then imaginary."""
+    """Return a^H_p a_r and i times it, in the order of the (real, imaginary) pairs of k[p, r]."""
     modes = range(len(rotation.targets))
-    hops = [(p, r, kind) for kind in (0, 1) for p, r in combinations(modes, 2)]
-    return _transitions(rotation, [(mode, mode, 0) for mode in modes] + hops)
+    return _transitions(rotation, [(r, p, kind) for p, r, kind in product(modes, modes, (0, 1))])
 
 
 def factorize(matrices: Tensor) -> tuple[np.ndarray, Tensor]:
@@ -91,10 +90,6 @@ def factorize(matrices: Tensor) -> tuple[np.ndarray, Tensor]:
     return padded.numpy(), torch.cat([rest - torch.eye(rest.shape[-1], device="cpu"), tangents], 1)
 
 
-def _times_i(state: np.ndarray) -> np.ndarray:
-    return np.stack([-state[:, :, 1], state[:, :, 0]], 2)
-
-
 class OrbitalStep:
     """The passes of one orbital rotation."""
 
@@ -103,34 +98,22 @@ class OrbitalStep:
         gates = network_of(rotation)
         are_signs = np.zeros(len(gates.flipped), bool)
         self._network = PassTables.of_gates(gates, are_signs, sector, tiling.tile, 2)
-        self._pairs = np.triu_indices(len(rotation.targets), 1)
 
     @cached_property
     def _terms(self) -> PassTables:
-        return PassTables.of_terms(
-            one_body_terms(self._rotation), self._sector, self._tiling.tile, 2
-        )
+        terms = one_body_terms(self._rotation)
+        return PassTables.of_terms(terms, self._sector, self._tiling.tile, 2, is_hermitian=False)
 
     def _apply_one_body(self, matrix: Tensor, state: np.ndarray) -> np.ndarray:
-        """Return K state, as A state + B (i state), for k = A + i B with Hermitian A and B."""
-        image, (lower, upper) = np.zeros_like(state), self._pairs
-        parts = ((matrix + matrix.mH) / 2, state), ((matrix - matrix.mH) / 2j, _times_i(state))
-        for hermitian, vector in parts:
-            hops = hermitian[..., upper, lower]
-            weights = torch.cat([hermitian.diagonal(0, -2, -1).real, hops.real, hops.imag], -1)
-            launcher.run(job.APPLY, self._terms, self._tiling.lanes, vector, image, weights.numpy())
+        """Return K state."""
+        image, weights = np.zeros_like(state), torch.view_as_real(matrix.resolve_conj()).flatten(2)
+        launcher.run(job.APPLY, self._terms, self._tiling.lanes, state, image, weights.numpy())
         return image
 
     def _conjugate_density(self, state: np.ndarray, costate: np.ndarray) -> Tensor:
         """Return conj(gamma), the gradient of Re <costate|K state> by k."""
-        (lower, upper), n, parts = self._pairs, len(self._rotation.targets), []
-        for vector in (state, _times_i(state)):
-            sums = launcher.run(job.OBSERVE, self._terms, self._tiling.lanes, vector, costate)
-            real, imag = np.split(sums[..., n:] / 2, 2, -1)
-            parts.append(hermitian := sums[..., None, :n] * np.eye(n, dtype=complex))
-            hermitian[..., upper, lower] = real + 1j * imag
-            hermitian[..., lower, upper] = real - 1j * imag
-        return torch.from_numpy(parts[0] + 1j * parts[1])
+        sums = launcher.run(job.OBSERVE, self._terms, self._tiling.lanes, state, costate)
+        return torch.from_numpy(sums.view(complex)).unflatten(2, (len(self._rotation.targets), -1))
 
     def _exponentiate(self, generator: Tensor, order: int, state: np.ndarray) -> None:
         """Multiply the state by the Taylor series of exp(K), in place."""

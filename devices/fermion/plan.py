@@ -17,9 +17,10 @@ from qtorch.devices.fermion.observables import SectorSums, sums_on
 from qtorch.devices.fermion.orbitals import OrbitalStep, network_of, one_body_terms
 from qtorch.devices.fermion.readouts import PhasedState, SectorImage
 from qtorch.devices.fermion.recognition import GateSequence, NotConserving, recognize
-from qtorch.devices.fermion.sector import find_sector
+from qtorch.devices.fermion.sector import Sector, find_sector
 from qtorch.devices.fermion.tables import PassTables, keep_real
-from qtorch.devices.fermion.transitions import Transitions
+from qtorch.devices.fermion.transitions import Transitions, moved_bits
+from qtorch.devices.subspace.labels import IMAGINARY_WIRE, label_bits
 
 
 class GateStep(NamedTuple):
@@ -37,6 +38,14 @@ def _constant_signs(sequence: GateSequence) -> np.ndarray:
     owners = np.repeat(np.arange(count), np.diff(angles.indptr))
     is_other = (angles.indices != 0) | (abs(np.sin(angles.data)) > 1e-15) | (abs(angles.data) > 100)
     return (gates.flipped == 0) & (np.bincount(owners, is_other, count) == 0)
+
+
+def labels_of(sector: Sector, planes: int) -> np.ndarray:
+    """Return the label of each number in a state, of shape (slots, 1), as in subspace/labels.py."""
+    n_wires = (sector.alpha.wires | sector.beta.wires).bit_length()
+    labels = moved_bits(sector.determinants(), range(n_wires - 1, -1, -1)).view(np.uint64)
+    parts = labels, labels | np.uint64(label_bits(n_wires)[IMAGINARY_WIRE])
+    return np.concatenate(parts[:planes])[:, None]
 
 
 class FermionPlan:
@@ -71,8 +80,14 @@ class FermionPlan:
         couplings = np.where(gates.flipped == 0, 1, self.planes)
         self.gate_pairs = float(sector.count_pairs(gates) @ couplings)
         terms = map(one_body_terms, self.rotations)
-        self.density_pairs = 4 * float(sum(sector.count_pairs(each).sum() for each in terms))
+        self.density_pairs = float(sum(sector.count_pairs(each).sum() for each in terms))
         self._tables: dict[Tiling, list[GateStep | OrbitalStep]] = {}
+
+    @property
+    def sequences(self) -> list[tuple[GateSequence, np.ndarray]]:
+        """The steps other than orbital rotations, each with which of its gates are constant signs."""
+        pairs = zip(self._steps, self._signs, strict=True)
+        return [(step, signs) for step, signs in pairs if signs is not None]  # type: ignore[misc]
 
     def steps(self, tiling: Tiling) -> list[GateStep | OrbitalStep]:
         if (steps := self._tables.get(tiling)) is None:

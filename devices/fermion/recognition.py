@@ -132,7 +132,9 @@ def _on_basis_state(gates: Sequence[ir.Operation], bit: int) -> tuple[int, list[
             return None
         for word, angle, controls in ir.gadgets_of(gate):
             letter = word[0][1] if word else "I"
-            if controls or (letter in "XY" and (angle.terms or abs(angle.offset) not in (0, math.pi))):
+            if controls or (
+                letter in "XY" and (angle.terms or abs(angle.offset) not in (0, math.pi))
+            ):
                 return None
             if letter in "XY" and angle.offset:  # it is -i X or X Z, times angle / pi
                 turn = angle.offset if letter == "X" else math.pi * (1 + 2 * bit) - angle.offset
@@ -328,12 +330,14 @@ class _Recognizer:
     def _touch(self, wires: Iterable[int]) -> None:
         for wire in wires:
             self._touched |= 1 << wire
-            for self._operation in self._waiting.pop(wire, ()):
-                self._add(self._operation)
+            for gate in self._waiting.pop(wire, ()):
+                self._operation = gate
+                self._add(gate)
 
     def add_all(self, operations: Sequence[ir.Operation]) -> None:
         for operation in operations:
             if self._touched + 1 != 1 << self._n_wires:
+                self._operation = operation
                 if self._prepares(operation):
                     continue
                 self._touch(operation.wires)

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -25,10 +25,17 @@ from qtorch.devices.algebra.paulis import mask_of
 from qtorch.devices.caches import cached
 from qtorch.devices.fermion.transitions import Transitions, count_bits
 
+_CACHED_STRINGS = 256
 
-@cached(16 << 20, 4096)
+
 def strings_on(wires: int, particles: int) -> np.ndarray:
     """Return the masks of all ways to put particles on the wires of a mask, in ascending order."""
+    is_few = math.comb(wires.bit_count(), particles) <= _CACHED_STRINGS
+    return (_strings_on if is_few else _strings_on.__wrapped__)(wires, particles)
+
+
+@lru_cache(maxsize=4096)
+def _strings_on(wires: int, particles: int) -> np.ndarray:
     empty, left = np.zeros(0, np.int64), wires.bit_count()
     by_count = {0: np.zeros(1, np.int64)}
     for wire in reversed(set_bits(wires)):

@@ -4,7 +4,8 @@ If the gates conserve the number of particles of each spin, the state is a matri
 C[alpha string, beta string] (sector.py). Every gate and every term of an observable is a transition
 (transitions.py), whose pairs of determinants are a product of two short lists. So nothing that is
 stored grows with the gates times the amplitudes. recognition.py finds the transitions in a program,
-however it was written, and run.py runs them and their gradient.
+however it was written, and run.py runs them and their gradient. Small sectors run from tables
+(tabulated.py).
 
 The kernel computes the expectations of Pauli sums and, for a variance, their products with the
 state. torch computes the other readouts from the state (../subspace).
@@ -27,13 +28,13 @@ from qtorch.devices import ir, memory, moments
 from qtorch.devices.fermion import job
 from qtorch.devices.fermion.launcher import Tiling, count_threads
 from qtorch.devices.fermion.observables import sums_on
-from qtorch.devices.fermion.plan import FermionPlan, find_plan, plan_of, sums_of
+from qtorch.devices.fermion.plan import FermionPlan, find_plan, labels_of, plan_of, sums_of
 from qtorch.devices.fermion.readouts import PhasedState, SectorImage
 from qtorch.devices.fermion.run import FermionRun
-from qtorch.devices.fermion.transitions import MOST_WIRES, moved_bits
+from qtorch.devices.fermion.tabulated import SPARSE, is_tabulated, tabulated
+from qtorch.devices.fermion.transitions import MOST_WIRES
 from qtorch.devices.overlaps import gram_seconds
 from qtorch.devices.simulator import ADJOINT, CPU, SHIFT, Capabilities, Cost, KernelCall, Task
-from qtorch.devices.subspace.labels import IMAGINARY_WIRE, label_bits
 from qtorch.devices.subspace.simulator import SubspaceSimulator
 from qtorch.devices.tensors import as_arrays, as_rows, from_array, portions, take_rows
 
@@ -44,8 +45,8 @@ WORKING_BYTES = 128 << 20
 """A batch runs in portions of about this size.
 Its final state is kept for the backward pass only if it is a single portion."""
 
-_PAIR_SECONDS = {True: 7e-10, False: 3.5e-10}
-"""The time to rotate a pair of real numbers, in scalar loops and in SIMD lanes."""
+_PAIR_SECONDS = {True: 1.2e-9, False: 4e-10}
+"""The time to rotate a pair of real numbers, in short scalar loops, and otherwise."""
 
 _QUICK_SECONDS = 0.02
 """Planning a molecule for any other simulator takes longer than many steps of this time."""
@@ -134,10 +135,7 @@ class FermionSimulator(SubspaceSimulator):
         return plan_of(program).planes * plan_of(program).sector.size
 
     def labels(self, program: ir.Program) -> np.ndarray:
-        plan, n_wires = plan_of(program), program.n_wires
-        labels = moved_bits(plan.sector.determinants(), range(n_wires - 1, -1, -1)).view(np.uint64)
-        parts = labels, labels | np.uint64(label_bits(n_wires)[IMAGINARY_WIRE])
-        return np.concatenate(parts[: plan.planes])[:, None]
+        return labels_of(plan_of(program).sector, plan_of(program).planes)
 
     def final_slots(self, task: Task, inputs: Sequence[Tensor]) -> Tensor:
         given = as_arrays(task, inputs, task.program.input_sizes)
@@ -197,7 +195,7 @@ class FermionSimulator(SubspaceSimulator):
         pairs += sum(each.count_pairs(plan.planes) for each in sums) * (0.8 if gradient else 0.5)
         pairs = task.rows * jets**2 * (pairs + 10 * slots * (1 + len(plan.rotations)))
         threads = count_threads(int(min(pairs, 1e18)) // 4) if lanes > 1 or task.rows > 1 else 1
-        seconds = _PAIR_SECONDS[lanes == 1] * pairs / threads
+        seconds = _PAIR_SECONDS[lanes == 1 and not is_tabulated(kernel)] * pairs / threads
         seconds += (5e-5 + 1e-3 * len(plan.rotations)) * (2 if gradient else 1)
         n_values = plan.n_gates + sum(each.n_terms for each in sums)
         needed = least + (held - 1) * copies * jets * slots * itemsize + reading.bytes
@@ -215,6 +213,8 @@ class FermionSimulator(SubspaceSimulator):
         The memo is a pair: the run, which holds the final state, and H psi or None. That product is
         there if the only output is the expectation of H.
         """
+        if is_tabulated(task):
+            return SPARSE.forward(tabulated(task), inputs, keep)
         program, slots = task.program, self.count_slots(task.program)
         if any(isinstance(r, ir.StateBuffer) and r.count != slots for r in program.readouts):
             raise ValueError(f"this exported circuit is damaged: it has {slots} slots")
@@ -250,6 +250,8 @@ class FermionSimulator(SubspaceSimulator):
     def backward(
         self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
     ) -> list[Tensor]:
+        if is_tabulated(task):
+            return SPARSE.backward(tabulated(task), inputs, cotangents, memo)
         program = task.program
         given = as_arrays(task, inputs, program.input_sizes)
         weights = as_arrays(task, cotangents, program.output_sizes)

@@ -25,7 +25,7 @@ from qtorch.devices.algebra.bitstrings import set_bits
 from qtorch.devices.fermion.job import LONGEST_RUN, Pass, SpinStrings, TileClass
 from qtorch.devices.fermion.schedule import ScheduledPass, schedule_gates, schedule_terms
 from qtorch.devices.fermion.sector import Sector, Spin, rank_tables, strings_on
-from qtorch.devices.fermion.transitions import Transitions, count_bits, distinct_rows, signs_of
+from qtorch.devices.fermion.transitions import Transitions, count_bits, distinct_rows
 from qtorch.devices.jit.records import address_of, pack
 
 _TRANSFER_WORK, _COUPLING_WORK = 6, 12
@@ -57,6 +57,11 @@ def keep_real(gates: Transitions, are_signs: np.ndarray) -> np.ndarray:
     return (gates.is_imaginary == 1) | are_signs
 
 
+def gate_couplings(gates: Transitions, are_signs: np.ndarray) -> np.ndarray:
+    """Return each gate's two Couplings, (gates, 2, 3), as in _OF_GATES."""
+    return _OF_GATES[np.where(are_signs, _SIGN, _kinds(gates))]
+
+
 class _SpinMoves(NamedTuple):
     """One spin's tables in a pass."""
 
@@ -73,6 +78,7 @@ class PassTables:
 
     Attributes:
         passes: the table.
+        has_transposes: as in FermionJob.
         tile: the most determinants in any tile.
         work: for each pass, about how many pairs it visits in one sample.
     """
@@ -82,7 +88,7 @@ class PassTables:
         self.n_bytes = -(-(sector.alpha.wires | sector.beta.wires).bit_length() // 8)
         self._transitions, self._sector = transitions, sector
         self._kept: list[np.ndarray | array[int]] = []
-        self.passes = array("q")
+        self.passes, self.has_transposes = array("q"), True
 
     @staticmethod
     def of_gates(
@@ -90,16 +96,23 @@ class PassTables:
     ) -> PassTables:
         """Return the passes of gates, on a state that has filled `planes` planes before them."""
         tables, is_real = PassTables(gates, sector), keep_real(gates, are_signs)
-        couplings = _OF_GATES[np.where(are_signs, _SIGN, _kinds(gates))]
+        couplings = gate_couplings(gates, are_signs)
         for each in schedule_gates(gates, sector, tile):
             planes = planes if is_real[each.members].all() else 2
             tables._add(each, couplings[each.members], planes, False)
         return tables
 
     @staticmethod
-    def of_terms(terms: Transitions, sector: Sector, tile: int, planes: int) -> PassTables:
-        """Return the passes of an observable's terms, on a state with `planes` planes."""
-        tables, couplings = PassTables(terms, sector), _OF_TERMS[_kinds(terms)]
+    def of_terms(
+        terms: Transitions, sector: Sector, tile: int, planes: int, is_hermitian: bool = True
+    ) -> PassTables:
+        """Return the passes of an operator's terms, on a state with `planes` planes.
+
+        Unless it `is_hermitian`, a term is just T, or i T if it is imaginary.
+        """
+        tables = PassTables(terms, sector)
+        tables.has_transposes = is_hermitian
+        couplings = _OF_TERMS[_kinds(terms) if is_hermitian else _REAL - terms.is_imaginary]
         for each in schedule_terms(terms, sector, tile):
             tables._add(each, couplings[each.members], planes, True)
         return tables
@@ -134,15 +147,13 @@ class PassTables:
             owners * len(sizes) + classes[sources], None, len(firsts) * len(sizes)
         )
         indptr = self._keep(np.concatenate([[0], lengths.cumsum()]))
-        moves = self._keep(np.stack([places[sources], places[targets]], 1))
-        signs = self._keep(signs_of(strings[sources] & signing[owners]))
+        is_negated = count_bits(strings[sources] & signing[owners]) << 63
+        moves = self._keep(places[sources] | places[targets] << 32 | is_negated)
         ranks, records = self._keep(rank_tables(spin, self.n_bytes, stride)), []
         for index, (count, inside) in enumerate(zip(counts, by_count, strict=True)):
             outside = strings_on(spin.wires ^ active, spin.particles - count)
             listed = len(inside), self._keep(inside), len(outside), self._keep(outside)
-            records.append(
-                SpinStrings(*listed, ranks, indptr + 8 * index, len(sizes), moves, signs)
-            )
+            records.append(SpinStrings(*listed, ranks, indptr + 8 * index, len(sizes), moves))
         return _SpinMoves(lists, lengths.reshape(len(firsts), -1), records)
 
     def _add(self, each: ScheduledPass, couplings: np.ndarray, planes: int, may_sort: bool) -> None:

@@ -13,7 +13,8 @@ A Pauli string with the masks x and z and with y Ys is i**y X**x Z**z. So it is 
 transition for each pattern on the wires of x in which the lowest of them is occupied. Adding up the
 strings of a generator cancels the patterns that would change the number of particles, if the
 generator conserves it. On up to two wires, a string of Zs becomes occupation numbers, by
-Z = 1 - 2 n, so that a controlled phase visits only the determinants that it changes.
+Z = 1 - 2 n, so that a controlled phase visits only the determinants that it changes. So does a
+single Z beside a hop, of which a molecule has one for each further wire.
 """
 
 from __future__ import annotations
@@ -109,6 +110,27 @@ def _subsets(count: int) -> np.ndarray:
     return np.arange(1 << count) >> np.arange(count)[:, None] & 1
 
 
+def _with_occupation(factors: np.ndarray, *fields: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Write a hop that has one Z more or less than its Jordan-Wigner string, with Z = 1 - 2 n.
+
+    The arrays have the shape (strings, 1 or 2), and the results have four columns.
+    """
+    flipped, tested, pattern, signing, is_imaginary = fields
+    lowest = flipped & -flipped
+    extra = signing ^ (flipped - lowest) - 2 * lowest
+    extra = extra * (count_bits(extra) == 1)
+    halves = (factors, -2.0 * factors * (extra != 0)), (pattern, pattern | extra)
+    tested = np.hstack([tested, tested, tested | extra, tested | extra])
+    return (
+        np.hstack(halves[0]),
+        flipped,
+        tested,
+        np.hstack(halves[1]),
+        signing ^ extra,
+        is_imaginary,
+    )
+
+
 def _expand(xs: np.ndarray, zs: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
     """Yield, for each class of strings, arrays (string, factor, *the fields of Transitions)."""
     widths, lengths = count_bits(xs), count_bits(zs)
@@ -129,6 +151,8 @@ def _expand(xs: np.ndarray, zs: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
             ys = count_bits(x & z)
             factors = (1 - (ys & 2)) * signs_of(z & pattern)
             fields = factors, x, tested, pattern, z & ~tested, ys & 1
+        if width == 2:
+            fields = _with_occupation(*fields)
         yield tuple([each.ravel() for each in np.broadcast_arrays(strings[:, None], *fields)])
 
 

@@ -41,9 +41,14 @@ from qtorch.devices.tensors import as_real
 
 
 class SparsePlan:
-    """A program's support, with its rotations' kernel jobs and its Pauli sums' matrices."""
+    """A program's support, with its rotations' kernel jobs and its Pauli sums' matrices.
 
-    def __init__(self, program: ir.Program, support: Support) -> None:
+    Those matrices are made here, unless they are given.
+    """
+
+    def __init__(
+        self, program: ir.Program, support: Support, sums: Sequence[PauliSumMatrices] = ()
+    ) -> None:
         self.support, self.size = support, len(support.labels)
         sizes = [0 if i == program.start else size for i, size in enumerate(program.input_sizes)]
         self.offsets = [*accumulate(sizes, initial=1)]
@@ -64,7 +69,7 @@ class SparsePlan:
             len(step.pairs) for step in support.steps if isinstance(step, GivensRotations)
         )
         self.matrices = [step for step in support.steps if isinstance(step, SlotMatrix)]
-        self.sums = [
+        self.sums = [*sums] or [
             PauliSumMatrices(each.sums, support.labels, program.n_wires)
             for each in program.readouts
             if isinstance(each, ir.Expectations)

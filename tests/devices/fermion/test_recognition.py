@@ -169,6 +169,19 @@ def test_tiles_lanes_and_threads_change_nothing(seed, tile, rows):
     close(actual, derivatives(case.outputs, leaves, 2))
 
 
+@given(seed=st.integers(0, 2**31), n_wires=st.integers(1, 8))
+@settings(max_examples=25)
+def test_tables_and_tiles_agree_with_plain_autograd(seed, n_wires):
+    torch.manual_seed(seed)
+    case, leaves = ConservingCircuit(n_wires, 20, seed), (random(2), random(3))
+    expected = derivatives(lambda x, w: case.outputs(x, w)[0], leaves, 2)
+    f = qt.QNode(case.circuit(), case.measurements()[0], "fermion")
+    for is_tabulated in (True, False):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(simulator, "is_tabulated", lambda task, known=is_tabulated: known)
+            close(derivatives(lambda x, w: f(x=x, w=w), leaves, 2), expected)
+
+
 def test_a_string_that_flips_many_wires():
     case, x, w = ConservingCircuit(10, 60, 3), random(2), random(3)
     case.sums = [[(1.0, dict.fromkeys(range(10), letter))] for letter in "XY"]
@@ -185,7 +198,7 @@ def test_the_variance_of_a_conserving_sum_needs_no_labels(monkeypatch):
     f = qt.QNode(uccsd("gates", int), qt.var(observable), "fermion")
     leaves = random(2, len(EXCITATIONS)), random()
     expected = derivatives(lambda w, t: f.with_options(simulator="simd")(w=w, t=t), leaves, 2)
-    monkeypatch.delattr(simulator, "moved_bits")
+    monkeypatch.delattr(simulator, "labels_of")
     close(derivatives(lambda w, t: f(w=w, t=t), leaves, 2), expected, 1e-8)
 
 
