@@ -117,7 +117,7 @@ def solve(bond: float, space: ActiveSpace, ansatz: Ansatz, threshold: float) -> 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--points", type=int, default=10, choices=range(1, 101), metavar="1..100")
-    parser.add_argument("--threshold", type=float, default=2e-3, help="the least slope to add")
+    parser.add_argument("--threshold", type=float, default=5e-4, help="the least slope to add")
     parser.add_argument("--output", type=Path, default=Path("results"))
     arguments = parser.parse_args(argv)
     if not arguments.threshold >= 1e-5:

@@ -161,7 +161,7 @@ def peek(tensor: Tensor, dtype: torch.dtype) -> Any:
         return tensor.detach().cpu().to(dtype, copy=True).numpy(force=True)
 
 
-def plain_tensors() -> AbstractContextManager[None]:
+def plain_tensors() -> ExitStack:
     """Compute on ordinary tensors, even inside a transform or a trace."""
     stack = ExitStack()
     stack.enter_context(torch._C._DisableFuncTorch())

@@ -17,21 +17,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
-import torch
 
-from qtorch.devices import memory
 from qtorch.devices.algebra import bitstrings
 from qtorch.devices.algebra.paulis import PauliString, Term, phase_of, strings_from_bits
-from qtorch.devices.caches import cached
-
-Spins = tuple[tuple[int, ...], ...]
-"""The spins that a sum runs over: (s,) for each one-electron operator, or (s, t) for two."""
 
 LONGEST_PRODUCT = 16
 """A product of k ladder operators is up to 2**k Pauli strings."""
-
-_PRODUCT_BYTES = 1500
-"""About what it takes to expand one product of four ladder operators."""
 
 MOST_ORBITALS = 64
 """The Pauli strings of n spatial orbitals number about 1.5 n**4, which is 25 million here."""
@@ -116,45 +107,6 @@ def ladder_strings(
     return [*numbers], scipy.sparse.csc_array(arrays, (len(numbers), len(indptr) - 1))
 
 
-def _integral_strings(n: int, spins: Spins, entries: np.ndarray) -> tuple[list[PauliString], Any]:
-    rank = len(spins[0])
-    orbitals = np.stack(np.unravel_index(entries, (n,) * 2 * rank), 1)
-    order, letters = ([0, 1], "+-") if rank == 1 else ([0, 2, 3, 1], "++--")
-    modes = np.concatenate([(orbitals + n * np.repeat(own, 2))[:, order] for own in spins])
-    strings, matrix = ladder_strings((letters, each) for each in map(tuple, modes.tolist()))
-    spread = scipy.sparse.vstack([scipy.sparse.eye_array(len(entries)) / rank] * len(spins))
-    return strings, matrix @ spread
-
-
-@cached(256 << 20, 16)
-def _all_integral_strings(n: int, spins: Spins) -> tuple[list[PauliString], Any]:
-    return _integral_strings(n, spins, np.arange(n ** (2 * len(spins[0]))))
-
-
-def integral_strings(
-    n: int, spins: Spins, entries: np.ndarray | None = None
-) -> tuple[list[PauliString], Any]:
-    """Expand the operators that integrals over n spatial orbitals weight, summed over `spins`.
-
-    They are a^H_p a_q for the entry [p, q], and a^H_p a^H_r a_s a_q / 2 for [p, q, r, s].
-
-    Args:
-        entries: the flat indices of the integrals, or None for all.
-
-    Returns:
-        The Pauli strings, and their complex weights as a sparse array (strings, entries).
-    """
-    count = n ** (2 * len(spins[0])) if entries is None else len(entries)
-    needed, subject = (
-        (_PRODUCT_BYTES + 20 * n) * len(spins) * count,
-        f"the Pauli strings of {n} orbitals",
-    )
-    memory.require(needed, torch.device("cpu"), subject, "use fewer orbitals")
-    return (
-        _all_integral_strings(n, spins) if entries is None else _integral_strings(n, spins, entries)
-    )
-
-
 class _HoppingTerms(NamedTuple):
     """The terms weights * X**xs Z**zs, each from hopping between the spatial orbitals p and q.
 
@@ -191,7 +143,7 @@ def jordan_wigner(core: float, one: np.ndarray, two: np.ndarray) -> tuple[Term, 
 
         H = core + sum(one[p, q] a^H_p a_q) + sum(two[p, q, r, s] a^H_p a^H_r a_s a_q) / 2
 
-    This is several times faster than `integral_strings`, since it relies on the symmetry of real
+    This is several times faster than `ladder_strings`, since it relies on the symmetry of real
     orbitals. Here p, q, r and s run over the n spatial orbitals. The sums also run over both spins,
     where p and q share one spin, and r and s share one.
 

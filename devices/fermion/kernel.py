@@ -57,10 +57,8 @@ def _unpacked(moves: Moves) -> Iterator[tuple[Index, Index, Lanes]]:
         one = builder.and_(words[move].value, INDEX(-1 << 63))
         one = builder.bitcast(builder.or_(one, INDEX(0x3FF << 52)), ir.DoubleType())
         target = builder.and_(target, LANE(_INDEX))
-        yield (
-            *[Index(builder, builder.zext(i, INDEX)) for i in (source, target)],
-            Lanes.of(builder, one),
-        )
+        i, j = (Index(builder, builder.zext(half, INDEX)) for half in (source, target))
+        yield i, j, Lanes.of(builder, one)
 
 
 @formula

@@ -85,7 +85,7 @@ class FermionPlan:
 
     @property
     def sequences(self) -> list[tuple[GateSequence, np.ndarray]]:
-        """The steps other than orbital rotations, each with which of its gates are constant signs."""
+        """The steps other than orbital rotations, each with its `_constant_signs`."""
         pairs = zip(self._steps, self._signs, strict=True)
         return [(step, signs) for step, signs in pairs if signs is not None]  # type: ignore[misc]
 

@@ -383,9 +383,9 @@ class _Recognizer:
         if self._culprits:
             self._sequence()  # an earlier gate may be to blame
             raise _changes_particles(next(iter(self._culprits.values())))
-        for wires, half in self._frame.phases():
+        for tested, half in self._frame.phases():
             if half:
-                self._append_transition(0, wires, wires, 0, 0, angle=ir.Angle(2 * half))
+                self._append_transition(0, tested, tested, 0, 0, angle=ir.Angle(2 * half))
         if self._groups and len((sequence := self._sequence()).transitions.flipped):
             self.steps.append(sequence)
         moved: Any = {self._frame.origin(wire): wire for wire in set_bits(self._frame.changed)}

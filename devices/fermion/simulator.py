@@ -84,7 +84,7 @@ def _image_terms(
 
 def _kernel_part(program: ir.Program) -> _KernelPart:
     def make() -> _KernelPart:
-        plan, sizes, tables = plan_of(program), list(program.input_sizes), {}
+        plan, sizes, tables = plan_of(program), list(program.input_sizes), dict[int, Any]()
         count, readouts = plan.planes * plan.sector.size, list[ir.Readout]()
         for index, readout in enumerate(program.readouts):
             if isinstance(readout, ir.Expectations):

@@ -7,7 +7,7 @@ included:
     PauliRotation          exp(-i angle P / 2), as a MultiRZ, a FusedOneQubitGate or a PauliGadget
     Excitation             exp(angle (T - T^H) / 2), as a controlled rotation about Y Z...Z, between
                            CNOTs
-    OrbitalRotation        matrices on neighbouring modes (algebra/orbitals.py), between CZs for the
+    OrbitalRotation        matrices on neighbouring modes (orbital_blocks.py), between CZs for the
                            Jordan-Wigner strings
     PauliGadget            exp(-i angle P / 2), as a CNOT ladder around a one-qubit rotation
                            (rotations.py)

@@ -197,7 +197,7 @@ class OrbitalRotation(NamedTuple):
     source: int
     place: int
     blocks: int
-    """The input that holds `algebra.orbitals.smooth_blocks` of the stack, for the lowering."""
+    """The input that holds `orbital_blocks.smooth_blocks` of the stack, for the lowering."""
     controls: Controls = ()
 
     @property

@@ -74,7 +74,7 @@ def _by_spin(one: Any, two: Any) -> tuple[dict[str, Tensor | Entries], int]:
     )
     pairs = [*zip((one, two), may_split, strict=True)]
     is_listed = any(splits and isinstance(value, list | tuple) for value, splits in pairs)
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for (value, splits), names in zip(pairs, (ONE_ELECTRON, TWO_ELECTRON), strict=True):
         whole, *parts = names
         is_split = splits and (is_listed or all(may_split))

@@ -15,16 +15,24 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor
 
 from qtorch.circuit import origins, storage
 from qtorch.circuit.parameter import Entries, Expression, Parameter, as_expression, entry_of
-from qtorch.devices.algebra.fermions import MOST_ORBITALS, Spins, integral_strings
+from qtorch.devices import memory
+from qtorch.devices.algebra.fermions import MOST_ORBITALS, ladder_strings
 from qtorch.devices.algebra.paulis import PauliString, Term
 from qtorch.devices.caches import cached
 from qtorch.devices.checks import refuse_where
 from qtorch.devices.tensors import add_up, constant, take
+
+Spins = tuple[tuple[int, ...], ...]
+"""The spins that a sum runs over: (s,) for each one-electron operator, or (s, t) for two."""
+
+_PRODUCT_BYTES = 1500
+"""About what it takes to expand one product of four ladder operators."""
 
 TRAINED_TOLERANCE = 1e-4
 """How far from symmetric trained integrals may be, relative to the largest, or to 1."""
@@ -67,6 +75,45 @@ def unpacked(array: np.ndarray, name: str, n: int) -> np.ndarray:
     if array.ndim == 1:
         array = array[_triangular_index(n * (n + 1) // 2)]
     return array[_triangular_index(n)][..., _triangular_index(n)]
+
+
+def _integral_strings(n: int, spins: Spins, entries: np.ndarray) -> tuple[list[PauliString], Any]:
+    rank = len(spins[0])
+    orbitals = np.stack(np.unravel_index(entries, (n,) * 2 * rank), 1)
+    order, letters = ([0, 1], "+-") if rank == 1 else ([0, 2, 3, 1], "++--")
+    modes = np.concatenate([(orbitals + n * np.repeat(own, 2))[:, order] for own in spins])
+    strings, matrix = ladder_strings((letters, each) for each in map(tuple, modes.tolist()))
+    spread = scipy.sparse.vstack([scipy.sparse.eye_array(len(entries)) / rank] * len(spins))
+    return strings, matrix @ spread
+
+
+@cached(256 << 20, 16)
+def _all_integral_strings(n: int, spins: Spins) -> tuple[list[PauliString], Any]:
+    return _integral_strings(n, spins, np.arange(n ** (2 * len(spins[0]))))
+
+
+def integral_strings(
+    n: int, spins: Spins, entries: np.ndarray | None = None
+) -> tuple[list[PauliString], Any]:
+    """Expand the operators that integrals over n spatial orbitals weight, summed over `spins`.
+
+    They are a^H_p a_q for the entry [p, q], and a^H_p a^H_r a_s a_q / 2 for [p, q, r, s].
+
+    Args:
+        entries: the flat indices of the integrals, or None for all.
+
+    Returns:
+        The Pauli strings, and their complex weights as a sparse array (strings, entries).
+    """
+    count = n ** (2 * len(spins[0])) if entries is None else len(entries)
+    needed, subject = (
+        (_PRODUCT_BYTES + 20 * n) * len(spins) * count,
+        f"the Pauli strings of {n} orbitals",
+    )
+    memory.require(needed, torch.device("cpu"), subject, "use fewer orbitals")
+    return (
+        _all_integral_strings(n, spins) if entries is None else _integral_strings(n, spins, entries)
+    )
 
 
 def _permuted(pairs: Tensor, order: Sequence[int]) -> Tensor:
@@ -206,7 +253,7 @@ class TrainedIntegrals:
                 entry, is_imaginary = divmod(column, 2)
                 if isinstance(source, Tensor):
                     part = source.imag if is_imaginary else source.real
-                    index = map(int, np.unravel_index(entry, self.layout.shape))
+                    index: Any = map(int, np.unravel_index(entry, self.layout.shape))
                     entries[column] = as_expression(part[(..., *index)])
                 elif not is_imaginary:
                     entries[column] = entry_of(source, entry)

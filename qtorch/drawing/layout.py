@@ -88,8 +88,8 @@ def _wire_marks(circuit: Circuit, instruction: Recorded) -> list[Mark]:
     if name == "fermionic_excitation":
         return [Mark("Z" if letter == "Z" else f"excitation{suffix}:{letter}") for letter in word]
     if name == "orbital_rotation":
-        marks = {place: Mark(f"orbitals{suffix}:{i}") for i, place in enumerate(instruction.modes)}
-        return [marks.get(place, Mark("Z")) for place in range(len(wires))]
+        named = {place: Mark(f"orbitals{suffix}:{i}") for i, place in enumerate(instruction.modes)}
+        return [named.get(place, Mark("Z")) for place in range(len(wires))]
     if name == "evolve" or (name == "prepare" and wires == tuple(range(circuit.n_wires))):
         return [Mark(name + suffix)] * len(wires)
     if name == "readout_error":

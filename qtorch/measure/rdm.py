@@ -16,9 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.circuit.integrals import ONE_ELECTRON, TWO_ELECTRON
+from qtorch.circuit.integrals import ONE_ELECTRON, TWO_ELECTRON, integral_strings
 from qtorch.devices import ir
-from qtorch.devices.algebra.fermions import integral_strings
 from qtorch.devices.caches import cached
 from qtorch.devices.tensors import add_up, constant, take, to_complex
 from qtorch.measure.requests import MeasurementPlan

@@ -34,9 +34,9 @@ from qtorch.compiler.translate import (
     to_angle,
 )
 from qtorch.devices import ir, torch_private
-from qtorch.devices.algebra.orbitals import smooth_blocks
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.checks import refuse_where
+from qtorch.devices.orbital_blocks import smooth_blocks
 from qtorch.devices.simulator import Task
 from qtorch.devices.tensors import as_rows, concatenate, constant, take
 from qtorch.measure.requests import Coefficients, MeasurementRequest
@@ -96,11 +96,13 @@ def _find_argument_specs(
     own = {
         key: ArgumentSpec("an observable's coefficient", ()) for key in used if isinstance(key, int)
     }
-    for key, layout, _ in coefficients.integrals:
-        if isinstance(key, int):
-            own[key] = ArgumentSpec(f"the integrals {layout.name}", layout.shape, layout.is_complex)
-        elif key not in real:
-            argument_specs[key] = argument_specs[key]._replace(may_be_complex=True)
+    for held, layout, _ in coefficients.integrals:
+        if isinstance(held, int):
+            own[held] = ArgumentSpec(
+                f"the integrals {layout.name}", layout.shape, layout.is_complex
+            )
+        elif held not in real:
+            argument_specs[held] = argument_specs[held]._replace(may_be_complex=True)
     for term in (term for each in requests for terms in each.observables for term in terms):
         for matrix in term.matrices:
             if matrix.captured is not None:
@@ -223,7 +225,8 @@ class InputBuilder:
         rows = as_rows(task, made, [source.size for source in self._operands])
         values = self._coefficient_map.apply(rows, 1, extent.dtype, device)
         if self._integrals:
-            by_key, parts, done = dict(zip(self._specs_by_key, tensors, strict=True)), [], 0
+            by_key = dict(zip(self._specs_by_key, tensors, strict=True))
+            parts, done = list[Tensor](), 0
             for key, layout, n_affines in self._integrals:
                 flat = arrays.pick(by_key[key], len(self._specs_by_key[key].shape), None)
                 own = layout.coefficients(arrays.to_pairs(flat, extent.dtype))

@@ -399,3 +399,13 @@ def test_lithium_hydride_dissociates_as_exact_diagonalisation_says(tmp_path, cap
     dissociation.main(["--points", "3", "--output", str(tmp_path)])
     assert 0 < float(re.findall(r"on the curve: (\S+)", capsys.readouterr().out)[0]) < 1.6e-3
     assert (tmp_path / "dissociation.png").stat().st_size > 10_000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs PySCF")
+def test_the_force_on_nitrogen_is_the_slope_of_its_energy(tmp_path, capsys):
+    import nitrogen
+
+    nitrogen.main(["--points", "1", "--threshold", "5e-3", "--output", str(tmp_path)])
+    error, difference = map(float, re.findall(r"largest .*: (\S+)", capsys.readouterr().out))
+    assert 0 < error < 1.6e-3 and difference < 1e-4
+    assert (tmp_path / "nitrogen.png").stat().st_size > 10_000

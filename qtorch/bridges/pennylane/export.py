@@ -30,9 +30,10 @@ from qtorch.circuit.spec import Clause, Instruction, Key
 from qtorch.compiler import relaxation
 from qtorch.compiler.evolutions import split
 from qtorch.compiler.translate import orbital_operation
-from qtorch.devices.algebra.orbitals import block_modes, smooth_blocks
+from qtorch.devices.algebra.orbitals import block_modes
 from qtorch.devices.algebra.paulis import matrix_of
 from qtorch.devices.ir.gates import GATES
+from qtorch.devices.orbital_blocks import smooth_blocks
 from qtorch.qnode.arrays import gate_matrices
 from qtorch.qnode.binding import gather_values
 
@@ -99,7 +100,7 @@ def _orbital_rotation(instruction: Instruction, matrix: Any) -> Any:
         raise ValueError("its matrix must be a torch tensor or a NumPy array")
     plain = instruction._replace(inverse=False, controls=())
     pairs = gate_matrices(_as_inexact(matrix), plain, torch.float64)
-    blocks = torch.view_as_complex(smooth_blocks(pairs).contiguous())
+    blocks: Any = torch.view_as_complex(smooth_blocks(pairs).contiguous())
     blocks = blocks if isinstance(matrix, Tensor) else blocks.numpy()
     rotation, gates = orbital_operation(plain, 0, 0), []
     with qml.QueuingManager.stop_recording():
