@@ -61,6 +61,7 @@ nav:
       - matrices.md
       - templates.md
       - chemistry.md
+      - sparse.md
       - noise.md
       - openqasm.md
   - Running:

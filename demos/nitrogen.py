@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import time
 from collections.abc import Sequence
+from copy import deepcopy
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -101,7 +102,7 @@ def solve(bond: float, space: ActiveSpace, ansatz: Ansatz, threshold: float) -> 
     hamiltonian = qt.molecular_hamiltonian(*space.integrals)
     while ansatz.grow(hamiltonian, threshold):
         ansatz.minimise(hamiltonian, 30)
-    energy = ansatz.minimise(hamiltonian, 300)
+    energy = ansatz.minimise(hamiltonian, 1000)
     shorter, longer = (ActiveSpace(bond + step, space).integrals for step in (-STEP, STEP))
     length = torch.tensor(bond, dtype=torch.float64, requires_grad=True)
     moving = [
@@ -110,7 +111,7 @@ def solve(bond: float, space: ActiveSpace, ansatz: Ansatz, threshold: float) -> 
     ]
     value = ansatz.energy(qt.molecular_hamiltonian(*moving))(ansatz.angles, ansatz.generator)
     (gradient,) = torch.autograd.grad(value, length)
-    ends = [ansatz.minimise(qt.molecular_hamiltonian(*each), 100) for each in (shorter, longer)]
+    ends = [deepcopy(ansatz).minimise(qt.molecular_hamiltonian(*e), 100) for e in (shorter, longer)]
     return [energy, -gradient.item(), (ends[0] - ends[1]) / (2 * STEP)]
 
 

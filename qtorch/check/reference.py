@@ -50,6 +50,8 @@ def _kraus(name: str, value: Any) -> list[Tensor]:
         return [
             torch.matrix_exp(-1j * value * sum(c * _pauli_matrix(p) for p, c in _COUPLING.items()))
         ]
+    if name == "single_excitation":
+        return [torch.matrix_exp(0.25j * value * (_pauli_matrix("XY") - _pauli_matrix("YX")))]
     if name.startswith("c"):
         return [torch.block_diag(_pauli_matrix("I"), *_kraus(name[1:], value))]
     word = _pauli_matrix(name.removeprefix("r").upper())
@@ -73,6 +75,7 @@ class ReferenceCircuit(NamedTuple):
     - "matrices": those gates and an `evolve`.
     - "noise": those gates, and depolarizing and amplitude damping channels.
     - "echoes": three rounds of `rzz` on neighbours and Y on each wire, to test MPS truncation.
+    - "hops": instead of any `rx` and `ry`, X on every other wire, and excitations of neighbours.
     """
     n_wires: int
     depth: int = 2
@@ -81,6 +84,12 @@ class ReferenceCircuit(NamedTuple):
     def _operations(self, x: Any, w: Any) -> Iterator[tuple[str, Any, tuple[int, ...]]]:
         """Yield (method name, angle or None, wires), for Parameters or one sample's tensors."""
         n = self.n_wires
+        if self.kind == "hops":
+            yield from (("x", None, (wire,)) for wire in range(0, n, 2))
+            for angles in (x, *w.reshape(-1, n)):
+                yield from (("single_excitation", angles[i], (i, (i + 1) % n)) for i in range(n))
+                yield "rzz", angles[0], (0, n // 2)
+            return
         yield from (("ry", x[wire], (wire,)) for wire in range(n))
         for layer in range(self.depth):
             for wire in range(n):

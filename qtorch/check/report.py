@@ -64,6 +64,8 @@ def _simulator_checks(device: torch.device) -> Iterator[SimulatorCheck]:
     if device.type in ("cpu", "cuda") and torch.cuda.is_available() and find_spec("triton"):
         yield SimulatorCheck("triton", dense, ReferenceCircuit("gates", 24, 4))
     yield SimulatorCheck("torch", dense, ReferenceCircuit("gates", large - 4, 4))
+    hops = ReferenceCircuit("hops", 4, batch=2), ReferenceCircuit("hops", 6, batch=8)
+    yield SimulatorCheck("fermion", hops, ReferenceCircuit("hops", 20, 4))
     yield SimulatorCheck("sparse", small, ReferenceCircuit("gates", 12, 4))
     yield SimulatorCheck("mps", small, ReferenceCircuit("gates", 100, 2))
     yield SimulatorCheck(

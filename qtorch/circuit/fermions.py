@@ -250,7 +250,7 @@ def fermion_sum(terms: Iterable[tuple[Any, str, int | Sequence[int]]]) -> Observ
     If a tensor changes later, the sum's Hermitian part is measured.
 
     >>> qt.fermion_sum([(1, "+-", [0, 2]), (1, "+-", [2, 0])])
-    0.5 * X(0) @ Z(1) @ X(2) + 0.5 * Y(0) @ Z(1) @ Y(2)
+    0.5 * Y(0) @ Z(1) @ Y(2) + 0.5 * X(0) @ Z(1) @ X(2)
     """
     checked, parts = [], list[tuple[int, complex, tuple[Any, ...]]]()
     for index, term in enumerate(terms):

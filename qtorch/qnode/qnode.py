@@ -71,8 +71,9 @@ class QNode:
     Args:
         measurements: One, such as `qt.probs()`, or a tuple, which gives a tuple of results.
         simulator: `"auto"` is the fastest exact one that fits, on a GPU or the CPU. The others are
-            `"simd"`, `"triton"`, `"torch"`, `"sparse"`, `"mps"`, `"network"`, `"density"`,
-            `qt.MPS(max_bond)`, `qt.Trajectories(count)` and `qt.Sharded()`. See docs/simulators.md.
+            `"simd"`, `"triton"`, `"torch"`, `"fermion"`, `"sparse"`, `"mps"`, `"network"`,
+            `"pauli"`, `"density"`, `qt.MPS(max_bond)`, `qt.PauliPropagation(...)`,
+            `qt.Trajectories(count)` and `qt.Sharded()`. See docs/simulators.md.
         diff_method: `"adjoint"`, `"parameter-shift"`, `"backprop"` or `qt.SPSA()`. `"auto"` is the
             first, or with shots the second. See docs/derivatives.md.
         shots: Estimate results from this many shots. None gives exact results.

@@ -73,7 +73,7 @@ VALUE_ERRORS = {
     "2 wires take amplitudes of shape (4,); got (2,)": lambda: qt.Circuit(2).prepare(A),
     "must have norm 1; got 1.41421. Pass normalize=True": lambda: prepared([[1, 0], [1, 1]]),
     "amplitudes that are all zero": lambda: prepared([[1, 0], [0, 0]], normalize=True),
-    "simulator must be one of 'auto', 'sparse', 'mps'": lambda: qt.QNode(circuit(), Z0, "fast"),
+    "simulator must be one of 'auto', 'fermion', 'sparse'": lambda: qt.QNode(circuit(), Z0, "fast"),
     "diff_method must be one of": lambda: qt.QNode(circuit(), Z0, diff_method="finite-diff"),
     'needs simulator="mps" or "torch"': lambda: qt.QNode(circuit(), Z0, "simd", "backprop"),
     "shots must be at least 1": lambda: qt.QNode(circuit(), Z0, shots=0),

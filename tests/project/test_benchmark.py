@@ -6,6 +6,7 @@ import signal
 from functools import partial
 
 import everyday
+import fermions
 import interfaces
 import lattices
 import matrices
@@ -24,7 +25,9 @@ from workloads import (
     OTHER_CIRCUITS,
     Everyday,
     Hosted,
+    Hubbard,
     Lattice,
+    Lucj,
     Matrices,
     MaxCut,
     Molecule,
@@ -60,6 +63,13 @@ def test_they_are_given_the_same_matrices():
     workload = Matrices(4, 3, is_trained=True, is_brick=True)
     ours, theirs = (f(workload, "float64")()[0] for f in (matrices.qtorch, matrices.default_qubit))
     np.testing.assert_allclose(ours, theirs, atol=1e-12)
+
+
+@pytest.mark.parametrize("job", [Lucj(4, 2, 3), Hubbard(3, 2)], ids=["lucj", "hubbard"])
+def test_ffsim_is_given_the_same_job(job):
+    pytest.importorskip("ffsim")
+    ours, theirs = (f(job, "float64")()[0] for f in fermions.CONTESTANTS[type(job)].values())
+    np.testing.assert_allclose(ours, theirs, atol=1e-10)
 
 
 def test_they_are_given_the_same_molecule():

@@ -139,7 +139,8 @@ def test_uccsd_matches_the_dense_state_also_at_zero(scale, written, monkeypatch)
         circuit.x(0).x(5).x(1)
         for angle, modes in zip(w, listed, strict=True):
             as_rotations(circuit, angle, modes)
-    f, value = qt.QNode(circuit, qt.expval(hamiltonian)), (scale * random(len(listed))).detach()
+    f = qt.QNode(circuit, qt.expval(hamiltonian), "sparse")
+    value = (scale * random(len(listed))).detach()
     assert plan_of(f, w=value).size == math.comb(5, 2) * 5  # one slot per determinant: all are real
     dense, leaves = f.with_options(simulator="simd"), [value.requires_grad_()]
     expected = derivatives(lambda w: dense(w=w), leaves, 1)
@@ -167,13 +168,13 @@ def one_particle_states(w, pairs, n_wires):
     return torch.stack(rows)
 
 
-@pytest.mark.parametrize("n_wires", [50, 63])
-def test_two_particles_on_many_wires_are_free_fermions(n_wires):
+@pytest.mark.parametrize(("n_wires", "name"), [(50, "sparse"), (63, "sparse"), (63, "fermion")])
+def test_two_particles_on_many_wires_are_free_fermions(n_wires, name):
     circuit, pairs = givens_network(n_wires, n_wires + 1)
     w, hop = random(n_wires + 1, n_wires - 1), qt.X(30) @ qt.X(31)
     readouts = qt.expval([*map(qt.Z, range(n_wires)), hop]), qt.var(hop + qt.X(0)), qt.probs([0])
-    f = qt.QNode(circuit, readouts)
-    assert plan_of(f, w=w).size == math.comb(n_wires, 2)
+    f = qt.QNode(circuit, readouts, name)
+    assert plan_of(f.with_options(simulator="sparse"), w=w).size == math.comb(n_wires, 2)
 
     def plain(w):
         orbitals = one_particle_states(w, pairs, n_wires)

@@ -13,7 +13,7 @@ from twin import RandomCircuit, close, random
 
 import qtorch as qt
 from qtorch.compiler.compile import compile_for, lower
-from qtorch.devices import memory, progress
+from qtorch.devices import memory, progress, registry
 from qtorch.devices.simulator import ADJOINT, Task
 from qtorch.devices.sparse import search, simulator
 
@@ -60,6 +60,13 @@ def searches(monkeypatch):
     return begun
 
 
+@pytest.fixture
+def without_fermion(monkeypatch):
+    """The circuits here conserve particles, so that simulator would take them."""
+    monkeypatch.delitem(registry.SIMULATORS, "fermion")
+
+
+@pytest.mark.usefixtures("without_fermion")
 def test_auto_soon_leaves_a_givens_network_with_a_phase_to_simd(monkeypatch, searches):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 2 << 30)
     monkeypatch.setattr(search, "_MOST_KNOWN", 1 << 23)
@@ -129,6 +136,7 @@ def test_a_prepared_state_that_does_not_fit_is_refused():
         parity_of(circuit, "sparse")(t=0.1)
 
 
+@pytest.mark.usefixtures("without_fermion")
 def test_memory_that_others_take_during_a_search_gives_a_refusal(monkeypatch):
     def fail(*_):
         raise MemoryError
