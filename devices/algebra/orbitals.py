@@ -70,6 +70,6 @@ def givens_decomposition(u: Tensor) -> GivensDecomposition:
 
 @cache
 def block_modes(n: int) -> tuple[int, ...]:
-    """Return the lower mode of each gate of ../orbital_blocks.py, in the order in which they act."""
+    """Return the lower mode of each gate of ../orbital_blocks.py, in the order of the circuit."""
     eliminations = [mode for first in range(n - 1) for mode in range(n - 2, first - 1, -1)]
     return (*givens_modes(n), *eliminations)[::-1] or (0,)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from fermion_twin import integrals, unitaries
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from processes import finish, start
@@ -84,6 +85,19 @@ def test_an_exported_layer_has_exact_derivatives_or_raises(diff_method):
         torch.func.jacrev(module)(x)
 
 
+def test_an_exported_orbital_rotation_runs_on_fermion():
+    x, u = qt.Parameter("x", 2), unitaries(3, 3)
+    circuit = qt.Circuit(6).x(0).x(3).fermionic_excitation(x[0], [0, 3, 2, 5])
+    circuit.orbital_rotation(u, [0, 1, 2]).cp(x[1], 0, 3).orbital_rotation(u, [3, 4, 5])
+    hamiltonian = qt.molecular_hamiltonian(*integrals(3))
+    layer, rows = (
+        qt.QuantumLayer(circuit, qt.expval(hamiltonian), "x", simulator="fermion"),
+        random(5, 2),
+    )
+    expected = qt.QNode(circuit, qt.expval(hamiltonian), "torch")(x=rows)
+    close(export(layer.double()).module()(rows), expected)
+
+
 def test_the_operator_is_kept_out_of_cuda_graphs():
     assert torch.Tag.cudagraph_unsafe in torch.ops.qtorch.simulate.default.tags
 
@@ -134,6 +148,9 @@ def test_stored_names_and_the_order_of_fields_stay():
         "Samples": "wires shots",
         "Transfers": "held steps may_keep",
         "PauliFeatures": "wires",
+        "OrbitalRotation": "targets strings source place blocks controls",
+        "PhasedState": "count",
+        "SectorImage": "count sums source",
         "PauliTransfer": "targets controls keeps_trace generators",
     }
     for name, fields in pinned.items():

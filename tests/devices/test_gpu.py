@@ -3,6 +3,7 @@
 import mixed_twin
 import pytest
 import torch
+from fermion_twin import ConservingCircuit
 from free_twin import FreeCircuit
 from mixed_twin import RandomProcess
 from torch import func, nn
@@ -32,6 +33,10 @@ MIXES = [
 ]
 
 
+def make_case(route, *sizes, seed):
+    return (ConservingCircuit if route[0] == "fermion" else RandomCircuit)(*sizes, seed)
+
+
 def assert_placed(results, devices):
     """Outputs land on one of the inputs' GPUs, and each gradient on its input's device."""
     outputs, *gradients = results
@@ -56,7 +61,7 @@ def test_match_gpu_device():
 @pytest.mark.parametrize("route", ROUTES, ids="-".join)
 @pytest.mark.parametrize("devices", MIXES, ids="-".join)
 def test_derivatives_and_their_devices(route, devices):
-    case, leaves = RandomCircuit(3, 5, seed=1), (random(2, 2), random(3))
+    case, leaves = make_case(route, 3, 5, seed=1), (random(2, 2), random(3))
     order = 2 if route[1] == "parameter-shift" else 3
     with_state = route[1] != "parameter-shift" and route[0] not in ("density", "network", "pauli")
     f = qt.QNode(case.circuit(), case.measurements(with_state), *route)
@@ -133,7 +138,7 @@ def test_random_circuits_in_float32(stay_on_the_gpu, seed):
     ids=["functional", "vectorized", "func"],
 )
 def test_hessians(route, hessian):
-    case, t = RandomCircuit(3, 8, seed=2), random(5).detach()
+    case, t = make_case(route, 3, 8, seed=2), random(5).detach()
     f = qt.QNode(case.circuit(), case.measurements()[0], *route)
     actual = hessian(lambda t: loss(f(x=t[:2].tanh(), w=t[2:])), t.cuda())
     assert actual.is_cuda
