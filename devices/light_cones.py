@@ -103,7 +103,9 @@ def may_change_norm(operation: ir.Operation) -> bool:
         return bool(np.abs(stacked.conj().T @ stacked - np.eye(size)).max() > _ROUNDING * size)
     if isinstance(operation, ir.StatePreparation):
         return not operation.is_normalized
-    return isinstance(operation, ir.InputMatrix | ir.InputKraus | ir.Postselection)
+    return isinstance(
+        operation, ir.InputMatrix | ir.InputKraus | ir.MixedPreparation | ir.Postselection
+    )
 
 
 def merged_letters(read: Iterable[tuple[int, str]]) -> dict[int, str]:

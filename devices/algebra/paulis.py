@@ -153,17 +153,19 @@ def string_from_masks(x: int, z: int) -> PauliString:
     return tuple(letters)
 
 
-def _decompose(matrix: np.ndarray, wires: Sequence[int]) -> list[tuple[float, PauliString]]:
-    """Return (trace(P matrix) / 2**k, P) for each Pauli string P whose weight is not 0."""
+def decompose(
+    matrix: np.ndarray, wires: Sequence[int], least: float = 0
+) -> list[tuple[complex, PauliString]]:
+    """Return (trace(P matrix) / 2**k, P) for each Pauli string P whose weight exceeds `least`."""
     weights = matrix.reshape([2] * 2 * len(wires))
     for left in range(len(wires), 0, -1):
         weights = np.tensordot(weights, PAULIS / 2, ([0, left], [2, 1]))
     return [
         (
-            float(weights[tuple(letters)].real),
+            complex(weights[tuple(letters)]),
             tuple((wire, "IXYZ"[i]) for wire, i in zip(wires, letters, strict=True) if i),
         )
-        for letters in np.argwhere(weights.real)
+        for letters in np.argwhere(abs(weights) > least)
     ]
 
 
@@ -186,7 +188,7 @@ def expand(terms: Iterable[Term], widest: float = math.inf) -> Iterator[Term]:
         products, kept = [(term.weight, term.word)], []
         for matrix in term.matrices:
             if matrix.constant:
-                parts = _decompose(matrix.array, matrix.wires)
+                parts = [(a.real, p) for a, p in decompose(matrix.array, matrix.wires) if a.real]
             elif matrix.bits and len(matrix.wires) <= widest:
                 parts = _decompose_projector(matrix)
             else:

@@ -1,47 +1,31 @@
-"""Time evolution by the Chebyshev expansion of the propagator, without forming any matrix.
+"""Runs an Evolution on a statevector simulator's kernels, as a Chebyshev series (../chebyshev.py).
 
-For a state psi, a sum A = sum(angle[j] P[j]) / 2 of Pauli strings P[j], and a radius
-R >= sum(|angle[j]|) / 2 >= |A|,
-
-    exp(-i A) psi = sum(c[k] v[k]),    c[k] = (-i)**k J[k](R), doubled for k > 0,
-    v[0] = psi,    v[1] = (A / R) psi,    v[k + 1] = 2 (A / R) v[k] - v[k - 1].
-
-J[k] is a Bessel function, which vanishes quickly beyond k = R, and v[k] = T[k](A / R) psi for the
-Chebyshev polynomial T[k]. See Fehske et al., arXiv:0907.3022. The recurrence also runs backwards,
-so the gradient recomputes the v[k] in reverse and does not store them.
+The evolution is exp(-i A), for the sum A = sum(angle[j] P[j]) / 2 of Pauli strings P[j]. If its
+angles are a time times weights, and only the time differs between the rows, they share one series.
 
 An evolution may have controls, which are (wire, bit) pairs. The whole state is then evolved, and
 the amplitudes in which some control wire does not hold its bit are put back as they were.
 
 States are real tensors of shape (rows, jets, 2 * 2**n_wires), with real and imaginary parts
-interleaved, and the angles have the shape (rows, jets, Pauli strings). A row is one sample of the
-batch, and all rows share one R. The axis jets holds the components of a hyper-dual number: the
-value, and then any directional derivatives. The angles are affine functions of the program's
-inputs, which hold (rows or 1, jets, reals of that input) numbers, as do their gradients. A
-statevector simulator's kernels apply A.
+interleaved. A row is one sample of the batch, and the axis jets holds the components of a
+hyper-dual number. The angles are affine functions of the program's inputs, which hold
+(rows or 1, jets, reals of that input) numbers, as do their gradients.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-import scipy
 import torch
 from torch import Tensor
 
-from qtorch.devices import ir, states
+from qtorch.devices import chebyshev, ir, states
 from qtorch.devices.algebra.paulis import PauliSum
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.caches import cached
-from qtorch.devices.checks import require_small_norm
 from qtorch.devices.simulator import ADJOINT, AdjointSimulator, Cost, Task
-from qtorch.devices.tensors import as_gradient, as_rows
-
-_USUAL_TERMS = 50
-"""The length of the series that estimates assume, since they do not know the angles."""
+from qtorch.devices.tensors import as_gradient, as_rows, find_shared
 
 
 @cached(32 << 20, 32)
@@ -55,9 +39,12 @@ def sums_program(sums: tuple[PauliSum, ...], n_wires: int) -> ir.Program:
     return ir.Program(n_wires, (2 << n_wires,), (), (ir.Expectations(sums),), start=0)
 
 
-class _ChebyshevPlan(NamedTuple):
+class _EvolutionPlan(NamedTuple):
     evolution: ir.Evolution
-    angle_map: AngleMap
+    angles: AngleMap
+    time: AngleMap
+    weights: AngleMap
+    """With `time`, the evolution's `scaling`. Both are empty if it has none."""
     paulis: ir.Program
     """The `sums_program` of the strings P[j], whose adjoint kernel applies A."""
     overlaps: ir.Program
@@ -66,16 +53,21 @@ class _ChebyshevPlan(NamedTuple):
     That state is not normalised. It is a and b concatenated, of shape (rows, jets, 4 * 2**n_wires).
     """
 
+    def shares_series(self, task: Task, shared: frozenset[int]) -> bool:
+        is_shared = self.weights.sources <= shared and task.program.start in shared
+        return bool(self.evolution.scaling) and task.rows > 1 and is_shared
 
-def _plan(program: ir.Program) -> _ChebyshevPlan:
 
-    def plan() -> _ChebyshevPlan:
+def _plan(program: ir.Program) -> _EvolutionPlan:
+    def plan() -> _EvolutionPlan:
         (evolution,), n_wires = program.operations, program.n_wires
         assert isinstance(evolution, ir.Evolution)
         overlaps = [((0, "X"), *[(wire + 1, p) for wire, p in word]) for word in evolution.words]
-        return _ChebyshevPlan(
+        return _EvolutionPlan(
             evolution,
             AngleMap(evolution.angles),
+            AngleMap(evolution.scaling[:1]),
+            AngleMap(evolution.scaling[1:]),
             sums_program(tuple(((1.0, word),) for word in evolution.words), n_wires),
             sums_program(tuple(((1.0, word),) for word in overlaps), n_wires + 1),
         )
@@ -84,114 +76,86 @@ def _plan(program: ir.Program) -> _ChebyshevPlan:
 
 
 def estimate(simulator: AdjointSimulator, task: Task, gradient: str | None) -> Cost:
-    plan = _plan(task.program)
+    plan, batch = _plan(task.program), 0
+    if plan.shares_series(task, task.shared):
+        task, batch = task._replace(rows=1), 5 * task.rows
     program = plan.overlaps if gradient else plan.paulis
     step = simulator.estimate(task._replace(program=program), ADJOINT)
-    copies = 12 if gradient else 7
-    return Cost(_USUAL_TERMS * step.seconds, step.bytes + copies * task.rows * task.state_bytes)
+    copies = (12 if gradient else 7) * task.rows + batch
+    seconds = chebyshev.USUAL_TERMS * (step.seconds + 1e-11 * batch * task.state_bytes)
+    return Cost(seconds, step.bytes + copies * task.state_bytes)
 
 
-@cached(32 << 20, 64)
-def _coefficients(radius: int, jets: int, dtype: torch.dtype) -> np.ndarray:
-    """Return c[k] without the factor of -i at odd k, truncated at the precision of `dtype`.
+class _PauliSum:
+    """The strings P[j] as a chebyshev.Hamiltonian, on `rows` states."""
 
-    The result is real, of shape (terms,). The radius is an integer so that the steps of a training
-    loop find their result in the cache.
-    """
-    orders = np.arange(int(radius + 20 * radius ** (1 / 3)) + 30)
-    bessel = scipy.special.jv(orders, radius) * np.where(orders, 2, 1)
-    # The k-th term's derivative is larger by up to k**2 / R for each order of derivative.
-    sizes = np.abs(bessel) * (1 + orders**2 / radius) ** jets.bit_length()
-    needed = np.nonzero(sizes > torch.finfo(dtype).eps)[0][-1] + 1
-    return (bessel * (-1.0) ** (orders // 2))[:needed]
+    def __init__(self, simulator: AdjointSimulator, task: Task, rows: int) -> None:
+        self._simulator, plan = simulator, _plan(task.program)
+        self._pauli_task = task.resized(rows, task.jets, plan.paulis)
+        self._overlap_task = task.resized(rows, task.jets, plan.overlaps)
+
+    def norms(self, weights: Tensor) -> Tensor:
+        return weights.abs().sum(-1)
+
+    def twice(self, weights: Tensor, state: Tensor) -> Tensor:
+        return self._simulator.backward(self._pauli_task, [state], [weights])[0]
+
+    def overlaps(self, bra: Tensor, ket: Tensor) -> Tensor:
+        return self._simulator.forward(self._overlap_task, [torch.cat([bra, ket], -1)])[0][0]
+
+    def times_i(self, state: Tensor) -> Tensor:
+        return torch.stack([-state[..., 1::2], state[..., 0::2]], -1).flatten(-2)
 
 
-def _times_i(pairs: Tensor) -> Tensor:
-    return torch.stack([-pairs[..., 1::2], pairs[..., 0::2]], -1).flatten(-2)
-
-
-class ChebyshevPropagator:
+class DenseEvolution:
     """The forward and adjoint kernels of a program whose only operation is an Evolution.
 
     The program takes a start state as an input, and its one readout is the amplitudes.
     """
 
     def __init__(self, simulator: AdjointSimulator, task: Task, inputs: Sequence[Tensor]) -> None:
-        program, rows, jets = task.program, task.rows, task.jets
-        self._simulator, self._task, self._inputs = simulator, task, inputs
-        self._evolution, self._angle_map, paulis, overlaps = _plan(program)
-        self._pauli_task = task.resized(rows, jets, paulis)
-        self._overlap_task = task.resized(rows, jets, overlaps)
+        program, plan = task.program, _plan(task.program)
+        self._task, self._plan, self._inputs = task, plan, inputs
         given = as_rows(task, [tensor.detach() for tensor in inputs], program.input_sizes)
         assert program.start is not None
-        self._start, self._source = given[program.start].expand(rows, -1, -1), program.start
-        halves = self._angle_map.apply(given, jets, task.dtype, task.device) / 2
-        require_small_norm(norms := halves[:, 0].abs().sum(-1))
-        self._radius = math.ceil(float(norms.nan_to_num(0, 0).max()) + 0.5)
-        # angle[j] / (2 R), of shape (rows, jets, Pauli strings), so A / R = sum(weights[j] P[j]).
-        self._weights = (halves / self._radius).expand(rows, -1, -1).contiguous()
-        self._coefficients = _coefficients(self._radius, jets, task.dtype).tolist()
+        start, self._source = given[program.start], program.start
+        self._start = start.expand(task.rows, -1, -1)
 
-    def _twice_scaled_sum(self, pairs: Tensor) -> Tensor:
-        """Return 2 (A / R) applied to a state of (real, imaginary) pairs."""
-        return self._simulator.backward(self._pauli_task, [pairs], [self._weights])[0]
+        def values(angles: AngleMap) -> Tensor:
+            return angles.apply(given, task.jets, task.dtype, task.device)
 
-    def _chebyshev_vectors(self) -> Iterator[Tensor]:
-        """Yield each v[k] = T[k](A / R) @ start."""
-        before, term = self._start, self._twice_scaled_sum(self._start).mul_(0.5)
-        yield from (before, term)
-        for _ in self._coefficients[2:]:
-            before, term = term, self._twice_scaled_sum(term).sub_(before)
-            yield term
+        self._series: chebyshev.ChebyshevPropagator
+        if plan.shares_series(task, find_shared(task, inputs)):
+            self._angles, times = plan.weights, values(plan.time)[..., 0].expand(task.rows, -1)
+            paulis = _PauliSum(simulator, task, 1)
+            self._series = chebyshev.SharedSeries(paulis, start, values(plan.weights) / 2, times)
+        else:
+            self._angles, paulis = plan.angles, _PauliSum(simulator, task, task.rows)
+            halves = values(plan.angles) / 2
+            self._series = chebyshev.ChebyshevPropagator(paulis, self._start, halves)
 
     def _where_controlled(self, changed: Tensor, unchanged: Tensor) -> Tensor:
-        return states.where_controlled(self._evolution.controls, changed, unchanged)
+        return states.where_controlled(self._plan.evolution.controls, changed, unchanged)
 
     def forward(self) -> list[Tensor]:
         """Return the evolved state, reshaped to the task's output shape, `task.shapes[0]`."""
-        even, odd = (self._start.new_zeros(self._start.shape) for _ in range(2))
-        for k, term in enumerate(self._chebyshev_vectors()):
-            (odd if k % 2 else even).add_(term, alpha=self._coefficients[k])
-        result = self._where_controlled(even.sub_(_times_i(odd)), self._start)
+        result = self._where_controlled(self._series.forward(), self._start)
         return [result.reshape(self._task.shapes[0]).detach()]
 
     def backward(self, cotangent: Tensor) -> list[Tensor]:
-        """Return the gradient with respect to each input, in its shape.
-
-        `cotangent` is the gradient with respect to the evolved state, and is packed like it. Let g
-        be the same with zeros where the controls do not hold. Clenshaw's recurrence gives the
-        costate l[k], the gradient with respect to v[k], from the last k down, with l = 0 beyond:
-
-            l[k] = conj(c[k]) g + f[k] (A / R) l[k + 1] - l[k + 2],    f[0] = 1, other f[k] = 2.
-
-        The gradient with respect to angle[j] is the sum of f[k] Re <v[k]|P[j]|l[k + 1]> / (2 R)
-        over k. The start state's is l[0] where the controls hold, and `cotangent` elsewhere.
-        """
+        """Return each input's gradient, in its shape, given that of the evolved state."""
         task, program = self._task, self._task.program
         whole = as_rows(task, [cotangent.detach()], program.output_sizes)[0].expand_as(self._start)
-        zeros = self._start.new_zeros(()).expand_as(whole)
-        seed = self._where_controlled(whole, zeros)
-        seeds, by_weight = (seed, _times_i(seed)), torch.zeros_like(self._weights)
-        term = after = zeros
-        # If any angle depends on an input, run the recurrence to its last two vectors.
-        for following in self._chebyshev_vectors() if self._angle_map.sources else ():
-            term, after = after, following
-        *earlier, last = self._coefficients
-        costate, later = seeds[len(earlier) % 2] * last, zeros
-        for k in reversed(range(len(earlier))):
-            scale = 1.0 if k else 0.5  # T[1] is (A / R) T[0], without the 2
-            if self._angle_map.sources:
-                both = torch.cat([term, costate], -1)
-                by_weight.add_(
-                    self._simulator.forward(self._overlap_task, [both])[0][0], alpha=scale
-                )
-                del both
-                if k:
-                    term, after = self._twice_scaled_sum(term).sub_(after), term
-            image = self._twice_scaled_sum(costate)
-            image = image.sub_(later) if k else image.mul_(scale).sub_(later)
-            costate, later = image.add_(seeds[k % 2], alpha=earlier[k]), costate
+        seed = self._where_controlled(whole, whole.new_zeros(()).expand_as(whole))
+        by_start, by_weight, by_time = self._series.backward(seed, bool(self._angles.sources))
         sizes = [0 if i == self._source else size for i, size in enumerate(program.input_sizes)]
-        gradients = self._angle_map.transpose(by_weight / (2 * self._radius), sizes)
-        gradients[self._source] = self._where_controlled(costate, whole)
+        gradients = self._angles.transpose(by_weight / 2, sizes)
+        if by_time is not None:
+            further = self._plan.time.transpose(by_time[..., None], sizes)
+            for total, part in zip(further, gradients, strict=True):
+                total[:1] += part
+            gradients = further
+            if self._plan.evolution.controls:
+                whole = whole.sum(0, keepdim=True)
+        gradients[self._source] = self._where_controlled(by_start, whole)
         return [as_gradient(*pair) for pair in zip(gradients, self._inputs, strict=True)]

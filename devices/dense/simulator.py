@@ -15,7 +15,7 @@ those two kernels:
 - Reduced density matrices, and the moments <psi|O**k|psi> of an observable O for k = 1 and 2, are
   computed from the amplitudes, in torch. A Pauli sum H in O is applied by the adjoint kernel, since
   H psi is half the gradient of <psi|H|psi>.
-- Postselections and time evolutions split a program into stages (stages.py, evolution.py).
+- Postselections, time evolutions and snapshots split a program into stages (stages.py).
 - Gates that all rows of a large batch share are multiplied out first (precomputation.py).
 - Shots and mid-circuit measurements are sampled by shot branching (branches.py).
 - Shifted circuits compute the state before the shifted gate once (prefixes.py), and the final
@@ -72,8 +72,8 @@ from qtorch.devices.tensors import (
 )
 
 GATES = frozenset(get_args(ir.Gate))
-OPERATIONS = GATES | {ir.FusedMatrix, ir.Evolution, ir.Postselection}
-KERNEL_READOUTS = frozenset({ir.Expectations, ir.Probabilities, ir.Amplitudes})
+OPERATIONS = GATES | {ir.FusedMatrix, ir.Evolution, ir.Postselection, ir.Snapshot}
+KERNEL_READOUTS = stages.KERNEL_READOUTS
 CAPABILITIES = Capabilities(
     {ADJOINT: OPERATIONS, SHIFT: OPERATIONS},
     frozenset(get_args(ir.Readout)),
@@ -97,17 +97,6 @@ def rotations_to_z_basis(letters: Mapping[int, str]) -> list[ir.FusedOneQubitGat
     return [
         ir.FusedOneQubitGate(wire, (_TO_Z_BASIS[p],)) for wire, p in letters.items() if p != "Z"
     ]
-
-
-def _kernel_part(program: ir.Program) -> ir.Program:
-    """Keep the readouts that kernels compute, and append the amplitudes if there are others."""
-    if program.readout_kinds <= KERNEL_READOUTS:
-        return program
-    own = [readout for readout in program.readouts if type(readout) in KERNEL_READOUTS]
-    # `derive` calls the lambda once, and caches its result on the program under the given key.
-    return program.derive(
-        _kernel_part, lambda: replace(program, readouts=(*own, ir.Amplitudes(program.n_wires)))
-    )
 
 
 def plan_trees(program: ir.Program, resumed: ir.Program | None = None) -> list[ShotBranchingTree]:
@@ -154,27 +143,33 @@ def evaluate_readouts(
         hold (rows, observables, 1 or 2) reals: <psi|O|psi>, and then |O psi|**2 if it is asked for.
     """
     task, inputs = products.as_inputs(task, inputs)
-    program, outputs = task.program, []
-    if (kernel_part := _kernel_part(program)) is program:
-        return stages.run(task, inputs, evolve)
-    *own, pairs = stages.run(task.resized(task.rows, 1, kernel_part), inputs, evolve)
-    if program.readout_kinds == {ir.NativeState}:
-        return [pairs.flatten(1)] * len(program.readouts)
-    state, rows = to_complex(pairs), as_rows(task, inputs, program.input_sizes)
-    for readout, shape in zip(program.readouts, task.shapes, strict=True):
-        if isinstance(readout, ir.NativeState):
-            outputs.append(pairs.flatten(1))
-        elif isinstance(readout, ir.ReducedDensityMatrix):
-            outputs.append(reduced_density(states.split(state, readout.wires)).reshape(shape))
-        elif isinstance(readout, ir.Moments):
-            values = []
-            for terms in readout.observables:
-                image = moments.apply_observable(state, terms, readout, rows, apply_sums)
-                values += [real_product(v, image).sum(-1) for v in (state, image)[: readout.count]]
-            outputs.append(torch.stack(values, -1).reshape(shape))
-        else:
-            outputs.append(own.pop(0).reshape(shape))
-    return outputs
+    program = task.program
+
+    def read(index: int, pairs: Tensor) -> Tensor:
+        if isinstance(readout := program.readouts[index], ir.NativeState):
+            return pairs.flatten(1)
+        state, shape = to_complex(pairs), task.shapes[index]
+        if isinstance(readout, ir.ReducedDensityMatrix):
+            return reduced_density(states.split(state, readout.wires)).reshape(shape)
+        assert isinstance(readout, ir.Moments)
+        rows, values = as_rows(task, inputs, program.input_sizes), []
+        for terms in readout.observables:
+            image = moments.apply_observable(state, terms, readout, rows, apply_sums)
+            values += [real_product(v, image).sum(-1) for v in (state, image)[: readout.count]]
+        return torch.stack(values, -1).reshape(shape)
+
+    return stages.run(task, inputs, evolve, read)
+
+
+def _reading_bytes(task: Task, stage: stages.Stage, gradient: str | None) -> int:
+    """Return the memory of torch's temporaries, for the readouts that a stage's kernel lacks."""
+    readouts = [task.program.readouts[index] for index in stage.derived]
+    # A NativeState is the kernel's own output, uncopied.
+    copies = 4 * any(gradient or not isinstance(each, ir.NativeState) for each in readouts)
+    for readout in readouts:
+        if isinstance(readout, ir.Moments):
+            copies += 4 + (8 * moments.count_images(readout) if gradient else 0)
+    return copies * task.rows * task.state_bytes
 
 
 class DenseSimulator(AdjointSimulator):
@@ -230,7 +225,7 @@ class DenseSimulator(AdjointSimulator):
         self, task: Task, inputs: Sequence[Tensor], keep: bool = False
     ) -> tuple[list[Tensor], object]:
         if ir.Evolution in task.program.kinds:  # stages.py makes it the only operation
-            return evolution.ChebyshevPropagator(self, task, inputs).forward(), None
+            return evolution.DenseEvolution(self, task, inputs).forward(), None
         if steps := self._shared_steps(task, inputs):
             run = PrecomputedRun(self, steps, task, inputs, keep)
             return run.forward(), run if keep else None
@@ -240,7 +235,7 @@ class DenseSimulator(AdjointSimulator):
         self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
     ) -> list[Tensor]:
         if ir.Evolution in task.program.kinds:
-            return evolution.ChebyshevPropagator(self, task, inputs).backward(*cotangents)
+            return evolution.DenseEvolution(self, task, inputs).backward(*cotangents)
         if memo is None and (steps := self._shared_steps(task, inputs)):
             memo = PrecomputedRun(self, steps, task, inputs, True)
         if type(memo) is PrecomputedRun:
@@ -260,22 +255,11 @@ class DenseSimulator(AdjointSimulator):
             return Cost(math.inf, task.state_bytes * (2 if gradient else 1) + task.output_bytes)
         if program.shots is not None:
             return self._estimate_sampling(task)
-        kernel_part = _kernel_part(program)
-        seconds, needed = self._estimate_stages(task.with_program(kernel_part), gradient)
-        if kernel_part is not program:
-            copies = 4  # of the batch's states, for the temporaries of torch's operations
-            if program.readout_kinds == {ir.NativeState}:  # the kernel's own output, uncopied
-                copies = 4 if gradient else 0
-            for readout in program.readouts:
-                if isinstance(readout, ir.Moments):
-                    copies += 4 + (8 * moments.count_images(readout) if gradient else 0)
-            further = copies * task.rows * task.state_bytes + 3 * task.output_bytes
-            seconds, needed = seconds + 1e-9 * further, needed + further
-        return Cost(seconds, needed)
+        return self._estimate_stages(task, gradient)
 
     def split_batch(self, task: Task, inputs: Sequence[Tensor]) -> Iterator[BatchPart] | None:
         # Comparing the rows would make a GPU wait, and a sharded state is too large to keep.
-        if task.device.type != "cpu" or self.collective is not None:
+        if task.device.type != "cpu" or self.collective or ir.Snapshot in task.program.kinds:
             return None
         parts = mirrors.mirror_shifts(self, task, inputs)
         return parts or prefixes.share_prefixes(self, task, inputs)
@@ -283,20 +267,32 @@ class DenseSimulator(AdjointSimulator):
     def _estimate_stages(self, task: Task, gradient: str | None) -> Cost:
         building = products.estimate(task, gradient)
         task, seconds, most = products.with_inputs(task), building.seconds, 0
-        parts, states = stages.split(task.program), task.rows * task.state_bytes
-        for part in parts:
-            if isinstance(part, ir.Postselection):
-                cost = Cost(1e-4 + 2e-9 * states, 2 * states)
-            elif ir.Evolution in part.kinds:
-                cost = evolution.estimate(self, task.with_program(part), gradient)
-            elif gradient != BACKPROP and (steps := self._shared_steps(task.with_program(part))):
-                cost = precomputation.estimate(self, steps, task.with_program(part), gradient)
-            else:
-                cost = self.estimate_kernel(task.with_program(part), gradient)
-            seconds += cost.seconds
-            most = most + cost.bytes if gradient == BACKPROP else max(most, cost.bytes)
-        between = 2 * (len(parts) - 1) if gradient else min(len(parts) - 1, 2)
-        return Cost(seconds, building.bytes + most + between * states)
+        costs: dict[tuple[object, ...], Cost] = {}
+        for stage, own in stages.subtasks(task):
+            if (key := (stage.program, own.rows, own.shared)) not in costs:
+                costs[key] = self._estimate_stage(stage, own, gradient)
+            reading = _reading_bytes(task, stage, gradient)
+            seconds += costs[key].seconds + 1e-9 * reading
+            needed = costs[key].bytes + reading
+            most = most + needed if gradient == BACKPROP else max(most, needed)
+        count = len(stages.split(task.program))
+        between = stages.count_saved(task) if gradient else min(count - 1, 2)
+        most += between * task.rows * task.state_bytes
+        if count > 1 or not task.program.readout_kinds <= KERNEL_READOUTS:
+            most += 3 * task.output_bytes
+        return Cost(seconds, building.bytes + most)
+
+    def _estimate_stage(self, stage: stages.Stage, task: Task, gradient: str | None) -> Cost:
+        if isinstance(stage.program, ir.Postselection):
+            size = task.rows * task.state_bytes
+            return Cost(1e-4 + 2e-9 * size, 2 * size)
+        if not task.program.readouts:
+            return Cost(0, 0)
+        if ir.Evolution in task.program.kinds:
+            return evolution.estimate(self, task, gradient)
+        if gradient != BACKPROP and (steps := self._shared_steps(task)):
+            return precomputation.estimate(self, steps, task, gradient)
+        return self.estimate_kernel(task, gradient)
 
     def _estimate_sampling(self, task: Task) -> Cost:
         program, rows = task.program, min(task.rows, self.rows_at_once(task.program))

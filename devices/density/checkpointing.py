@@ -2,7 +2,7 @@
 
 Autograd would save a density matrix or more for each of the m stages of plan.py. A stage is one
 step (a gate or channel) that torch applies, or several that one call of the compiled kernel
-applies. If the saved states exceed KEPT_BYTES, the stages run in segments of sqrt(m) under
+applies. If the saved states exceed a limit, the stages run in segments of sqrt(m) under
 `torch.utils.checkpoint`, which saves only the state between segments and recomputes the others:
 Chen et al., arXiv:1604.06174. Within a stage that is one kernel call, schedule.py does the same for
 the steps.
@@ -14,20 +14,16 @@ counts the derivative components of each number, and is 1 for plain values.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from qtorch.devices import ir, memory, torch_private
+from qtorch.devices import checkpointing, ir
+from qtorch.devices.checkpointing import may_checkpoint, segments_of
 from qtorch.devices.density.launcher import count_arenas
 from qtorch.devices.density.plan import DensityPlan
 from qtorch.devices.density.schedule import checkpoint_stride, count_kept
 from qtorch.devices.simulator import Task
-
-KEPT_BYTES = 64 << 20
-"""Checkpointing starts when autograd would save more than this."""
 
 _WORKING_COPIES = 4
 
@@ -51,7 +47,9 @@ class CheckpointPlan:
         self.step_groups = runs + [[step] for step in plan.fused if step not in in_runs]
         """The FusedChannels of each kernel call, and each other one in a group of its own."""
         self.kernel_sizes = [
-            plan.sizes[s.steps[0] : s.steps[-1] + 1] for s in stages if s.is_one_kernel_call
+            [plan.sizes[index] for index in stage.steps if plan.steps[index] in in_runs]
+            for stage in stages
+            if stage.is_one_kernel_call
         ]
         """For each kernel call, the size of the state after each of its steps."""
         ends = [plan.sizes[stage.steps[-1]] for stage in stages]
@@ -59,41 +57,24 @@ class CheckpointPlan:
             size * (1 if stage.is_one_kernel_call else plan.saved_copies[stage.steps[0]])
             for stage, size in zip(stages, ends, strict=True)
         ]
-        stride = math.ceil(math.sqrt(len(stages))) or 1
-        firsts = range(0, len(stages), stride)
-        self.segments = [stages[first : first + stride] for first in firsts]
+        self.segments = segments_of(stages)
         self.working = _WORKING_COPIES * max([*kept, *plan.end_numbers])
         """The size of the temporaries of the largest stage."""
         self.total = sum(kept) + sum(plan.end_numbers)
         """The size of all that autograd saves without checkpointing."""
-        largest = max((sum(kept[first : first + stride]) for first in firsts), default=0)
-        self._least = sum(ends[stride - 1 :: stride]) + largest + sum(plan.end_numbers)
+        largest = max(map(sum, segments_of(kept)), default=0)
+        self._least = sum(each[-1] for each in segments_of(ends)) + largest + sum(plan.end_numbers)
 
     def kept(self, task: Task) -> int:
         """Return the size of all that autograd saves, with checkpointing if the task needs it."""
-        is_small = task.rows * task.dtype.itemsize * self.total <= KEPT_BYTES
+        is_small = task.rows * task.dtype.itemsize * self.total <= checkpointing.KEPT_BYTES
         return self.total if is_small or task.jets > 1 else min(self._least, self.total)
 
     def should_checkpoint(self, task: Task, inputs: Sequence[Tensor]) -> bool:
-        """Return whether to checkpoint, which is done only for a gradient, and if it saves memory.
-
-        That is impossible under a `torch.func` transform, so there, if autograd is recording, this
-        raises MemoryError unless all the states fit.
-        """
-        if not (torch.is_grad_enabled() and torch_private.have_memory(inputs)):
-            return False
-        if torch_private.are_plain(inputs, task.device):
-            return self.kept(task) < self.total and any(each.requires_grad for each in inputs)
-        under = torch_private.transforms_of(inputs)
-        if under.is_recorded:
-            rows = task.rows * math.prod(size for _, size in under.batches) << under.tangents
-            memory.require(
-                rows * (self.total + self.working) * task.dtype.itemsize,
-                task.device,
-                f"the density matrices of {task.program.n_wires} qubits",
-                "torch.func keeps more of them than torch.autograd does",
-            )
-        return False
+        """Return whether to checkpoint, which is done only for a gradient, if it saves memory."""
+        size = (self.total + self.working) * task.dtype.itemsize
+        subject = f"the density matrices of {task.program.n_wires} qubits"
+        return may_checkpoint(task, inputs, size, subject) and self.kept(task) < self.total
 
 
 def checkpoint_plan_of(program: ir.Program, plan: DensityPlan, has_kernel: bool) -> CheckpointPlan:

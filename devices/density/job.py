@@ -21,6 +21,9 @@ from qtorch.devices.jit.records import Integers
 
 LANES = 16
 
+APPLY, TRANSPOSE, GATHER, SCATTER = range(4)
+"""The kinds of step."""
+
 TILE = 32
 """The most positions in a tile. A tile's share of a matrix's gradient is summed in registers."""
 
@@ -39,7 +42,10 @@ class StridedArray(NamedTuple):
 
 
 class DensityKernelStep(NamedTuple):
-    """Applies one matrix R to a state or, if `is_backward`, applies R^T to a costate.
+    """Applies one matrix R to a state or, as a TRANSPOSE, applies R^T to a costate.
+
+    For a snapshot, GATHER copies `n_terms` numbers to `target`, from the places in `source` that
+    `terms` lists. SCATTER adds so many numbers of `source` to those places in `target`.
 
     The state after the step has one vector for each position. In the state before the step, a
     position's coefficients are scattered, and the fields from `walk` to `n_cleared` locate them. Of
@@ -48,7 +54,7 @@ class DensityKernelStep(NamedTuple):
     Each field from `source` on is an index into `DensityKernelJob.arrays`, with an offset in bytes.
     """
 
-    is_backward: int
+    kind: int
     walk: int
     """The origin of each tile in the earlier state, as a walk (see jit/walks.py)."""
     starts: int

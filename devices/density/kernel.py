@@ -36,7 +36,7 @@ from collections.abc import Iterator, Sequence
 
 from numba.core import cgutils
 
-from qtorch.devices.density.job import LANES
+from qtorch.devices.density.job import APPLY, GATHER, LANES, SCATTER
 from qtorch.devices.jit import host
 from qtorch.devices.jit.atomics import fetch_and_increment
 from qtorch.devices.jit.formula import Ref, fields_of, formula, kernel, pointer_maker
@@ -160,6 +160,16 @@ def _add_matrix_gradient(
             gradient[pair[1]] = gradient[pair[1]] + total[0]
 
 
+@formula
+def _move(target: Memory, source: Memory, terms: tuple[Memory, Index], scatters: Index) -> None:
+    """Gather the numbers at some places or, if `scatters` is 1, add to the numbers there."""
+    (places, count), target, source = terms, _scalars(target), _scalars(source)
+    for index in (count * scatters.equals(0)).times():
+        target[index] = source[places[index]]
+    for index in (count * scatters).times():
+        target[places[index]] = target[places[index]] + source[index]
+
+
 @kernel
 def _address(job: Ref, index: int, offset: int, row: int, task: int, plane: int) -> int:
     array = job.arrays[index]
@@ -177,6 +187,10 @@ def _run(job: Ref, step: Ref, row: int, task: int, whole: int, part: int) -> Non
     rest, indices = whole ^ part, job.indices
     source = _vectors_at(job, _address(job, step.source, step.source_offset, row, task, rest))
     target = _vectors_at(job, _address(job, step.target, step.target_offset, row, task, whole))
+    if step.kind >= GATHER:
+        if part == 0:
+            _move(target, source, (indices + step.terms, step.n_terms), int(step.kind == SCATTER))
+        return
     matrix = _vectors_at(job, _address(job, step.matrix, step.matrix_offset, row, task, part))
     state = _vectors_at(job, _address(job, step.state, step.state_offset, row, task, part))
     sums = _doubles_at(job, _address(job, step.gradient, step.gradient_offset, row, task, whole))
@@ -189,7 +203,7 @@ def _run(job: Ref, step: Ref, row: int, task: int, whole: int, part: int) -> Non
             (index_at(walk, index), indices + step.starts, step.length),
             index * step.length,
         )
-        if not step.is_backward:
+        if step.kind == APPLY:
             _apply(target + begun, source, matrix, tile, terms, int(part > 0))
             continue
         if part == 0 and step.n_cleared:

@@ -26,7 +26,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.devices.density.job import LANES, DensityKernelJob
+from qtorch.devices.density.job import APPLY, LANES, DensityKernelJob
 from qtorch.devices.density.schedule import DensityKernelSchedule, layout_of
 from qtorch.devices.jit import buffers
 from qtorch.devices.jit.loader import load_kernel
@@ -148,7 +148,7 @@ class DensityLauncher:
 
     def forward(self) -> Tensor:
         """Return the final Pauli coefficients, in the task's output shape."""
-        output, count = self._empty(self._layout.sizes[-1]), len(self._layout.sizes)
+        output, count = self._empty(self._layout.output_size), self._schedule.n_forward
         self._run(np.arange(count), output, output, [each[None] for each in self._matrices])
         if not self.keeps:
             buffers.give_back(self._buffer)
@@ -156,10 +156,12 @@ class DensityLauncher:
 
     def backward(self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor]:
         """Return the gradients of sum(cotangent * output), one for each input and in its shape."""
-        count, start_gradient = len(self._layout.sizes), self._empty(self._start.shape[2])
+        count, start_gradient = self._schedule.n_forward, self._empty(self._start.shape[2])
         chosen = np.arange(count, len(self._schedule.steps))
         if not self.keeps:
-            chosen = np.append(np.arange(count - 1), chosen)
+            chosen = np.append(
+                np.flatnonzero(self._schedule.steps[: count - 1, 0] == APPLY), chosen
+            )
         # Each thread sums into its own copy, unless threads take different rows of the gradient.
         matrix_gradients = [
             np.zeros((1 if self._arenas > 1 and len(each) > 1 else self._threads, *each.shape))

@@ -40,6 +40,9 @@ class PauliTransferMatrices(NamedTuple):
 
     It is False in a circuit of several kernel calls, whose states would all be held at once.
     """
+    gathers: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    """(step, places) pairs in order. The coefficients at those flat indices of the state after that
+    step, which is not the last, are appended to the output."""
 
     @property
     def targets(self) -> tuple[int, ...]:

@@ -16,10 +16,12 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 from typing import NamedTuple
 
 from qtorch.devices import ir
+from qtorch.devices.density.lindblad import LindbladStep
+from qtorch.devices.density.readouts import Features
+from qtorch.devices.ir.modifiers import evolution_without_controls
 
 
 class FusedChannel:
@@ -46,16 +48,21 @@ KrausOperation = (
     | ir.InputKraus
 )
 """What can be applied by its Kraus operators K, as sum(K rho K^H), with no transfer matrix."""
-DensityStep = FusedChannel | ConditionalStep | KrausOperation | ir.Depolarizing | ir.Postselection
+_AT_RUN_TIME = ir.InputMatrix | ir.InputKraus | ir.MixedPreparation
+_Unfused = ir.Depolarizing | ir.Postselection | ir.MixedPreparation | ir.Snapshot
+DensityStep = FusedChannel | ConditionalStep | LindbladStep | KrausOperation | _Unfused
 """What the plan applies in one go.
 
 An operation stays unfused if it has three wires or more, if it is a Postselection, or if its
-matrices are given at run time (InputMatrix and InputKraus).
+matrices are given at run time. A Snapshot's targets here are only the wires that it reads.
 """
 
 
 class DensityStage(NamedTuple):
-    """One step for torch, or consecutive two-qubit FusedChannels that one kernel call applies."""
+    """One step for torch, or consecutive two-qubit FusedChannels that one kernel call applies.
+
+    That call also serves the snapshots between them.
+    """
 
     steps: range
     """Indices into `DensityPlan.steps`."""
@@ -71,6 +78,8 @@ def _only_letters(program: ir.Program) -> dict[int, int]:
     readouts = [each for each in program.readouts if isinstance(each, ir.Expectations)]
     if len(readouts) < len(program.readouts) or program.shots or program.readout_errors:
         return {}
+    if ir.Snapshot in program.kinds:
+        return {}
     pairs = {pair for each in readouts for terms in each.sums for _, word in terms for pair in word}
     counts = Counter(wire for wire, _ in pairs)
     return {wire: "IXYZ".index(letter) for wire, letter in pairs if counts[wire] == 1}
@@ -85,12 +94,20 @@ class DensityPlan:
 
     def __init__(self, program: ir.Program) -> None:
         self._program = program
+        distinct = {id(each): each for each in program.readouts}.items()
+        self.read_wires = {wire for _, readout in distinct for wire in ir.read_wires(readout)}
+        known: dict[ir.Readout, Features] = {}
+        self.features: dict[int, Features] = {}
+        """What to gather for each readout of a snapshot, by its index. Equal ones share these."""
+        for index in sorted({*range(len(program.readouts))}.difference(program.final_readouts)):
+            if (readout := program.readouts[index]) not in known:
+                known[readout] = Features(readout, program)
+            self.features[index] = known[readout]
         self.fused: list[FusedChannel] = []
         """Every FusedChannel, including those inside ConditionalSteps."""
         self.steps = self._fuse(
             [o for o in program.operations if not isinstance(o, ir.ReadoutError)]
         )
-        self.read_wires = {wire for readout in program.readouts for wire in ir.read_wires(readout)}
         self.only_letters = _only_letters(program)
         self.last_step = {
             wire: index for index, step in enumerate(self.steps) for wire in step.wires
@@ -105,8 +122,11 @@ class DensityPlan:
         """For each step, how many numbers one row of the state holds."""
         self.saved_copies = [*map(self._saved_copies, self.steps)]
         """For each step, how many copies of the state autograd saves if torch runs the step."""
-        first = 4 << log2_size
-        for step, ending in zip(self.steps, self.traced_after, strict=True):
+        first, self._gatherable = 4 << log2_size, set[int]()
+        """The snapshots whose qubits all have axes already, while no classical bit has one."""
+        for index, (step, ending) in enumerate(zip(self.steps, self.traced_after, strict=True)):
+            if isinstance(step, ir.Snapshot) and active >= {*step.wires}:
+                self._gatherable |= {index} if log2_size == 2 * len(active) else set()
             log2_size += self._log2_size(set(step.wires) - active)
             active.update(step.wires)
             self.sizes.append(1 << log2_size)
@@ -114,6 +134,13 @@ class DensityPlan:
             active.difference_update(ending)
         self.end_numbers = first, 2 << self._log2_size(active | self.read_wires)
         """The working memory, in reals per row, to build the first state and to read the last."""
+        self.series = [
+            (each, size)
+            for step, size in zip(self.steps, self.sizes, strict=True)
+            for each in (step.steps if isinstance(step, ConditionalStep) else [step])
+            if isinstance(each, LindbladStep)
+        ]
+        """Each LindbladStep, with the size of its state."""
         self.factor_numbers = Counter[frozenset[int]]()
         """For each set of the program's inputs, the matrix entries built from just those inputs.
 
@@ -125,18 +152,21 @@ class DensityPlan:
                 self.factor_numbers[sources] += 1 << 2 * self._log2_size(step.wires)
 
     def stages(self, has_kernel: bool) -> list[DensityStage]:
-        def is_one_kernel_call(index: int) -> bool:
-            step = self.steps[index]
-            return (
-                has_kernel and isinstance(step, FusedChannel) and self._log2_size(step.wires) == 4
-            )
-
-        stages = []
-        for in_kernel, run in groupby(range(len(self.steps)), is_one_kernel_call):
-            indices = list(run)
-            spans = [(indices[0], indices[-1])] if in_kernel else zip(indices, indices, strict=True)
-            stages += [DensityStage(range(first, last + 1), in_kernel) for first, last in spans]
-        return stages
+        stages: list[DensityStage] = []
+        waiting: list[DensityStage] = []
+        """Snapshots that join the kernel call before them, if that call goes on."""
+        for index, step in enumerate(self.steps):
+            is_pair = isinstance(step, FusedChannel) and self._log2_size(step.wires) == 4
+            own = DensityStage(range(index, index + 1), has_kernel and is_pair)
+            is_open = bool(stages) and stages[-1].is_one_kernel_call
+            if is_open and index in self._gatherable:
+                waiting.append(own)
+            elif is_open and own.is_one_kernel_call:
+                stages[-1], waiting = DensityStage(range(stages[-1].steps[0], index + 1), True), []
+            else:
+                stages += [*waiting, own]
+                waiting = []
+        return stages + waiting
 
     def fused_in(self, stage: DensityStage) -> list[FusedChannel]:
         return [
@@ -156,7 +186,11 @@ class DensityPlan:
             return 4 + 4 * self._program.input_sizes[step.source] // (2 << 2 * len(step.targets))
         if isinstance(step, ir.Kraus):
             return 4 + 4 * len(step.matrices)
-        return 1 if isinstance(step, FusedChannel | ir.Depolarizing) else 8
+        return (
+            1
+            if isinstance(step, FusedChannel | LindbladStep | ir.Depolarizing | ir.Snapshot)
+            else 8
+        )
 
     def _fuse(self, operations: Sequence[ir.Operation]) -> list[DensityStep]:
         steps: list[DensityStep] = []
@@ -171,18 +205,33 @@ class DensityPlan:
             self.fused.append(step)
             latest.update(dict.fromkeys(wires, step))
 
-        def add_alone(step: DensityStep) -> None:
-            for wire in step.wires:
+        def close(wires: Iterable[int]) -> None:
+            for wire in wires:
                 if wire in waiting:
                     begin((wire,))
                 latest.pop(wire, None)
-            steps.append(step)
+
+        def add_alone(step: DensityStep) -> None:
+            close(step.wires)
+            last = steps[-1] if steps else None
+            if type(step) is LindbladStep and type(last) is LindbladStep and last.takes(step):
+                last.operations += step.operations
+            else:
+                steps.append(step)
 
         for operation in operations:
             wires = operation.wires
             if isinstance(operation, ir.Conditional):
                 add_alone(ConditionalStep(wires, operation.cases, self._fuse(operation.operations)))
-            elif isinstance(operation, ir.InputMatrix | ir.InputKraus | ir.Postselection) or (
+            elif isinstance(operation, ir.Snapshot):
+                close([*waiting, *latest])
+                read = {wire for i in operation.readouts for wire in self.features[i].wires}
+                steps.append(operation._replace(targets=tuple(read)))
+            elif isinstance(operation, ir.Lindblad):
+                add_alone(LindbladStep(operation))
+            elif isinstance(operation, ir.Evolution):
+                add_alone(LindbladStep(ir.Lindblad(*evolution_without_controls(operation)[:3], ())))
+            elif isinstance(operation, _AT_RUN_TIME | ir.Postselection) or (
                 len(wires) > 2 and isinstance(operation, KrausOperation | ir.Depolarizing)
             ):
                 add_alone(operation)

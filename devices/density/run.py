@@ -9,6 +9,9 @@ the requested outputs. The steps of plan.py act on their k wires as follows:
     KrausOperation     rho -> sum(K rho K^H), for Kraus operators K in the computational basis
     Depolarizing       c[P] -> (1 - p / (1 - 4**-k)) c[P] unless P is the identity, for a strength p
     Postselection      rho -> M rho M / trace(M rho), for the projector M
+    LindbladStep       c -> exp(L) c for each slice's generator L, as a series (lindblad.py)
+    MixedPreparation   c -> c (x) the coefficients of a given density matrix
+    Snapshot           gathers the coefficients that its readouts need (readouts.py)
     ConditionalStep    the steps act on the part of c whose classical bits meet the condition
 
 R[P, Q] = trace(P E(Q)) / 2**k is the Pauli transfer matrix of the channel E. factors.py builds
@@ -19,20 +22,21 @@ recomputes them from checkpoints (checkpointing.py). simulator.py describes the 
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from qtorch.devices import ir, moments
+from qtorch.devices import ir, torch_private
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.density import transfer
 from qtorch.devices.density.checkpointing import checkpoint_plan_of
 from qtorch.devices.density.factors import TransferMatrixBuilder, constant_operators
+from qtorch.devices.density.lindblad import LindbladStep
 from qtorch.devices.density.operation import PauliTransferMatrices
 from qtorch.devices.density.plan import (
     ConditionalStep,
@@ -42,20 +46,30 @@ from qtorch.devices.density.plan import (
     FusedChannel,
     KrausOperation,
 )
+from qtorch.devices.density.readouts import DensityReader, Features, read_series
 from qtorch.devices.density.schedule import CoefficientLayout
 from qtorch.devices.density.state import PauliVector
 from qtorch.devices.simulator import KernelCall, Task
 from qtorch.devices.states import ROUNDING_STEPS, require_possible
 from qtorch.devices.tensors import (
-    add_up,
     as_matrices,
     constant,
     find_shared,
     scale,
-    take,
     to_complex,
-    to_pairs,
 )
+
+
+class _KernelCall(NamedTuple):
+    """A stage as a program for the kernel."""
+
+    program: ir.Program
+    axes: dict[int, int]
+    """The length of each wire's axis in the state that it returns."""
+    readouts: list[int]
+    """The readouts whose features follow that state in the output."""
+    parts: list[int]
+    """The sizes of the state and of those features."""
 
 
 class DensityRun:
@@ -65,7 +79,7 @@ class DensityRun:
         inputs: the program's inputs, each of shape (rows or 1, jets, size). The axis of jets
             (derivative components) has length 1 here. Complex ones, such as a start state or Kraus
             operators, are flattened in (real, imaginary) pairs.
-        run_kernel: the differentiable call of the compiled kernel. If None, torch runs every step.
+        run_kernel: the differentiable call of the kernel. It is None under backpropagation.
     """
 
     def __init__(
@@ -73,11 +87,12 @@ class DensityRun:
     ) -> None:
         self._task, self._plan, self._inputs, self._run_kernel = task, plan, inputs, run_kernel
         program = task.program
-        self._checkpoint_plan = checkpoint_plan = checkpoint_plan_of(
-            program, plan, run_kernel is not None
-        )
+        # A recorded graph gets torch's own operations, as far as there are any.
+        is_recorded = torch_private.is_jit_tracing() or torch.compiler.is_exporting()
+        has_kernel = run_kernel is not None and task.device.type == "cpu" and not is_recorded
+        self._checkpoint_plan = checkpoint_plan = checkpoint_plan_of(program, plan, has_kernel)
         shared = find_shared(task, inputs)
-        self._key = TransferMatrixBuilder, shared, run_kernel is not None
+        self._key = TransferMatrixBuilder, shared, has_kernel
         self._builder = program.derive(
             self._key, lambda: TransferMatrixBuilder(plan, checkpoint_plan.step_groups, shared)
         )
@@ -86,31 +101,46 @@ class DensityRun:
             state = PauliVector(self._constant([1.0]))
         else:
             state = PauliVector.from_statevector(to_complex(inputs[program.start]), program.n_wires)
+        self._gathered: dict[int, Tensor] = {}
+        """The features of each snapshot's readouts, by the readout's index."""
         if checkpoint_plan.should_checkpoint(task, inputs):
             for part in checkpoint_plan.segments:
-                state = checkpoint(self._advance, state, part, use_reentrant=False)
+                state, found = checkpoint(self._advance, state, part, use_reentrant=False)
+                self._gathered |= found
         else:
-            state = self._advance(state, checkpoint_plan.stages)
-        self._final = state.with_wires(plan.read_wires, plan.axis_size)
+            state, self._gathered = self._advance(state, checkpoint_plan.stages)
+        self.reader = DensityReader(task, state.with_wires(plan.read_wires, plan.axis_size), inputs)
+        """Reads the final state."""
 
-    def _advance(self, state: PauliVector, stages: Sequence[DensityStage]) -> PauliVector:
-        plan = self._plan
+    def _advance(
+        self, state: PauliVector, stages: Sequence[DensityStage]
+    ) -> tuple[PauliVector, dict[int, Tensor]]:
+        plan, gathered = self._plan, dict[int, Tensor]()
         for stage in stages:
+            step = plan.steps[stage.steps[0]]
             if stage.is_one_kernel_call:
-                state = self._apply_in_kernel(state, stage)
+                state = self._apply_in_kernel(state, stage, gathered)
+            elif isinstance(step, ir.MixedPreparation):
+                rho = as_matrices(self._inputs[step.source], 1 << len(step.targets))[:, 0]
+                state = state.with_density_matrix(rho, step.targets)
+            elif isinstance(step, ir.Snapshot):
+                state = state.with_wires(step.wires, plan.axis_size)
+                gathered |= {index: plan.features[index].gather(state) for index in step.readouts}
             else:
-                step = plan.steps[stage.steps[0]]
                 state = self._step(state.with_wires(step.wires, plan.axis_size), step)
             state = state.trace_out(plan.traced_after[stage.steps[-1]])
-        return state
+        return state, gathered
 
-    def _kernel_program(
+    def _kernel_call(
         self, stage: DensityStage, held: tuple[int, ...], sizes: tuple[int, ...]
-    ) -> tuple[ir.Program, dict[int, int]]:
-        """Return a stage as a program for the kernel, and the length of each wire's output axis."""
-        plan, whole, steps = self._plan, self._task.program, []
+    ) -> _KernelCall:
+        plan, whole, steps = self._plan, self._task.program, list[Any]()
         letters = plan.only_letters if stage == self._checkpoint_plan.stages[-1] else {}
-        for index, step in zip(stage.steps, plan.fused_in(stage), strict=True):
+        moments: list[tuple[int, int]] = []
+        for index in stage.steps:
+            if not isinstance(step := plan.steps[index], FusedChannel):
+                moments += [(len(steps) - 1, each) for each in cast(ir.Snapshot, step).readouts]
+                continue
             ended = [(wire, 0) for wire in plan.traced_after[index]]
             ended += [
                 (w, letters[w]) for w in step.wires if w in letters and plan.last_step[w] == index
@@ -120,20 +150,34 @@ class DensityRun:
         transfers: Any = PauliTransferMatrices(
             held, tuple(steps), len(self._checkpoint_plan.kernel_sizes) == 1
         )
-        axes = CoefficientLayout(transfers, whole.n_wires).axes
-        readouts = (ir.StateBuffer(math.prod(axes.values())),)
-        return ir.Program(whole.n_wires, sizes, (transfers,), readouts, n_bits=whole.n_bits), axes
+        layout = CoefficientLayout(transfers, whole.n_wires)
+        gathers = [
+            (at, (*plan.features[i].places(layout.strides[at]).tolist(),)) for at, i in moments
+        ]
+        parts = [layout.output_size, *[len(places) for _, places in gathers]]
+        operations, readouts = (
+            (transfers._replace(gathers=(*gathers,)),),
+            (ir.StateBuffer(sum(parts)),),
+        )
+        program = ir.Program(whole.n_wires, sizes, operations, readouts, n_bits=whole.n_bits)
+        return _KernelCall(program, layout.axes, [index for _, index in moments], parts)
 
-    def _apply_in_kernel(self, state: PauliVector, stage: DensityStage) -> PauliVector:
-        stacks = self._matrices[self._plan.fused_in(stage)[0]]
+    def _apply_in_kernel(
+        self, state: PauliVector, stage: DensityStage, gathered: dict[int, Tensor]
+    ) -> PauliVector:
+        """Return the state after a stage, and add its snapshots' features to `gathered`."""
+        stacks = self._matrices[cast(FusedChannel, self._plan.steps[stage.steps[0]])]
         inputs = [each.flatten(1)[:, None] for each in (state.tensor[..., None], *stacks)]
         sizes = tuple(int(each.shape[2]) for each in inputs)
-        program, axes = self._task.program.derive(
-            (self._key, stage), lambda: self._kernel_program(stage, state.wires, sizes)
+        program, axes, readouts, parts = self._task.program.derive(
+            (self._key, stage), lambda: self._kernel_call(stage, state.wires, sizes)
         )
         (rows,) = torch.broadcast_shapes(*[each.shape[:1] for each in inputs])
         assert self._run_kernel is not None
         (result,) = self._run_kernel(self._task.resized(rows, 1, program), inputs, False)
+        if readouts:
+            result, *features = result[:, 0].split(parts, 1)
+            gathered.update(zip(readouts, features, strict=True))
         return PauliVector(result.reshape(rows, *axes.values()), tuple(axes))
 
     def _constant(self, data: np.ndarray | Sequence[float]) -> Tensor:
@@ -202,75 +246,29 @@ class DensityRun:
             return state.apply_diagonal(1 + self._angles([step.strength]) * slopes, step.targets)
         if isinstance(step, ir.Postselection):
             return self._postselect(state, step)
-        if not isinstance(step, FusedChannel):
+        if isinstance(step, LindbladStep):
+            assert self._run_kernel is not None
+            return step.apply(state, self._task, self._inputs, self._run_kernel)
+        if isinstance(step, KrausOperation):
             return state.apply_kraus(self._operators(step), step.wires)
+        assert isinstance(step, FusedChannel)
         return state.apply_transfer(self._matrices[step][0][:, 0], step.wires)
 
-    def _expectations(self, state: PauliVector, readout: ir.Expectations) -> Tensor:
-        """Return each Pauli sum's expectation, (rows or 1, sums), by gathering the c[P] = <P>.
-
-        The kernel may have cut a qubit's axis down to two entries: I and the one letter that is
-        read.
-        """
-        sizes = state.tensor.shape[1:]
-        places_of = {
-            (wire, letter): min(entry, sizes[axis] - 1) * math.prod(sizes[axis + 1 :])
-            for axis, wire in enumerate(state.wires)
-            for entry, letter in enumerate("XYZ", 1)
-        }
-        terms = [
-            (owner, sum(map(places_of.__getitem__, word)), weight)
-            for owner, each in enumerate(readout.sums)
-            for weight, word in each
-        ]
-        owners, places, weights = zip(*terms, strict=True)
-        flat = state.tensor.reshape(state.tensor.shape[0], math.prod(sizes))
-        return add_up(take(flat, places) * self._constant(weights), owners, readout.size)
-
-    def _measured(self, wires: Sequence[int]) -> PauliVector:
-        """Return the reduced state of some wires, with their readout errors applied.
-
-        If 0 is read as 1 with the probability p0, and 1 as 0 with p1, then on that qubit
-        c[P] -> (1 - p0 - p1) c[P] + (p1 - p0) c[I], for P = X, Y and Z.
-        """
-        state = self._final.trace_out([wire for wire in self._final.wires if wire not in wires])
-        for wire in wires:
-            if angles := self._task.program.readout_errors.get(wire):
-                weights = self._angles([ir.Angle(1.0), *angles])[..., None, None]
-                matrix = (weights * self._constant(transfer.READOUT_ERROR)).sum(1)
-                state = state.apply_transfer(matrix, (wire,))
-        return state
-
-    def probabilities(self, letters: Mapping[int, str]) -> Tensor:
-        """Return the distribution (rows or 1, 2**k) of k wires, each in its Pauli basis."""
-        state = self._measured([*letters])
-        for wire, letter in letters.items():
-            if self._plan.axis_size(wire) == 4:
-                state = state.apply_transfer(self._constant(transfer.OUTCOMES[letter]), (wire,))
-        values = state.moved_to_front([*letters]).tensor
-        values = values.reshape(values.shape[0], 1 << len(letters))
-        return values - values.detach().clamp(max=0)  # rounding can leave -1e-17
-
-    def read(self, readout: ir.Readout) -> Tensor:
-        """Return a readout's output, of shape (rows or 1, size).
-
-        On k wires, of which the first is the most significant, `size` flattens these shapes:
-
-            Expectations            sum(weight * c[P]) for each Pauli sum    (sums,)
-            Moments                 trace(rho O**j) for j = 1..count         (observables O, count)
-            Probabilities           the distribution in the Z basis          (2**k,)
-            ReducedDensityMatrix    rho, in (real, imaginary) pairs          (2**k, 2**k, 2)
-            NativeState             c / 2**(k / 2)                           (4**k,)
-        """
-        wires = ir.read_wires(readout)
-        if isinstance(readout, ir.Moments):
-            rho = self._final.density_matrix(sorted(wires)).expand(self._task.rows, -1, -1)
-            return moments.of_density(rho, sorted(wires), readout, self._inputs)
-        if isinstance(readout, ir.ReducedDensityMatrix):
-            return to_pairs(self._final.density_matrix(wires).flatten(1))
-        if isinstance(readout, ir.NativeState):  # scaled so that a dot product is trace(rho sigma)
-            return self._final.reduced_to(wires).tensor.flatten(1) / 2 ** (len(wires) / 2)
-        if isinstance(readout, ir.Expectations):
-            state = self._final if self._plan.only_letters else self._measured(wires)
-            return self._expectations(state, readout)
-        return self.probabilities(dict.fromkeys(wires, "Z"))
+    def outputs(self) -> list[Tensor]:
+        """Return each readout's output, in its shape from `task.shapes`."""
+        task, plan, readouts = self._task, self._plan, self._task.program.readouts
+        outputs: dict[int, Tensor] = {}
+        for index in task.program.final_readouts:
+            output = self.reader.read(readouts[index], bool(plan.only_letters))
+            output = output.expand(task.rows, -1).contiguous()
+            is_native = isinstance(readouts[index], ir.NativeState)
+            outputs[index] = output if is_native else output.reshape(task.shapes[index])
+        series: dict[tuple[Features, int], list[int]] = defaultdict(list)
+        for index, features in plan.features.items():
+            series[features, len(task.shapes[index])].append(index)
+        for (features, _), indices in series.items():
+            gathered = [self._gathered[index] for index in indices]
+            values = read_series(task, readouts[indices[0]], features, gathered, self._inputs)
+            parts = values.reshape(len(indices), *task.shapes[indices[0]]).unbind()
+            outputs.update(zip(indices, parts, strict=True))
+        return [outputs[index] for index in range(len(outputs))]

@@ -21,6 +21,7 @@ carries higher derivatives.
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from itertools import accumulate, product
 from operator import xor
 from typing import NamedTuple, cast
@@ -28,7 +29,15 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from qtorch.devices import ir
-from qtorch.devices.density.job import LANES, TILE, DensityKernelStep
+from qtorch.devices.density.job import (
+    APPLY,
+    GATHER,
+    LANES,
+    SCATTER,
+    TILE,
+    TRANSPOSE,
+    DensityKernelStep,
+)
 from qtorch.devices.density.operation import PauliTransferMatrices
 
 KEPT_BYTES = 16 << 20
@@ -84,6 +93,8 @@ class CoefficientLayout:
         for wire in reversed(transfers.held):
             masks[wire] = [self.start_size, 2 * self.start_size][: 1 + (wire < n_wires)]
             self.start_size = 2 * masks[wire][-1]
+        self.strides: list[dict[int, int]] = []
+        """For the state after each step, the stride of each wire's axis."""
         for (first, second), ended, *_ in transfers.steps:
             traced = []
             for wire, entry in ending:
@@ -98,7 +109,18 @@ class CoefficientLayout:
                 wire: [next(shifted) for _ in each] for wire, each in masks.items()
             }
             self.sizes.append(LANES << len(others))
+            self.strides.append({wire: each[0] for wire, each in masks.items() if each})
             ending = ended
+        self.gathers: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
+        """For a step, where its places lie in `indices`, their count, and their output's offset."""
+        self.output_size = self.sizes[-1]
+        for step, places in transfers.gathers:
+            if step not in range(len(self.sizes) - 1) or not all(
+                type(place) is int and 0 <= place < self.sizes[step] for place in places
+            ):
+                raise ValueError("this exported circuit is damaged: a snapshot is out of bounds")
+            self.gathers[step].append((self._add([*places]), len(places), self.output_size))
+            self.output_size += len(places)
         self.axes = {wire: 1 << len(each) for wire, each in reversed(masks.items()) if each}
         """The wires of the output's axes, in order, with the length of each axis."""
         self.indices = np.array(self._indices, np.int64)
@@ -151,7 +173,10 @@ def layout_of(program: ir.Program) -> CoefficientLayout:
         layout = CoefficientLayout(
             cast(PauliTransferMatrices, program.operations[0]), program.n_wires
         )
-        if (layout.start_size, layout.sizes[-1]) != (program.input_sizes[0], *program.output_sizes):
+        if (layout.start_size, layout.output_size) != (
+            program.input_sizes[0],
+            *program.output_sizes,
+        ):
             raise ValueError("this exported circuit is damaged: its sizes do not fit its steps")
         return layout
 
@@ -161,8 +186,8 @@ def layout_of(program: ir.Program) -> CoefficientLayout:
 class DensityKernelSchedule:
     """The DensityKernelSteps of one kernel call, and the size of its arena, or scratch memory.
 
-    For m matrices, the first m steps are the forward pass, of which the last writes the output.
-    With `keeps`, they store checkpoints, and the steps of the backward pass follow.
+    The first `n_forward` steps are the forward pass, of which the last writes the final state. With
+    `keeps`, they store checkpoints, and the steps of the backward pass follow.
     """
 
     def __init__(self, layout: CoefficientLayout, itemsize: int, jets: int, keeps: bool) -> None:
@@ -177,6 +202,8 @@ class DensityKernelSchedule:
             places = [(START, 0), *[pair[index % 2] for index in range(count - 1)], (END, 0)]
             for index in range(count):
                 self._forward(index, places[index], places[index + 1])
+                self._gather(index, GATHER, places[index + 1])
+        self.n_forward = count + sum(map(len, layout.gathers.values()))
         self.steps = np.array(self._steps, np.int64).reshape(-1, len(DensityKernelStep._fields))
         """Of shape (kernel steps, fields of a DensityKernelStep)."""
 
@@ -189,13 +216,22 @@ class DensityKernelSchedule:
         source, place = self._layout.matrices[index]
         return MATRICES + 3 * (source - 1) + kind, place * LANES**2 * itemsize
 
-    def _add(self, index: int, is_backward: bool, *places: Place) -> None:
+    def _add(self, index: int, kind: int, *places: Place) -> None:
         fields = [number for place in places for number in place]
-        self._steps.append(DensityKernelStep(is_backward, *self._layout.indexing[index], *fields))
+        self._steps.append(DensityKernelStep(kind, *self._layout.indexing[index], *fields))
         self.sizes.append(self._layout.sizes[index])
 
     def _forward(self, index: int, source: Place, target: Place) -> None:
-        self._add(index, False, source, target, self._matrix(index, 1, self._itemsize))
+        self._add(index, APPLY, source, target, self._matrix(index, 1, self._itemsize))
+
+    def _gather(self, index: int, kind: int, state: Place) -> None:
+        """Add the steps of the snapshots after a matrix, given the state or the costate there."""
+        for first, count, offset in self._layout.gathers.get(index, ()):
+            output = END, offset * self._itemsize
+            places = (*state, *output) if kind == GATHER else (*output, *state)
+            indexing = StepIndexing(0, 0, 0, first, count, 0, 0)
+            self._steps.append(DensityKernelStep(kind, *indexing, *places, 0, 0))
+            self.sizes.append(1)  # so that one thread runs it
 
     def _add_backward(self, pair: list[Place], stride: int) -> None:
         sizes, count = self._layout.sizes, len(self._layout.sizes)
@@ -207,6 +243,7 @@ class DensityKernelSchedule:
                 self._allocate(sizes[index - 1]) if is_kept else between[index % stride - 1]
             )
             self._forward(index - 1, states[-2], states[-1])
+            self._gather(index - 1, GATHER, states[-1])
         self._forward(count - 1, states[-1], (END, 0))
         costates = [(START_GRADIENT, 0), *[pair[index % 2] for index in range(count - 1)], (END, 0)]
         for index in reversed(range(count)):
@@ -215,4 +252,5 @@ class DensityKernelSchedule:
                     self._forward(earlier, states[earlier], states[earlier + 1])
             matrices = self._matrix(index, 0, self._itemsize), self._matrix(index, 2, 8)
             places = costates[index + 1], costates[index], matrices[0], states[index], matrices[1]
-            self._add(index, True, *places)
+            self._gather(index, SCATTER, costates[index + 1])
+            self._add(index, TRANSPOSE, *places)

@@ -22,7 +22,8 @@ coefficients, and then flattened stacks (matrices, 16, 16) of R. Its output is t
 With shots, it gives each measurement basis's probabilities, (rows, 2**measured wires), to shots.py.
 
 plan.py fuses the operations on one or two wires into channels, factors.py builds their matrices,
-and run.py applies them. On the CPU, consecutive two-qubit channels go to the compiled kernel.py. A
+and run.py applies them. lindblad.py applies open and wide evolutions, and readouts.py reads the
+state. On the CPU, consecutive two-qubit channels go to the compiled kernel.py. A
 channel may have no inverse, so gradients use checkpointing instead of uncomputing the state.
 """
 
@@ -32,10 +33,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from qtorch.devices import gpu_costs, hardware, ir, moments, products, shots, torch_private
+from qtorch.devices import gpu_costs, hardware, ir, moments, products, shots
+from qtorch.devices.density import lindblad
 from qtorch.devices.density.checkpointing import arena_bytes, checkpoint_plan_of
 from qtorch.devices.density.launcher import DensityLauncher
 from qtorch.devices.density.operation import PauliTransferMatrices
@@ -56,7 +57,7 @@ from qtorch.devices.simulator import (
 )
 from qtorch.devices.tensors import as_rows
 
-_LOWERED = ir.STRUCTURED | {ir.PauliGadget, ir.Evolution, ir.StatePreparation}
+_LOWERED = ir.STRUCTURED | {ir.PauliGadget, ir.StatePreparation}
 _OPERATIONS = frozenset(get_args(ir.Operation)) - _LOWERED
 
 
@@ -68,8 +69,6 @@ def _run(task: Task, inputs: Sequence[Tensor], run_kernel: KernelCall | None) ->
     task, inputs = products.as_inputs(task, inputs)
     dtype = hardware.matmul_dtype(task.device, task.dtype)
     rows = [each.to(task.device, dtype) for each in as_rows(task, inputs, task.program.input_sizes)]
-    if task.device.type != "cpu" or torch_private.is_jit_tracing() or torch.compiler.is_exporting():
-        run_kernel = None  # so that a recorded graph has nothing but torch's operations
     return DensityRun(task._replace(dtype=dtype), _plan(task.program), rows, run_kernel)
 
 
@@ -97,15 +96,19 @@ def _light_cone(operations: Sequence[ir.Operation]) -> set[int]:
 
 
 class DensitySimulator(AdjointSimulator):
-    """`evaluate` runs a whole circuit. `forward` and `backward` run only PauliTransferMatrices."""
+    """`evaluate` runs a whole circuit. `forward` and `backward` run only its kernel calls."""
 
     name = "density"
     capabilities = Capabilities(
-        {ADJOINT: _OPERATIONS, BACKPROP: _OPERATIONS, SHIFT: _OPERATIONS},
+        {
+            ADJOINT: _OPERATIONS,
+            BACKPROP: _OPERATIONS - {ir.Evolution, ir.Lindblad},
+            SHIFT: _OPERATIONS,
+        },
         frozenset(get_args(ir.Readout)) - {ir.Amplitudes},
         devices=None,
         operation_seconds=5e-5,
-        adjoint_ops=frozenset({PauliTransferMatrices, ir.StateBuffer}),
+        adjoint_ops=frozenset({PauliTransferMatrices, lindblad.LindbladSlices, ir.StateBuffer}),
         has_shots=True,
     )
 
@@ -128,6 +131,8 @@ class DensitySimulator(AdjointSimulator):
     def estimate(self, task: Task, gradient: str | None) -> Cost:
         if PauliTransferMatrices in task.program.kinds:
             return _estimate_kernel(task, gradient)
+        if lindblad.LindbladSlices in task.program.kinds:
+            return lindblad.estimate_kernel(task, bool(gradient))
         building, task = products.estimate(task, gradient), products.with_inputs(task)
         program, plan, rows = task.program, _plan(task.program), task.rows
         checkpoint_plan = checkpoint_plan_of(
@@ -139,6 +144,7 @@ class DensitySimulator(AdjointSimulator):
             if isinstance(readout, ir.Moments):
                 images = moments.count_images(readout) if gradient else 1
                 numbers += 8 * readout.count * images << 2 * len(ir.read_wires(readout))
+        numbers += 8 * sum(features.size for features in plan.features.values())
         further = 4 * task.output_bytes
         if program.shots is not None:
             rows = min(rows, self.rows_at_once(program))
@@ -150,36 +156,43 @@ class DensitySimulator(AdjointSimulator):
         seconds += visited * gpu_costs.traffic_seconds(task.device, on_cpu=1e-9, n_bytes=10)
         seconds += sum(_kernel_seconds(task, sizes) for sizes in checkpoint_plan.kernel_sizes)
         arenas = (arena_bytes(task, each, bool(gradient)) for each in checkpoint_plan.kernel_sizes)
-        further += max(arenas, default=0)
+        series = [
+            step.estimate(task._replace(rows=rows), size, bool(gradient))
+            for step, size in plan.series
+        ]
+        further += max([*arenas, *[each.bytes for each in series]], default=0)
         seconds = seconds * (4 if gradient else 1) + building.seconds
+        seconds += sum(each.seconds for each in series)
         return Cost(seconds, rows * numbers * itemsize + further + building.bytes)
 
     def forward(
         self, task: Task, inputs: Sequence[Tensor], keep: bool = False
     ) -> tuple[list[Tensor], object]:
+        if lindblad.LindbladSlices in task.program.kinds:
+            run = lindblad.LindbladRun(task, inputs)
+            return [run.forward(keep)], run if keep else None
         launcher = DensityLauncher(task, inputs, keep, False)
         return [launcher.forward()], launcher if launcher.keeps else None
 
     def backward(
         self, task: Task, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], memo: Any = None
     ) -> list[Tensor]:
+        if lindblad.LindbladSlices in task.program.kinds:
+            memo = memo or lindblad.LindbladRun(task, inputs)
         return (memo or DensityLauncher(task, inputs, False, True)).backward(inputs, cotangents)
 
     def evaluate(
         self, task: Task, inputs: Sequence[Tensor], run_kernel: KernelCall | None
     ) -> Sequence[Tensor]:
-        run, outputs = _run(task, inputs, run_kernel), []
-        for readout, shape in zip(task.program.readouts, task.shapes, strict=True):
-            output = run.read(readout).to(task.dtype).expand(task.rows, -1).contiguous()
-            outputs.append(output if isinstance(readout, ir.NativeState) else output.reshape(shape))
-        return outputs
+        outputs = _run(task, inputs, run_kernel).outputs()
+        return [each if each.dtype == task.dtype else each.to(task.dtype) for each in outputs]
 
     def sample(
         self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
     ) -> Iterator[OutcomeProbabilities]:
         run = _run(task, inputs, self.run_kernel)
         for basis in shots.bases_of(task.program):
-            probabilities = run.probabilities(basis.letters).expand(task.rows, -1)
+            probabilities = run.reader.probabilities(basis.letters).expand(task.rows, -1)
             yield OutcomeProbabilities(probabilities, tuple(reversed(range(len(basis.letters)))))
 
     def fidelities(self, left: Tensor, right: Tensor) -> Tensor:

@@ -69,6 +69,13 @@ class PauliVector(NamedTuple):
             coefficients.reshape(state.shape[0], *[4] * n_wires), tuple(range(n_wires))
         )
 
+    def with_density_matrix(self, rho: Tensor, wires: Sequence[int]) -> PauliVector:
+        """Put qubits that hold |0> in the complex density matrices rho, (rows or 1, 1, d, d)."""
+        rest = self.trace_out([wire for wire in wires if wire in self.wires])
+        product = _to_coefficients(rho, len(wires)) * rest._folded(0)
+        shape = product.shape[0], *[4] * len(wires), *rest.tensor.shape[1:]
+        return PauliVector(product.reshape(shape), (*wires, *rest.wires))
+
     def with_wires(self, wires: Iterable[int], size: Callable[[int], int]) -> PauliVector:
         """Activate those of the wires that have no axis yet, in the state 0.
 

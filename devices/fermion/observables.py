@@ -19,7 +19,7 @@ from qtorch.devices.fermion import job, launcher
 from qtorch.devices.fermion.launcher import Tiling
 from qtorch.devices.fermion.sector import Sector
 from qtorch.devices.fermion.tables import PassTables
-from qtorch.devices.fermion.transitions import from_pauli_strings
+from qtorch.devices.fermion.transitions import Transitions, from_pauli_strings
 
 _LEAK = 1e-12
 """A sum conserves the sector if the weights that leave it are within this share of the largest."""
@@ -32,6 +32,18 @@ def times_sparse(matrix: scipy.sparse.sparray, vectors: np.ndarray) -> np.ndarra
     return product.reshape(*vectors.shape[:2], matrix.shape[0])
 
 
+@cached(32 << 20, 8)
+def as_transitions(readout: ir.Expectations) -> tuple[Transitions, scipy.sparse.csr_array]:
+    """Return the transitions of some Pauli sums, and each sum's weights, (transitions, sums)."""
+    weights = np.array([weight for terms in readout.sums for weight, _ in terms], float)
+    owners = np.repeat(np.arange(len(readout.sums)), [*map(len, readout.sums)])
+    by_string = scipy.sparse.csr_array(
+        (weights, owners, np.arange(len(owners) + 1)), (len(owners), len(readout.sums))
+    )
+    xs, zs = readout.table.masks()
+    return from_pauli_strings(xs, zs, np.zeros_like(xs), by_string)[::2]
+
+
 class SectorSums:
     """The Pauli sums of one readout, on one sector.
 
@@ -41,13 +53,7 @@ class SectorSums:
     """
 
     def __init__(self, readout: ir.Expectations, sector: Sector) -> None:
-        weights = np.array([weight for terms in readout.sums for weight, _ in terms], float)
-        owners = np.repeat(np.arange(len(readout.sums)), [*map(len, readout.sums)])
-        by_string = scipy.sparse.csr_array(
-            (weights, owners, np.arange(len(owners) + 1)), (len(owners), len(readout.sums))
-        )
-        xs, zs = readout.table.masks()
-        terms, _, matrix = from_pauli_strings(xs, zs, np.zeros_like(xs), by_string)
+        terms, matrix = as_transitions(readout)
         stays = terms.conserve(sector.alpha.wires) & terms.conserve(sector.beta.wires)
         leak = abs(matrix[~stays].data).max(initial=0)
         self.is_conserving = bool(leak <= _LEAK * abs(matrix.data).max(initial=0))

@@ -6,17 +6,21 @@ a sector can be estimated and refused without allocating. Tables are built at th
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qtorch.devices import ir
+from qtorch.devices.chebyshev import USUAL_TERMS
+from qtorch.devices.fermion.evolution import ConservingEvolution, EvolutionStep
 from qtorch.devices.fermion.launcher import Tiling
 from qtorch.devices.fermion.observables import SectorSums, sums_on
 from qtorch.devices.fermion.orbitals import OrbitalStep, network_of, one_body_terms
 from qtorch.devices.fermion.readouts import PhasedState, SectorImage
-from qtorch.devices.fermion.recognition import GateSequence, NotConserving, recognize
+from qtorch.devices.fermion.recognition import GateSequence, NotConserving, Step, recognize
 from qtorch.devices.fermion.sector import Sector, find_sector
 from qtorch.devices.fermion.tables import PassTables, keep_real
 from qtorch.devices.fermion.transitions import Transitions, moved_bits
@@ -30,6 +34,15 @@ class GateStep(NamedTuple):
     half_angles: Any
     """A CSR array from the parameter vector to the half angles, and then its transpose."""
     transposed: Any
+
+
+KernelStep = GateStep | OrbitalStep | EvolutionStep | ir.Snapshot
+
+
+def _transitions_of(step: Step) -> Transitions:
+    if isinstance(step, ir.Snapshot):
+        return Transitions.of([])
+    return network_of(step) if isinstance(step, ir.OrbitalRotation) else step.transitions
 
 
 def _constant_signs(sequence: GateSequence) -> np.ndarray:
@@ -55,6 +68,7 @@ class FermionPlan:
         offsets: where each input begins in the parameter vector, which starts with the constant 1.
         planes: 1 if the state stays real, and otherwise 2.
         n_gates, n_moving: the number of gates, and of those that move particles.
+        moved_wires: the number of wires whose particles some gate moves.
         gate_pairs: how many pairs of real numbers the gates visit in a forward pass.
         density_pairs: the same for the transition densities of the orbital rotations.
     """
@@ -68,33 +82,67 @@ class FermionPlan:
             _constant_signs(each) if isinstance(each, GateSequence) else None
             for each in self._steps
         ]
-        lists = [network_of(s) if isinstance(s, ir.OrbitalRotation) else s[0] for s in self._steps]
+        self.evolutions = [each for each in self._steps if isinstance(each, ConservingEvolution)]
+        lists = [*map(_transitions_of, self._steps)]
         gates = Transitions(*np.hstack([Transitions.of([]), *lists]))
         self.sector = sector = find_sector(program.n_wires, self.determinant, gates)
         self._are_real = [
-            signs is not None and bool(keep_real(own, signs).all())
-            for own, signs in zip(lists, self._signs, strict=True)
+            isinstance(step, ir.Snapshot)
+            or (signs is not None and bool(keep_real(own, signs).all()))
+            for step, own, signs in zip(self._steps, lists, self._signs, strict=True)
         ]
         self.planes, self.start = 1 if all(self._are_real) else 2, sector.index_of(self.determinant)
         self.n_gates, self.n_moving = len(gates.flipped), int(np.count_nonzero(gates.flipped))
         couplings = np.where(gates.flipped == 0, 1, self.planes)
+        repeats = [USUAL_TERMS if isinstance(s, ConservingEvolution) else 1 for s in self._steps]
+        couplings *= np.repeat(np.array(repeats, int), [len(each.flipped) for each in lists])
         self.gate_pairs = float(sector.count_pairs(gates) @ couplings)
+        self.moved_wires = int(np.bitwise_or.reduce(gates.flipped)).bit_count()
         terms = map(one_body_terms, self.rotations)
         self.density_pairs = float(sum(sector.count_pairs(each).sum() for each in terms))
-        self._tables: dict[Tiling, list[GateStep | OrbitalStep]] = {}
+        self._tables: dict[Tiling, list[KernelStep]] = {}
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        return labels_of(self.sector, self.planes)
+
+    def _sources(self, matrix: Any) -> set[int]:
+        """Return the inputs that a CSR array reads of the parameter vector."""
+        return {*(np.searchsorted(self.offsets, np.unique(matrix.indices), "right") - 1).tolist()}
+
+    def find_shared_series(self, shared: Collection[int]) -> int | None:
+        """Return the step, if any, in which rows that are equal so far differ only in their times.
+
+        Args:
+            shared: the inputs that have one row.
+        """
+        known = {-1, *shared}
+        for index, step in enumerate(self._steps if self.evolutions else ()):
+            if isinstance(step, ir.OrbitalRotation):
+                if step.source not in known:
+                    return None
+            elif not (isinstance(step, ir.Snapshot) or self._sources(step.half_angles) <= known):
+                if not (isinstance(step, ConservingEvolution) and step.half_time.shape[0]):
+                    return None
+                return index if self._sources(step.half_weights) <= known else None
+        return None
 
     @property
     def sequences(self) -> list[tuple[GateSequence, np.ndarray]]:
-        """The steps other than orbital rotations, each with its `_constant_signs`."""
+        """The sequences of gates, each with its `_constant_signs`."""
         pairs = zip(self._steps, self._signs, strict=True)
         return [(step, signs) for step, signs in pairs if signs is not None]  # type: ignore[misc]
 
-    def steps(self, tiling: Tiling) -> list[GateStep | OrbitalStep]:
+    def steps(self, tiling: Tiling) -> list[KernelStep]:
         if (steps := self._tables.get(tiling)) is None:
             steps, planes = [], 1
             for each, signs, is_real in zip(self._steps, self._signs, self._are_real, strict=True):
                 if isinstance(each, ir.OrbitalRotation):
                     steps.append(OrbitalStep(each, self.sector, tiling))
+                elif isinstance(each, ConservingEvolution):
+                    steps.append(EvolutionStep(each, self.sector))
+                elif isinstance(each, ir.Snapshot):
+                    steps.append(each)
                 else:
                     assert signs is not None
                     tables = PassTables.of_gates(each[0], signs, self.sector, tiling.tile, planes)
@@ -119,9 +167,10 @@ def find_plan(program: ir.Program) -> FermionPlan | str:
 def plan_of(program: ir.Program) -> FermionPlan:
     """Return the program's plan, or raise ValueError."""
     if isinstance(plan := find_plan(program), str):
+        rule = ". It needs x gates first, and then gates that conserve particles"
         raise ValueError(
-            f'simulator="fermion" cannot run this circuit: {plan}. It needs x gates first, and '
-            'then gates that conserve particles; use simulator="auto"'
+            f'simulator="fermion" cannot run this circuit: {plan}{rule * ("particles" in plan)}; '
+            'use simulator="auto"'
         )
     return plan
 

@@ -10,8 +10,9 @@ No list of conserving gates is consulted. Conservation is read off generators an
 3. A constant matrix is factorised into rotations of two basis states, and phases.
 4. Commuting rotations whose strings flip the same wires form a group. The sum of a group's
    generators is written as transitions (transitions.py), all of which must conserve particles.
-5. Before an orbital rotation and at the end, the frame must conserve particles too. Its phases
-   become gates, and its permutation relabels the wires of all that came before.
+5. Before an orbital rotation, an evolution or a snapshot, and at the end, the frame must conserve
+   particles too. Its phases become gates, and its permutation relabels the wires of all that came
+   before.
 
 A half angle is a row of a sparse matrix, which multiplies the parameter vector: the constant 1, and
 then all the program's inputs.
@@ -31,6 +32,7 @@ import scipy
 from qtorch.devices import ir
 from qtorch.devices.algebra.bitstrings import set_bits
 from qtorch.devices.algebra.paulis import mask_of, string_from_masks
+from qtorch.devices.fermion.evolution import ConservingEvolution
 from qtorch.devices.fermion.frame import ConservingFrame
 from qtorch.devices.fermion.transitions import (
     MOST_WIRES,
@@ -39,7 +41,7 @@ from qtorch.devices.fermion.transitions import (
     from_pauli_strings,
 )
 from qtorch.devices.ir.lowering import lower_operations
-from qtorch.devices.ir.modifiers import scaled, without_controls
+from qtorch.devices.ir.modifiers import evolution_without_controls, scaled, without_controls
 from qtorch.devices.ir.relabel import relabel_operation
 
 _FARTHEST = 256
@@ -50,11 +52,6 @@ _MOST_CONTROLS = 10
 
 _ROUNDING, _UNITARY = 1e-14, 1e-12
 """The largest number that counts as 0, and the largest entry of U^H U - I in a constant matrix."""
-
-_UNSUPPORTED = {
-    ir.InputMatrix: "is given at run time, so it may change the number of particles",
-    ir.FusedMatrix: "has terms that do not commute",
-}
 
 
 class NotConserving(Exception):
@@ -69,11 +66,14 @@ class GateSequence(NamedTuple):
     """A SciPy CSR array (transitions, parameters), which gives each h."""
 
 
+Step = GateSequence | ConservingEvolution | ir.OrbitalRotation | ir.Snapshot
+
+
 class ConservingCircuit(NamedTuple):
     """A program's initial determinant and gates, on the wires as the readouts number them."""
 
     determinant: int
-    steps: list[GateSequence | ir.OrbitalRotation]
+    steps: list[Step]
 
 
 def describe(operation: ir.Operation) -> str:
@@ -87,7 +87,7 @@ def describe(operation: ir.Operation) -> str:
         is_named = operation.letters in ("XX", "YY", "ZZ")
         name = f"pauli_rot {operation.letters!r}"
         name = f"r{operation.letters.lower()} ({name})" if is_named else name
-    elif isinstance(operation, ir.FusedMatrix):
+    elif isinstance(operation, ir.Evolution):
         name = "evolve or special_unitary"
     name = f"controlled {name}" if getattr(operation, "controls", ()) else name
     return f"{name} on wire {wires[0]}" if len(wires) == 1 else f"{name} on wires {list(wires)}"
@@ -161,7 +161,7 @@ class _Recognizer:
         self._n_wires, self._keeps_phase = program.n_wires, keeps_phase
         self._offsets = [*accumulate(program.input_sizes, initial=1)]
         self.determinant = self._touched = 0
-        self.steps: list[GateSequence | ir.OrbitalRotation] = []
+        self.steps: list[Step] = []
         self._culprits: dict[int, ir.Operation] = {}
         """For a wire whose Z has no origin in the frame, the first gate since which that is so."""
         self._waiting: dict[int, list[ir.Operation]] = {}
@@ -287,6 +287,14 @@ class _Recognizer:
         self._frame.apply(gate)
         self._after_clifford(gate.targets)
 
+    def _add_evolution(self, gate: ir.Evolution) -> None:
+        self.end_sequence()
+        step = ConservingEvolution.of(evolution_without_controls(gate), self._half_angles)
+        if not step.transitions.conserve().all():
+            advice = ", and terms that make up for each other must share one coefficient"
+            raise _changes_particles(gate, advice)
+        self.steps.append(step)
+
     def _add(self, gate: ir.Operation) -> None:
         if isinstance(gate, ir.Excitation):
             half = len(gate.targets) // 2
@@ -304,11 +312,14 @@ class _Recognizer:
                 self._add(part)
         elif isinstance(gate, ir.ConstantMatrix):
             self._add_matrix(gate)
-        elif isinstance(gate, ir.OrbitalRotation):
+        elif isinstance(gate, ir.OrbitalRotation | ir.Snapshot):
             self.end_sequence()
             self.steps.append(gate)
-        elif type(gate) in _UNSUPPORTED:
-            raise NotConserving(f"{describe(gate)} {_UNSUPPORTED[type(gate)]}")
+        elif isinstance(gate, ir.Evolution):
+            self._add_evolution(gate)
+        elif isinstance(gate, ir.InputMatrix):
+            cause = "is given at run time, so it may change the number of particles"
+            raise NotConserving(f"{describe(gate)} {cause}")
         else:
             for gadget in ir.gadgets_of(gate):
                 self._add_gadget(*gadget)
@@ -399,6 +410,10 @@ class _Recognizer:
 def _relabelled(step: Any, wires: Sequence[int]) -> Any:
     if isinstance(step, GateSequence):
         return step._replace(transitions=step.transitions.relabelled(wires))
+    if isinstance(step, ConservingEvolution):
+        return step.relabelled(wires)
+    if isinstance(step, ir.Snapshot):
+        raise NotConserving("it swaps wires after a snapshot")
     return relabel_operation(step, dict(enumerate(wires)))
 
 

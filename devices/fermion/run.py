@@ -10,8 +10,8 @@ followed by the program's inputs, in float64, of shape (rows or 1, jets, paramet
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Callable, Sequence
+from itertools import count, pairwise
 
 import numpy as np
 import torch
@@ -19,23 +19,32 @@ from torch import Tensor
 
 from qtorch.devices import ir
 from qtorch.devices.fermion import job, launcher
+from qtorch.devices.fermion.evolution import EvolutionStep
 from qtorch.devices.fermion.launcher import Tiling
 from qtorch.devices.fermion.observables import times_sparse
 from qtorch.devices.fermion.orbitals import OrbitalStep, factorize
 from qtorch.devices.fermion.plan import FermionPlan
 from qtorch.devices.simulator import Task
 
+Read = Callable[["FermionRun", int], None]
+
 
 class FermionRun:
-    """Runs a plan on inputs of shape (rows or 1, jets, size), and holds the final `state`."""
+    """Runs a plan on inputs of shape (rows or 1, jets, size), and holds the final `state`.
 
-    def __init__(self, plan: FermionPlan, task: Task, inputs: Sequence[np.ndarray]) -> None:
+    `read` is called at each Snapshot, with the run and the snapshot's number.
+    """
+
+    def __init__(
+        self, plan: FermionPlan, task: Task, inputs: Sequence[np.ndarray], read: Read | None = None
+    ) -> None:
         size, itemsize, inputs = (
             plan.sector.size,
             task.dtype.itemsize,
             inputs[: len(plan.offsets) - 1],
         )
         self._plan, self.tiling = plan, Tiling.of(size, task.rows, itemsize)
+        self._n_snapshots = len(task.program.moments) - 1
         rows = max(map(len, inputs), default=1)
         self._parameters = parameters = np.zeros((rows, task.jets, plan.offsets[-1]))
         parameters[:, 0, 0] = 1
@@ -49,8 +58,16 @@ class FermionRun:
             for source, rotation in stacks.items()
         }
         self._half_angles, rotations = list[np.ndarray](), iter(plan.rotations)
-        for step in plan.steps(self.tiling):
-            if isinstance(step, OrbitalStep):
+        shared = plan.find_shared_series([i for i, each in enumerate(inputs) if len(each) == 1])
+        moments = count()
+        self._starts: list[Tensor | None] = []
+        for index, step in enumerate(plan.steps(self.tiling)):
+            if isinstance(step, ir.Snapshot):
+                if read is not None:
+                    read(self, next(moments))
+            elif isinstance(step, EvolutionStep):
+                self._starts.append(step.forward(parameters, state, index == shared))
+            elif isinstance(step, OrbitalStep):
                 step.forward(*self._factors_of(next(rotations)), state)
             else:
                 self._half_angles.append(values := times_sparse(step.half_angles, parameters))
@@ -66,15 +83,21 @@ class FermionRun:
         half_angles, excess = self._factors[rotation.source]
         return half_angles[:, :, rotation.place], excess[:, :, rotation.place]
 
-    def backward(self, costate: np.ndarray) -> list[np.ndarray]:
+    def backward(self, costate: np.ndarray, add_costate: Read) -> list[np.ndarray]:
         """Return each input's gradient, of shape (rows, jets, size).
 
-        This uses up the state and the costate.
+        This uses up the state and the costate. At each Snapshot, `add_costate` must add the
+        gradient of its readouts to the costate.
         """
         plan, state, rotations = self._plan, self.state, list(self._plan.rotations)
         gradients = np.zeros((*state.shape[:2], plan.offsets[-1]))
+        moments = count(self._n_snapshots - 1, -1)
         for step in reversed(plan.steps(self.tiling)):
-            if isinstance(step, OrbitalStep):
+            if isinstance(step, ir.Snapshot):
+                add_costate(self, next(moments))
+            elif isinstance(step, EvolutionStep):
+                gradients += step.backward(self._parameters, state, costate, self._starts.pop())
+            elif isinstance(step, OrbitalStep):
                 rotation = rotations.pop()
                 matrix = self._matrices(self._parameters, rotation)[:, :, rotation.place]
                 by_matrix = step.backward(matrix, *self._factors_of(rotation), state, costate)

@@ -123,9 +123,8 @@ class Sector(NamedTuple):
     def describe(self) -> str:
         spins = [spin for spin in self if spin.wires]
         particles = " + ".join(str(spin.particles) for spin in spins)
-        return (
-            f"{particles} particles on {' + '.join(str(s.wires.bit_count()) for s in spins)} wires"
-        )
+        wires = " + ".join(str(spin.wires.bit_count()) for spin in spins)
+        return f"{particles} particle{'s' * (particles != '1')} on {wires} wires"
 
 
 def _candidate_spins(n_wires: int, hops: Sequence[int]) -> Iterator[int]:

@@ -18,6 +18,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -28,9 +29,9 @@ from qtorch.devices import ir, memory, moments
 from qtorch.devices.fermion import job
 from qtorch.devices.fermion.launcher import Tiling, count_threads
 from qtorch.devices.fermion.observables import sums_on
-from qtorch.devices.fermion.plan import FermionPlan, find_plan, labels_of, plan_of, sums_of
+from qtorch.devices.fermion.plan import FermionPlan, find_plan, plan_of, sums_of
 from qtorch.devices.fermion.readouts import PhasedState, SectorImage
-from qtorch.devices.fermion.run import FermionRun
+from qtorch.devices.fermion.run import FermionRun, Read
 from qtorch.devices.fermion.tabulated import SPARSE, is_tabulated, tabulated
 from qtorch.devices.fermion.transitions import MOST_WIRES
 from qtorch.devices.overlaps import gram_seconds
@@ -42,7 +43,7 @@ FEWEST_WIRES = 10
 """On fewer wires, a dense statevector is as fast, so "auto" does not try this simulator."""
 
 WORKING_BYTES = 128 << 20
-"""A batch runs in portions of about this size.
+"""A batch runs in portions of about this size, or of 16 times that if it may share a series.
 Its final state is kept for the backward pass only if it is a single portion."""
 
 _PAIR_SECONDS = {True: 1.2e-9, False: 4e-10}
@@ -54,14 +55,15 @@ _QUICK_SECONDS = 0.02
 _LABEL_BYTES = 64
 """What it takes for each slot to list and sort the labels."""
 
-_GATES = frozenset({*get_args(ir.Gate), *ir.STRUCTURED, ir.PauliGadget})
+_GATES = frozenset({*get_args(ir.Gate), *ir.STRUCTURED, ir.PauliGadget, ir.Evolution, ir.Snapshot})
 
 
 class _KernelPart(NamedTuple):
     """The kernel's share of a program whose readouts it does not all compute."""
 
     program: ir.Program
-    """Its readouts are the Pauli sums, an image for each observable of `tables`, and the state."""
+    """At each moment it reads the Pauli sums, an image for each observable of `tables`, and
+    then the state, if there is any other readout than Pauli sums."""
     tables: dict[int, list[np.ndarray]]
     """For each Moments that is made from images, by its index, each observable's product_table."""
 
@@ -82,19 +84,26 @@ def _image_terms(
     return found
 
 
+def _needs_state(program: ir.Program, indices: Sequence[int]) -> bool:
+    return not all(isinstance(program.readouts[index], ir.Expectations) for index in indices)
+
+
 def _kernel_part(program: ir.Program) -> _KernelPart:
     def make() -> _KernelPart:
         plan, sizes, tables = plan_of(program), list(program.input_sizes), dict[int, Any]()
-        count, readouts = plan.planes * plan.sector.size, list[ir.Readout]()
-        for index, readout in enumerate(program.readouts):
-            if isinstance(readout, ir.Expectations):
-                readouts.append(readout)
-            for sums, table in _image_terms(readout, plan):
-                readouts.append(SectorImage(count, sums, len(sizes)))
-                sizes.append(sums.size)
-                tables.setdefault(index, []).append(table)
+        count, moments = plan.planes * plan.sector.size, list[list[ir.Readout]]()
         state = PhasedState if ir.Amplitudes in program.readout_kinds else ir.StateBuffer
-        part = replace(program, input_sizes=tuple(sizes), readouts=(*readouts, state(count)))
+        for indices in program.moments:
+            moments.append(readouts := list[ir.Readout]())
+            for index in indices:
+                if isinstance(readout := program.readouts[index], ir.Expectations):
+                    readouts.append(readout)
+                for sums, table in _image_terms(readout, plan):
+                    readouts.append(SectorImage(count, sums, len(sizes)))
+                    sizes.append(sums.size)
+                    tables.setdefault(index, []).append(table)
+            readouts += [state(count)] * _needs_state(program, indices)
+        part = replace(program.with_moments(moments), input_sizes=tuple(sizes))
         part.derive(FermionPlan, lambda: plan)
         return _KernelPart(part, tables)
 
@@ -104,12 +113,17 @@ def _kernel_part(program: ir.Program) -> _KernelPart:
 def _portions(task: Task, plan: FermionPlan) -> list[slice]:
     numbers = plan.planes * plan.sector.size + plan.offsets[-1] + 4 * plan.n_gates
     numbers += sum(4 * each.n_terms for each in sums_of(task.program) if each)
-    return portions(task.rows, WORKING_BYTES // (8 * task.jets * numbers))
+    working = WORKING_BYTES * (
+        16 if any(each.half_time.shape[0] for each in plan.evolutions) else 1
+    )
+    return portions(task.rows, working // (8 * task.jets * numbers))
 
 
-def _start(task: Task, inputs: Sequence[np.ndarray], rows: slice) -> FermionRun:
+def _start(
+    task: Task, inputs: Sequence[np.ndarray], rows: slice, read: Read | None = None
+) -> FermionRun:
     part = task._replace(rows=rows.stop - rows.start)
-    return FermionRun(plan_of(task.program), part, take_rows(inputs, rows))
+    return FermionRun(plan_of(task.program), part, take_rows(inputs, rows), read)
 
 
 def _to_tensor(parts: Sequence[np.ndarray], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -134,8 +148,8 @@ class FermionSimulator(SubspaceSimulator):
     def count_slots(self, program: ir.Program) -> int:
         return plan_of(program).planes * plan_of(program).sector.size
 
-    def labels(self, program: ir.Program) -> np.ndarray:
-        return labels_of(plan_of(program).sector, plan_of(program).planes)
+    def labels(self, program: ir.Program, moment: int) -> np.ndarray:
+        return plan_of(program).labels
 
     def final_slots(self, task: Task, inputs: Sequence[Tensor]) -> Tensor:
         given = as_arrays(task, inputs, task.program.input_sizes)
@@ -161,17 +175,19 @@ class FermionSimulator(SubspaceSimulator):
     def is_decisive(self, task: Task, step: Cost) -> bool:
         """Return True for a molecule, whose terms join all wires, if it fills its sector."""
         plan, program = plan_of(task.program), task.program
-        n_terms = sum(
-            len(terms) for each in program.readouts for terms in getattr(each, "sums", ())
-        )
-        is_filled = plan.n_moving > plan.sector.size.bit_length() or step.seconds < _QUICK_SECONDS
-        return n_terms > program.n_wires**2 and is_filled
+        distinct = {id(each): each for each in program.readouts}.values()
+        n_terms = sum(len(terms) for each in distinct for terms in getattr(each, "sums", ()))
+        n_wires = program.n_wires
+        is_filled = 2 * plan.n_moving > n_wires**2 and plan.moved_wires >= n_wires - 2
+        return n_terms > n_wires**2 and (is_filled or step.seconds < _QUICK_SECONDS)
 
     def estimate(self, task: Task, gradient: str | None) -> Cost:
         program, jets, itemsize = task.program, task.jets, task.dtype.itemsize
         plan = plan_of(program)
         slots, size = self.count_slots(program), plan.sector.size
         copies = 1 + bool(gradient) + (3 * bool(gradient or jets > 1) if plan.rotations else 0)
+        is_shared = task.rows > 1 and plan.find_shared_series(task.shared) is not None
+        copies += (4 if is_shared else 10 if gradient else 6) * bool(plan.evolutions)
         is_direct = program.shots is None and self.kernel_covers(task)
         least = slots * (copies * jets * itemsize + (0 if is_direct else _LABEL_BYTES))
         if least > memory.ALWAYS_FITS and least > memory.free_bytes(CPU):
@@ -191,12 +207,17 @@ class FermionSimulator(SubspaceSimulator):
         sums = [] if program.shots else [each for each in sums_of(kernel.program) if each]
         held = rows if program.shots else _portions(kernel, plan)[0].stop
         lanes, tile = Tiling.of(size, held, itemsize)
-        pairs = plan.gate_pairs * (2.5 if gradient else 1) + bool(gradient) * plan.density_pairs
+        pairs = (
+            plan.gate_pairs * (2.5 if gradient else 1) / (held**0.8 if is_shared else 1)
+            + bool(gradient) * plan.density_pairs
+        )
         pairs += sum(each.count_pairs(plan.planes) for each in sums) * (0.8 if gradient else 0.5)
         pairs = task.rows * jets**2 * (pairs + 10 * slots * (1 + len(plan.rotations)))
         threads = count_threads(int(min(pairs, 1e18)) // 4) if lanes > 1 or task.rows > 1 else 1
         seconds = _PAIR_SECONDS[lanes == 1 and not is_tabulated(kernel)] * pairs / threads
-        seconds += (5e-5 + 1e-3 * len(plan.rotations)) * (2 if gradient else 1)
+        seconds += (
+            5e-5 * len(program.moments) + 1e-3 * (len(plan.rotations) + 3 * len(plan.evolutions))
+        ) * (2 if gradient else 1)
         n_values = plan.n_gates + sum(each.n_terms for each in sums)
         needed = least + (held - 1) * copies * jets * slots * itemsize + reading.bytes
         needed += 8 * held * jets * (2 * plan.offsets[-1] + (4 + threads) * n_values)
@@ -224,26 +245,29 @@ class FermionSimulator(SubspaceSimulator):
         )
         keep = keep and len(slices) == 1
         is_one = program.readout_kinds == {ir.Expectations} and program.output_sizes == (1,)
+        is_one = is_one and ir.Snapshot not in program.kinds
         if keep and task.jets == 1 and is_one and (sums := sums_of(program)[0]):
             run = _start(task, given, slices[0])
             sums.apply(run.tiling, np.ones((1, 1, 1)), run.state, image := np.zeros_like(run.state))
             values = np.einsum("rjpd,rjpd->r", run.state, image, dtype=float)
             return [_to_tensor([values], task.shapes[0], task.dtype)], (run, image)
         outputs: list[list[np.ndarray]] = [[] for _ in program.readouts]
-        for rows in slices:
-            run = _start(task, given, rows)
-            for readout, sums, parts in zip(
-                program.readouts, sums_of(program), outputs, strict=True
-            ):
+        all_sums = sums_of(program)
+
+        def read(rows: slice, run: FermionRun, moment: int) -> None:
+            for index in program.moments[moment]:
+                readout, sums, state = program.readouts[index], all_sums[index], run.state
                 if sums is None:
-                    parts.append(run.state)
+                    output = state if moment == -1 else state.copy()
                 elif isinstance(readout, SectorImage):
-                    parts.append(np.zeros_like(run.state))
-                    sums.apply(
-                        run.tiling, take_rows(given, rows)[readout.source], run.state, parts[-1]
-                    )
+                    weights = take_rows(given, rows)[readout.source]
+                    sums.apply(run.tiling, weights, state, output := np.zeros_like(state))
                 else:
-                    parts.append(sums.observe(run.tiling, run.state, run.state))
+                    output = sums.observe(run.tiling, state, state)
+                outputs[index].append(output)
+
+        for rows in slices:
+            read(rows, run := _start(task, given, rows, partial(read, rows)), -1)
         results = [_to_tensor(*pair, task.dtype) for pair in zip(outputs, task.shapes, strict=True)]
         return results, (run, None) if keep else None
 
@@ -257,14 +281,17 @@ class FermionSimulator(SubspaceSimulator):
         weights = as_arrays(task, cotangents, program.output_sizes)
         gradients: list[list[np.ndarray]] = [[] for _ in inputs]
         for rows in [slice(0, task.rows)] if memo else _portions(task, plan_of(program)):
-            run, costate = memo or (_start(task, given, rows), None)
-            by_weights = list[np.ndarray]()
-            if costate is None:
-                own = take_rows(given, rows), take_rows(weights, rows)
-                costate, by_weights = self._costate(program, run, *own)
-            else:
+            run, image = memo or (_start(task, given, rows), None)
+            own = take_rows(given, rows), take_rows(weights, rows)
+            costate = np.zeros_like(run.state) if image is None else image
+            by_weights: dict[int, np.ndarray] = {}
+            add_costate = partial(self._add_costate, program, *own, costate, by_weights)
+            if image is not None:
                 np.multiply(costate, 2 * weights[0][..., None], costate, casting="unsafe")
-            found = run.backward(costate)[: len(inputs) - len(by_weights)] + by_weights
+            else:
+                add_costate(run, -1)
+            found = run.backward(costate, add_costate)[: len(inputs) - len(by_weights)]
+            found += [by_weights[source] for source in sorted(by_weights)]
             for parts, part in zip(gradients, found, strict=True):
                 parts.append(part)
         results = []
@@ -274,29 +301,28 @@ class FermionSimulator(SubspaceSimulator):
             results.append(_to_tensor(parts, tensor.shape, task.dtype))
         return results
 
-    def _costate(
+    def _add_costate(
         self,
         program: ir.Program,
-        run: FermionRun,
         inputs: Sequence[np.ndarray],
         cotangents: Sequence[np.ndarray],
-    ) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Return the gradient by the final state, and those by the weights of each SectorImage."""
-        state, by_weights = run.state, []
-        costate = np.zeros_like(state)
-        for readout, sums, given in zip(
-            program.readouts, sums_of(program), cotangents, strict=True
-        ):
+        costate: np.ndarray,
+        by_weights: dict[int, np.ndarray],
+        run: FermionRun,
+        moment: int,
+    ) -> None:
+        """Add one moment's gradient by the state, and enter that by each SectorImage's weights."""
+        for index in program.moments[moment]:
+            readout, sums, state = program.readouts[index], sums_of(program)[index], run.state
             if sums is None:
-                costate += given.reshape(-1, *state.shape[1:])
+                costate += cotangents[index].reshape(-1, *state.shape[1:])
             elif isinstance(readout, SectorImage):
                 vector = np.empty_like(state)
-                vector[:] = given.reshape(-1, *state.shape[1:])
+                vector[:] = cotangents[index].reshape(-1, *state.shape[1:])
                 sums.apply(run.tiling, inputs[readout.source], vector, costate)
-                by_weights.append(sums.observe(run.tiling, vector, state))
+                by_weights[readout.source] = sums.observe(run.tiling, vector, state)
             else:
-                sums.apply(run.tiling, 2 * given, state, costate)
-        return costate, by_weights
+                sums.apply(run.tiling, 2 * cotangents[index], state, costate)
 
     def evaluate(
         self, task: Task, inputs: Sequence[Tensor], run_kernel: KernelCall | None
@@ -311,16 +337,28 @@ class FermionSimulator(SubspaceSimulator):
             readout: Any = program.readouts[index]
             factors = moments.coefficients_of(readout, rows, like)
             weights += [moments.multiply_entries(factors, table) for table in own]
-        *results, slots = run_kernel(task.resized(task.rows, 1, part), [*inputs, *weights], False)
-        known: list[Tensor | None] = []
-        for index, readout in enumerate(program.readouts):
-            images = [results.pop(0) for _ in tables.get(index, ())]
-            pairs = [(b, image) for image in images for b in (slots, image)[: readout.count]]
-            if pairs:
-                known.append(torch.cat([(bra * ket).sum(-1) for bra, ket in pairs], -1))
-            else:
-                known.append(results.pop(0) if isinstance(readout, ir.Expectations) else None)
-        return self.finish(task, inputs, slots, known)
+        results = iter(run_kernel(task.resized(task.rows, 1, part), [*inputs, *weights], False))
+        outputs: dict[int, Tensor] = {}
+        for moment, indices in enumerate(program.moments):
+            images: dict[int, list[Tensor]] = {}
+            for index in indices:
+                if isinstance(program.readouts[index], ir.Expectations):
+                    outputs[index] = next(results).reshape(task.shapes[index])
+                elif index in tables:
+                    images[index] = [next(results) for _ in tables[index]]
+            if not _needs_state(program, indices):
+                continue
+            slots = next(results)
+            for index, own_images in images.items():
+                readout = program.readouts[index]
+                pairs = [
+                    (b, image) for image in own_images for b in (slots, image)[: readout.count]
+                ]
+                values = torch.cat([(bra * ket).sum(-1) for bra, ket in pairs], -1)
+                outputs[index] = values.reshape(task.shapes[index])
+            if others := [index for index in indices if index not in outputs]:
+                outputs.update(self.finish(task, inputs, moment, slots, others))
+        return [outputs[index] for index in range(len(outputs))]
 
     def fidelity_seconds(self, task: Task, m: int, n: int) -> float:
         return gram_seconds(m, n, 2 * plan_of(task.program).sector.size, 2, task.dtype, task.device)

@@ -34,7 +34,12 @@ def is_tabulated(task: Task) -> bool:
     """Return whether a task of the kernel runs faster from tables."""
 
     def is_small() -> bool:
-        if program.readout_kinds != {ir.Expectations} or plan.rotations:
+        if (
+            program.readout_kinds != {ir.Expectations}
+            or plan.rotations
+            or plan.evolutions
+            or ir.Snapshot in program.kinds
+        ):
             return False
         pairs = sum(each.count_pairs(plan.planes) for each in sums_of(program) if each)
         return plan.gate_pairs + pairs <= MOST_PAIRS and sum(program.output_sizes) <= _MOST_SUMS

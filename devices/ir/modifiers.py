@@ -13,7 +13,7 @@ wire. An XGate is X or a CNOT, and a ConstantMatrix holds a unitary (2**k, 2**k)
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from qtorch.devices.algebra.paulis import PAULIS
 from qtorch.devices.ir.operations import (
@@ -21,6 +21,7 @@ from qtorch.devices.ir.operations import (
     AxisRotation,
     ConstantMatrix,
     Controls,
+    Evolution,
     FusedOneQubitGate,
     Gate,
     MultiRZ,
@@ -114,6 +115,14 @@ def control(gates: Sequence[Unitary], controls: Controls) -> Iterator[Unitary]:
             yield gate._replace(controls=controls + gate.controls)
 
 
+def factored(angle: Angle) -> tuple[float, Hashable]:
+    """Return the angle's leading coefficient, and a key that all its multiples share."""
+    offset, terms = angle
+    factor = (terms[0][2] if terms else offset) or 1.0
+    numbers = [(source, entry, f"{w / factor:.14g}") for source, entry, w in terms]
+    return factor, (f"{offset / factor + 0:.14g}", *numbers)
+
+
 def without_controls(gadget: PauliGadget) -> list[PauliGadget]:
     """Return commuting rotations whose product is the gadget, by |bit><bit| = (I +- Z) / 2.
 
@@ -123,3 +132,13 @@ def without_controls(gadget: PauliGadget) -> list[PauliGadget]:
     for wire, bit in gadget.controls:
         terms += [((*word, (wire, "Z")), -sign if bit else sign) for word, sign in terms]
     return [PauliGadget(word, scaled(gadget.angle, sign / len(terms))) for word, sign in terms]
+
+
+def evolution_without_controls(evolution: Evolution) -> Evolution:
+    """Return an equal evolution, in which the controls have become strings of Zs."""
+    if not evolution.controls:
+        return evolution
+    pairs = zip(evolution.words, evolution.angles, strict=True)
+    parts = [g for pair in pairs for g in without_controls(PauliGadget(*pair, evolution.controls))]
+    words = tuple([tuple(sorted(each.word)) for each in parts])
+    return Evolution(tuple(sorted(evolution.wires)), words, tuple([each.angle for each in parts]))

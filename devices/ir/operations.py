@@ -20,6 +20,7 @@ not change.
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -246,6 +247,11 @@ class Evolution(NamedTuple):
     """Pauli strings within `targets`, by the program's wire numbers. They need not commute."""
     angles: tuple[Angle, ...]
     controls: Controls = ()
+    scaling: tuple[Angle, ...] = ()
+    """If given, a time t and a weight w[j] for each word, such that angles[j] = t w[j].
+
+    A simulator may read these instead, so that a batch of times shares one series.
+    """
 
     @property
     def wires(self) -> tuple[int, ...]:
@@ -377,6 +383,59 @@ class InputKraus(NamedTuple):
         return self.targets
 
 
+class MixedPreparation(NamedTuple):
+    """|0...0><0...0| -> rho on `targets`, on which nothing has acted yet."""
+
+    targets: tuple[int, ...]
+    source: int
+    """The input that holds rho, of shape (2**k, 2**k, 2)."""
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return self.targets
+
+
+class Lindblad(NamedTuple):
+    """rho -> exp(L) rho, for L rho = -i [A, rho] + sum_i s[i] D(J[i]) rho.
+
+    A = sum_j angles[j] words[j] / 2, as in an Evolution, and the dissipator of a jump operator is
+    D(J) rho = J rho J^H - {J^H J, rho} / 2. Each J is a Pauli sum with complex weights.
+    """
+
+    targets: tuple[int, ...]
+    words: tuple[PauliString, ...]
+    angles: tuple[Angle, ...]
+    """One for each word. Then, for each jump, its strength s >= 0, followed by the real and the
+    imaginary part of each of its strings' weights."""
+    jumps: tuple[tuple[PauliString, ...], ...]
+    """The Pauli strings of each J, within `targets`, by the program's wire numbers."""
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return self.targets
+
+    @property
+    def strength_places(self) -> list[int]:
+        """The index of each jump's strength among the angles."""
+        sizes = [1 + 2 * len(words) for words in self.jumps]
+        return [*accumulate(sizes, initial=len(self.words))][:-1]
+
+
+class Snapshot(NamedTuple):
+    """Evaluates some of the program's readouts here, instead of at the end, and changes nothing.
+
+    Its targets are all the program's wires, so that no compiler pass moves an operation past it.
+    """
+
+    targets: tuple[int, ...]
+    readouts: tuple[int, ...]
+    """Indices into the program's readouts. Each occurs in at most one Snapshot."""
+
+    @property
+    def wires(self) -> tuple[int, ...]:
+        return self.targets
+
+
 class MeasureOrReset(NamedTuple):
     """A mid-circuit measurement of `wire` in the Z basis or, without a `bit`, a reset to |0>.
 
@@ -436,12 +495,14 @@ STRUCTURED: frozenset[type] = frozenset(get_args(Structured))
 
 Unitary = Gate | PauliGadget | Evolution | FusedMatrix | Structured
 
-Pure = Unitary | StatePreparation | Postselection
+Pure = Unitary | StatePreparation | Postselection | Snapshot
 """The operations that take a statevector to one statevector."""
 
 Channel = OneQubitChannel | Depolarizing | Kraus | InputKraus
 
-Operation = Pure | Channel | ReadoutError | MeasureOrReset | Conditional
+Operation = (
+    Pure | Channel | Lindblad | MixedPreparation | ReadoutError | MeasureOrReset | Conditional
+)
 """An operation involves its `wires`, and commutes with Z on all of them but its `targets`."""
 
 
@@ -463,7 +524,9 @@ def angles_of(operation: Operation) -> list[Angle]:
         return [angle for inner in operation.operations for angle in angles_of(inner)]
     if isinstance(operation, FusedMatrix):
         return [angle for factor in operation.factors for angle in angles_of(factor)]
-    if isinstance(operation, (Evolution, ReadoutError, MeasureOrReset, NamedGate)):
+    if isinstance(operation, Evolution):
+        return [*operation.angles, *operation.scaling]
+    if isinstance(operation, (Lindblad, ReadoutError, MeasureOrReset, NamedGate)):
         return list(operation.angles)
     if isinstance(operation, OneQubitChannel | Depolarizing):
         return [operation.strength]

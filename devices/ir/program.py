@@ -1,9 +1,11 @@
 """The Program, the unit of the intermediate representation that a simulator runs.
 
 A Program applies its operations (operations.py) in order to a start state, and evaluates its
-readouts, the requested outputs (readouts.py), on the result. It holds no tensors. A simulator is
-called with one real tensor (rows or 1, jets, input_sizes[i]) for each input, and returns
-(rows, jets, output_sizes[j]) for each readout. A row is one sample of the batch. `jets` counts the
+readouts, the requested outputs (readouts.py), on the result or at a Snapshot. It holds no tensors.
+
+A simulator is called with one real tensor (rows or 1, jets, input_sizes[i]) for each input, and
+returns (rows, jets, output_sizes[j]) for each readout.
+A row is one sample of the batch. `jets` counts the
 2**k components of a hyper-dual number, which carries k nested derivatives, and is 1 for plain
 values (see devices/simulator.py). The last axis is a flattened array, in which complex numbers are
 (real, imaginary) pairs.
@@ -11,9 +13,10 @@ values (see devices/simulator.py). The last axis is a flattened array, in which 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, chain, pairwise, starmap
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -25,6 +28,7 @@ from qtorch.devices.ir.operations import (
     Operation,
     Pure,
     ReadoutError,
+    Snapshot,
     StatePreparation,
 )
 from qtorch.devices.ir.readouts import Readout
@@ -136,6 +140,29 @@ class Program:
     def preparations(self) -> tuple[StatePreparation, ...]:
         operations = self.operations if StatePreparation in self.kinds else ()
         return tuple(each for each in operations if isinstance(each, StatePreparation))
+
+    @cached_property
+    def moments(self) -> tuple[tuple[int, ...], ...]:
+        """The indices of the readouts of each Snapshot, and last of those at the end."""
+        operations = self.operations if Snapshot in self.kinds else ()
+        early = [each.readouts for each in operations if isinstance(each, Snapshot)]
+        return *early, tuple(sorted(set(range(len(self.readouts))).difference(*early)))
+
+    @property
+    def final_readouts(self) -> tuple[int, ...]:
+        """The indices of the readouts that no Snapshot evaluates."""
+        return self.moments[-1]
+
+    def with_moments(self, readouts: Sequence[Sequence[Readout]]) -> Program:
+        """Return the program with these readouts at each of its `moments`, numbered in turn."""
+        ranges = starmap(range, pairwise(accumulate(map(len, readouts), initial=0)))
+        operations = self.operations
+        if Snapshot in self.kinds:
+            operations = tuple(
+                each._replace(readouts=(*next(ranges),)) if isinstance(each, Snapshot) else each
+                for each in operations
+            )
+        return replace(self, operations=operations, readouts=tuple(chain(*readouts)))
 
     @cached_property
     def matrix_sizes(self) -> dict[int, int]:

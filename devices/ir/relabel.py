@@ -54,7 +54,7 @@ def relabel_operation(
             return tuple(sorted([wires[wire] for wire in value]))
         if name in ("angle", "strength"):
             return angle(value)
-        if name == "angles":
+        if name in ("angles", "scaling"):
             return tuple(map(angle, value))
         if name == "rotations":
             return tuple([ir.AxisRotation(axis, angle(own)) for axis, own in value])
@@ -66,6 +66,8 @@ def relabel_operation(
             return relabel_string(value, wires)
         if name == "words":
             return tuple([relabel_string(word, wires) for word in value])
+        if name == "jumps":
+            return tuple([field("words", words) for words in value])
         if name in ("factors", "operations"):
             return tuple([relabel_operation(inner, wires, angle, source) for inner in value])
         return source(value) if name in ("source", "blocks") else value

@@ -19,6 +19,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
@@ -56,6 +57,9 @@ RECORDS: dict[str, Any] = {
     "Depolarizing": ir.Depolarizing,
     "Kraus": ir.Kraus,
     "InputKraus": ir.InputKraus,
+    "MixedPreparation": ir.MixedPreparation,
+    "Lindblad": ir.Lindblad,
+    "Snapshot": ir.Snapshot,
     "Misreading": ir.ReadoutError,
     "Collapse": ir.MeasureOrReset,
     "Conditional": ir.Conditional,
@@ -172,7 +176,7 @@ def check_wires(wires: tuple[int, ...], count: int) -> None:
     require(inside and len(set(wires)) == len(wires), "the tuple of wires", wires)
 
 
-def _check_pauli_string(word: ir.PauliString, n_wires: int) -> None:
+def check_pauli_string(word: ir.PauliString, n_wires: int) -> None:
     check_wires(tuple(wire for wire, _ in word), n_wires)
     require({letter for _, letter in word} <= set("XYZ"), "the Pauli string", word)
 
@@ -185,7 +189,7 @@ def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
         check(program)
         return
     expect(isinstance(operation, ir.Operation), "the operation")
-    is_classical = isinstance(operation, ir.MeasureOrReset | ir.Conditional)
+    is_classical = isinstance(operation, ir.MeasureOrReset | ir.Conditional | ir.Snapshot)
     check_wires(operation.wires, program.n_wires + (program.n_bits if is_classical else 0))
     expect(all(bit in (0, 1) for _, bit in getattr(operation, "controls", ())), "a")
     size = 1 << len(operation.targets)
@@ -203,11 +207,11 @@ def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
     elif isinstance(operation, ir.FusedOneQubitGate):
         expect(bool(operation.rotations), "the empty")
         for axis, _ in operation.rotations:
-            _check_pauli_string(((operation.target, axis),), program.n_wires)
+            check_pauli_string(((operation.target, axis),), program.n_wires)
     elif isinstance(operation, ir.MultiRZ):
         expect(len(operation.wires) <= ir.WIDEST_MULTI_RZ, "the wide")
     elif isinstance(operation, ir.PauliGadget):
-        _check_pauli_string(operation.word, program.n_wires)
+        check_pauli_string(operation.word, program.n_wires)
     elif isinstance(operation, ir.PauliRotation):
         letters = operation.letters
         fits = len(letters) == len(operation.targets) and not letters.strip("IXYZ")
@@ -231,14 +235,15 @@ def _check_operation(operation: ir.Operation, program: ir.Program) -> None:
         expect(fits and getattr(operation, "place", 0) in range(count))
         if isinstance(operation, ir.InputMatrix):
             expect(program.matrix_sizes.get(operation.source, size) == size)
-    elif isinstance(operation, ir.Evolution):
-        expect(size > 1 and len(operation.words) == len(operation.angles) > 0)
-        for word in operation.words:
-            _check_pauli_string(word, program.n_wires)
+    elif isinstance(operation, ir.Evolution | ir.Lindblad):
+        jumps, count = getattr(operation, "jumps", ()), len(operation.words)
+        expect(len(operation.angles) == count + sum(1 + 2 * len(words) for words in jumps))
+        expect(size > 1 and count > 0 and len(getattr(operation, "scaling", ())) in (0, count + 1))
+        for word in chain(operation.words, *jumps):
+            check_pauli_string(word, program.n_wires)
             require({wire for wire, _ in word} <= set(operation.targets), "the Pauli string", word)
-        is_alone = program.start is not None and len(program.operations) == 1
-        is_alone = is_alone and program.readouts == (ir.Amplitudes(program.n_wires),)
-        expect(is_alone or program.shifts is not None or program.is_random, "the kernel call of")
+    elif isinstance(operation, ir.MixedPreparation):
+        expect(operation.source >= 0 and program.input_sizes[operation.source] == 2 * size**2 > 2)
     elif isinstance(operation, ir.FusedMatrix):
         expect(size > 1 and bool(operation.factors), "the empty")
         for factor in operation.factors:
@@ -264,7 +269,7 @@ def check_readout(readout: ir.Readout, program: ir.Program) -> None:
         require(bool(readout.sums) and all(readout.sums), "the empty", readout)
         for weight, word in (term for terms in readout.sums for term in terms):
             require(math.isfinite(weight), "a number in", (weight, word))
-            _check_pauli_string(word, program.n_wires)
+            check_pauli_string(word, program.n_wires)
     elif isinstance(readout, ir.Amplitudes):
         require(readout.n_wires == program.n_wires, "the readout", readout)
     else:
@@ -294,6 +299,8 @@ def _check(program: ir.Program) -> None:
         require(fits, "the input and entry", (source, entry))
     for readout in program.readouts:
         check_readout(readout, program)
+    early = [i for each in program.operations for i in getattr(each, "readouts", ())]
+    check_wires(tuple(early), len(program.readouts))
     require(all(type(size) is int for size in program.output_sizes), "a size in", program.readouts)
     require(bool(program.readouts) and all(map(math.isfinite, numbers)), "a number in", numbers)
 

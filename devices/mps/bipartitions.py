@@ -78,12 +78,16 @@ def find_cuts(program: ir.Program, sites: Sequence[int]) -> dict[int, int]:
     return {index: cut for index, cut in found if cut is not None}
 
 
-def read_at_bonds(program: ir.Program, sites: Sequence[int], bonds: Sequence[int]) -> ir.Program:
-    """Return the program with BondEnvironments where they serve. `bonds` are the left bonds."""
+def read_at_bonds(program: ir.Program, sites: Sequence[int], *bonds: Sequence[int]) -> ir.Program:
+    """Return the program with BondEnvironments where they serve.
+
+    `bonds` has the sites' left bonds at each of the program's `moments`.
+    """
     readouts: list[Any] = list(program.readouts)
+    at = {i: own for own, indices in zip(bonds, program.moments, strict=True) for i in indices}
     for index, cut in find_cuts(program, sites).items():
         if isinstance(readouts[index], ir.ReducedDensityMatrix):
-            readouts[index] = BondEnvironments(readouts[index].wires, bonds[cut])
+            readouts[index] = BondEnvironments(readouts[index].wires, at[index][cut])
     is_same = all(new is old for new, old in zip(readouts, program.readouts, strict=True))
     return program if is_same else replace(program, readouts=tuple(readouts))
 

@@ -32,11 +32,17 @@ _MOST_BITS = 256
 """The cap on log2 of a bond dimension, which keeps the costs short integers."""
 
 
+def _gates(program: ir.Program) -> Sequence[ir.Operation]:
+    if ir.Snapshot not in program.kinds:
+        return program.operations
+    return [each for each in program.operations if not isinstance(each, ir.Snapshot)]
+
+
 def _crossings(program: ir.Program) -> Counter[tuple[int, ...]]:
     """Return, for each tuple of wires, what its gates add to log2 of the bonds that they cross."""
 
     def count() -> Counter[tuple[int, ...]]:
-        bits = Counter(map(attrgetter("wires"), program.operations))
+        bits = Counter(map(attrgetter("wires"), _gates(program)))
         for each in program.operations if program.kinds & {*_MATRICES} else ():
             if isinstance(each, _MATRICES):
                 bits[each.wires] += max(len(each.targets) - 1, 0)
@@ -73,7 +79,7 @@ def outgrows(program: ir.Program, sites: Sequence[int], max_cubes: float) -> boo
     since counting their CNOTs one by one would overstate the growth.
     """
     # Further gates seldom add anything, since the bonds have stopped growing by then.
-    bits, operations = [0] * (program.n_wires + 1), program.operations[: 8 * program.n_wires**2]
+    bits, operations = [0] * (program.n_wires + 1), _gates(program)[: 8 * program.n_wires**2]
     cubes, ladders = program.n_wires - 1, find_conjugations(operations)
     ladder = next(ladders, None)
     for place, operation in enumerate(operations):

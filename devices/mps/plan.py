@@ -31,7 +31,7 @@ from qtorch.devices.ladders import find_conjugations
 from qtorch.devices.mps.bipartitions import read_at_bonds
 from qtorch.devices.mps.exact_state import ZERO, ExactMPS
 from qtorch.devices.mps.mpo import MPOBuilder, pair_weights
-from qtorch.devices.mps.readouts import ReadoutBuilder
+from qtorch.devices.mps.readouts import ReadoutBuilder, ReadoutNodes
 
 
 class ContractionPlan:
@@ -51,13 +51,18 @@ class ContractionPlan:
         program: ir.Program,
         network: TensorNetwork,
         sites: Sequence[int],
-        tensors: Sequence[NodeRef],
+        *states: Sequence[NodeRef],
     ) -> None:
+        """`states` has the site tensors at each of the program's `moments`."""
+        tensors = states[-1]
         self.program, self.network, self.sites, self.tensors = program, network, sites, tensors
         self.bond_dimension = max(tensor.shape[2] for tensor in tensors)
         outputs_state = program.shots is not None or ir.NativeState in program.readout_kinds
-        readouts = ReadoutBuilder(network, tensors, sites)
-        self._reads = [] if outputs_state else [*map(readouts.add, program.readouts)]
+        reads: dict[int, ReadoutNodes] = {}
+        for state, indices in () if outputs_state else zip(states, program.moments, strict=True):
+            readouts = ReadoutBuilder(network, state, sites)
+            reads |= {index: readouts.add(program.readouts[index]) for index in indices}
+        self._reads = [reads[index] for index in range(len(reads))]
         self.results = [node for nodes, _ in self._reads for node in nodes]
         """The nodes that the outputs read.
         They are the site tensors if the program has shots, or returns the MPS (NativeState)."""
@@ -83,17 +88,24 @@ class ContractionPlan:
         network = TensorNetwork(program.input_sizes, max_multiplications)
         state = ExactMPS(network, [network.leaf(ZERO)] * program.n_wires)
         operations, mpos, done = program.operations, MPOBuilder(sites, network.parameters), 0
+        states: list[list[NodeRef]] = []
+
+        def run(part: Sequence[ir.Operation]) -> None:
+            for operation in part:
+                if isinstance(operation, ir.Snapshot):
+                    states.append(state.sites())
+                else:
+                    state.run(operation, mpos)
+
         for ladder in find_conjugations(operations):
             if (whole := mpos.as_one(operations, ladder)) is not None:
-                for operation in operations[done : ladder.places.start]:
-                    state.run(operation, mpos)
+                run(operations[done : ladder.places.start])
                 state.apply(whole)
                 done = ladder.places.stop
-        for operation in operations[done:]:
-            state.run(operation, mpos)
-        tensors = state.sites()
-        bonds = [tensor.shape[0] for tensor in tensors]
-        return cls(read_at_bonds(program, sites, bonds), network, sites, tensors)
+        run(operations[done:])
+        states.append(state.sites())
+        bonds = [[tensor.shape[0] for tensor in tensors] for tensors in states]
+        return cls(read_at_bonds(program, sites, *bonds), network, sites, *states)
 
     @classmethod
     def of_readouts(

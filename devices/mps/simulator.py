@@ -25,7 +25,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any, get_args
 
@@ -150,7 +149,9 @@ def _counted_cost(task: Task, gradient: str | None) -> Cost | None:
     program = task.program
     if program.has_derived((find_plan, math.inf)) or not (count := _many_crossings(program)):
         return None
-    state = find_plan(program.derive(_counted_cost, lambda: replace(program, readouts=())))
+    state = find_plan(
+        program.derive(_counted_cost, lambda: program.with_moments([()] * len(program.moments)))
+    )
     if isinstance(state, int):
         return None
     passes = 3 if gradient else 1
@@ -203,11 +204,11 @@ class MpsSimulator(AdjointSimulator):
 
     name = "mps"
     capabilities = Capabilities(
-        {ADJOINT: OPERATIONS, BACKPROP: OPERATIONS, SHIFT: OPERATIONS},
+        dict.fromkeys((ADJOINT, BACKPROP, SHIFT), OPERATIONS | {ir.Snapshot}),
         frozenset(get_args(ir.Readout)) - {ir.StateBuffer},
         devices=None,
         operation_seconds=1e-7,
-        adjoint_ops=GATES | _TAPE_READOUTS,
+        adjoint_ops=GATES | _TAPE_READOUTS | {ir.Snapshot},
         has_shots=True,
     )
 

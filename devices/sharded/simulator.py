@@ -46,6 +46,7 @@ from qtorch.devices.dense.simulator import (
     CAPABILITIES,
     GATES,
     KERNEL_READOUTS,
+    OPERATIONS,
     DenseSimulator,
     plan_trees,
 )
@@ -133,7 +134,11 @@ class ShardedSimulator(DenseSimulator):
     Other operations and readouts run as on one device, on a state that every rank gathers.
     """
 
-    capabilities = CAPABILITIES._replace(fuses_matrices=False)
+    capabilities = CAPABILITIES._replace(
+        # A sweep through snapshots would gather the state at each.
+        operations=dict.fromkeys(CAPABILITIES.operations, OPERATIONS - {ir.Snapshot}),
+        fuses_matrices=False,
+    )
     collective: Agreement
 
     def __init__(self, group: str | None) -> None:

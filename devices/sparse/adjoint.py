@@ -23,8 +23,8 @@ all its mixed derivatives along k directions.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Sequence
+from itertools import accumulate, count, pairwise
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ from qtorch.devices.hardware import matmul
 from qtorch.devices.simulator import Task
 from qtorch.devices.sparse import job, launcher
 from qtorch.devices.sparse.sums import PauliSumMatrices
-from qtorch.devices.sparse.support import GivensRotations, SlotMatrix, Support
+from qtorch.devices.sparse.support import GivensRotations, SlotMatrix, SlotSnapshot, Support
 from qtorch.devices.tensors import as_real
 
 
@@ -55,7 +55,9 @@ class SparsePlan:
         """Where each input begins in the parameter vector. A start state takes no room there."""
         self._tables: list[np.ndarray] = []
         """Keeps alive the arrays whose addresses the jobs hold."""
-        self.steps = [s if isinstance(s, SlotMatrix) else self._as_job(s) for s in support.steps]
+        self.steps = [
+            self._as_job(s) if isinstance(s, GivensRotations) else s for s in support.steps
+        ]
         self.run_visits = max(
             (
                 len(s.pairs) + 16 * len(s.angles)
@@ -69,11 +71,18 @@ class SparsePlan:
             len(step.pairs) for step in support.steps if isinstance(step, GivensRotations)
         )
         self.matrices = [step for step in support.steps if isinstance(step, SlotMatrix)]
-        self.sums = [*sums] or [
-            PauliSumMatrices(each.sums, support.labels, program.n_wires)
-            for each in program.readouts
-            if isinstance(each, ir.Expectations)
-        ]
+        self.labels = [s.labels for s in support.steps if isinstance(s, SlotSnapshot)]
+        self.labels.append(support.labels)
+        """The labels at each of the program's `moments`."""
+        self.sums = dict(enumerate(sums))
+        """The matrices of each Expectations, by its index among the readouts."""
+        known: dict[tuple[int, int], PauliSumMatrices] = {}
+        for labels, indices in zip(self.labels, program.moments, strict=True) if not sums else ():
+            for index in indices:
+                if isinstance(readout := program.readouts[index], ir.Expectations):
+                    if (key := (id(labels), id(readout))) not in known:
+                        known[key] = PauliSumMatrices(readout.sums, labels, program.n_wires)
+                    self.sums[index] = known[key]
 
     def _as_job(self, rotations: GivensRotations) -> job.SparseKernelJob:
         """Return the job of a run of rotations, with its angles as a CSR map of the parameters."""
@@ -115,10 +124,17 @@ def _times(matrix: Tensor, vectors: Tensor) -> Tensor:
 class SparseEvolution:
     """Runs a plan on inputs of shape (rows or 1, jets, size), and holds the final `state`.
 
-    `size` counts an input's real numbers, and complex ones are (real, imaginary) pairs.
+    `size` counts an input's real numbers, and complex ones are (real, imaginary) pairs. `read` is
+    called with the number of each snapshot, and the state there in the order of its labels.
     """
 
-    def __init__(self, plan: SparsePlan, task: Task, inputs: Sequence[np.ndarray]) -> None:
+    def __init__(
+        self,
+        plan: SparsePlan,
+        task: Task,
+        inputs: Sequence[np.ndarray],
+        read: Callable[[int, Tensor], None] | None = None,
+    ) -> None:
         self._plan, self._task, start = plan, task, task.program.start
         self._parameters = parameters = np.zeros((task.rows, task.jets, plan.offsets[-1]))
         parameters[:, 0, 0] = 1
@@ -132,8 +148,12 @@ class SparseEvolution:
                 parameters[..., plan.offsets[index] : plan.offsets[index + 1]] = given
         self.state = torch.from_numpy(state)
         self._threads = launcher.count_threads(task.rows * task.jets * plan.n_pairs)
+        moments = count()
         for step in plan.steps:
-            if isinstance(step, SlotMatrix):
+            if isinstance(step, SlotSnapshot):
+                if read is not None:
+                    read(next(moments), self.state[..., torch.from_numpy(step.slots)])
+            elif isinstance(step, SlotMatrix):
                 slots = torch.from_numpy(step.slots)
                 self.state[..., slots] = _times(self._matrix(step), self.state[..., slots])
             else:
@@ -171,14 +191,21 @@ class SparseEvolution:
             (a, b), (c, d) = top.chunk(2, -1), bottom.chunk(2, -1)
             self._entries(gradients, step.matrix).add_(torch.stack([a + d, c - b], -1))
 
-    def backward(self, costate: Tensor) -> list[np.ndarray]:
+    def backward(
+        self, costate: Tensor, costate_at: Callable[[int, Tensor], Tensor]
+    ) -> list[np.ndarray]:
         """Return each input's gradient, of shape (rows, jets, size).
 
-        This uses up the state and the costate.
+        This uses up the state and the costate. `costate_at` returns what a snapshot adds to the
+        costate, given its number and the state there.
         """
         plan, gradients = self._plan, np.zeros_like(self._parameters)
+        moments = count(len(plan.labels) - 2, -1)
         for step in reversed(plan.steps):
-            if isinstance(step, SlotMatrix):
+            if isinstance(step, SlotSnapshot):
+                slots = torch.from_numpy(step.slots)
+                costate.index_add_(2, slots, costate_at(next(moments), self.state[..., slots]))
+            elif isinstance(step, SlotMatrix):
                 self._undo_matrix(step, costate, gradients)
             else:
                 self._givens(

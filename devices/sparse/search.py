@@ -60,6 +60,7 @@ from qtorch.devices.sparse.support import (
     GivensRotations,
     RealOrInputMatrix,
     SlotMatrix,
+    SlotSnapshot,
     Support,
     log2_size_bounds,
     multiple_of_pi,
@@ -391,7 +392,8 @@ class _SupportSearch(_LabelPropagator):
             basis = np.arange(1 << program.n_wires, dtype=np.uint64)[:, None]
             parts = basis, basis | self._pack(self._masks[IMAGINARY_WIRE])
             self._add(np.stack(parts, 1).reshape(-1, 1)[1:])
-        self._steps: list[GivensRotations | SlotMatrix] = []
+        self._steps: list[GivensRotations | SlotMatrix | SlotSnapshot] = []
+        self._snapshot_labels = self._rows[:0]
         self._angles, self._pairs, self._n_pairs = list[ir.Angle](), list[np.ndarray](), 0
 
     def _cost(self, slots: float, more_bytes: float = 0, more_seconds: float = 0) -> SearchCost:
@@ -483,6 +485,15 @@ class _SupportSearch(_LabelPropagator):
         for byte in np.flatnonzero(flipped.any(0)):
             self._columns[byte, places] ^= flipped[:, byte]
 
+    def _snapshot(self) -> None:
+        order = bitstrings.sort_order(labels := self.true_labels())
+        is_new = not np.array_equal(labels := labels.take(order, 0), self._snapshot_labels)
+        self._count(len(order), len(order), 8 + is_new * _slot_bytes(self._program.n_wires))
+        self._require(0)
+        self._end_run()
+        self._snapshot_labels = labels if is_new else self._snapshot_labels
+        self._steps.append(SlotSnapshot(order.astype(np.int64), self._snapshot_labels))
+
     def _describe(self, done: int) -> str:
         return (
             f"{done} of {len(self._program.operations)} operations reach {len(self.labels)} "
@@ -541,7 +552,7 @@ class _SupportSearch(_LabelPropagator):
             if is_large or (self.seconds >= next_seconds and len(self.labels) >= next_slots):
                 self._look_ahead(index)
                 next_seconds, next_slots = 3 * self.seconds, 1.5 * len(self.labels)
-            self.apply(operation)
+            self._snapshot() if isinstance(operation, ir.Snapshot) else self.apply(operation)
             self._progress.report(self._describe, index + 1)
         self._end_run()
         labels = self.true_labels()

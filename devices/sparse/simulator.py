@@ -21,9 +21,10 @@ holds (rows, jets, size) real numbers. In both, a complex number is a (real, ima
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any, get_args
 
 import numpy as np
@@ -53,7 +54,7 @@ WORKING_BYTES = 32 << 20
 """A batch runs in portions of about this size.
 Its final state is kept for the backward pass only if it is a single portion."""
 
-_GATES = frozenset(get_args(ir.Gate)) | {ir.PauliGadget}
+_GATES = frozenset(get_args(ir.Gate)) | {ir.PauliGadget, ir.Snapshot}
 _OPERATIONS = _GATES | {ir.FusedMatrix}
 
 
@@ -93,12 +94,17 @@ def _plan(program: ir.Program) -> SparsePlan:
 
 
 def _kernel_part(program: ir.Program) -> ir.Program:
-    """Return the program for the kernel: its Pauli sums, and last the slots, for torch to read."""
+    """Return the kernel's program: at each moment the Pauli sums, and the slots if needed."""
 
     def make() -> ir.Program:
-        expectations = [each for each in program.readouts if isinstance(each, ir.Expectations)]
-        part = replace(program, readouts=(*expectations, ir.StateBuffer(_plan(program).size)))
-        part.derive(SparsePlan, lambda: _plan(program))
+        plan, moments = _plan(program), list[list[ir.Readout]]()
+        for labels, indices in zip(plan.labels, program.moments, strict=True):
+            moments.append([program.readouts[index] for index in indices if index in plan.sums])
+            moments[-1] += [ir.StateBuffer(len(labels))] * (len(moments[-1]) < len(indices))
+        part, own = program.with_moments(moments), copy.copy(plan)
+        places = [i for i, each in enumerate(part.readouts) if isinstance(each, ir.Expectations)]
+        own.sums = dict(zip(places, plan.sums.values(), strict=True))
+        part.derive(SparsePlan, lambda: own)
         return part
 
     return program.derive(_kernel_part, make)
@@ -108,9 +114,14 @@ def _portions(task: Task, plan: SparsePlan) -> list[slice]:
     return portions(task.rows, WORKING_BYTES // (task.jets * 8 * (plan.size + plan.offsets[-1])))
 
 
-def _evolve(task: Task, inputs: Sequence[np.ndarray], rows: slice) -> SparseEvolution:
+def _evolve(
+    task: Task,
+    inputs: Sequence[np.ndarray],
+    rows: slice,
+    read: Callable[[int, Tensor], None] | None = None,
+) -> SparseEvolution:
     part = task._replace(rows=rows.stop - rows.start)
-    return SparseEvolution(_plan(task.program), part, take_rows(inputs, rows))
+    return SparseEvolution(_plan(task.program), part, take_rows(inputs, rows), read)
 
 
 def _to_tensor(parts: Sequence[np.ndarray], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -133,8 +144,8 @@ class SparseSimulator(SubspaceSimulator):
     def count_slots(self, program: ir.Program) -> int:
         return _plan(products.with_inputs(Task(program, 1, 1, torch.double, CPU)).program).size
 
-    def labels(self, program: ir.Program) -> np.ndarray:
-        return _plan(program).support.labels
+    def labels(self, program: ir.Program, moment: int) -> np.ndarray:
+        return _plan(program).labels[moment]
 
     def final_slots(self, task: Task, inputs: Sequence[Tensor]) -> Tensor:
         given = as_arrays(task, inputs, task.program.input_sizes)
@@ -189,13 +200,13 @@ class SparseSimulator(SubspaceSimulator):
         kernel_kinds = self.capabilities.adjoint_ops
         others = [each for each in program.readouts if type(each) not in kernel_kinds]
         reading = self.estimate_readouts(task, others, rows)
-        visits = 1.5 * plan.n_pairs + 4 * plan.size
+        visits = 1.5 * plan.n_pairs + 4 * sum(map(len, plan.labels))
         visits += sum(4 * step.slots.size * step.slots.shape[1] for step in plan.matrices)
-        seconds = 4e-5 * (1 + len(plan.matrices)) + reading.seconds
+        seconds = 4e-5 * (len(plan.labels) + len(plan.matrices)) + reading.seconds
         needed = building.bytes + reading.bytes + 2 * rows * jets * plan.offsets[-1] * itemsize
         if program.shots is None:
-            visits += sum(each.n_entries for each in plan.sums)
-            needed += sum(each.count_bytes(task.dtype) for each in plan.sums)
+            visits += sum(each.n_entries for each in plan.sums.values())
+            needed += sum(each.count_bytes(task.dtype) for each in {*plan.sums.values()})
         else:
             needed += 4 * plan.support.labels.nbytes
         working = _portions(task._replace(rows=rows), plan)[0].stop * jets * plan.size * itemsize
@@ -213,26 +224,26 @@ class SparseSimulator(SubspaceSimulator):
         costate is the gradient of the only output, an expectation, with respect to the state.
         """
         program, plan = task.program, _plan(task.program)
-        if any(
-            isinstance(each, ir.StateBuffer) and each.count != plan.size
-            for each in program.readouts
-        ):
-            raise ValueError(f"this exported circuit is damaged: it has {plan.size} slots")
+        for labels, indices in zip(plan.labels, program.moments, strict=True):
+            if any(program.output_sizes[i] != len(labels) for i in indices if i not in plan.sums):
+                raise ValueError(f"this exported circuit is damaged: it has {len(labels)} slots")
         given, slices = as_arrays(task, inputs, program.input_sizes), _portions(task, plan)
-        if keep and len(slices) == task.jets == 1 and program.output_sizes == (1,) and plan.sums:
+        is_one = program.output_sizes == (1,) and bool(plan.sums) and len(plan.labels) == 1
+        if keep and len(slices) == task.jets == 1 and is_one:
             # The costate 2 M x also gives the value x^T M x, which saves a product with M.
             evolution = _evolve(task, given, slices[0])
             image = plan.sums[0].costate(evolution.state, np.ones(task.rows))
             values = np.einsum("rjs,rjs->r", evolution.state.numpy(), image.numpy(), dtype=float)
             return [_to_tensor([values / 2], task.shapes[0], task.dtype)], (evolution, image)
         outputs: list[list[np.ndarray]] = [[] for _ in program.readouts]
+
+        def read(moment: int, state: Tensor) -> None:
+            for index in program.moments[moment]:
+                sums = plan.sums.get(index)
+                outputs[index].append(sums.expectations(state) if sums else state.numpy())
+
         for rows in slices:
-            evolution, sums = _evolve(task, given, rows), iter(plan.sums)
-            for readout, parts in zip(program.readouts, outputs, strict=True):
-                is_sums = isinstance(readout, ir.Expectations)
-                parts.append(
-                    next(sums).expectations(evolution.state) if is_sums else evolution.state.numpy()
-                )
+            read(-1, (evolution := _evolve(task, given, rows, read)).state)
         results = [_to_tensor(*pair, task.dtype) for pair in zip(outputs, task.shapes, strict=True)]
         return results, (evolution, None) if keep and len(slices) == 1 else None
 
@@ -245,11 +256,12 @@ class SparseSimulator(SubspaceSimulator):
         gradients: list[list[np.ndarray]] = [[] for _ in inputs]
         for rows in _portions(task, plan):
             evolution, costate = memo or (_evolve(task, given, rows), None)
+            costate_at = partial(self._costate, program, take_rows(weights, rows))
             if costate is None:
-                costate = self._costate(program, evolution.state, take_rows(weights, rows))
+                costate = costate_at(-1, evolution.state)
             else:
                 np.multiply(costate.numpy(), weights[0], costate.numpy(), casting="unsafe")
-            for parts, part in zip(gradients, evolution.backward(costate), strict=True):
+            for parts, part in zip(gradients, evolution.backward(costate, costate_at), strict=True):
                 parts.append(part)
         results = []
         for parts, tensor in zip(gradients, inputs, strict=True):
@@ -258,18 +270,19 @@ class SparseSimulator(SubspaceSimulator):
             results.append(_to_tensor(parts, tensor.shape, task.dtype))
         return results
 
-    def _costate(self, program: ir.Program, state: Tensor, weights: Sequence[np.ndarray]) -> Tensor:
-        """Return the gradient of sum(weights * outputs) with respect to the final state.
+    def _costate(
+        self, program: ir.Program, weights: Sequence[np.ndarray], moment: int, state: Tensor
+    ) -> Tensor:
+        """Return the gradient of one moment's sum(weights * outputs) with respect to its state.
 
         It has the shape (rows, jets, slots). `weights` has each readout's cotangent, the loss's
         gradient with respect to its output, of shape (rows or 1, jets, output size).
         """
-        costate, sums = torch.zeros_like(state), iter(_plan(program).sums)
-        for readout, weight in zip(program.readouts, weights, strict=True):
-            shape = len(state), *weight.shape[1:]
-            weight = np.array(np.broadcast_to(weight, shape), float, order="C")
-            is_sums = isinstance(readout, ir.Expectations)
-            costate += next(sums).costate(state, weight) if is_sums else torch.from_numpy(weight)
+        costate, sums = torch.zeros_like(state), _plan(program).sums
+        for index in program.moments[moment]:
+            shape = len(state), *weights[index].shape[1:]
+            own = np.array(np.broadcast_to(weights[index], shape), float, order="C")
+            costate += sums[index].costate(state, own) if index in sums else torch.from_numpy(own)
         return costate
 
     def evaluate(
@@ -279,15 +292,14 @@ class SparseSimulator(SubspaceSimulator):
         task, inputs = products.as_inputs(task, inputs)
         if self.kernel_covers(task):
             return run_kernel(task, inputs, False)
-        program = task.program
-        *expectations, slots = run_kernel(
-            task.resized(task.rows, 1, _kernel_part(program)), inputs, False
-        )
-        known = [
-            expectations.pop(0) if isinstance(each, ir.Expectations) else None
-            for each in program.readouts
-        ]
-        return self.finish(task, inputs, slots, known)
+        program, outputs = task.program, dict[int, Tensor]()
+        results = iter(run_kernel(task.resized(task.rows, 1, _kernel_part(program)), inputs, False))
+        for moment, indices in enumerate(program.moments):
+            own = [index for index in indices if index in _plan(program).sums]
+            outputs |= {index: next(results).reshape(task.shapes[index]) for index in own}
+            if others := [index for index in indices if index not in own]:
+                outputs.update(self.finish(task, inputs, moment, next(results), others))
+        return [outputs[index] for index in range(len(outputs))]
 
     def fidelity_seconds(self, task: Task, m: int, n: int) -> float:
         try:

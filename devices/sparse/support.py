@@ -59,6 +59,14 @@ class SlotMatrix(NamedTuple):
     matrix: RealOrInputMatrix
 
 
+class SlotSnapshot(NamedTuple):
+    """The slots that have been reached at a Snapshot, in the order of their labels there."""
+
+    slots: np.ndarray
+    labels: np.ndarray
+    """Of shape (slots, words), ascending. Consecutive snapshots share equal arrays."""
+
+
 class Support(NamedTuple):
     """The slots that a program reaches, and its gates as steps on them."""
 
@@ -67,7 +75,7 @@ class Support(NamedTuple):
     initial_slots: np.ndarray
     """The slots of a given start state's (real, imaginary) pairs, of shape (2 * 2**n_wires,).
     Without a start state, it has the shape (1,), and holds the real slot of |0...0>."""
-    steps: list[GivensRotations | SlotMatrix]
+    steps: list[GivensRotations | SlotMatrix | SlotSnapshot]
 
 
 def real_form(
@@ -110,6 +118,8 @@ def log2_size_bounds(program: ir.Program) -> Iterator[int]:
     basis: list[int] = []
     ones, unknown = set[int](), set[int]()  # the wires on which the basis state is 1, or unknown
     for operation in program.operations:
+        if isinstance(operation, ir.Snapshot):
+            continue
         if isinstance(operation, ir.XGate):
             target, control = operation
             if control is None or control in ones:

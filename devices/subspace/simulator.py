@@ -8,7 +8,8 @@ and overlaps, and estimates what those cost.
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -44,17 +45,20 @@ class SubspaceSimulator(AdjointSimulator):
         """Return the number of real numbers in one state."""
 
     @abstractmethod
-    def labels(self, program: ir.Program) -> np.ndarray:
-        """Return each slot's label, of shape (slots, words)."""
+    def labels(self, program: ir.Program, moment: int) -> np.ndarray:
+        """Return each slot's label at one of the program's `moments`, of shape (slots, words).
+
+        Moments with equal labels should return the same array.
+        """
 
     @abstractmethod
     def final_slots(self, task: Task, inputs: Sequence[Tensor]) -> Tensor:
         """Return the final state, of shape (rows, slots), outside autograd."""
 
-    def _readouts(self, program: ir.Program) -> SubspaceReadouts:
+    def _readouts(self, program: ir.Program, moment: int = -1) -> SubspaceReadouts:
+        labels = self.labels(program, moment)
         return program.derive(
-            (SubspaceReadouts, self.name),
-            lambda: SubspaceReadouts(self.labels(program), program.n_wires),
+            (SubspaceReadouts, id(labels)), lambda: SubspaceReadouts(labels, program.n_wires)
         )
 
     def rows_at_once(self, program: ir.Program) -> int:
@@ -70,12 +74,13 @@ class SubspaceSimulator(AdjointSimulator):
             rows: how many of the task's rows are held at once.
         """
         program, size = task.program, self.count_slots(task.program)
-        numbers = sum(self._readouts(program).count_numbers(each) for each in readouts)
+        distinct = Counter(readouts)  # the last labels stand for those of all moments
+        numbers = sum(n * self._readouts(program).count_numbers(r) for r, n in distinct.items())
         visits, seconds = 4 * min(numbers, 1 << 200), 1e-4 * len(readouts)
         needed = 2 * rows * task.jets * numbers * task.dtype.itemsize
         if program.shots is None:
             needed += 3 * task.output_bytes
-            needed += sum(self._readouts(program).count_table_bytes(each) for each in readouts)
+            needed += sum(self._readouts(program).count_table_bytes(each) for each in distinct)
         else:
             for n_rotated in map(_count_rotated, shots.bases_of(program)):
                 seconds += 1e-4 * (2 + n_rotated)
@@ -84,26 +89,25 @@ class SubspaceSimulator(AdjointSimulator):
         return Cost(seconds + 1e-9 * min(task.rows * task.jets**2 * visits, 1e300), needed)
 
     def finish(
-        self, task: Task, inputs: Sequence[Tensor], slots: Tensor, known: Sequence[Tensor | None]
-    ) -> list[Tensor]:
-        """Return the task's outputs, differentiably.
+        self,
+        task: Task,
+        inputs: Sequence[Tensor],
+        moment: int,
+        slots: Tensor,
+        indices: Iterable[int],
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Yield the index and the output of some of one moment's readouts, differentiably.
 
         Args:
-            slots: the final state, of shape (rows, 1, slots).
-            known: for each readout, its output from the kernel, or None to compute it here.
+            slots: the state at that moment, of shape (rows, 1, slots).
         """
-        program, outputs = task.program, []
-        if any(each is None for each in known):
-            readouts, rows = self._readouts(program), as_rows(task, inputs, program.input_sizes)
-            vectors = readouts.vectors(slots)
-        for readout, shape, output in zip(program.readouts, task.shapes, known, strict=True):
-            if output is not None:
-                outputs.append(output.reshape(shape))
-            elif isinstance(readout, ir.NativeState):
-                outputs.append(to_pairs(vectors[:, 0]))
+        program, readouts = task.program, self._readouts(task.program, moment)
+        vectors, rows = readouts.vectors(slots), as_rows(task, inputs, program.input_sizes)
+        for index in indices:
+            if isinstance(readout := program.readouts[index], ir.NativeState):
+                yield index, to_pairs(vectors[:, 0])
             else:
-                outputs.append(readouts.read(vectors, readout, rows).reshape(shape))
-        return outputs
+                yield index, readouts.read(vectors, readout, rows).reshape(task.shapes[index])
 
     def sample(
         self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator

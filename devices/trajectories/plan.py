@@ -12,7 +12,7 @@ jets (derivative components).
 
 Deciding a jump that depends on the state means running its segment again, up to that jump. So the
 program is cut where such jumps are frequent, after the last jump, and also around classical
-conditions and Hamiltonian evolutions. A location's column is its index in program order.
+conditions and evolutions, and at snapshots. A location's column is its index in program order.
 simulator.py describes the whole method.
 """
 
@@ -30,6 +30,7 @@ from scipy import sparse
 from qtorch.devices import ir
 from qtorch.devices.trajectories.frames import PauliError, propagate_errors
 from qtorch.devices.trajectories.jumps import LocationGroup, kind_of
+from qtorch.devices.trajectories.lindblad import LindbladPlan
 from qtorch.devices.trajectories.locations import NoiseLocation, location_of
 
 NORM = ir.Expectations((((1.0, ()),),))
@@ -38,9 +39,12 @@ NORM = ir.Expectations((((1.0, ()),),))
 SEGMENT_RATE = 0.25
 """A segment ends once this many of its outcomes depend on the state, on average."""
 
+_ALONE = ir.Evolution | LindbladPlan
+"""Each of these is a segment of its own."""
+
 Cases = tuple[ir.Controls, ...]
-Item = ir.Operation | int
-"""A gate, or the column of a noise location."""
+Item = ir.Operation | LindbladPlan | int
+"""A gate, an open evolution, or the column of a noise location."""
 
 
 class TrajectorySegment(NamedTuple):
@@ -51,7 +55,8 @@ class TrajectorySegment(NamedTuple):
     """
 
     program: ir.Program
-    """Gives the state and, if it has jumps, the NORM. The last segment gives the readouts."""
+    """Gives the state and, if it has jumps, the NORM. One that has `readouts` has no jumps, and
+    gives those first. The last segment gives no state."""
     probe: ir.Program
     """The same operations, with NORM as the only readout."""
     cases: Cases | None
@@ -65,6 +70,10 @@ class TrajectorySegment(NamedTuple):
 
     A group holds the locations of one kind. The indices have the shape (the stack's locations,).
     """
+    readouts: tuple[int, ...]
+    """The indices of the whole program's readouts that are evaluated at its end."""
+    lindblad: LindbladPlan | None
+    """If set, the segment is this operation alone, and its programs have no operations."""
 
 
 class SegmentedProgram(NamedTuple):
@@ -97,6 +106,9 @@ class TrajectoryPlan:
         self.program, self.locations = program, list[NoiseLocation]()
         self.state = len(program.input_sizes) if program.start is None else program.start
         """The index of the input that carries the statevector from one segment to the next."""
+        self.lindblads: list[LindbladPlan] = []
+        self._n_snapshots, self.next_moments = 0, list[int]()
+        """For each location, the first of the program's `moments` that comes after it."""
         self._stretches: list[tuple[Cases | None, list[Item]]] = [(None, [])]
         for operation in program.operations:
             if isinstance(operation, ir.Conditional):
@@ -129,8 +141,15 @@ class TrajectoryPlan:
         self._schedule = lru_cache(maxsize=4)(self._make_schedule)
 
     def _item(self, operation: ir.Operation) -> Item:
+        self._n_snapshots += isinstance(operation, ir.Snapshot)
+        if isinstance(operation, ir.Lindblad):
+            self.lindblads.append(
+                LindbladPlan(operation, self.program.n_wires, len(self.lindblads))
+            )
+            return self.lindblads[-1]
         if not isinstance(operation, ir.Channel | ir.MeasureOrReset):
             return operation
+        self.next_moments.append(self._n_snapshots)
         self.locations.append(location_of(operation, self.program.input_sizes))
         return len(self.locations) - 1
 
@@ -153,13 +172,15 @@ class TrajectoryPlan:
         for cases, items in self._stretches:
             piece: list[Item] = []
             for item in items:
-                if isinstance(item, ir.Evolution):  # a dense simulator runs it as a call of its own
+                if isinstance(item, _ALONE) or (
+                    isinstance(item, ir.Snapshot) and self._jumps(piece)
+                ):
                     yield cases, piece
-                    yield cases, [item]
                     piece = []
-                    continue
                 piece.append(item)
-                if isinstance(item, int) and item in ends:
+                if isinstance(item, _ALONE | ir.Snapshot) or (
+                    isinstance(item, int) and item in ends
+                ):
                     yield cases, piece
                     piece = []
             yield cases, piece
@@ -168,7 +189,11 @@ class TrajectoryPlan:
         first, *others = self._pieces(ends)
         pieces = [first, *[piece for piece in others if piece[1]]]
         cases, last = pieces[-1]
-        if cases is not None or (last and isinstance(last[-1], ir.Evolution)) or self._jumps(last):
+        if (
+            cases is not None
+            or (last and isinstance(last[-1], _ALONE | ir.Snapshot))
+            or self._jumps(last)
+        ):
             pieces.append((None, []))
         frame_bits: list[set[int]] = []
         segments = [
@@ -203,8 +228,13 @@ class TrajectoryPlan:
         sizes[self.state : self.state + 1] = [1 if start is None else 2 << n_wires]
         stacks: dict[int, tuple[int, list[int]]] = {}
         listed: list[ir.Operation | PauliError] = []
+        read, lindblad = whole.final_readouts if is_last else (), None
         for item in items:
-            if not isinstance(item, int):
+            if isinstance(item, ir.Snapshot):
+                read = item.readouts
+            elif isinstance(item, LindbladPlan):
+                lindblad = item
+            elif not isinstance(item, int):
                 listed.append(item)
             elif (location := self.locations[item]).pauli_masks is None:
                 group, place = self.group_and_place[:, item].tolist()
@@ -224,8 +254,8 @@ class TrajectoryPlan:
         sizes.append(max(len(own), 1))
         sizes += [2 * len(each) * self.groups[g].size ** 2 for g, (_, each) in stacks.items()]
         readouts: tuple[ir.Readout, ...] = (ir.Amplitudes(n_wires), NORM)[: 1 + bool(stacks)]
-        if is_last:
-            readouts = tuple(_inner_readout(readout, n_wires) for readout in whole.readouts)
+        inner = tuple([_inner_readout(whole.readouts[index], n_wires) for index in read])
+        readouts = inner or (NORM,) if is_last else inner + readouts
         program = ir.Program(n_wires, tuple(sizes), tuple(operations), readouts, start)
         return TrajectorySegment(
             program,
@@ -234,4 +264,6 @@ class TrajectoryPlan:
             self._jumps(items),
             slice(len(frame_bits) - len(own), len(frame_bits)),
             [(group, np.array(places)) for group, (_, places) in stacks.items()],
+            read,
+            lindblad,
         )

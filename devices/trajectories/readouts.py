@@ -175,13 +175,14 @@ def reduce(program: ir.Program) -> tuple[ir.Program, list[Postprocess]]:
     """Return the program whose readouts are averaged, and the postprocessing of each output."""
     operations, moved, readout_errors = without_final_measurements(program)
     pairs: list[tuple[ir.Readout, Postprocess]] = []
-    for readout in program.readouts:
+    for index, readout in enumerate(program.readouts):
         if isinstance(readout, ir.Expectations):
             pairs.append(_expectations(readout, readout_errors))
         elif isinstance(readout, ir.Moments):
             pairs.append(_moments(readout))
         elif isinstance(readout, ir.Probabilities):
-            wires = [moved.get(wire, wire) for wire in readout.wires]
+            own = moved if index in program.final_readouts else {}
+            wires = [own.get(wire, wire) for wire in readout.wires]
             pairs.append(_probabilities(wires, program.n_wires, readout_errors))
         else:
             pairs.append((readout, lambda values, _: values))

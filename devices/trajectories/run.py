@@ -32,7 +32,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -42,6 +42,8 @@ from qtorch.devices import ir, kernels, shots, states
 from qtorch.devices.hardware import matmul
 from qtorch.devices.simulator import Task
 from qtorch.devices.tensors import adjoint, reduced_density, take_rows, to_complex, to_pairs
+from qtorch.devices.trajectories.hashing import split_mix
+from qtorch.devices.trajectories.lindblad import LindbladPlan, Unravelling
 from qtorch.devices.trajectories.plan import TrajectorySegment
 from qtorch.devices.trajectories.sampling import SKIPPED, TrajectorySamples
 
@@ -63,7 +65,8 @@ def _scatter(states: Tensor | None, chosen: np.ndarray, changed: Tensor) -> Tens
 class TrajectoryBatch:
     """Trajectories that are simulated together.
 
-    Call `evolve` and then `read`, or `evolve` with a stride and then `backward`.
+    Call `evolve` and then `read`, or `evolve` with a stride and then `backward`. `results` and
+    `places` collect each readout's values and positions, by its index.
 
     `picked` holds their indices in `samples`, where their undecided outcomes are filled in, and
     `rows` holds their rows. Both have the shape (trajectories,). In `samples`, `outcome_min` and
@@ -82,7 +85,19 @@ class TrajectoryBatch:
         self._scales: dict[int, Tensor] = {}
         """For each segment with jumps, the normalising factors s, of shape (chosen, 1, 1)."""
         self._kept: list[Tensor | None] = []
-        self._results: list[Tensor] = []
+        self._unravellings: dict[int, Unravelling] = {}
+        self.results: dict[int, Tensor] = {}
+        """Each readout of the qubits, as (trajectories, size).
+
+        `size` is the number of Pauli sums for Expectations, 2**k for the Probabilities of k qubits,
+        and (2**k, 2**k, 2) flattened for a ReducedDensityMatrix, in (real, imaginary) pairs.
+        """
+        self.places: dict[int, Tensor] = {}
+        """Each trajectory's index in an output that is reshaped to (rows * 2**bits, size).
+
+        `bits` counts the classical wires of a Probabilities readout, and is 0 for any other.
+        """
+        self._outputs: list[Tensor] = []
         self._memo: object = None
 
     def tensor(self, values: np.ndarray) -> Tensor:
@@ -181,14 +196,47 @@ class TrajectoryBatch:
                 self._bits[met, bit - n_wires] = samples.outcome_min[self._picked[met], column] & 1
         return np.nonzero(met)[0]
 
+    def _unravelling(self, index: int) -> Unravelling:
+        """Return the jumps of a segment that is a Lindblad operation."""
+        if index not in self._unravellings:
+            plan, chosen = self._samples.segments[index].lindblad, self._chosen[index]
+            assert plan is not None
+            inputs = take_rows(self._samples.inputs, torch.from_numpy(self.rows[chosen]))
+            counter = len(self._plan.locations) + plan.number
+            keys = split_mix(self._samples.keys[self._picked[chosen]], counter)
+            self._unravellings[index] = Unravelling(plan, inputs, keys)
+        return self._unravellings[index]
+
+    def _record(self, segment: TrajectorySegment, outputs: Sequence[Tensor]) -> None:
+        """Enter a segment's `results` and `places`, unless it has run before."""
+        for index, result in zip(segment.readouts, outputs, strict=False):
+            if index not in self.results:
+                readout = self._plan.program.readouts[index]
+                if isinstance(readout, ir.ReducedDensityMatrix):
+                    result = reduced_density(states.split(to_complex(result), readout.wires))
+                self.results[index] = result.flatten(1)
+                self._place(index)
+
+    def _place(self, index: int) -> None:
+        readout = self._plan.program.readouts[index]
+        bits = self.bits(readout.wires if isinstance(readout, ir.Probabilities) else ())
+        places = (self.rows << bits.shape[1]) + shots.from_bits(bits)
+        self.places[index] = torch.from_numpy(places).to(self._task.device)
+
     def _advance(self, index: int, state: Tensor | None) -> Tensor | None:
         """Return the normalised states after a segment whose outcomes are decided."""
         segment, chosen = self._samples.segments[index], self._chosen[index]
         if not len(chosen):
             return state
+        if segment.lindblad:
+            assert state is not None
+            result = self._unravelling(index).forward(cast(Tensor, _select(state, chosen)))
+            return _scatter(state, chosen, result)
         matrices = self._matrices(segment, chosen)
         call = self._call(segment.program, segment, chosen, _select(state, chosen), matrices)
-        (result, *norms), _ = self._dense.forward(*call)
+        outputs, _ = self._dense.forward(*call)
+        self._record(segment, outputs)
+        result, *norms = outputs[len(segment.readouts) :]
         for norm in norms:
             noise = (states.ROUNDING_STEPS * torch.finfo(norm.dtype).eps) ** 2
             self._scales[index] = torch.where(norm < noise, 0, norm.rsqrt())
@@ -206,35 +254,33 @@ class TrajectoryBatch:
         last = self._samples.segments[-1]
         self._last = self._call(last.program, last, self._all, state)
         self._stride = stride or 1
+        for index in last.readouts:
+            self._place(index)
 
     def bits(self, wires: Sequence[int]) -> np.ndarray:
         """Return the values of the classical ones among `wires`, of shape (trajectories, bits)."""
         n_wires = self._plan.program.n_wires
         return self._bits[:, [wire - n_wires for wire in wires if wire >= n_wires]]
 
-    def places(self, readout: ir.Readout) -> Tensor:
-        """Return each trajectory's index in an output that is reshaped to (rows * 2**bits, rest).
-
-        `bits` counts the classical wires of a Probabilities readout, and is 0 for any other.
-        """
-        bits = self.bits(readout.wires if isinstance(readout, ir.Probabilities) else ())
-        places = (self.rows << bits.shape[1]) + shots.from_bits(bits)
-        return torch.from_numpy(places).to(self._task.device)
-
     def read(self, keep: bool = False) -> list[Tensor]:
-        """Run the last segment, and return each readout of the qubits as (trajectories, size).
+        """Run the last segment, and return all `results` in order."""
+        if (last := self._samples.segments[-1]).readouts:
+            self._outputs, self._memo = self._dense.forward(*self._last, keep)
+            self._record(last, self._outputs)
+        return [self.results[index] for index in range(len(self.results))]
 
-        A readout is a requested output. `size` is the number of Pauli sums for Expectations, 2**k
-        for the Probabilities of k qubits, and (2**k, 2**k, 2) flattened for a ReducedDensityMatrix,
-        whose last axis is (real, imaginary).
-        """
-        self._results, self._memo = self._dense.forward(*self._last, keep)
-        values = []
-        for readout, result in zip(self._plan.program.readouts, self._results, strict=True):
-            if isinstance(readout, ir.ReducedDensityMatrix):
-                result = reduced_density(states.split(to_complex(result), readout.wires))
-            values.append(result.flatten(1))
-        return values
+    def _dense_cotangents(
+        self, segment: TrajectorySegment, cotangents: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Return the cotangents of a segment's readouts, for the dense simulator's `outputs`."""
+        found = [cotangents[index][:, None] for index in segment.readouts]
+        for place, index in enumerate(segment.readouts):
+            if isinstance(readout := self._plan.program.readouts[index], ir.ReducedDensityMatrix):
+                parts = states.split(to_complex(outputs[place]), readout.wires)
+                weights = to_complex(found[place]).unflatten(-1, readout.shape[:2])
+                image = matmul(weights + adjoint(weights), parts)
+                found[place] = to_pairs(states.join(image, readout.wires))
+        return found
 
     def _add(
         self,
@@ -283,22 +329,52 @@ class TrajectoryBatch:
                 a complex array (rows or 1, locations, outcomes, 2**k, 2**k). Its real and imaginary
                 parts are the gradients with respect to those of the jump operators.
         """
-        dense_cotangents = [each[:, None] for each in cotangents]
-        for index, readout in enumerate(self._plan.program.readouts):
-            if isinstance(readout, ir.ReducedDensityMatrix):
-                parts = states.split(to_complex(self._results[index]), readout.wires)
-                weights = to_complex(dense_cotangents[index]).unflatten(-1, readout.shape[:2])
-                image = matmul(weights + adjoint(weights), parts)
-                dense_cotangents[index] = to_pairs(states.join(image, readout.wires))
-        found = self._dense.backward(*self._last, dense_cotangents, self._memo)
+        last, (task, inputs) = self._samples.segments[-1], self._last
+        own = self._dense_cotangents(last, cotangents, self._outputs)
+        unread = [inputs[0].new_zeros(task.rows, 1, 1)]
+        found = self._dense.backward(task, inputs, own or unread, self._memo)
         self._add(gradients, found, self._all, bool(self._chosen))
         costate = found[self._plan.state]
-        del self._last, self._results, found, dense_cotangents
+        del self._last, self._outputs, found, own, inputs
         for index, state in self._rewind():
-            if len(chosen := self._chosen[index]):
-                before, after = _select(state, chosen), _select(costate, chosen)
+            if not len(chosen := self._chosen[index]):
+                continue
+            before, after = _select(state, chosen), cast(Tensor, _select(costate, chosen))
+            if (segment := self._samples.segments[index]).lindblad:
+                earlier = self._lindblad_backward(index, cast(Tensor, before), after, gradients)
+            elif segment.readouts:
+                earlier = self._snapshot_backward(segment, state, costate, cotangents, gradients)
+            else:
                 earlier = self._segment_backward(index, before, after, gradients, operator_gradient)
-                costate = costate if earlier is None else _scatter(costate, chosen, earlier)
+            costate = costate if earlier is None else _scatter(costate, chosen, earlier)
+
+    def _lindblad_backward(
+        self, index: int, state: Tensor, costate: Tensor, gradients: Sequence[Tensor]
+    ) -> Tensor | None:
+        plan = cast(LindbladPlan, self._samples.segments[index].lindblad)
+        earlier, by_angle = self._unravelling(index).backward(state, costate)
+        rows = torch.from_numpy(self.rows[self._chosen[index]]).to(state.device)
+        sizes = [each.shape[2] * (i in plan.angles.sources) for i, each in enumerate(gradients)]
+        parts = plan.angles.transpose(by_angle, sizes)
+        for source in plan.angles.sources:
+            gradients[source].index_add_(0, rows * (len(gradients[source]) > 1), parts[source])
+        return earlier
+
+    def _snapshot_backward(
+        self,
+        segment: TrajectorySegment,
+        state: Tensor | None,
+        costate: Tensor,
+        cotangents: Sequence[Tensor],
+        gradients: Sequence[Tensor],
+    ) -> Tensor | None:
+        """Return the costate before a segment that ends in a snapshot, or None for the first."""
+        call = self._call(segment.program, segment, self._all, state)
+        outputs, memo = self._dense.forward(*call, True)
+        own = self._dense_cotangents(segment, cotangents, outputs)
+        found = self._dense.backward(*call, [*own, costate], memo)
+        self._add(gradients, found, self._all, state is not None)
+        return None if state is None else found[self._plan.state]
 
     def _segment_backward(
         self,

@@ -27,6 +27,7 @@ from scipy import sparse
 from torch import Tensor
 
 from qtorch.devices.tensors import portions
+from qtorch.devices.trajectories.hashing import split_mix
 from qtorch.devices.trajectories.jumps import JumpProbabilities
 from qtorch.devices.trajectories.locations import ANY_PAULI
 from qtorch.devices.trajectories.plan import TrajectoryPlan
@@ -43,20 +44,11 @@ SKIPPED = -1
 """The outcome of a location whose condition is not met."""
 
 
-def _hash(keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
-    """Return output number `counters`, counted from 0, of SplitMix64 with the seeds `keys`."""
-    mixed = keys + (np.array(counters, np.uint64, ndmin=1) + 1) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed ^= mixed >> shift
-        mixed *= np.uint64(factor)
-    return mixed ^ mixed >> 31
-
-
 def keys_of(seeds: Tensor, rows: int) -> np.ndarray:
     """Hash the seed input, (rows or 1, jets = 1, size), to uint64 keys of shape (rows,)."""
     keys = np.zeros(rows, np.uint64)
     for part in seeds.numpy(force=True)[:, 0].T:
-        keys = _hash(keys, part.astype(np.uint64))
+        keys = split_mix(keys, part.astype(np.uint64))
     return keys
 
 
@@ -96,6 +88,7 @@ class TrajectorySamples:
 
     Attributes:
         rows: each trajectory's row, (trajectories,).
+        keys: each trajectory's seed, (trajectories,).
         probs: the JumpProbabilities of each of the plan's groups.
         uniform: the random numbers u, (trajectories, locations).
         outcome_min, outcome_max: the inclusive range of each outcome, of the same shape. run.py
@@ -119,7 +112,8 @@ class TrajectorySamples:
         self.plan, self.inputs = plan, inputs
         self.rows = np.repeat(np.arange(len(keys)), len(numbers))
         self.probs = self._find_probs(for_gradient)
-        hashes = _hash(_hash(keys[:, None], numbers).reshape(-1, 1), np.arange(len(plan.locations)))
+        self.keys = split_mix(keys[:, None], numbers).ravel()
+        hashes = split_mix(self.keys[:, None], np.arange(len(plan.locations)))
         self.uniform = (hashes >> 11) * 2.0**-53
         self.outcome_min, self.outcome_max = np.zeros((2, *hashes.shape), np.int32)
         rates, errors = np.zeros(len(plan.locations)), [np.zeros((2, 0), int)]
@@ -180,7 +174,7 @@ class TrajectorySamples:
         """
         (pending,), attempt = np.nonzero(masks[:, 0] == ANY_PAULI), 0
         while len(pending):
-            masks[pending] = _hash(hashes[pending, None], np.arange(2) + 2 * attempt) & size - 1
+            masks[pending] = split_mix(hashes[pending, None], np.arange(2) + 2 * attempt) & size - 1
             pending, attempt = pending[~masks[pending].any(1)], attempt + 1
         words, bits, axes = np.nonzero(masks[:, None] >> np.arange(size.bit_length())[:, None] & 1)
         firsts = self.plan.first_errors[places[1][words]]
@@ -188,7 +182,7 @@ class TrajectorySamples:
 
     def _find_distinct(self) -> tuple[np.ndarray, ...]:
         """A trajectory with an undecided outcome gets a label of its own, so it equals no other."""
-        is_undecided = (self.outcome_min != self.outcome_max).any(1)
+        is_undecided = (self.outcome_min != self.outcome_max).any(1) | bool(self.plan.lindblads)
         labels = np.where(is_undecided, -1 - np.arange(len(is_undecided)), self.rows)
         jumps = self.outcome_min[:, self.plan.jump_columns]
         return unique_rows(labels[:, None], np.packbits(self.frame_bits, 1), jumps)

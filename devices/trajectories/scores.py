@@ -33,7 +33,7 @@ class ImportanceWeights:
     """
 
     def __init__(self, samples: TrajectorySamples, outcomes: np.ndarray, rows: np.ndarray) -> None:
-        self._rows = rows
+        self._rows, self._moments = rows, np.array(samples.plan.next_moments, int)
         self._groups = [
             (i, probs) for i, probs in enumerate(samples.probs) if probs.group.angles.sources
         ]
@@ -61,21 +61,24 @@ class ImportanceWeights:
         variance.
 
         Args:
-            values: each trajectory's result f, (trajectories,).
+            values: each trajectory's result f from each moment on, (trajectories, moments). A
+                location counts only what is read after it.
 
         Returns:
             For the index of each group of locations whose strengths depend on the program's inputs,
             an array of shape (rows or 1, locations, outcomes).
         """
-        rows, weighed = self._rows, self.importance * values
-        others = (np.bincount(rows)[rows] - 1).clip(1)
-        baselines = (np.bincount(rows, weighed)[rows] - weighed) / others
+        rows, weighed = self._rows, self.importance[:, None] * values
+        others, totals = (np.bincount(rows)[rows, None] - 1).clip(1), np.zeros_like(weighed)
+        np.add.at(totals, rows, weighed)
+        baselines = (totals[rows] - weighed) / others
         result = {}
         for (index, probs), (own, weights, proposal) in zip(self._groups, self._parts, strict=True):
             counts = (own != SKIPPED) & (self._zeros[:, None] == (weights == 0))
-            scaled = self._product * (values - baselines if probs.group.is_pauli else values)
+            scaled = values - baselines if probs.group.is_pauli else values
+            scaled = self._product[:, None] * scaled[:, self._moments[probs.group.columns]]
             divisors = np.where(weights > 0, weights, proposal).clip(1e-300)
-            slopes = counts * scaled[:, None] / divisors
+            slopes = counts * scaled / divisors
             shape = probs.weights.shape
             places = rows[:, None] * (shape[0] > 1), np.arange(shape[1]), own.clip(0)
             flat = np.ravel_multi_index(places, shape).ravel()

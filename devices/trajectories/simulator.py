@@ -53,6 +53,7 @@ from qtorch.devices import hardware, ir, kernels, products, shots
 from qtorch.devices.angles import AngleMap
 from qtorch.devices.checks import refuse_where
 from qtorch.devices.dense.simulator import GATES
+from qtorch.devices.lindblad import faber
 from qtorch.devices.simulator import (
     ADJOINT,
     SHIFT,
@@ -82,7 +83,13 @@ WORKING_BYTES = {"cpu": 64 << 20}
 KEPT_BYTES = 256 << 20
 """If a trajectory's states before all m segments exceed this, a gradient keeps every sqrt(m)-th."""
 
-_KERNEL_OPERATIONS = GATES | {*get_args(ir.Channel), ir.MeasureOrReset, ir.Conditional}
+_KERNEL_OPERATIONS = GATES | {
+    *get_args(ir.Channel),
+    ir.MeasureOrReset,
+    ir.Conditional,
+    ir.Lindblad,
+    ir.Snapshot,
+}
 _OPERATIONS = _KERNEL_OPERATIONS | {ir.FusedMatrix, ir.Evolution, ir.ReadoutError}
 _AVERAGED = frozenset({ir.Expectations, ir.Probabilities, ir.ReducedDensityMatrix})
 
@@ -108,7 +115,10 @@ def _trajectory_bytes(task: Task, program: ir.Program, segments: int, gradient: 
     stride, states = _stride(task, segments), 1 if segments == 1 else 4
     if gradient and segments > 1:
         states += 2 + -(-segments // stride) + stride - 1
-    numbers = 4 * sum(program.output_sizes) + 3 * sum(task.program.input_sizes)
+    if ir.Lindblad in task.program.kinds:
+        states += 3 + faber.count_vectors(task.state_bytes, 1, False) + (50 if gradient else 0)
+    early = sum(task.program.output_sizes) if ir.Snapshot in task.program.kinds else 0
+    numbers = 4 * (early + sum(program.output_sizes)) + 3 * sum(task.program.input_sizes)
     numbers += sum(
         3 * each.size for each in task.program.readouts if isinstance(each, ir.ReducedDensityMatrix)
     )
@@ -186,6 +196,8 @@ class TrajectorySimulator(AdjointSimulator):
         dense = kernels.dense_for(task)
         costs = [dense.estimate(task.resized(at_once, 1, part), gradient) for part in parts]
         seconds = sum(cost.seconds + 2e-4 for cost in costs) * (2 if plan.jump_columns else 1)
+        n_terms = sum(len(each.operation.angles) for each in plan.lindblads)
+        seconds += 1e-10 * faber.USUAL_TERMS * n_terms * min(at_once * task.state_bytes, 1 << 200)
         seconds = len(kernel_part) * (
             1e-3 + task.rows * count * (seconds / at_once + 3e-8 * len(rates))
         )
@@ -225,9 +237,9 @@ class TrajectorySimulator(AdjointSimulator):
             for part, batch in _evolved_batches(task, samples, False):
                 scales = constant(shares[part, None], wide, task.device)
                 results = batch.read()
-                for readout, total, values in zip(program.readouts, totals, results, strict=True):
+                for place, (total, values) in enumerate(zip(totals, results, strict=True)):
                     by_outcome = total[rows].view(-1, values.shape[1])
-                    by_outcome.index_add_(0, batch.places(readout), values * scales)
+                    by_outcome.index_add_(0, batch.places[place], values * scales)
         pairs = zip(totals, task.shapes, strict=True)
         return [total.reshape(shape).to(task.dtype, copy=True) for total, shape in pairs], memo
 
@@ -258,6 +270,7 @@ class TrajectorySimulator(AdjointSimulator):
         program, postprocessors = _reduced(task.program)
         given = [each.to(task.device) for each in as_rows(task, inputs, program.input_sizes)]
         _require_finite_derivative(task, program, given)
+        _require_jumps(task, program, given)
         kernel_part = program
         if inputs[-1] is not seed:  # matrices were appended, and the seed must be the last input
             sizes, inputs = (*program.input_sizes, seed.shape[-1]), [*inputs, seed]
@@ -332,6 +345,25 @@ def _require_finite_derivative(task: Task, program: ir.Program, inputs: Sequence
         )
 
 
+def _require_jumps(task: Task, program: ir.Program, inputs: Sequence[Tensor]) -> None:
+    """Raise for a trained jump of strength 0, whose derivative no trajectory would sample."""
+
+    def find() -> AngleMap:
+        plans = _plan(program).lindblads
+        strengths = [each.operation.angles[place] for each in plans for place in each.strengths]
+        return AngleMap([angle for angle in strengths if angle.terms])
+
+    strengths = program.derive(_require_jumps, find)
+    if torch.is_grad_enabled() and any(inputs[each].requires_grad for each in strengths.sources):
+        values = strengths.apply([each.detach() for each in inputs], 1, task.dtype, task.device)
+        refuse_where(
+            values == 0,
+            values,
+            "qt.Trajectories can differentiate a jump's rate times its time only above 0, where "
+            'jumps occur; got {}. Start it above 0, or use simulator="density"',
+        )
+
+
 def _add_gradients(
     task: Task,
     samples: TrajectorySamples,
@@ -352,7 +384,7 @@ def _add_gradients(
         if not probs.group.is_pauli
     }
     values, order = (
-        np.zeros(len(samples.distinct)),
+        np.zeros((len(samples.distinct), len(program.moments))),
         np.argsort(samples.distinct_index, kind="stable"),
     )
     bounds = np.append(0, np.bincount(samples.distinct_index).cumsum())
@@ -367,20 +399,22 @@ def _add_gradients(
         ).importance
         shares = np.bincount(owners - part.start, importance)
         shares[samples.nan_mask[batch.rows]] = np.nan
-        sizes = samples.segments[-1].program.output_sizes
         own = []
-        for cotangent, readout, size in zip(cotangents, program.readouts, sizes, strict=True):
-            width = readout.size if isinstance(readout, ir.ReducedDensityMatrix) else size
-            own.append(cotangent.reshape(-1, width)[batch.places(readout)])
+        for index, (cotangent, readout) in enumerate(
+            zip(cotangents, program.readouts, strict=True)
+        ):
+            n_bits = sum(wire >= program.n_wires for wire in getattr(readout, "wires", ()))
+            own.append(cotangent.reshape(-1, readout.size >> n_bits)[batch.places[index]])
         if varying or ir.ReducedDensityMatrix in program.readout_kinds:
             dots = [(a * b).sum(1) for a, b in zip(own, batch.read(True), strict=True)]
-            values[part] = torch.stack(dots).sum(0).numpy(force=True)
+            for moment, indices in enumerate(program.moments):
+                values[part, moment] = sum(dots[index].numpy(force=True) for index in indices)
         batch.backward(
             [each * batch.tensor(shares)[:, 0] for each in own], gradients, operator_gradient
         )
     if varying:
         weight_gradient = ImportanceWeights(samples, samples.outcome_min, samples.rows).backward(
-            values[samples.distinct_index]
+            values[:, ::-1].cumsum(1)[samples.distinct_index, ::-1]
         )
         for index, probs in varying.items():
             probs.backward(weight_gradient.get(index), operator_gradient.get(index), gradients)

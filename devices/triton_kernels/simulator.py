@@ -211,7 +211,7 @@ class TritonSimulator(DenseSimulator):
 
     def delegate(self, task: Task) -> Simulator:
         """Return the `torch` simulator if every part of the program would fall back to it."""
-        parts = stages.split(products.with_inputs(task).program)
+        parts = [stage.program for stage in stages.split(products.with_inputs(task).program)]
         subtasks = [task._replace(program=part) for part in parts if isinstance(part, Program)]
         is_fused = (ir.Evolution in each.program.kinds or self._shape(each) for each in subtasks)
         return self if task.program.is_dynamic or any(is_fused) else GENERAL

@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 from qtorch.analysis.gram import KernelJob
 from qtorch.circuit import transforms
-from qtorch.circuit.channels import NOISE
+from qtorch.circuit.channels import NOISE, OPEN_SYSTEM
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import expval, probs
 from qtorch.circuit.observables import Projector, Z
@@ -58,7 +58,7 @@ class FeatureMapTraits(NamedTuple):
         names = ["when" if each.condition else each.name for each in instructions]
         irreversible = transforms.IRREVERSIBLE - NOISE | {"when"}
         found = [name for name in names if name in irreversible]
-        channels = NOISE - {"readout_error"}
+        channels = NOISE - {"readout_error"} | OPEN_SYSTEM
         return cls(
             min(found, key=lambda name: name == "prepare", default=None),
             next((name for name in names if name in channels - _SELF_ADJOINT), None),

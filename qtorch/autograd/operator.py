@@ -19,7 +19,7 @@ from torch import Tensor
 
 from qtorch.autograd.call import SimulatorCall, refuse_counts, simulate
 from qtorch.devices import torch_private
-from qtorch.devices.ir import Evolution, serial
+from qtorch.devices.ir import Amplitudes, Evolution, serial
 from qtorch.devices.registry import find_exported
 from qtorch.devices.simulator import ADJOINT, SHIFT, Task
 
@@ -35,8 +35,11 @@ def read_call(like: Tensor, text: str, rows: int, jets: int, gradient: bool) -> 
     if method in capabilities.operations:
         operations = capabilities.accepted(method, program)
     if method == ADJOINT:
-        operations = capabilities.adjoint_ops | (operations & {Evolution})
-        readouts = capabilities.adjoint_ops
+        # A statevector's kernel takes an Evolution too, if that is the whole program.
+        is_alone = program.start is not None and len(program.operations) == 1
+        is_alone = is_alone and program.readouts == (Amplitudes(program.n_wires),)
+        alone = operations & {Evolution} if is_alone or program.is_random else set()
+        operations, readouts = capabilities.adjoint_ops | alone, capabilities.adjoint_ops
     if not (
         method in capabilities.operations
         and program.kinds <= operations

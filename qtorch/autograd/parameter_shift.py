@@ -77,9 +77,12 @@ def _require_rule(program: Program, wanted: Sequence[int]) -> None:
     if any(source >= len(shifts) for source in wanted):
         what = "the amplitudes of prepare"
     elif any(not shifts[source] for source in wanted):
-        what = "a gate's matrix"
+        what = "a gate's matrix, or that of prepare_mixed"
     elif any(0 in shifts[source] for source in wanted):
-        what = "the strength of noise, special_unitary, or an evolve whose terms do not commute"
+        what = (
+            "the strength of noise, special_unitary, or an evolve whose terms do not commute or "
+            "that has jumps"
+        )
     elif Postselection in program.kinds:
         what = "a circuit with postselect, whose results are ratios"
     else:

@@ -2,7 +2,7 @@
 
 On k wires, one sample of the array has the shape
 
-- `(2**k, 2**k)` for `unitary`,
+- `(2**k, 2**k)` for `unitary`, `prepare_mixed` and a jump of `evolve`,
 - `(k, k)` for `orbital_rotation`,
 - `(count, 2**k, 2**k)` for `kraus`, which `checks.py` checks,
 - `(2**k,)` for `prepare`, and
@@ -23,7 +23,7 @@ from torch import Tensor
 
 from qtorch.circuit.checks import MATRIX_TOLERANCE, as_matrix, as_tensor, wrong_shape
 from qtorch.circuit.parameter import Entries, Expression, Parameter, as_entries
-from qtorch.circuit.spec import UNITARIES, Instruction
+from qtorch.circuit.spec import SQUARE, UNITARIES, Instruction
 from qtorch.devices import torch_private
 
 Array = Entries | Tensor | np.ndarray
@@ -46,8 +46,16 @@ def _as_array(value: Any, what: str) -> Entries | Tensor:
 def as_unitary(value: Any, n_wires: int, owner: str = "unitary") -> Array:
     """Return the checked matrix of one of UNITARIES. A tensor may have a batch in front."""
     size = 1 << n_wires if owner == "unitary" else n_wires
+    return _as_square(value, n_wires, owner, "unitary", size)
+
+
+def as_jump_matrix(value: Any, n_wires: int) -> Array:
+    return _as_square(value, n_wires, "evolve: a jump", "finite", 1 << n_wires)
+
+
+def _as_square(value: Any, n_wires: int, owner: str, rule: str, size: int) -> Array:
     if not isinstance(value, Expression):
-        return as_matrix(value, n_wires, owner, "unitary", size)
+        return as_matrix(value, n_wires, owner, rule, size)
     entries = _as_array(value, f"{owner}: the matrix")
     if entries.shape != (size, size):
         got = f"{entries.shape}. A batch comes with the Parameter's value"
@@ -69,6 +77,17 @@ def as_amplitudes(value: Any, n_wires: int) -> Entries | Tensor:
     return amplitudes
 
 
+def as_density_matrix(value: Any, n_wires: int) -> Entries | Tensor:
+    """Return the matrix of `prepare_mixed`: Entries (2**k, 2**k), or a tensor with any batch."""
+    matrix = _as_array(value, "prepare_mixed: the matrix")
+    shape, wanted = tuple(matrix.shape), (1 << n_wires,) * 2
+    if (shape if isinstance(matrix, Entries) else shape[-2:]) != wanted:
+        advice = ". prepare takes amplitudes" if shape == wanted[:1] else ""
+        shown = wanted if n_wires < 64 else f"(2**{n_wires}, 2**{n_wires})"
+        raise wrong_shape("prepare_mixed: a density matrix", n_wires, shown, f"{shape}{advice}")
+    return matrix
+
+
 def refuse_density_matrix(amplitudes: Tensor) -> None:
     """Raise if amplitudes of shape (..., d, d) are Hermitian with trace 1.
 
@@ -85,8 +104,8 @@ def refuse_density_matrix(amplitudes: Tensor) -> None:
     if abs(matrices - matrices.conj().swapaxes(-1, -2)).max() <= MATRIX_TOLERANCE:
         raise ValueError(
             "prepare: got a density matrix, whose rows would run as a batch of states, and prepare "
-            "takes amplitudes. For a mixed state, prepare its eigenvectors as a batch and weight "
-            "the results by its eigenvalues. If the rows are meant as states, give them norm 1"
+            "takes amplitudes. Use prepare_mixed or, if the rows are meant as states, give them "
+            "norm 1"
         ) from None
 
 
@@ -118,7 +137,7 @@ def as_generator_weights(value: Any, n_wires: int) -> tuple[list[Any], Tensor | 
 
 def n_unbatched_dims(instruction: Instruction) -> int:
     """Return how many trailing dimensions of the instruction's array make up one sample."""
-    return {**dict.fromkeys(UNITARIES, 2), "kraus": 3}.get(instruction.name, 1)
+    return {**dict.fromkeys(SQUARE, 2), "kraus": 3}.get(instruction.name, 1)
 
 
 def part_of(whole: Entries, instruction: Instruction) -> Entries:
@@ -126,7 +145,7 @@ def part_of(whole: Entries, instruction: Instruction) -> Entries:
     if not instruction.entries:
         return whole
     positions = whole._positions.ravel()[list(instruction.entries)]
-    shape = (instruction.dimension,) * 2 if instruction.name in UNITARIES else (-1,)
+    shape = (instruction.dimension,) * 2 if instruction.name in SQUARE else (-1,)
     return Entries(whole._parameter, positions.reshape(shape))
 
 

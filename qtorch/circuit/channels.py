@@ -67,4 +67,7 @@ CHANNELS = {
 NOISE = frozenset({*CHANNELS, "thermal_relaxation", "kraus", "readout_error"})
 """The names of the noise instructions. A circuit with one has no statevector."""
 
+OPEN_SYSTEM = frozenset({"prepare_mixed", "lindblad", "jump"})
+"""The other instructions that mix the state. The last two make up an `evolve` with jumps."""
+
 MEASURE_OR_RESET = frozenset({"measure", "reset"})

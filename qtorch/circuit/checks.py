@@ -142,6 +142,15 @@ def as_tensor(value: Any, what: str) -> Tensor:
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 
+def as_label(label: Any, owner: str) -> str:
+    """Return the label of a snapshot."""
+    if not isinstance(label, str):
+        raise TypeError(f"{owner}: a snapshot's label must be a string; got {shown(label)}")
+    if not label:
+        raise ValueError(f"{owner}: a snapshot's label cannot be empty")
+    return str(label)
+
+
 def wrong_shape(what: str, n_wires: int, wanted: object, got: object) -> ValueError:
     wires = f"{n_wires} wire{'s' * (n_wires > 1)}"
     return ValueError(f"{what} on {wires} must have shape {wanted}; got {got}")
@@ -189,7 +198,8 @@ def as_matrix(
 ) -> np.ndarray | Tensor:
     """Check a matrix of shape (*batch, size, size), where the default size is 2**n_wires.
 
-    `rule` is "unitary" or "Hermitian". Values that cannot be read, as under a transform, pass.
+    `rule` is "unitary", "Hermitian" or "finite". Values that cannot be read, as under a transform,
+    pass.
 
     Returns:
         A tensor to capture if the matrix is a batch, or if torch tracks it or may do so later.
@@ -209,7 +219,7 @@ def as_matrix(
         else:
             symbol, error = "M - M^H", np.abs(array - adjoint).max()
             allowed = MATRIX_TOLERANCE * np.abs(array).max()
-        if error > allowed:
+        if error > allowed and rule != "finite":
             raise ValueError(
                 f"{owner}: the matrix is not {rule}: {symbol} has an entry of size {error:.2g}"
             )

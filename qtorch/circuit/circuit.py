@@ -13,7 +13,7 @@ from __future__ import annotations
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -23,13 +23,15 @@ from torch import Tensor
 from qtorch.circuit import arrays, origins, records, storage, stored_instructions, transforms
 from qtorch.circuit.broadcasting import are_several
 from qtorch.circuit.channels import CHANNELS, Channel
-from qtorch.circuit.checks import as_integer, as_kraus, as_wires, shown
+from qtorch.circuit.checks import as_integer, as_kraus, as_label, as_wires, shown
 from qtorch.circuit.generators import split_projector_controls, weighted_pauli_strings
+from qtorch.circuit.jumps import read_jumps
 from qtorch.circuit.observables import Observable
 from qtorch.circuit.parameter import Entries, Expression, Parameter
 from qtorch.circuit.recorder import CHANGED_CONDITION, Recorder
-from qtorch.circuit.spec import Affine, Instruction
+from qtorch.circuit.spec import PREPARATIONS, Affine, Instruction
 from qtorch.devices.algebra.fermions import excitation_layout
+from qtorch.devices.algebra.paulis import PauliString
 from qtorch.devices.ir.gates import GATES, Gate
 
 AngleLike = float | Expression | Tensor | np.ndarray
@@ -87,15 +89,20 @@ class Circuit(Recorder):
         - `condition`: `(register, index or None, value, equal)` for each enclosing `when`.
         - `word`: the Pauli string of `pauli_rot`, or a tuple of those of `evolve`. For a `delay`,
           its unit: `"s"`, an imported `"dt"`, or None if its length is unknown. For an
-          `orbital_rotation`, all the wires that it involves, in their Jordan-Wigner order.
-        - `array`: the matrix of `unitary` or `orbital_rotation`, the operators of `kraus` or the
-          amplitudes of `prepare`. For a `fermionic_excitation`, its Jordan-Wigner string's wires.
+          `orbital_rotation`, all the wires that it involves, in their Jordan-Wigner order. For a
+          `snapshot`, its label.
+        - `array`: the matrix of `unitary`, `orbital_rotation` or `prepare_mixed`, the operators of
+          `kraus` or the amplitudes of `prepare`. For a `fermionic_excitation`, its Jordan-Wigner
+          string's wires.
         - `bit`: `measure`'s `(register, index)`, or `postselect`'s bit. For a
           `fermionic_excitation`, 1 if its T has a minus sign.
         - `normalize`: the argument of `prepare`.
         - `label`: the instruction's label in Qiskit.
         - `body`: for an imported instruction that has no method here, the records that define it.
-          The instruction's `controls`, `inverse` and `condition` apply to all of them.
+          The instruction's `controls`, `inverse` and `condition` apply to all of them. For an
+          `evolve` with jumps, a record named `"jump"` for each, whose first angle is the rate times
+          the time. A trainable matrix is its `array`. A constant one is a sum of the Pauli strings
+          in its `word`, whose weights' real and imaginary parts are the further angles.
 
         `word`, `array`, `bit`, `label` and `body` are None where they do not apply.
 
@@ -145,6 +152,36 @@ class Circuit(Recorder):
         transforms.require_unused(self._recorded, wires, "prepare")
         fields: dict[str, Any] = {"is_weak": is_weak, "normalize": bool(normalize)}
         return self._append("prepare", (), tuple(wires), given, **fields)
+
+    def prepare_mixed(self, rho: Any, wires: int | Sequence[int] | None = None) -> Circuit:
+        """Start `wires`, or all wires, in the density matrix `rho`.
+
+        On k wires, `rho` is real or complex, of shape `(*batch, 2**k, 2**k)`: numbers, a tensor, a
+        Parameter or a part of one. To within 1e-4, it must be Hermitian and positive semidefinite,
+        with trace 1. Like `prepare`, it must come before the first gate on its wires. See
+        docs/dynamics.md#mixed-states.
+
+        >>> qt.QNode(qt.Circuit(1).prepare_mixed([[0.75, 0], [0, 0.25]]).x(0), qt.probs())()
+        tensor([0.2500, 0.7500], dtype=torch.float64)
+        """
+        name, everything = "prepare_mixed", range(self._n_wires)
+        wires = as_wires(everything if wires is None else wires, name, self._n_wires)
+        given = arrays.as_density_matrix(rho, len(wires))
+        self._refuse_condition(name)
+        transforms.require_unused(self._recorded, wires, name)
+        return self._append(name, (), wires, given, is_weak=isinstance(rho, Sequence))
+
+    def snapshot(self, label: str) -> Circuit:
+        """Mark this moment, for measurements that are given `at=label`. The state is not disturbed.
+
+        A label may mark any number of moments. See docs/dynamics.md#time-series.
+
+        >>> circuit = qt.Circuit(1).snapshot("t").x(0).snapshot("t")
+        >>> qt.QNode(circuit, qt.expval(qt.Z(0), at="t"))()
+        tensor([ 1., -1.], dtype=torch.float64)
+        """
+        self._refuse_condition("snapshot")
+        return self._append("snapshot", (), (), word=as_label(label, "snapshot"))
 
     def postselect(self, wire: int, bit: int) -> Circuit:
         """Project a wire onto `|bit>`, and renormalise the state.
@@ -207,26 +244,49 @@ class Circuit(Recorder):
         is_weak = isinstance(theta, Sequence)
         return self._append("special_unitary", angles, wires, tensor, is_weak=is_weak)
 
-    def evolve(self, observable: Observable, time: AngleLike) -> Circuit:
+    def evolve(self, observable: Observable, time: AngleLike, jumps: Iterable[Any] = ()) -> Circuit:
         """Apply `exp(-i time observable)` on any number of wires, without Trotter error.
 
-        For its cost and limits, see docs/matrices.md#time-evolution.
+        With `jumps`, solve Lindblad's equation instead. Each is a triple `(rate, matrix, wires)`,
+        for the jump operator `sqrt(rate) * matrix`. For costs and limits, see
+        docs/dynamics.md#time-evolution and docs/dynamics.md#open-systems.
 
         >>> circuit = qt.Circuit(2).evolve(qt.X(0) @ qt.X(1) + qt.Z(0), qt.Parameter("t"))
         >>> qt.QNode(circuit, qt.expval(qt.Z(1)))(t=0.5)
         tensor(0.5780, dtype=torch.float64)
+        >>> decay = (0.5, [[0, 1], [0, 0]], 0)
+        >>> qt.QNode(qt.Circuit(1).x(0).evolve(qt.Z(0), 2.0, jumps=[decay]), qt.probs())()
+        tensor([0.6321, 0.3679], dtype=torch.float64)
         """
-        block, (observable, controls) = Circuit(self._n_wires), split_projector_controls(observable)
+        block, operators = Circuit(self._n_wires), [*read_jumps(jumps, self._n_wires)]
+        controls: tuple[tuple[int, int], ...] = ()
+        if not operators:
+            observable, controls = split_projector_controls(observable)
         terms = weighted_pauli_strings(observable, "evolve", block._as_factor) or [(0.0, ())]
         block._copies |= observable._copies
         duration = block._as_factor(time, "evolve: the time")
-        used = sorted({wire for _, word in terms for wire, _ in word})
-        wires = as_wires(used or 0, "evolve", self._n_wires)
+        used = {wire for _, word in terms for wire, _ in word}.union(*[j.wires for j in operators])
+        wires = as_wires(sorted(used) or 0, "evolve", self._n_wires)
         as_wires([*wires, *dict(controls)], "evolve", self._n_wires)
         places = {wire: place for place, wire in enumerate(wires)}
-        words = tuple(tuple((places[wire], p) for wire, p in word) for _, word in terms)
-        angles = [duration * weight for weight, _ in terms]
-        return self.append(block._append("evolve", angles, wires, None, controls, words=words))
+
+        def on_places(words: Iterable[PauliString]) -> tuple[PauliString, ...]:
+            return tuple([tuple([(places[wire], p) for wire, p in word]) for word in words])
+
+        name, angles = "evolve", [duration * weight for weight, _ in terms]
+        fields: dict[str, Any] = {"words": on_places([word for _, word in terms])}
+        if operators:
+            rates = [block._as_factor(jump.rate, "evolve: a rate") for jump in operators]
+            for rate, jump in zip(rates, operators, strict=True):
+                angles += [duration * rate, *jump.weights]
+                if jump.words:
+                    block._track_copies(jump.given, jump.matrix)
+                else:
+                    is_weak = isinstance(jump.given, Sequence)
+                    block._append("jump", (), jump.wires, jump.matrix, is_weak=is_weak)
+            angles += [duration, *rates]
+            name, fields["jumps"] = "lindblad", tuple([on_places(j.words) for j in operators])
+        return self.append(block._append(name, angles, wires, None, controls, **fields))
 
     def fermionic_excitation(self, angle: AngleLike, wires: Sequence[int]) -> Circuit:
         """Apply `exp(angle (T - T^H) / 2)`, under the Jordan-Wigner map along the circuit's wires.
@@ -442,9 +502,9 @@ class Circuit(Recorder):
                 raise ValueError(
                     "append: a circuit with readout_error must come first, on all wires"
                 )
-            if each.name in ("prepare", "postselect"):
+            if each.name in (*PREPARATIONS, "postselect", "snapshot"):
                 self._refuse_condition(each.name)
-            if each.name == "prepare":
+            if each.name in PREPARATIONS:
                 prepared = [wires[wire] for wire in each.wires]
                 transforms.require_unused(self._recorded, prepared, "append")
         if values:

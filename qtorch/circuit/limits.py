@@ -1,4 +1,4 @@
-"""The physical ranges of noise parameters: 0 <= p <= 1, time >= 0, and 0 < t2 <= 2 t1.
+"""The physical ranges of noise parameters: 0 <= p <= 1, time >= 0, rate >= 0, and 0 < t2 <= 2 t1.
 
 Constants are checked when the instruction is added. Values that depend on Parameters or tensors are
 checked at each call, against the ranges that the compiler collects from `limits_of`.
@@ -30,10 +30,17 @@ class ValidRange(NamedTuple):
             raise ValueError(f"{self.rule}; got {value:.9g}")
 
 
-def limits_of(name: str, angles: Sequence[Affine]) -> list[tuple[Affine, ValidRange]]:
+def limits_of(
+    name: str, angles: Sequence[Affine], n_jumps: int = 0
+) -> list[tuple[Affine, ValidRange]]:
     """Return (quantity, its range) pairs for an instruction. Each quantity is an Affine."""
     if name == "delay":
         return [(angles[0], ValidRange("delay: the time cannot be negative", 0, math.inf))]
+    if n_jumps:
+        time, *rates = angles[-1 - n_jumps :]
+        of_time = ValidRange("evolve: with jumps, the time cannot be negative", 0, math.inf)
+        of_rate = ValidRange("evolve: a jump's rate cannot be negative", 0, math.inf)
+        return [(time, of_time), *[(rate, of_rate) for rate in rates]]
     if name not in NOISE:
         return []
     if name != "thermal_relaxation":
@@ -56,8 +63,8 @@ def limits_of(name: str, angles: Sequence[Affine]) -> list[tuple[Affine, ValidRa
     ]
 
 
-def check_constants(name: str, angles: Sequence[Affine]) -> None:
+def check_constants(name: str, angles: Sequence[Affine], n_jumps: int = 0) -> None:
     """Raise if a quantity that is a plain number is outside its range."""
-    for (value, terms), limit in limits_of(name, angles):
+    for (value, terms), limit in limits_of(name, angles, n_jumps):
         if not terms:
             limit.check(value)

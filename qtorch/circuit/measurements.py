@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from qtorch.circuit import storage
-from qtorch.circuit.checks import as_integer, as_number, as_wires, shown
+from qtorch.circuit.checks import as_integer, as_label, as_number, as_wires, shown
 from qtorch.circuit.observables import Observable
 
 _FIELDS = "kind", "observables", "wires", "registers", "base"
@@ -28,7 +28,8 @@ class Measurement:
     """A request for one result of a QNode, made by a function such as `expval` or `probs`.
 
     `kind` is the name of that function. `expval` and `var` have observables. The other kinds have
-    wires, where None means all, or else registers. Only `entropy` has a base.
+    wires, where None means all, or else registers. Only `entropy` has a base. `at` is the label of
+    the snapshots at which to measure, or None for the end of the circuit.
     """
 
     def __init__(
@@ -41,6 +42,11 @@ class Measurement:
     ) -> None:
         self._kind, self._observables, self._wires = kind, observables, wires
         self._registers, self._base = registers, base
+        self._at: str | None = None
+
+    def _at_snapshots(self, label: str | None) -> Measurement:
+        self._at = None if label is None else as_label(label, self._kind)
+        return self
 
     @property
     def _listed(self) -> tuple[Observable, ...]:
@@ -48,19 +54,28 @@ class Measurement:
         return (given,) if isinstance(given, Observable) else given
 
     def __getstate__(self) -> dict[str, Any]:
-        return storage.stamped(**{name: getattr(self, f"_{name}") for name in _FIELDS})
+        fields = {name: getattr(self, f"_{name}") for name in _FIELDS}
+        return storage.stamped(**fields, **({"at": self._at} if self._at else {}))
 
     def __setstate__(self, data: dict[str, Any]) -> None:
         with storage.opened(data, "measurement") as data:
             kind, observables, wires, registers, base = (data[name] for name in _FIELDS)
+            at = data.get("at")
             storage.require(kind in _KINDS, kind)
             if kind in ("expval", "var"):
                 checked = _of_observables(kind, observables)
             else:
                 checked = entropy(wires, base) if base else _of_wires(kind, wires, registers)
-            vars(self).update(vars(checked))
+            storage.require(at is None or kind not in ("state", "sample", "counts", *RDM_KINDS), at)
+            vars(self).update(vars(checked._at_snapshots(at)))
 
     def __repr__(self) -> str:
+        text = self._at_the_end()
+        if self._at is None:
+            return text
+        return f"{text[:-1]}{'' if text.endswith('()') else ', '}at={self._at!r})"
+
+    def _at_the_end(self) -> str:
         if self._kind in RDM_KINDS:
             return self._kind
         if isinstance(self._observables, Observable):
@@ -102,25 +117,28 @@ def _of_wires(kind: str, wires: Wires, register: Registers = None) -> Measuremen
     return Measurement(kind, registers=tuple(map(str, names)))
 
 
-def expval(observables: Observable | Iterable[Observable]) -> Measurement:
+def expval(observables: Observable | Iterable[Observable], *, at: str | None = None) -> Measurement:
     """Measure `<psi|O|psi>`. The result has the batch shape, and a list adds a last axis.
+
+    With `at`, it measures at each of the circuit's snapshots of that label, and an axis for those
+    follows the batch's. `var`, `probs`, `density_matrix`, `purity` and `entropy` take `at` too.
 
     >>> qt.QNode(qt.Circuit(1).ry(0.3, 0), qt.expval([qt.Z(0), qt.X(0)]))()
     tensor([0.9553, 0.2955], dtype=torch.float64)
     """
-    return _of_observables("expval", observables)
+    return _of_observables("expval", observables)._at_snapshots(at)
 
 
-def var(observables: Observable | Iterable[Observable]) -> Measurement:
+def var(observables: Observable | Iterable[Observable], *, at: str | None = None) -> Measurement:
     """Measure `<O**2> - <O>**2`. The result has the batch shape, and a list adds a last axis.
 
     >>> qt.QNode(qt.Circuit(1).ry(0.3, 0), qt.var(qt.Z(0)))()
     tensor(0.0873, dtype=torch.float64)
     """
-    return _of_observables("var", observables)
+    return _of_observables("var", observables)._at_snapshots(at)
 
 
-def probs(wires: Wires = None, *, register: Registers = None) -> Measurement:
+def probs(wires: Wires = None, *, register: Registers = None, at: str | None = None) -> Measurement:
     """Measure the distribution of `wires`, or of all: shape `(*batch, 2**len(wires))`.
 
     The first wire given is the most significant bit of the index. With `register`, the index is
@@ -129,7 +147,7 @@ def probs(wires: Wires = None, *, register: Registers = None) -> Measurement:
     >>> qt.QNode(qt.Circuit(3).x(0), qt.probs([2, 0]))()
     tensor([0., 1., 0., 0.], dtype=torch.float64)
     """
-    return _of_wires("probs", wires, register)
+    return _of_wires("probs", wires, register)._at_snapshots(at)
 
 
 def state() -> Measurement:
@@ -167,7 +185,7 @@ def counts(wires: Wires = None, *, register: Registers = None) -> Measurement:
     return _of_wires("counts", wires, register)
 
 
-def density_matrix(wires: Wires = None) -> Measurement:
+def density_matrix(wires: Wires = None, *, at: str | None = None) -> Measurement:
     """Measure the reduced density matrix of k `wires`, or of all: complex, `(*batch, 2**k, 2**k)`.
 
     Like `purity` and `entropy`, it works on every circuit, without shots.
@@ -176,19 +194,21 @@ def density_matrix(wires: Wires = None) -> Measurement:
     tensor([[0.5000, 0.4388],
             [0.4388, 0.5000]], dtype=torch.float64)
     """
-    return _of_wires("density_matrix", wires)
+    return _of_wires("density_matrix", wires)._at_snapshots(at)
 
 
-def purity(wires: Wires = None) -> Measurement:
+def purity(wires: Wires = None, *, at: str | None = None) -> Measurement:
     """Measure `trace(rho**2)` of the reduced density matrix. The result has the batch shape.
 
     >>> qt.QNode(qt.Circuit(2).h(0).cx(0, 1), qt.purity(0))()
     tensor(0.5000, dtype=torch.float64)
     """
-    return _of_wires("purity", wires)
+    return _of_wires("purity", wires)._at_snapshots(at)
 
 
-def entropy(wires: Wires = None, base: float | None = None) -> Measurement:
+def entropy(
+    wires: Wires = None, base: float | None = None, *, at: str | None = None
+) -> Measurement:
     """Measure `-trace(rho log(rho))` of the reduced density matrix, in nats or to another `base`.
 
     This is the von Neumann entropy, and the result has the batch shape. For a pure state, it is the
@@ -207,7 +227,7 @@ def entropy(wires: Wires = None, base: float | None = None) -> Measurement:
         raise ValueError(
             f"entropy: the base must be a positive number other than 1; got {shown(base)}"
         )
-    measurement = _of_wires("entropy", wires)
+    measurement = _of_wires("entropy", wires)._at_snapshots(at)
     measurement._base = None if base is None else float(base)
     return measurement
 

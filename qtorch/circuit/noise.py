@@ -17,7 +17,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from qtorch.circuit import aer, storage
-from qtorch.circuit.channels import MEASURE_OR_RESET, NOISE
+from qtorch.circuit.channels import MEASURE_OR_RESET, NOISE, OPEN_SYSTEM
 from qtorch.circuit.checks import as_wires
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.spec import UNITARIES, Composite, Instruction, Recorded, scaled
@@ -34,6 +34,7 @@ from qtorch.devices.ir.gates import GATES
 _MATRICES = "special_unitary", "evolve"
 """The gates that a rule for "unitary" also matches."""
 _WIDTHS = {name: len(gate.wires) for name, gate in GATES.items()}
+_NOISELESS = NOISE | OPEN_SYSTEM
 _WIDTHS |= dict.fromkeys((*MEASURE_OR_RESET, "delay"), 1)
 _KNOWN = {*_WIDTHS, *_MATRICES, *UNITARIES, "pauli_rot", "fermionic_excitation", *aer.NAMES}
 
@@ -128,7 +129,7 @@ class _NoiseInserter:
 
     def _matching(self, gate: Recorded, touched: tuple[int, ...]) -> list[int]:
         """Return the positions of the rules that match the gate, in the order they were added."""
-        if not touched or (isinstance(gate, Instruction) and gate.name in NOISE):
+        if not touched or (isinstance(gate, Instruction) and gate.name in _NOISELESS):
             return []
         keys = [("own", name) for name in _names(gate)] + [("timed", "delay")] * is_delay(gate)
         found = {

@@ -22,7 +22,15 @@ from qtorch.circuit import arrays, broadcasting, origins, transforms
 from qtorch.circuit.checks import as_integer, as_number, as_tensor, as_wires
 from qtorch.circuit.limits import check_constants
 from qtorch.circuit.parameter import Entries, Expression, Parameter, as_expression
-from qtorch.circuit.spec import Affine, CircuitSpec, Clause, Composite, Instruction, Recorded
+from qtorch.circuit.spec import (
+    PREPARATIONS,
+    Affine,
+    CircuitSpec,
+    Clause,
+    Composite,
+    Instruction,
+    Recorded,
+)
 from qtorch.circuit.substitution import Substitution
 
 CHANGED_CONDITION = "when: a measurement into a bit that the condition reads must end the block"
@@ -59,12 +67,12 @@ class Recorder:
 
     @property
     def _instructions(self) -> list[Instruction]:
-        """The instructions that act on the state: `_simulated` without the delays."""
-        return [each for each in self._simulated() if each.name != "delay"]
+        """The instructions that act on the state: `_simulated` without delays and snapshots."""
+        return [each for each in self._simulated() if each.name not in transforms.IDLE]
 
     @property
     def _n_gates(self) -> int:
-        return sum(each.name != "prepare" for each in self._recorded)
+        return sum(each.name not in (*PREPARATIONS, "snapshot", "jump") for each in self._recorded)
 
     def _simulated(self) -> list[Instruction]:
         """Return `_recorded` with Composites expanded. Noise rules see `_recorded` itself."""
@@ -90,7 +98,8 @@ class Recorder:
 
     def _refuse_condition(self, name: str) -> None:
         if self._condition:
-            raise ValueError(f"{name}: holds for the whole circuit, so it cannot be in when")
+            whole = "all outcomes" if name == "snapshot" else "the whole circuit"
+            raise ValueError(f"{name}: holds for {whole}, so it cannot be in when")
 
     def _require_open_condition(self) -> None:
         """Raise if a measurement has overwritten a bit that an open `when` block reads."""
@@ -169,7 +178,10 @@ class Recorder:
         if (tensor := as_tensor(value, what)).is_complex():
             raise TypeError(f"{what} must be real; got {tensor.dtype}")
         is_weak = isinstance(value, Sequence) or not tensor.is_floating_point()
-        self._tensor_keys[id(tensor)] = self._add_tensor(tensor, is_weak)
+        if is_weak:
+            self._tensor_keys[id(tensor)] = self._add_tensor(tensor, True)
+        else:
+            self._tensor_key(tensor)
         return as_expression(tensor)
 
     def _track_copies(self, given: Any, kept: Any) -> Self:
@@ -235,7 +247,7 @@ class Recorder:
                     is_list = isinstance(angle, Sequence)
                     key = self._add_tensor(tensor, True) if is_list else self._tensor_key(tensor)
                     affines.append((0.0, ((key, 0, 1.0),)))
-            check_constants(name, affines)
+            check_constants(name, affines, len(fields.get("jumps", ())))
             self._declare(parameters)
         except Exception:
             self._drop_tensors(n_tensors)

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from qtorch.circuit import arrays, formula
 from qtorch.circuit.parameter import Expression, Parameter, as_expression, entry_of, from_data
-from qtorch.circuit.spec import Affine, Clause, Composite, Recorded, keys_in
+from qtorch.circuit.spec import Affine, Clause, Composite, Instruction, Recorded, keys_in
 from qtorch.circuit.transforms import moved
+from qtorch.devices.algebra.paulis import PauliString
 
 
 class Record(NamedTuple):
@@ -33,6 +34,10 @@ class Record(NamedTuple):
     normalize: bool = False
     label: str | None = None
     body: tuple[Record, ...] | None = None
+
+
+def _spelled(words: Sequence[PauliString], n_wires: int) -> tuple[str, ...]:
+    return tuple("".join(own.get(i, "I") for i in range(n_wires)) for own in map(dict, words))
 
 
 def describe(
@@ -79,9 +84,17 @@ def describe(
         if each.name == "special_unitary" and array is not None:
             angles, array = list(array.unbind(-1)), None
         bit = {"measure": (each.register, each.bit), "postselect": each.bit}.get(each.name)
-        places = range(len(each.wires))
-        words = tuple("".join(own.get(i, "I") for i in places) for own in map(dict, each.words))
-        word: Any = each.word or words or None
+        word: Any = each.word or _spelled(each.words, len(each.wires)) or None
+        if each.jumps:
+            jumps = tuple(
+                Record("jump", (*angles[part],), each.wires, word=_spelled(words, len(each.wires)))
+                if words
+                else matrices.pop(0)._replace(angles=(*angles[part],))
+                for part, words in zip(each.jump_slices(), each.jumps, strict=True)
+            )
+            return Record(
+                "evolve", (*angles[: len(word)],), each.wires, *modifiers, word, body=jumps
+            )
         if each.modes:
             word, each = each.wires, each._replace(wires=(*[each.wires[i] for i in each.modes],))
         if each.name == "fermionic_excitation":
@@ -100,4 +113,9 @@ def describe(
             label,
         )
 
-    return map(record, recorded)
+    matrices: list[Record] = []
+    for each in recorded:
+        if isinstance(each, Instruction) and each.name == "jump":
+            matrices.append(record(each))
+        else:
+            yield record(each)

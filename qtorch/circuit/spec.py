@@ -10,12 +10,14 @@ Affines, Formulas and Clauses are plain tuples, because pickles hold them as the
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from qtorch.circuit.channels import MEASURE_OR_RESET, NOISE
+from qtorch.circuit.channels import MEASURE_OR_RESET, NOISE, OPEN_SYSTEM
 from qtorch.devices.algebra.paulis import PauliString
 
 Formula = tuple[Any, ...]
@@ -32,6 +34,17 @@ Clause = tuple[str, int | None, int, bool]
 
 UNITARIES = "unitary", "orbital_rotation"
 """The instructions whose array is one unitary matrix."""
+
+SQUARE = *UNITARIES, "prepare_mixed", "jump"
+"""The instructions whose array is one square matrix."""
+
+WIDEST_TRAINED_JUMP = 3
+"""A generator has a term for each pair of a jump's Pauli strings, and such a jump has them all."""
+
+_MIXING = NOISE | OPEN_SYSTEM | MEASURE_OR_RESET
+
+PREPARATIONS = "prepare", "prepare_mixed"
+"""The instructions that must be the first on their wires."""
 
 
 def keys_in(angles: Iterable[Affine]) -> Iterator[Key]:
@@ -62,7 +75,8 @@ def rekeyed(angle: Affine, new_key: Callable[[Any], Key]) -> Affine:
 class Instruction(NamedTuple):
     """One gate, channel or measurement, whose `name` is that of the Circuit method that added it.
 
-    The fields from `word` to `modes` are used only by the instructions that they name.
+    An `evolve` with jumps is named "lindblad", and jumps.py lists its angles. A snapshot has no
+    wires. The fields from `word` to `jumps` are used only by the instructions that they name.
     """
 
     name: str
@@ -84,13 +98,14 @@ class Instruction(NamedTuple):
     - pauli_rot: the Pauli string, with one of I, X, Y and Z for each wire.
     - fermionic_excitation: for each wire, "-" if it is emptied, "+" if it is filled, and "Z" if it
       is on the Jordan-Wigner string.
+    - snapshot: its label.
     - delay: the unit, "s", "dt" for a device's time steps, or "" if the length is unknown.
     """
     constant: bytes = b""
     """The matrices of unitary, orbital_rotation or kraus, as little-endian complex128, unless they
     are a `tensor`."""
     tensor: str | int | None = None
-    """The Key of the array that one of those, prepare or special_unitary reads, if any."""
+    """The Key of the array that one of those, a preparation, a jump or special_unitary reads."""
     register: str = ""
     """The register that measure writes."""
     bit: int = 0
@@ -109,6 +124,8 @@ class Instruction(NamedTuple):
     modes: tuple[int, ...] = ()
     """For each row of orbital_rotation's matrix, the position of its wire in `wires`. Those are all
     the wires from the first mode to the last, in the order of the Jordan-Wigner map."""
+    jumps: tuple[tuple[PauliString, ...], ...] = ()
+    """The Pauli strings of each jump operator of lindblad. Its Hamiltonian's are the `words`."""
     label: str = ""
     """The instruction's label in Qiskit, which noise rules match in place of the name."""
 
@@ -121,6 +138,11 @@ class Instruction(NamedTuple):
     def matrices(self) -> np.ndarray:
         """`constant` as an array of shape (count, dimension, dimension)."""
         return np.frombuffer(self.constant, "<c16").reshape(-1, self.dimension, self.dimension)
+
+    def jump_slices(self) -> list[slice]:
+        """Return the part of the angles that holds each jump's strength, and then its weights."""
+        ends = accumulate([1 + 2 * len(words) for words in self.jumps], initial=len(self.words))
+        return [*starmap(slice, pairwise(ends))]
 
 
 class Composite(NamedTuple):
@@ -164,12 +186,13 @@ class CircuitSpec(NamedTuple):
     @property
     def mixed_by(self) -> str | None:
         """The first thing that makes the state mixed, for error messages, or None if it is pure."""
-        names = (
-            each.name
-            for each in self.instructions
-            if each.name in NOISE or each.name in MEASURE_OR_RESET
-        )
-        return next(names, "a register" if self.registers else None)
+        names = (each.name for each in self.instructions if each.name in _MIXING)
+        name = next(names, "a register" if self.registers else None)
+        return "jumps" if name in ("lindblad", "jump") else name
+
+    def count_snapshots(self) -> Counter[str]:
+        """Return how many snapshots each label has."""
+        return Counter([each.word for each in self.instructions if each.name == "snapshot"])
 
     def register_wires(self) -> dict[str, range]:
         """Return the wires of each register's bits, which a Program numbers after the qubits."""

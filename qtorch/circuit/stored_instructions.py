@@ -14,13 +14,24 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from qtorch.circuit.channels import CHANNELS
-from qtorch.circuit.checks import as_kraus, as_matrix, as_number, as_wires
+from qtorch.circuit.checks import as_kraus, as_label, as_matrix, as_number, as_wires
 from qtorch.circuit.formula import FUNCTIONS
 from qtorch.circuit.limits import check_constants
-from qtorch.circuit.spec import UNITARIES, Affine, CircuitSpec, Composite, Instruction, Recorded
+from qtorch.circuit.spec import (
+    PREPARATIONS,
+    SQUARE,
+    UNITARIES,
+    WIDEST_TRAINED_JUMP,
+    Affine,
+    CircuitSpec,
+    Composite,
+    Instruction,
+    Recorded,
+)
 from qtorch.circuit.storage import require
 from qtorch.circuit.transforms import IRREVERSIBLE, expanded, is_global_phase, require_unused
 from qtorch.devices.ir.gates import GATES
@@ -28,13 +39,14 @@ from qtorch.devices.ir.gates import GATES
 _COUNTS: dict[str, tuple[int | None, int | None]] = {
     **{name: (len(gate.angles), len(gate.wires)) for name, gate in GATES.items()},
     **dict.fromkeys(CHANNELS, (1, 1)),
-    **dict.fromkeys((*UNITARIES, "kraus", "prepare"), (0, None)),
+    **dict.fromkeys((*UNITARIES, "kraus", "jump", *PREPARATIONS), (0, None)),
     **dict.fromkeys(("measure", "reset", "postselect"), (0, 1)),
-    **dict.fromkeys(("evolve", "special_unitary"), (None, None)),
+    **dict.fromkeys(("evolve", "lindblad", "special_unitary"), (None, None)),
     **dict.fromkeys(("pauli_rot", "fermionic_excitation"), (1, None)),
     "depolarizing": (1, None),
     "thermal_relaxation": (3, 1),
     "delay": (1, 1),
+    "snapshot": (0, 0),
     "readout_error": (None, None),
 }
 """Each instruction's (number of angles, number of wires). None means that it varies."""
@@ -45,6 +57,9 @@ _DETAILS = {
     "fermionic_excitation": ("word", "bit"),
     "orbital_rotation": ("modes", "constant", "tensor", "entries"),
     "evolve": ("words",),
+    "lindblad": ("words", "jumps"),
+    "snapshot": ("word",),
+    **dict.fromkeys(("prepare_mixed", "jump"), ("tensor", "entries")),
     "special_unitary": ("tensor",),
     "postselect": ("bit",),
     "measure": ("register", "bit"),
@@ -93,7 +108,7 @@ def _check_array(each: Instruction, shape: tuple[int, ...]) -> None:
         require(is_parameter and all(type(entry) is int for entry in each.entries), each)
         require(min(each.entries) >= 0 and max(each.entries) < math.prod(shape), each)
         count = len(each.entries)
-        shape = (size, size) if each.name in UNITARIES and count == size**2 else (count,)
+        shape = (size, size) if each.name in SQUARE and count == size**2 else (count,)
     if each.name == "prepare":
         require(len(shape) == 1 and 0 < shape[0] <= size, each)
     elif each.name == "special_unitary":
@@ -132,7 +147,9 @@ def _check_wires(each: Recorded, n_wires: int) -> None:
 def _check_composite(each: Composite) -> None:
     for part in each.body:
         _check_wires(part, len(each.wires))
-        require(part.name not in ("measure", "readout_error") and not part.condition, part)
+        require(
+            part.name not in ("measure", "readout_error", "snapshot") and not part.condition, part
+        )
         require(part.name not in IRREVERSIBLE or not (each.controls or each.inverse), each)
         require(not isinstance(part.tensor, str), part)
 
@@ -146,7 +163,7 @@ def check(spec: CircuitSpec, recorded: Sequence[Recorded]) -> None:
     parts = [*expanded(recorded)]
     composites = [each for each in recorded if isinstance(each, Composite)]
     for index, each in enumerate[Recorded]([*parts, *composites]):
-        if each.wires or each.name != "readout_error":
+        if each.wires or each.name not in ("readout_error", "snapshot"):
             _check_wires(each, spec.n_wires)
         require(all(bit in (0, 1) for _, bit in each.controls), each)
         for place, angle in enumerate(each.angles):
@@ -160,14 +177,16 @@ def check(spec: CircuitSpec, recorded: Sequence[Recorded]) -> None:
             continue
         n_angles, n_wires = _COUNTS[each.name]
         require(n_angles in (None, len(each.angles)) and n_wires in (None, len(each.wires)), each)
-        check_constants(each.name, each.angles)
+        check_constants(each.name, each.angles, len(each.jumps))
         if each.name == "readout_error":
             require(len(each.angles) in (2, 4) and not (each.controls or each.condition), each)
-        if each.name in ("prepare", "postselect"):
+        if each.name in (*PREPARATIONS, "postselect", "snapshot"):
             require(each.bit in (0, 1) and not (each.controls or each.condition), each)
-        if each.name == "prepare":
+        if each.name in PREPARATIONS:
             require(each.tensor is not None, each)
-            require_unused(parts[:index], each.wires, "prepare")
+            require_unused(parts[:index], each.wires, each.name)
+        if each.name == "jump":
+            require(each.tensor is not None and len(each.wires) <= WIDEST_TRAINED_JUMP, each)
         if each.name == "orbital_rotation":
             as_wires(each.modes, each.name, len(each.wires))
             require(bool(each.constant) == (each.tensor is None), each)
@@ -184,9 +203,17 @@ def check(spec: CircuitSpec, recorded: Sequence[Recorded]) -> None:
             _check_array(each, shapes[each.tensor])
         elif each.name == "special_unitary":
             require(len(each.angles) == 4 ** len(each.wires) - 1, each)
-        elif each.name == "evolve":
-            require(len(each.words) == len(each.angles) > 0, each)
-            for word in each.words:
+        elif each.name == "snapshot":
+            as_label(each.word, each.name)
+        elif each.name in ("evolve", "lindblad"):
+            count = len(each.words) + sum(2 + 2 * len(words) for words in each.jumps)
+            require(count + bool(each.jumps) == len(each.angles) and bool(each.words), each)
+            if each.name == "lindblad":
+                given = parts[max(index - each.jumps.count(()), 0) : index]
+                require(bool(each.jumps) and not (each.controls or each.inverse), each)
+                fits = [i.name == "jump" and {*i.wires} <= {*each.wires} for i in given]
+                require(fits == [True] * each.jumps.count(()), each)
+            for word in chain(each.words, *each.jumps):
                 places = [place for place, letter in word if letter in ("X", "Y", "Z")]
                 require(len(places) == len(word) and places == sorted(set(places)), word)
                 require(all(place in range(len(each.wires)) for place in places), word)

@@ -10,15 +10,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from qtorch.circuit.channels import MEASURE_OR_RESET, NOISE
+from qtorch.circuit.channels import MEASURE_OR_RESET, NOISE, OPEN_SYSTEM
 from qtorch.circuit.conditions import reads
 from qtorch.circuit.spec import Clause, Composite, Instruction, Key, Recorded, rekeyed
 from qtorch.devices.ir.gates import SELF_INVERSE
 
 T = TypeVar("T", Instruction, Composite, Recorded)
 
-IRREVERSIBLE = NOISE | MEASURE_OR_RESET | {"prepare", "postselect"}
+IRREVERSIBLE = NOISE | OPEN_SYSTEM | MEASURE_OR_RESET | {"prepare", "postselect"}
 """The instructions that are not unitary, and so cannot be inverted or controlled."""
+
+IDLE = "delay", "snapshot"
+"""The instructions that leave the state as it is."""
 
 
 def moved(instruction: T, wires: Sequence[int], first_tensor: int) -> T:
@@ -42,6 +45,10 @@ def moved(instruction: T, wires: Sequence[int], first_tensor: int) -> T:
     )
 
 
+def is_snapshot(instruction: Recorded) -> bool:
+    return instruction.name == "snapshot" and isinstance(instruction, Instruction)
+
+
 def is_delay(instruction: Recorded) -> bool:
     return instruction.name == "delay" and isinstance(instruction, Instruction)
 
@@ -58,7 +65,7 @@ def is_global_phase(instruction: Recorded) -> bool:
 def inverted(instruction: T) -> T:
     """Return the inverse of a unitary instruction."""
     if isinstance(instruction, Instruction):
-        if instruction.name in SELF_INVERSE or instruction.name == "delay":
+        if instruction.name in SELF_INVERSE or instruction.name in IDLE:
             return instruction
         if len(instruction.angles) == 1:  # exp(-i angle G) is inverted by negating the angle
             ((offset, terms),) = instruction.angles
@@ -68,8 +75,8 @@ def inverted(instruction: T) -> T:
 
 
 def controlled(instruction: T, controls: tuple[tuple[int, int], ...]) -> T:
-    """Add (wire, bit) controls. A delay gets none, since time passes whatever they hold."""
-    if not controls or is_delay(instruction):
+    """Add (wire, bit) controls. Time passes whatever they hold, so those of IDLE get none."""
+    if not controls or is_delay(instruction) or is_snapshot(instruction):
         return instruction
     return instruction._replace(controls=controls + instruction.controls)
 
@@ -113,7 +120,8 @@ def require_unitary(recorded: Sequence[Recorded], owner: str) -> None:
     found = [i.name for i in expanded(recorded) if i.name in IRREVERSIBLE]
     found += ["when"] * any(i.condition for i in recorded)
     if found:
-        raise ValueError(f"{owner}: needs a circuit of gates alone; this one has {found[0]}")
+        name = "evolve with jumps" if found[0] in ("lindblad", "jump") else found[0]
+        raise ValueError(f"{owner}: needs a circuit of gates alone; this one has {name}")
 
 
 def require_unused(instructions: Sequence[Recorded], wires: Sequence[int], owner: str) -> None:

@@ -11,8 +11,8 @@ kinds. Lowering rewrites a gate as simpler gates. `compile_for` runs these passe
    (defer.py). Evolutions (exponentials of Pauli sums) become matrices, except for wide ones that
    the simulator runs itself.
 3. Optimise by peephole passes (peephole.py).
-4. Absorb the last gates into the observables (absorb.py), if the state is pure and the method of
-   differentiation is not parameter shift, which shots imply.
+4. Absorb the last gates into the observables (absorb.py), if the state is pure and is read only at
+   the end, and the method of differentiation is not parameter shift, which shots imply.
 5. Fuse gates into matrices, if the simulator gains from that (matrix_fusion.py).
 
 Steps 3 and 4 are left out for a simulator that truncates after each gate, whose result they would
@@ -41,7 +41,7 @@ REWRITTEN = frozenset(
 )
 """The kinds of operation that `compile_for` can rewrite as others, beside those in STRUCTURED."""
 
-NOISE = *get_args(ir.Channel), ir.ReadoutError
+NOISE = *get_args(ir.Channel), ir.Lindblad, ir.MixedPreparation, ir.ReadoutError
 
 _RESET_KRAUS = np.array([[[1, 0], [0, 0]], [[0, 1], [0, 0]]], complex)
 
@@ -116,7 +116,7 @@ def _compile(program: ir.Program, removed: frozenset[type], keeps_gates: bool) -
         program = defer(program)
     operations, readouts = program.operations, program.readouts
     if ir.Evolution in program.kinds:
-        operations = tuple(exponentiate(operations, ir.Evolution not in removed))
+        operations = tuple(exponentiate(operations, ir.Evolution not in removed, not keeps_gates))
     # An operation without wires is a global phase, which only Amplitudes can show.
     if ir.Amplitudes not in program.readout_kinds and program.kinds - {
         ir.FusedOneQubitGate,
@@ -131,7 +131,7 @@ def _compile(program: ir.Program, removed: frozenset[type], keeps_gates: bool) -
         return replace(program, operations=operations, readouts=readouts)
     fused = replace(program, operations=run_peephole_passes(operations), readouts=readouts)
     # With shots, the Pauli strings as written decide which of them are measured together.
-    if program.is_pure and program.shifts is None:
+    if program.is_pure and program.shifts is None and ir.Snapshot not in program.kinds:
         # A simulator that needs its PauliGadgets lowered holds no matrix-product state, so half of
         # a CNOT ladder cannot raise a bond dimension.
         fused = absorb_final_rotations(

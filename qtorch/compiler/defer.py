@@ -15,6 +15,7 @@ and differentiably. The ancillas are the last `Program.outcome_wires` wires.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from qtorch.devices import ir
@@ -40,6 +41,7 @@ class _MeasurementDeferral:
         self._last_change = {
             wire: index
             for index, each in enumerate(program.operations)
+            if not isinstance(each, ir.Snapshot)
             for wire in (each.wires if isinstance(each, ir.Conditional) else each.targets)
         }
         for readout in program.readouts:
@@ -49,8 +51,14 @@ class _MeasurementDeferral:
             else:
                 outside_z = [] if isinstance(readout, _IN_Z_BASIS) else [*ir.read_wires(readout)]
             self._last_change.update(dict.fromkeys(outside_z, len(program.operations)))
+        self.readouts = list(program.readouts)
         for index, operation in enumerate(program.operations):
             self._add(index, operation)
+        self._read(program.final_readouts)
+
+    def _read(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            self.readouts[index] = self._readout(self.readouts[index])
 
     def _new_wire(self) -> int:
         self.n_wires += 1
@@ -105,6 +113,10 @@ class _MeasurementDeferral:
         if isinstance(operation, ir.MeasureOrReset):
             self._measure_or_reset(index, operation)
             return
+        if isinstance(operation, ir.Snapshot):
+            self._read(operation.readouts)
+            self.gates.append(operation)
+            return
         if isinstance(operation, ir.Conditional):
             cases = [case for case in map(self._controls, operation.cases) if case is not None]
             for inner in operation.operations:
@@ -120,7 +132,7 @@ class _MeasurementDeferral:
             self._copies.pop(wire, None)
             self._zero.discard(wire)
 
-    def readout(self, readout: ir.Readout) -> ir.Readout:
+    def _readout(self, readout: ir.Readout) -> ir.Readout:
         """Return the readout on the wires that hold its classical bits, each on a distinct wire."""
         if not isinstance(readout, _IN_Z_BASIS):
             return readout
@@ -140,16 +152,17 @@ def defer(program: ir.Program) -> ir.Program:
     The ancillas are the last wires, and a start state spans them too.
     """
     deferral = _MeasurementDeferral(program)
-    readouts = [deferral.readout(readout) for readout in program.readouts]
     n_wires, sizes = deferral.n_wires, list(program.input_sizes)
     if program.start is not None:
         sizes[program.start] = 2 << n_wires
+    wires = tuple(range(n_wires))
+    gates = [g._replace(targets=wires) if type(g) is ir.Snapshot else g for g in deferral.gates]
     return replace(
         program,
         n_wires=n_wires,
         n_bits=0,
         input_sizes=tuple(sizes),
-        operations=tuple(deferral.gates),
-        readouts=tuple(readouts),
+        operations=tuple(gates),
+        readouts=tuple(deferral.readouts),
         outcome_wires=n_wires - program.n_wires,
     )

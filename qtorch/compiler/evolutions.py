@@ -6,7 +6,9 @@ anticommute. The connected components C of that graph commute with each other, s
     exp(-i sum_j a_j P_j / 2) = prod_C exp(-i sum_{j in C} a_j P_j / 2),
 
 without a Trotter error. A component of one string is a Pauli rotation, which has a parameter-shift
-rule. A larger component stays an evolution, on only its own wires.
+rule. A larger component stays an evolution, on only its own wires, and takes in those whose wires
+lie within its own: the two halves of a chain of hops conserve particles only together. Evolutions
+come first, so that a batch of times finds a shared state.
 
 This pass works on a circuit's Instructions, before `translate.py` turns them into a simulator's
 operations. Their `words` are Pauli strings, each as (index in `wires`, "X", "Y" or "Z") pairs. The
@@ -15,10 +17,11 @@ code that exports circuits to other formats uses the pass too.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from qtorch.circuit.spec import Instruction, scaled
+from qtorch.circuit.spec import Affine, Instruction, scaled
 from qtorch.compiler.orbital_gates import orbital_gates
 from qtorch.devices.algebra.paulis import PauliString, all_pauli_strings
 
@@ -47,6 +50,26 @@ def _anticommutation_components(words: Sequence[PauliString]) -> Iterator[list[i
                 found ^= clashes[pair]
             waiting, left = waiting ^ 1 << index | found & left, left & ~found
         yield sorted(members)
+
+
+def _places(members: Sequence[int], words: Sequence[PauliString]) -> set[int]:
+    return {place for index in members for place, _ in words[index]}
+
+
+def _factors(words: Sequence[PauliString]) -> list[list[int]]:
+    """Return the indices of the strings in each evolution, widest first, and in each rotation."""
+    components = [*_anticommutation_components(words)]
+    larger = [(_places(each, words), each) for each in components if len(each) > 1]
+    evolutions: list[list[int]] = []
+    owners: dict[int, list[tuple[set[int], list[int]]]] = defaultdict(list)
+    for places, members in sorted(larger, key=lambda pair: -len(pair[0])):
+        if wider := [own for spanned, own in owners[min(places)] if places <= spanned]:
+            wider[0] += members
+        else:
+            evolutions.append(members)
+            for place in places:
+                owners[place].append((places, members))
+    return evolutions + [each for each in components if len(each) == 1]
 
 
 def _excitation(instruction: Instruction) -> list[Instruction]:
@@ -89,8 +112,8 @@ def split(instruction: Instruction) -> Iterator[Instruction]:
         words, factor = all_pauli_strings(len(wires))[1:], -factor
         if (key := instruction.tensor) is not None:
             angles = tuple((0.0, ((key, entry, 1.0),)) for entry in range(len(words)))
-    for members in _anticommutation_components(words):
-        places = sorted({place for index in members for place, _ in words[index]}) or [0]
+    for members in _factors(words):
+        places = sorted(_places(members, words)) or [0]
         part = Instruction(
             "evolve",
             tuple(scaled(angles[index], factor) for index in members),
@@ -105,3 +128,36 @@ def split(instruction: Instruction) -> Iterator[Instruction]:
             new = {place: index for index, place in enumerate(places)}
             moved = (tuple((new[place], p) for place, p in words[index]) for index in members)
             yield part._replace(words=tuple(moved))
+
+
+def _ratio(angle: Affine, time: Affine) -> float | None:
+    """Return the number w for which angle = w * time, or None."""
+    weight = angle[1][0][2] / time[1][0][2] if angle[1] else 0.0
+    (offset, terms), (own_offset, own) = scaled(time, weight), angle
+    if weight and [term[:2] for term in terms] != [term[:2] for term in own]:
+        return None
+    pairs = [(offset, own_offset), *[(a[2], b[2]) for a, b in zip(terms, own, strict=False)]]
+    return weight if all(math.isclose(a, b, rel_tol=1e-15) for a, b in pairs) else None
+
+
+def with_scaling(instruction: Instruction) -> Instruction:
+    """Append a time t and weights w[j] to an `evolve`'s angles, if those have the form t w[j].
+
+    `Circuit.evolve` multiplies its time by each coefficient, and this finds the factors again.
+    """
+    products: dict[Affine, tuple[Affine, Affine]] = {}
+    for offset, terms in instruction.angles:
+        key = terms[0][0] if len(terms) == 1 and not offset else None
+        if isinstance(key, tuple) and key[0] == "mul":
+            products[offset, terms] = key[1], scaled(key[2], terms[0][2])
+    varying = [angle for angle in instruction.angles if angle[1] and angle[1][0][2]]
+    for time in [first for first, _ in products.values()][:1] + varying[:1]:
+        weights = []
+        for angle in instruction.angles if time[1] and time[1][0][2] else ():
+            if angle in products and products[angle][0] == time:
+                weights.append(products[angle][1])
+            elif (ratio := _ratio(angle, time)) is not None:
+                weights.append((ratio, ()))
+        if len(weights) == len(instruction.angles):
+            return instruction._replace(angles=(*instruction.angles, time, *weights))
+    return instruction

@@ -196,17 +196,24 @@ def _is_wide(evolution: ir.Evolution) -> bool:
     return bool(4 ** len(evolution.targets) > max(4**SMALL_EVOLUTION, 2 * len({*evolution.words})))
 
 
-def exponentiate(operations: Iterable[ir.Operation], has_series: bool) -> Iterator[ir.Operation]:
+def exponentiate(
+    operations: Iterable[ir.Operation], has_series: bool, has_matrices: bool = True
+) -> Iterator[ir.Operation]:
     """Turn each Evolution into a matrix.
 
     Wide ones stay if `has_series` is set, which says that the simulator applies them as a series.
+    Without `has_matrices`, so do all that depend on the inputs.
     """
     for each in operations:
         if isinstance(each, ir.Conditional):
             yield each._replace(operations=tuple(exponentiate(each.operations, has_series)))
-        elif not isinstance(each, ir.Evolution) or (has_series and _is_wide(each)):
+        elif not isinstance(each, ir.Evolution) or (
+            has_series and (_is_wide(each) or not (has_matrices or _is_constant(each)))
+        ):
             yield each
         elif len(each.targets) <= WIDEST_CONSTANT_EVOLUTION and _is_constant(each):
             yield ir.ConstantMatrix(each.targets, constant_matrix(each), each.controls)
         else:
-            yield ir.FusedMatrix(each.targets, (each._replace(controls=()),), each.controls)
+            yield ir.FusedMatrix(
+                each.targets, (each._replace(controls=(), scaling=()),), each.controls
+            )

@@ -29,7 +29,7 @@ from qtorch.compiler.cancel_cliffords import as_rotation, cancel_clifford_pairs
 from qtorch.devices import ir
 from qtorch.devices.algebra.clifford import cnot
 from qtorch.devices.algebra.paulis import masks_of
-from qtorch.devices.ir.modifiers import scaled
+from qtorch.devices.ir.modifiers import factored, scaled
 
 _FARTHEST, _MOST_PARITIES = 256, 6
 """How many operations a rotation may be commuted past, and the most wires in a pattern b."""
@@ -62,20 +62,11 @@ def _as_group(operation: ir.Operation) -> _CommutingGroup:
     return _CommutingGroup([operation], [_MaskedRotation(gate, *masks)])
 
 
-def _factored(angle: ir.Angle) -> tuple[float, ir.Angle]:
-    """Return (w, t) with angle = w * t, where t is the same for all multiples of the angle."""
-    offset, terms = angle
-    factor = (terms[0][2] if terms else offset) or 1.0
-    return factor, ir.Angle(offset / factor, tuple([(s, e, w / factor) for s, e, w in terms]))
-
-
 def _key(group: _CommutingGroup) -> Hashable:
     """Return what a group of one rotation has in common with all that it can merge with."""
     (operation,), ((gate, x_mask, z_mask),) = group
-    offset, terms = _factored(gate.angle)[1]
-    numbers = [f"{offset + 0:.14g}", *[(source, entry, f"{w:.14g}") for source, entry, w in terms]]
     cases = operation.cases if isinstance(operation, ir.Conditional) else None
-    return x_mask, (x_mask & z_mask).bit_count() % 2, gate.controls, cases, *numbers
+    return x_mask, (x_mask & z_mask).bit_count() % 2, gate.controls, cases, factored(gate.angle)[1]
 
 
 def _commutes(new: _MaskedRotation, other: _CommutingGroup) -> bool:
@@ -115,7 +106,8 @@ def _merged(group: _CommutingGroup) -> list[ir.Operation]:
         return group.operations
     letters = {wire: "Z" for wire in wires if zs[wire] & 1 and wire not in leads}
     letters[pivot] = "XY"[zs[pivot] & 1]
-    weights, angle = [_factored(gate.angle)[0] for gate in gates], _factored(gates[0].angle)[1]
+    weights, (offset, terms) = [factored(gate.angle)[0] for gate in gates], gates[0].angle
+    angle = ir.Angle(offset / weights[0], tuple([(s, e, w / weights[0]) for s, e, w in terms]))
     word, middle = "".join(letters.values()), []
     for pattern in range(1 << len(leads)):
         controls = tuple((wire, pattern >> bit & 1) for bit, wire in enumerate(leads))

@@ -23,22 +23,25 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise, starmap
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from qtorch.circuit.channels import CHANNELS
 from qtorch.circuit.conditions import as_controls
 from qtorch.circuit.limits import ValidRange, limits_of
 from qtorch.circuit.spec import UNITARIES, Affine, CircuitSpec, Instruction, Key, keys_in
 from qtorch.compiler import relaxation
-from qtorch.compiler.evolutions import split
+from qtorch.compiler.evolutions import split, with_scaling
+from qtorch.compiler.matrix_fusion import SMALL_EVOLUTION
 from qtorch.compiler.merge_rotations import merge_rotations
 from qtorch.compiler.orbital_gates import orbital_gates
 from qtorch.devices import ir
 from qtorch.devices.algebra.clifford import CLIFFORDS
 from qtorch.devices.algebra.orbitals import block_modes
-from qtorch.devices.algebra.paulis import Matrix, Term
+from qtorch.devices.algebra.paulis import Matrix, Term, all_pauli_matrices, all_pauli_strings
 from qtorch.devices.angles import PERIOD
 from qtorch.devices.ir import Angle, AxisRotation, FusedOneQubitGate, XGate
 from qtorch.devices.ir.gates import GATES
@@ -71,8 +74,9 @@ class InputSource(NamedTuple):
     - "angles": a stack of captured tensors of one size, (keys, *one tensor's shape).
     - "formulas": the values of angles that are not affine, (keys,).
     - "start": the amplitudes of one `prepare`, (2**wires, 2).
-    - "matrix": a stack of unitaries or of one channel's Kraus operators, (matrices, d, d, 2). For
-      orbital rotations, d is the number of modes, and those are in Jordan-Wigner order.
+    - "matrix": a stack of unitaries, of jump matrices or of one channel's Kraus operators, or else
+      one density matrix: (matrices, d, d, 2). For orbital rotations, d is the number of modes, and
+      those are in Jordan-Wigner order.
     - "blocks": the gates into which the orbital rotations of the source before are lowered.
     - "observable": the captured matrix of one Hermitian, (d, d, 2).
     - "coefficients": the observables' coefficients that depend on tensors, (coefficients,).
@@ -105,6 +109,8 @@ class TranslatedCircuit(NamedTuple):
     """For parameter shift: each input of exposed angles, in terms of the sources."""
     limits: tuple[tuple[Angle, ValidRange], ...]
     """The values that depend on the sources and must stay in a range, such as noise strengths."""
+    moments: tuple[range, ...]
+    """For each readout that was asked for, its copies among the program's: one per snapshot."""
 
 
 def angle_sources(
@@ -151,7 +157,8 @@ def mode_order(instruction: Instruction) -> tuple[int, ...]:
 
 
 def _reading(instruction: Instruction) -> tuple[Any, ...]:
-    return instruction.tensor, instruction.entries, instruction.inverse, mode_order(instruction)
+    array = instruction.name, instruction.tensor, instruction.entries
+    return *array, instruction.inverse, mode_order(instruction)
 
 
 def _read(
@@ -167,18 +174,21 @@ def _matrix_sources(spec: CircuitSpec, others: Iterable[Instruction]) -> Iterato
     """Yield the stacks of matrices.
 
     Unitaries share a stack if they agree in width and inversion, and come from one Parameter or
-    from captured tensors that are all batched or all unbatched. Each Kraus channel has its own.
+    from captured tensors that are all batched or all unbatched. So do jump matrices. Each Kraus
+    channel and each density matrix has its own.
     """
     stacks: dict[Any, dict[Any, Instruction]] = defaultdict(dict)
     shapes: dict[Any, tuple[int, ...]] = dict(spec.tensor_shapes)
     for each in others:
         if (key := each.tensor) is not None and each.name == "kraus":
             yield _read("matrix", 2 * math.prod(shapes[key]), [each])
-        elif key is not None and each.name in UNITARIES:
+        elif each.name == "prepare_mixed":
+            yield _read("matrix", 2 * each.dimension**2, [each])
+        elif key is not None and each.name in (*UNITARIES, "jump"):
             origin = key if isinstance(key, str) else key in spec.batched
-            stack = stacks[each.dimension, mode_order(each), each.inverse, origin]
+            stack = stacks[each.dimension, mode_order(each), each.inverse, origin, each.name]
             stack.setdefault(_reading(each), each)
-    for (size, order, _, _), stack in stacks.items():
+    for (size, order, *_), stack in stacks.items():
         yield (source := _read("matrix", 2 * size**2 * len(stack), stack.values()))
         if order:
             entries = len(block_modes(size)) * 4 ** min(size, 2)
@@ -242,6 +252,20 @@ def to_angle(affine: Affine, places: Mapping[Key, tuple[int, int]]) -> Angle:
     return _record(Angle, (offset, tuple(terms)))
 
 
+def _on_wires(words: Iterable[ir.PauliString], wires: Sequence[int]) -> tuple[ir.PauliString, ...]:
+    return tuple([tuple(sorted([(wires[i], p) for i, p in word])) for word in words])
+
+
+def _pauli_weights(width: int, source: int, place: int) -> Iterator[Angle]:
+    """Yield the real and the imaginary part of each trace(P J) / 2**k, for a J in a stack."""
+    for pauli in all_pauli_matrices(width):
+        for factor in (1, 1j):
+            weights = (factor * pauli / len(pauli)).astype(complex).view(float).ravel()
+            entries = np.flatnonzero(weights).tolist()
+            first = place * len(weights)
+            yield Angle(0.0, tuple([(source, first + i, float(weights[i])) for i in entries]))
+
+
 def gate_operation(instruction: Instruction, angles: Sequence[Angle]) -> ir.Unitary:
     """Return the operation of a gate that has no `tensor`, with `angles` in place of its own.
 
@@ -273,8 +297,8 @@ def gate_operation(instruction: Instruction, angles: Sequence[Angle]) -> ir.Unit
         count, sign = len(instruction.word.rstrip("Z")), 1 if instruction.bit else -1
         return ir.Excitation(wires[:count], wires[count:], scaled(angles[0], sign), controls)
     if name == "evolve":
-        words = (tuple(sorted((wires[i], p) for i, p in word)) for word in instruction.words)
-        return ir.Evolution(wires, tuple(words), tuple(angles), controls)
+        words, count = _on_wires(instruction.words, wires), len(instruction.words)
+        return ir.Evolution(wires, words, (*angles[:count],), controls, (*angles[count:],))
     if name == "unitary":
         matrix = instruction.matrices[0]
         return ir.ConstantMatrix(wires, matrix.conj().T.copy() if inverse else matrix, controls)
@@ -289,7 +313,7 @@ def orbital_operation(instruction: Instruction, source: int, place: int) -> ir.O
     return ir.OrbitalRotation(targets, strings, source, place, source + 1, instruction.controls)
 
 
-def _expanded(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+def _expanded(instructions: Iterable[Instruction], shift: bool) -> Iterator[Instruction]:
     for each in instructions:
         if each.name in PLAIN_GATES:
             yield each
@@ -297,22 +321,30 @@ def _expanded(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
             yield from orbital_gates(each)
         # A delay matters only if its length is an input, which must be checked and get a gradient.
         elif each.name != "delay" or each.angles[0][1]:
-            yield from split(relaxation.with_strengths(each))
+            for part in split(relaxation.with_strengths(each)):
+                is_series = part.name == "evolve" and len(part.wires) > SMALL_EVOLUTION
+                yield with_scaling(part) if is_series and not shift else part
 
 
 class _Translator:
     """Collects one circuit's operations, sources, limits and readout errors."""
 
-    def __init__(self, spec: CircuitSpec, shift: bool) -> None:
+    def __init__(self, spec: CircuitSpec, shift: bool, moments: Mapping[str, list[range]]) -> None:
+        """`moments` has, for each label, the ranges of the readouts that its snapshots evaluate."""
+        self._unread = {label: zip(*own, strict=True) for label, own in moments.items()}
+        n_wires = spec.n_wires + sum(size for _, size in spec.registers)
+        self._all_wires = tuple(range(n_wires)) if moments else ()
+        self._jump_matrices: list[Instruction] = []
+        self._has_snapshot = False
         if others := [each for each in spec.instructions if each.name not in PLAIN_GATES]:
-            spec = spec._replace(instructions=tuple(_expanded(spec.instructions)))
+            spec = spec._replace(instructions=tuple(_expanded(spec.instructions, shift)))
             others = [each for each in spec.instructions if each.name not in PLAIN_GATES]
         self._registers, self.sources = spec.register_wires(), _find_sources(spec, others)
         self._places = places = places_in(self.sources)
         stacks = [pair for pair in enumerate(self.sources) if pair[1].is_stack]
         self.stack_sizes = [source.size for _, source in stacks]
         self._matrices = {
-            _reading(each): (rank if shift else index, place)
+            _reading(each): (rank if shift and each.name != "jump" else index, place)
             for rank, (index, source) in enumerate(stacks)
             for place, each in enumerate(source.readers if source.kind == "matrix" else ())
         }
@@ -323,7 +355,7 @@ class _Translator:
         self.limits = {
             (to_angle(affine, places), limit): None
             for each in others
-            for affine, limit in limits_of(each.name, each.angles)
+            for affine, limit in limits_of(each.name, each.angles, len(each.jumps))
             if affine[1]
         }
         self.readout_errors: dict[int | None, tuple[Angle, ...]] = {
@@ -347,13 +379,42 @@ class _Translator:
             else:
                 self.operations += self._operations_of(each, angles)
 
+    def drop_unread_end(self) -> None:
+        """Drop the operations after the last Snapshot, except for the preparations."""
+        end = max(i for i, each in enumerate(self.operations) if type(each) is ir.Snapshot) + 1
+        self.operations[end:] = [o for o in self.operations[end:] if type(o) is ir.StatePreparation]
+
     def readout_error_angles(self, wire: int) -> tuple[Angle, ...]:
         return self.readout_errors.get(wire, self.readout_errors.get(None, ()))
 
+    def _lindblad(self, instruction: Instruction, angles: Sequence[Angle]) -> ir.Lindblad:
+        wires, words = instruction.wires, instruction.words
+        own, jumps = [scaled(angle, 2) for angle in angles[: len(words)]], []
+        for part, strings in zip(instruction.jump_slices(), instruction.jumps, strict=True):
+            own += angles[part]
+            if strings:
+                jumps.append(_on_wires(strings, wires))
+            else:
+                width = len((matrix := self._jump_matrices.pop(0)).wires)
+                own += _pauli_weights(width, *self._matrices[_reading(matrix)])
+                jumps.append(_on_wires(all_pauli_strings(width), matrix.wires))
+        return ir.Lindblad(wires, _on_wires(words, wires), tuple(own), tuple(jumps))
+
     def _operations_of(self, instruction: Instruction, angles: Sequence[Angle]) -> list[Any]:
         name, wires, tensor = instruction.name, instruction.wires, instruction.tensor
-        if name in ("prepare", "readout_error", "delay"):
+        if name == "snapshot" and instruction.word in self._unread:
+            self._has_snapshot = True
+            return [ir.Snapshot(self._all_wires, next(self._unread[instruction.word]))]
+        if name == "prepare" and self._has_snapshot:
+            return [ir.StatePreparation(wires, -1)]  # `translate` fills in the rest
+        if name == "jump":
+            self._jump_matrices.append(instruction)
+        if name in ("prepare", "readout_error", "delay", "snapshot", "jump"):
             return []
+        if name == "lindblad":
+            return [self._lindblad(instruction, angles)]
+        if name == "prepare_mixed":
+            return [ir.MixedPreparation(wires, self._matrices[_reading(instruction)][0])]
         if name == "thermal_relaxation":
             strengths = zip(relaxation.PARTS, angles[3:], strict=True)
             return [
@@ -429,6 +490,7 @@ def translate(
     shots: int | None = None,
     n_coefficients: int = 0,
     is_random: bool = False,
+    labels: Sequence[str | None] = (),
 ) -> TranslatedCircuit:
     """Return a program of whole gates, and how to make its inputs.
 
@@ -438,9 +500,19 @@ def translate(
         shots: How many shots estimate the outputs, or None for exact outputs.
         n_coefficients: How many coefficients of the observables depend on tensors.
         is_random: Whether noise is sampled, as quantum trajectories.
+        labels: For each readout, the label of the snapshots at which it is read, or None.
     """
-    translator = _Translator(spec, shift)
+    labels = labels or [None] * len(readouts)
+    counts = spec.count_snapshots() if any(labels) else {}
+    ends = accumulate([counts[label] if label else 1 for label in labels], initial=0)
+    moments, by_label = tuple(starmap(range, pairwise(ends))), defaultdict(list)
+    for label, own in zip(labels, moments, strict=True):
+        if label:
+            by_label[label].append(own)
+    translator = _Translator(spec, shift, by_label)
     n_bits = sum(size for _, size in spec.registers)
+    if all(labels) and labels:
+        translator.drop_unread_end()
     if translator.readout_errors:
         measured = (
             each
@@ -454,7 +526,7 @@ def translate(
         translator.expose_angles(spec.n_wires + n_bits)
     operations = join_conditionals(translator.operations) if n_bits else translator.operations
     sources, gate_angles, shifts = translator.sources, None, None
-    readouts = tuple(_with_inputs(readout, sources, n_coefficients) for readout in readouts)
+    readouts = [_with_inputs(readout, sources, n_coefficients) for readout in readouts]
     sizes = [source.size for source in sources]
     starts = [index for index, source in enumerate(sources) if source.kind == "start"]
     prepared = [sources[index].readers[0] for index in starts]
@@ -467,18 +539,23 @@ def translate(
         starts = [len(shifts) + rank for rank in range(len(starts))]
     if shift or is_random:
         sizes.append(SEED_SIZE)
-    preparations = [
-        ir.StatePreparation(each.wires, index, each.normalize)
+    preparations = {
+        each.wires: ir.StatePreparation(each.wires, index, each.normalize)
         for index, each in zip(starts, prepared, strict=True)
-    ]
+    }
+    if by_label:  # a preparation comes first, unless a snapshot must not see it
+        operations = [
+            preparations.pop(each.targets) if isinstance(each, ir.StatePreparation) else each
+            for each in operations
+        ]
     program = ir.Program(
         spec.n_wires,
         tuple(sizes),
-        (*preparations, *operations),
-        readouts,
+        (*preparations.values(), *operations),
+        tuple([each for each, own in zip(readouts, moments, strict=True) for _ in own]),
         n_bits=n_bits,
         shifts=shifts,
         shots=shots,
         is_random=is_random,
     )
-    return TranslatedCircuit(program, tuple(sources), gate_angles, tuple(translator.limits))
+    return TranslatedCircuit(program, tuple(sources), gate_angles, (*translator.limits,), moments)

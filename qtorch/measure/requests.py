@@ -43,6 +43,8 @@ class MeasurementRequest:
     registers: tuple[str, ...] | None
     base: float | None
     """The base of an entropy's logarithm, or None for e."""
+    at: str | None = None
+    """The label of the snapshots at which to measure, or None for the end."""
     plans: dict[Any, MeasurementPlan] = field(default_factory=dict, repr=False, compare=False)
     """A cache of plans by MeasurementContext, which serves all circuits that are measured so."""
 
@@ -74,7 +76,7 @@ class Coefficients(NamedTuple):
         return len(self.affines) + sum(layout.n_strings for _, layout, _ in self.integrals)
 
 
-_constant_requests = WeakKeyDictionary[object, dict[str, MeasurementRequest]]()
+_constant_requests = WeakKeyDictionary[object, dict[Any, MeasurementRequest]]()
 """For an observable or a measurement without tensors and Parameters, its request of each kind."""
 
 
@@ -143,14 +145,14 @@ def make_requests(
     def request_for(each: Measurement) -> MeasurementRequest:
         is_list = isinstance(each._observables, tuple)
         known = _constant_requests.setdefault(each if is_list else each._observables, {})
-        if (request := known.get(each._kind)) is None:
+        if (request := known.get(key := (each._kind, each._at))) is None:
             given = tuple(observable._terms for observable in each._listed)
             terms = tuple(tuple(map(placed, own)) for own in given)
             request = MeasurementRequest(
-                each._kind, terms, is_list, each._wires, each._registers, each._base
+                each._kind, terms, is_list, each._wires, each._registers, each._base, each._at
             )
             if not any(t.coefficients or t.matrices for own in given for t in own):
-                known[each._kind] = request
+                known[key] = request
         return request
 
     requests = [*map(request_for, measurements)]

@@ -19,7 +19,7 @@ from qtorch.circuit import origins, storage
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.measurements import Measurement
 from qtorch.circuit.parameter import Parameter
-from qtorch.circuit.spec import UNITARIES
+from qtorch.circuit.spec import SQUARE
 from qtorch.devices import hardware, torch_private
 from qtorch.nn.initializer import Init, Initializer
 from qtorch.qnode.explanation import Explanation
@@ -94,7 +94,7 @@ class QuantumLayer(nn.Module):
             device = hardware.as_device(device)
         hardware.require_dtype(device or torch.get_default_device(), dtype or torch.float32)
         slots = dict(zip(parameters, self._qnode._evaluator.argument_specs, strict=False))
-        matrices = {each.tensor for each in circuit._instructions if each.name in UNITARIES}
+        matrices = {each.tensor for each in circuit._instructions if each.name in SQUARE}
         for name in weights:
             if hasattr(self, name):
                 raise ValueError(

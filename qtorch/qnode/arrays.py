@@ -19,9 +19,10 @@ import torch
 from torch import Tensor
 
 from qtorch.circuit.arrays import refuse_density_matrix
+from qtorch.circuit.channels import OPEN_SYSTEM
 from qtorch.circuit.spec import Instruction
 from qtorch.compiler.translate import mode_order
-from qtorch.devices import hardware
+from qtorch.devices import hardware, torch_private
 from qtorch.devices.checks import refuse_where
 from qtorch.devices.tensors import adjoint, constant, outer, take
 
@@ -108,8 +109,24 @@ def start_state(factors: Sequence[Tensor], wires: Sequence[int], n_wires: int) -
     return blank.index_add(-2, constant(places, torch.int64, state.device), state)
 
 
+def _require_density_matrix(rho: Tensor, tolerance: float) -> None:
+    """Raise unless each complex (d, d) matrix is Hermitian, positive semidefinite, of trace 1."""
+    rule = "prepare_mixed: the matrix is not a density matrix:"
+    errors = (rho - adjoint(rho)).abs()
+    message = f"{rule} it is not Hermitian, since rho - rho^H has an entry of size {{}}"
+    refuse_where(~(errors <= tolerance), errors, message)
+    traces = rho.diagonal(0, -2, -1).real.sum(-1)
+    refuse_where((traces - 1).abs() > tolerance, traces, f"{rule} its trace is {{}}, and not 1")
+    # Cholesky's factorisation exists only for positive eigenvalues, and is quicker to find.
+    shift = tolerance * torch.eye(rho.shape[-1], dtype=traces.dtype, device=rho.device)
+    fails = torch.linalg.cholesky_ex(rho + shift).info != 0
+    known = torch_private.peek(fails, torch.bool)
+    least = torch.linalg.eigvalsh(rho)[..., 0] if known is not None and known.any() else traces
+    refuse_where(fails, least, f"{rule} an eigenvalue is negative; got {{}}")
+
+
 def gate_matrices(matrices: Tensor, first: Instruction, dtype: torch.dtype) -> Tensor:
-    """Return unitaries or Kraus operators as pairs. Raise if they do not preserve the norm.
+    """Return checked unitaries, Kraus operators, jump matrices or density matrices as pairs.
 
     Args:
         matrices: Real or complex, of shape (..., count, d, d).
@@ -121,6 +138,10 @@ def gate_matrices(matrices: Tensor, first: Instruction, dtype: torch.dtype) -> T
     """
     pairs = to_pairs(matrices, dtype)
     values = torch.complex(*pairs.detach().unbind(-1))
+    if first.name == "prepare_mixed":
+        _require_density_matrix(values, _tolerance(matrices.dtype))
+    if first.name in OPEN_SYSTEM:
+        return pairs
     values = values.flatten(-3, -2) if first.name == "kraus" else values
     identity = torch.eye(values.shape[-1], dtype=dtype, device=values.device)
     errors = (hardware.matmul(adjoint(values), values) - identity).abs()

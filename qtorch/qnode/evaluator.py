@@ -30,7 +30,9 @@ from qtorch.autograd.batching import COPY_SECONDS_PER_BYTE
 from qtorch.autograd.call import SimulatorCall
 from qtorch.autograd.function import run
 from qtorch.autograd.placement import find_gpu, move
+from qtorch.circuit.checks import shown
 from qtorch.circuit.spec import CircuitSpec, Instruction
+from qtorch.circuit.transforms import inverted
 from qtorch.compiler.translate import SEED_SIZE, translate
 from qtorch.devices import caches, hardware, ir, memory, torch_private
 from qtorch.devices.registry import find_simulator
@@ -44,17 +46,20 @@ from qtorch.measure.requests import (
 )
 from qtorch.qnode import binding, broadcasting, route
 from qtorch.qnode.binding import CallExtent
-from qtorch.qnode.cone_runner import LightConeRunner
 from qtorch.qnode.explanation import Explanation, explain
 from qtorch.qnode.inputs import InputBuilder
 from qtorch.qnode.options import Choice, DiffMethod
 from qtorch.qnode.program_runner import ProgramRunner
+from qtorch.qnode.time_series import Runner, TimeSeriesRoute, make_runner
 
 _CPU = torch.device("cpu")
 _CACHED_SIGNATURES = 64
 _TO_Z_BASIS = {"X": ("ry", -math.pi / 2), "Y": ("rx", math.pi / 2)}
 _signature = attrgetter("shape", "dtype", "device", "layout")
 _names = map(str, itertools.count())  # torch.compile would make an integer symbolic
+
+MeasurementBasis = tuple[ir.PauliString, str | None]
+"""A Pauli basis of some wires, and the label of the snapshots at which it is read, or None."""
 
 
 class QNodeStructure(NamedTuple):
@@ -74,7 +79,7 @@ class QNodeStructure(NamedTuple):
 class BoundCall(NamedTuple):
     """The plan for all calls whose tensors have the same shapes, dtypes and devices."""
 
-    runner: ProgramRunner | LightConeRunner
+    runner: Runner
     direct: SimulatorCall | None
     """The fast path. It is set if the simulator's kernel, which differentiates by the adjoint
     method, takes the tensors as they stand, and its outputs are the results."""
@@ -105,18 +110,46 @@ def _context_of(tensors: Sequence[Tensor]) -> route.CallContext:
     )
 
 
-def _measuring_in(structure: QNodeStructure, basis: ir.PauliString) -> QNodeStructure:
+def _stacked(outputs: Sequence[Tensor], moments: range) -> Tensor | list[Tensor]:
+    """Return a time series as (moments, *batch, *output), or as a list if its shapes differ.
+
+    Those differ for a bond of a matrix product state, whose dimension grows.
+    """
+    own = [outputs[index] for index in moments]
+    return torch.stack(own) if len({each.shape for each in own}) == 1 else own
+
+
+def _plus(array: Any, zero: Tensor) -> Any:
+    if isinstance(array, list):
+        return [each + zero for each in array]
+    return array if array.dtype == torch.int64 else array + zero
+
+
+def _measuring_in(structure: QNodeStructure, basis: MeasurementBasis) -> QNodeStructure:
     """Return the structure that measures `probs` of some wires, each in its Pauli basis."""
-    rotations = [(wire, *_TO_Z_BASIS[letter]) for wire, letter in basis if letter != "Z"]
-    added = tuple(Instruction(gate, ((angle, ()),), (wire,)) for wire, gate, angle in rotations)
-    spec = structure.spec
+    (word, label), spec = basis, structure.spec
+    rotations = [(wire, *_TO_Z_BASIS[letter]) for wire, letter in word if letter != "Z"]
+    added = [Instruction(gate, ((angle, ()),), (wire,)) for wire, gate, angle in rotations]
+    instructions: list[Instruction] = []
+    for each in spec.instructions:
+        is_read = each.name == "snapshot" and each.word == label
+        instructions += [*added, each, *map(inverted, added)] if is_read else [each]
+    wires = tuple(wire for wire, _ in word)
     return structure._replace(
-        spec=spec._replace(instructions=spec.instructions + added),
-        requests=(
-            MeasurementRequest("probs", (), False, tuple(wire for wire, _ in basis), None, None),
-        ),
+        spec=spec._replace(instructions=(*instructions, *(() if label else added))),
+        requests=(MeasurementRequest("probs", (), False, wires, None, None, label),),
         coefficients=Coefficients(),
     )
+
+
+def _require_labels(spec: CircuitSpec, requests: Sequence[MeasurementRequest]) -> None:
+    for request in (each for each in requests if each.at):
+        if request.at not in (labels := spec.count_snapshots()):
+            known = f"only {shown([*labels])}" if labels else "or any other"
+            raise ValueError(
+                f"{request.kind}: the circuit has no snapshot {request.at!r}, {known}; add one "
+                f"with circuit.snapshot({request.at!r})"
+            )
 
 
 class Evaluator:
@@ -140,25 +173,33 @@ class Evaluator:
             spec, shift, shots, is_random, self._collective is not None
         )
         self.plans = [plan_measurement(request, measurement_context) for request in requests]
-        readouts = [plan.readout for plan in self.plans]
-        self._z_basis_readouts: dict[ir.PauliString, int] = {}
+        _require_labels(spec, requests)
+        readouts, self._labels = [plan.readout for plan in self.plans], [r.at for r in requests]
+        """For each readout, the label of its snapshots, or None."""
+        self._z_basis_readouts: dict[MeasurementBasis, int] = {}
         """A plan may also need the distribution in further Pauli bases. For each of those that has
         only Zs, this is the index of its readout."""
-        self._rotated_evaluators: dict[ir.PauliString, Evaluator] = {}
+        self._rotated_evaluators: dict[MeasurementBasis, Evaluator] = {}
         """A Program has no readout for any other basis, so each gets a rotated circuit."""
-        for basis in dict.fromkeys(basis for plan in self.plans for basis in plan.bases):
-            if all(letter == "Z" for _, letter in basis):
+        pairs = zip(self.plans, requests, strict=True)
+        for basis in dict.fromkeys((word, each.at) for plan, each in pairs for word in plan.bases):
+            if all(letter == "Z" for _, letter in basis[0]):
                 self._z_basis_readouts[basis] = len(readouts)
-                readouts.append(ir.Probabilities(tuple(wire for wire, _ in basis)))
+                readouts.append(ir.Probabilities(tuple(wire for wire, _ in basis[0])))
+                self._labels.append(basis[1])
             else:
                 self._rotated_evaluators[basis] = Evaluator(_measuring_in(structure, basis))
-        translated = translate(spec, readouts, shift, shots, coefficients.size, is_random)
+        translated = translate(
+            spec, readouts, shift, shots, coefficients.size, is_random, self._labels
+        )
         self._runs_twice = is_random and not shots and any(o.is_quadratic for o in self.plans)
-        self.program = translated.program
+        self.program, self._moments = translated.program, translated.moments
         self._draws_random_numbers = bool(shots) or is_random
         self._has_only_counts = all(request.kind == "counts" for request in requests)
         self._inputs = InputBuilder(translated, spec, requests, coefficients)
-        self._route = route.Route(self.program, named, str(diff_method))
+        self._route: route.Route | TimeSeriesRoute = (
+            TimeSeriesRoute if any(self._labels) else route.Route
+        )(self.program, named, str(diff_method))
         self.shapes = dict(spec.parameters + coefficients.parameters)
         self.names = tuple(self.shapes)
         self.argument_specs, self._generator, self.key = (
@@ -192,7 +233,8 @@ class Evaluator:
             candidates = self._route.compare_costs(job, thorough)
         else:
             candidates = self._route.compare_costs_for(job, context, thorough)
-        chosen, scalars = candidates[0], [plan.is_scalar for plan in self.plans]
+        pairs = zip(self.plans, self._moments, strict=False)
+        chosen, scalars = candidates[0], [plan.is_scalar for plan, own in pairs for _ in own]
         assert chosen.task is not None
         shapes = tuple(
             extent.batch + (() if is_scalar else readout.shape)
@@ -206,10 +248,9 @@ class Evaluator:
             seconds = chosen.step_cost.seconds + COPY_SECONDS_PER_BYTE * job.rows * input_bytes[1]
             if seconds > broadcasting.WORTH_MAPPING_SECONDS:
                 mapped = broadcasting.find_mapped_axes(self.argument_specs, tensors, extent.batch)
-        if chosen.factorization is not None:
-            cones = LightConeRunner(chosen, rows, shapes, *input_bytes)
-            return BoundCall(cones, None, extent, candidates, context, mapped)
-        runner = ProgramRunner(chosen, rows, shapes, *input_bytes)
+        runner = make_runner(chosen, rows, shapes, *input_bytes)
+        if not isinstance(runner, ProgramRunner) or any(self._labels):
+            return BoundCall(runner, None, extent, candidates, context, mapped)
         is_direct = (
             runner.is_one_kernel_call
             and devices | {chosen.task.device} == {device}
@@ -294,34 +335,43 @@ class Evaluator:
         sources = self._inputs.make_sources(tensors, task, extent, device, coefficients)
         inputs = [move(t, task.device) for t in self._inputs.make_inputs(sources, task, device)]
 
-        def measure() -> list[Tensor]:
-            arrays = [
-                move(a, device) for a in runner.run(inputs, task.device, transforms, self._seed)
-            ]
+        def measure() -> list[Any]:
+            outputs = runner.run(inputs, task.device, transforms, self._seed)
+            arrays: list[Any] = [move(each, device) for each in outputs]
+            if any(self._labels):
+                pairs = zip(self._moments, self._labels, strict=True)
+                arrays = [_stacked(arrays, own) if at else arrays[own[0]] for own, at in pairs]
             if not runner.reaches_every_input and sources:
                 # Adding an empty sum gives an input that no gate uses a zero gradient, not None.
                 nothing = torch.cat([tensor.flatten()[:0] for tensor in sources]).sum()
-                arrays = [each if each.dtype == torch.int64 else each + nothing for each in arrays]
+                arrays = [_plus(each, nothing) for each in arrays]
             joined = []
-            for plan, array in zip(self.plans, arrays, strict=False):
-                parts = [self._distribution(b, arrays, tensors, extent) for b in plan.bases]
+            for plan, at, array in zip(self.plans, self._labels, arrays, strict=False):
+                parts = [self._distribution((b, at), arrays, tensors, extent) for b in plan.bases]
                 joined.append(torch.cat([array, *parts], -1) if parts else array)
             return joined
 
-        def finish(plan: MeasurementPlan, array: Tensor) -> Any:
-            return plan.finish(array, coefficients, extent.batch) if plan.finish else array
+        def finish(plan: MeasurementPlan, at: str | None, array: Any) -> Any:
+            if isinstance(array, list):
+                return torch.stack([finish(plan, None, each) for each in array], len(extent.batch))
+            if plan.finish:
+                batch = (len(array), *extent.batch) if at else extent.batch
+                array = plan.finish(array, coefficients, batch)
+            return array.movedim(0, len(extent.batch)).contiguous() if at else array
 
         if self._runs_twice:
             # The square of a sampled mean is biased by its variance. For independent estimates a
             # and b, 2 ((a + b) / 2)**2 - (a**2 + b**2) / 2 = a b, which is unbiased.
             results = [
-                2 * finish(plan, (a + b) / 2) - (finish(plan, a) + finish(plan, b)) / 2
+                2 * finish(plan, at, (a + b) / 2) - (finish(plan, at, a) + finish(plan, at, b)) / 2
                 if plan.is_quadratic
-                else finish(plan, (a + b) / 2)
-                for plan, a, b in zip(self.plans, measure(), measure(), strict=True)
+                else finish(plan, at, (a + b) / 2)
+                for plan, at, a, b in zip(
+                    self.plans, self._labels, measure(), measure(), strict=False
+                )
             ]
         else:
-            results = [*map(finish, self.plans, measure())]
+            results = [*map(finish, self.plans, self._labels, measure())]
         return [
             each.to(extent.result_dtype)
             if isinstance(each, Tensor) and each.is_floating_point()
@@ -331,12 +381,12 @@ class Evaluator:
 
     def _distribution(
         self,
-        basis: ir.PauliString,
+        basis: MeasurementBasis,
         arrays: Sequence[Tensor],
         tensors: Sequence[Tensor],
         extent: CallExtent,
     ) -> Tensor:
-        """Return the probabilities in a Pauli basis, of shape (*batch, 2**len(basis))."""
+        """Return the probabilities in a Pauli basis, (*batch, 2**k), after any axis of moments."""
         if basis in self._z_basis_readouts:
             return arrays[self._z_basis_readouts[basis]]
         rotated, dtype = self._rotated_evaluators[basis], extent.dtype
@@ -345,7 +395,10 @@ class Evaluator:
             : len(rotated.argument_specs)
         ]
         (values,) = rotated.evaluate(binding.on_one_device(own, dtype))
-        return values.to(arrays[0]).expand(*extent.batch, -1)
+        values = values.to(_home(tensors), dtype)
+        if basis[1] is None:
+            return values.expand(*extent.batch, -1)
+        return values.expand(*extent.batch, -1, -1).movedim(-2, 0)
 
     def _seed(self, rows: int) -> Tensor:
         """Return the seed input, of shape (SEED_SIZE,) or, for noise alone, (rows, SEED_SIZE).

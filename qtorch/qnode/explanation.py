@@ -32,6 +32,8 @@ class Explanation:
 
 def _extent(candidate: RouteCandidate, n_wires: int) -> str:
     """Return a note on the part that the candidate would simulate, or "" for the whole circuit."""
+    if candidate.prefixes:
+        return f" (a run for each of {len(candidate.prefixes)} moments)"
     if candidate.factorization is not None:
         batches = candidate.factorization.batches
         count, widest = sum(g.n_instances for g in batches), max(g.program.n_wires for g in batches)
@@ -94,6 +96,8 @@ def explain(
     table = "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
     if (device := first.task.device) != home:
         table += f"\nthe inputs are copied from {home} to {device}, and the results back"
-    table = f"{table}\n{first.simulator.explain_note(first.task)}".rstrip()
+    noted = max(first.parts, key=lambda part: part.step_cost) if first.prefixes else first
+    assert noted.task is not None
+    table = f"{table}\n{noted.simulator.explain_note(noted.task)}".rstrip()
     needed = first.costs[gradient].bytes + input_bytes
     return Explanation(first.simulator.name, method or first.method, needed, device, table)

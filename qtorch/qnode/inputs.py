@@ -48,6 +48,12 @@ CONSTANTS = "constant angles"
 """The name of the hidden Parameter of constants.py. It is not an identifier, so it cannot clash
 with the name of a user's Parameter."""
 
+_ARRAY_LABELS = {
+    "prepare": "prepare's tensor",
+    "prepare_mixed": "prepare_mixed's matrix",
+    "jump": "a jump's matrix",
+}
+
 _INFINITE_SLOPE = (
     "the derivative by a damping's strength can be infinite at {}; keep the strength below that, "
     "as with clamp(max=1 - 1e-6), or detach it"
@@ -88,9 +94,9 @@ def _find_argument_specs(
         argument_specs[key] = ArgumentSpec("a tensor angle", shape, is_weak=key in spec.weak)
     angles = {source.keys[0] for source in translated.sources if source.kind == "parameter"}
     real = angles | used
-    for kind, keys, *_ in translated.sources:
+    for kind, keys, _, readers in translated.sources:
         for held in set(keys) - real if kind in ("start", "matrix") else ():
-            label = "prepare's tensor" if kind == "start" else "a gate's matrix"
+            label = _ARRAY_LABELS.get(readers[0].name, "a gate's matrix")
             label = argument_specs[held].label if isinstance(held, str) else label
             argument_specs[held] = argument_specs[held]._replace(label=label, may_be_complex=True)
     own = {
@@ -130,7 +136,7 @@ class InputBuilder:
         requests: Sequence[MeasurementRequest],
         coefficients: Coefficients,
     ) -> None:
-        _, self._sources, gate_angles, limits = translated
+        _, self._sources, gate_angles, limits, _ = translated
         self._specs_by_key = _find_argument_specs(translated, spec, requests, coefficients)
         self.argument_specs = list(self._specs_by_key.values())
         self._sizes = [source.size for source in self._sources]

@@ -64,6 +64,9 @@ _EVOLUTIONS = ir.Evolution, ir.FusedMatrix
 _LACKS = "it cannot run"
 _USER_TERMS = {
     **dict.fromkeys(NOISE, "noise"),
+    ir.Lindblad: "evolve with jumps",
+    ir.MixedPreparation: "prepare_mixed",
+    ir.Snapshot: "snapshots in one sweep",
     ir.Postselection: "postselect",
     ir.MeasureOrReset: "mid-circuit measurements",
     ir.Amplitudes: "state()",
@@ -124,7 +127,9 @@ class RouteCandidate(NamedTuple):
     """The StatePreparations whose product is the `start` of the task's program."""
     factorization: ConeFactorization | None = None
     parts: tuple[RouteCandidate, ...] = ()
-    """With a factorisation, the candidate of each batch. `simulator` is then the costliest's."""
+    """The candidate of each batch of cones, or of each prefix. `simulator` is the costliest's."""
+    prefixes: tuple[tuple[int, ...], ...] = ()
+    """If each snapshot has a run of its own (time_series.py), the readouts that each part gives."""
 
     @property
     def gradient_method(self) -> str | None:
@@ -255,7 +260,8 @@ class Route:
             each.simulator.name == name and each.keeps_structure(program)
             for each in self._candidates
         )
-        """False if the named simulator takes the gates as written, which rules out light cones."""
+        self._lowers &= ir.Snapshot not in program.kinds
+        """False rules out light cones: for snapshots, or a named simulator of whole gates."""
         if all(candidate.rejection for candidate in self._candidates):
             asked = [each for each in self._candidates if name in ("auto", each.simulator.name)]
             reasons = "; ".join(f'"{each.simulator.name}": {each.rejection}' for each in asked)

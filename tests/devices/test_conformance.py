@@ -21,7 +21,7 @@ from twin import HAS_REAL_GPU, TRITON_MARKS, RandomCircuit, close, derivatives, 
 
 import qtorch as qt
 from qtorch.circuit.measurements import Measurement
-from qtorch.devices.ir import Amplitudes, Moments, NativeState, Postselection
+from qtorch.devices.ir import Amplitudes, Moments, NativeState, Postselection, Snapshot
 from qtorch.devices.ir.gates import GATES
 from qtorch.devices.pauli.simulator import PauliSimulator
 from qtorch.devices.registry import SIMULATORS, find_simulator
@@ -511,3 +511,38 @@ def test_a_measurement_that_controls_a_pauli_rotation(simulator, shots):
     assert f.explain(t=0.1).simulator == str(simulator)
     expected = derivatives(lambda t: 1 - (t / 2).sin() ** 2 * (1 - t.cos()), leaves, 1)
     close(derivatives(lambda t: f(t=t), leaves, 1), expected, tolerance)
+
+
+@examples(4, n_wires=st.integers(2, 5), seed=seeds)
+def test_a_time_series_is_the_result_of_each_prefix(simulator, n_wires, seed):
+    case, ends = random_circuit(simulator, n_wires, 9, seed), []
+    if conserves(simulator):  # each gate must conserve particles by itself, and keep the wires
+        case = fermion_twin.ConservingCircuit(n_wires, 9, seed, ("rz", "cp", "single_excitation"))
+    circuit, count = qt.Circuit(n_wires), len(case.gates)
+    for first, last in [(0, count - 6), (count - 6, count - 3), (count - 3, count - 3)]:
+        part, prefix = copy.copy(case), copy.copy(case)
+        part.gates, prefix.gates = case.gates[first:last], case.gates[:last]
+        circuit.append(part.circuit()).snapshot("t").snapshot("unread")
+        ends.append(prefix)
+    part.gates = case.gates[last:]
+    circuit.append(part.circuit()).declare(qt.Parameter("x", 2), qt.Parameter("w", 3))
+    sums = [twin.observable(terms) for terms in case.sums]
+    series = qt.expval(sums, at="t"), qt.var(sums[1], at="t"), qt.probs(case.marginal, at="t")
+    f = node(circuit, (*series, qt.expval(sums)), simulator)
+
+    def expected(x, w):
+        moments = zip(*[each.outputs(x, w, None, False) for each in ends], strict=True)
+        stacked = [
+            torch.stack([v.expand(2, *v.shape[v.ndim - k :]) for v in own], 1)
+            for own, k in zip(moments, (1, 0, 1), strict=True)
+        ]
+        return *stacked, case.outputs(x, w)[0]
+
+    leaves, order = (random(2, 2), random(3)), up_to(2, simulator)
+    close(
+        derivatives(lambda x, w: f(x=x, w=w), leaves, order), derivatives(expected, leaves, order)
+    )
+    if any(Snapshot in each for each in capabilities(simulator).operations.values()):
+        assert isinstance(simulator, OnCones) or "moments" not in str(
+            f.explain(x=[0, 0], w=leaves[1])
+        )

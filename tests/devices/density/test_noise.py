@@ -66,7 +66,7 @@ def test_the_kernel_on_threads_and_with_checkpoints(monkeypatch, rows, is_large)
     for name in (
         "launcher.ROW_PARALLEL_BYTES",
         "schedule.KEPT_BYTES",
-        "checkpointing.KEPT_BYTES",
+        "checkpointing.checkpointing.KEPT_BYTES",
     ) * is_large:
         monkeypatch.setattr(f"qtorch.devices.density.{name}", 0)
     x, w, p = qt.Parameter("x", 2), qt.Parameter("w", 3), qt.Parameter("p", 2)

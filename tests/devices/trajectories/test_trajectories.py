@@ -267,3 +267,40 @@ def test_a_constant_term_adds_no_noise_to_a_gradient():
         value = f(t=t.requires_grad_())
         results.append((value - offset, *torch.autograd.grad(value.sum(), t)))
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+
+
+def test_a_time_series_has_unbiased_gradients_by_later_and_earlier_noise():
+    t, p, circuit = qt.Parameter("t"), qt.Parameter("p"), qt.Circuit(2).register("m")
+    for _ in range(2):
+        circuit.ry(t, 0).cx(0, 1).amplitude_damping(p, 0).bit_flip(p, 1).snapshot("t")
+        circuit.measure(1, "m")
+    series = (
+        qt.expval(qt.Z(0), at="t"),
+        qt.probs(register="m", at="t"),
+        qt.density_matrix(0, at="t"),
+    )
+    make = of_t_and_p(circuit, (*series, qt.probs(register="m")))
+    assert_unbiased(make, (number(1.9), number(0.4)), 300)
+
+
+@pytest.mark.parametrize("n_wires", [1, 4])
+def test_lindblad_evolutions_are_unravelled_without_bias(n_wires):
+    t, p, last = qt.Parameter("t"), qt.Parameter("p"), n_wires - 1
+    matrix = torch.tensor([[0.2j, 1], [0.1, 0]], dtype=torch.complex128, requires_grad=True)
+    jumps = [(p, matrix, 0), (0.5, [[0, 1], [0, 0]], last)]
+    hamiltonian = t * qt.X(0) + qt.Y(last) + qt.Z(0) @ qt.Z(last)
+    circuit = qt.Circuit(n_wires).ry(t, last).evolve(hamiltonian, 0.8, jumps).snapshot("t")
+    circuit.measure(0, "m")
+    with circuit.when("m"):
+        circuit.evolve(hamiltonian, p, jumps)
+    measurements = qt.expval(qt.X(last), at="t"), qt.probs([0])
+
+    def make(name):
+        f = qt.QNode(circuit, measurements, name)
+        return lambda t, p, _: f(t=t, p=p)
+
+    assert_unbiased(make, (number(1.1), number(0.7), matrix), 300)
+    with pytest.raises(ValueError, match="rate times its time only above 0"):
+        make(qt.Trajectories(5))(number(1.1), number(0.0), matrix)
+    sampled = qt.QNode(circuit, qt.probs([0]), qt.Trajectories(4000), shots=4000)(t=1.1, p=0.7)
+    close(sampled, make("density")(1.1, 0.7, matrix)[1], 0.04)
