@@ -15,7 +15,11 @@ import pennylane as qml
 
 def _orbital_rotation(operation: Any) -> list[Any]:
     (angle,), wires = operation.data, [*operation.wires]
-    return [qml.FermionicSingleExcitation(-angle, own) for own in (wires[:3], wires[1:])]
+    if operation.batch_size is None:
+        return [qml.FermionicSingleExcitation(-angle, own) for own in (wires[:3], wires[1:])]
+    # FermionicSingleExcitation refuses a batch, so CZ gates supply the Jordan-Wigner signs.
+    hops = [qml.SingleExcitation(angle, own) for own in (wires[::2], wires[1::2])]
+    return [qml.CZ(wires[1:3]), *hops, qml.CZ(wires[1:3])]
 
 
 def _hop(angle: Any, wires: Any) -> list[Any]:

@@ -16,6 +16,7 @@ from torch import func
 from torch.autograd import functional
 from twin import RandomCircuit, close, derivatives, random
 
+from qtorch.bridges.pennylane.conserving import CONSERVING_RULES
 from qtorch.devices.ir.gates import GATES
 
 METHODS = [
@@ -35,6 +36,27 @@ def both(function, wires=None, judge="default.qubit"):
 def rx(x):
     qml.RX(qml.math.tanh(x), 0)
     return qml.expval(qml.Z(0))
+
+
+@pytest.mark.parametrize("gate", [g for g in CONSERVING_RULES if g.ndim_params == (0,)])
+@pytest.mark.parametrize("simulator", ["auto", "fermion"])
+def test_conserving_gates_are_broadcast(gate, simulator):
+    def function(t):
+        qml.BasisState(np.array([1, 1, 0, 0, 0]), range(5))
+        for k in range(8):
+            qml.SingleExcitation(1 + k, [k % 5, (k + 2) % 5])
+        gate(t, wires := [3, 0, 2, 1][: gate.num_wires])
+        qml.ctrl(qml.adjoint(gate(2 * t, wires)), 4)
+        return qml.state()
+
+    ours = qml.QNode(function, qml.device("qtorch.qubit", 5, simulator=simulator))
+    theirs, leaves = qml.QNode(function, qml.device("default.qubit", 5)), [random(3)]
+    for angles in (np.array([0.1, 0.2, 0.3]), np.array([0.4])):
+        close(ours(angles), np.stack([*map(theirs, angles)]))
+    close(
+        derivatives(ours, leaves, 1),
+        derivatives(lambda t: torch.stack([*map(theirs, t)]), leaves, 1),
+    )
 
 
 @pytest.mark.parametrize("options", METHODS, ids=str)
