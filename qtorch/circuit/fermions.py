@@ -56,7 +56,8 @@ def _shape(value: Any) -> tuple[int, ...]:
 def _by_spin(one: Any, two: Any) -> tuple[dict[str, Tensor | Entries], int]:
     """Return the arrays by their names in ONE_ELECTRON and TWO_ELECTRON, and the orbitals' number.
 
-    A stack of arrays is a batch, unless the other argument shows that it is one for each spin.
+    A tuple holds an array for each spin, and so does a Parameter's extra axis. The extra axes of
+    any other value are a batch.
     """
     require_shallow(one, "molecular_hamiltonian: one")
     require_shallow(two, "molecular_hamiltonian: two")
@@ -66,19 +67,28 @@ def _by_spin(one: Any, two: Any) -> tuple[dict[str, Tensor | Entries], int]:
             f"molecular_hamiltonian: one must have shape (n, n), for 1 to {MOST_ORBITALS} spatial "
             f"orbitals; got {_shape(one)}"
         )
-    may_split = (
-        len(_shape(one)) > 2 and _shape(one)[0] == 2,
-        len(_shape(two)) > 1
-        and _shape(two)[0] == 3
-        and _shape(two) not in integrals.packings("two", n),
-    )
-    pairs = [*zip((one, two), may_split, strict=True)]
-    is_listed = any(splits and isinstance(value, list | tuple) for value, splits in pairs)
     arrays: dict[str, Any] = {}
-    for (value, splits), names in zip(pairs, (ONE_ELECTRON, TWO_ELECTRON), strict=True):
-        whole, *parts = names
-        is_split = splits and (is_listed or all(may_split))
-        arrays |= dict(zip(parts, value, strict=True)) if is_split else {whole: value}
+    may_be_spins, stacks = 0, []
+    for value, (name, *parts) in ((one, ONE_ELECTRON), (two, TWO_ELECTRON)):
+        shape, allowed = _shape(value), integrals.packings(name, n)
+        is_stack = shape not in allowed and shape[:1] == (len(parts),) and shape[1:] in allowed
+        is_tuple = isinstance(value, tuple) and shape not in allowed and len(shape) > 1
+        if is_tuple and len(value) != len(parts):
+            raise ValueError(
+                f"molecular_hamiltonian: as a tuple, {name} holds the spins' {len(parts)} arrays; "
+                f"got {len(value)}. Give a batch as a list or an array"
+            )
+        is_split = is_tuple or (is_stack and isinstance(value, Entries))
+        arrays |= dict(zip(parts, value, strict=True)) if is_split else {name: value}
+        may_be_spins += is_split or is_stack
+        stacks += [(name, parts)] if is_stack and not is_split else []
+    if stacks and may_be_spins == 2:
+        name, parts = stacks[0]
+        raise ValueError(
+            f"molecular_hamiltonian: the first axis of {name} could be the spins or a batch; pass "
+            f"the tuple ({', '.join(parts)}) for spins, or ({', '.join([name] * len(parts))}) for "
+            "a batch"
+        )
     return {name: _as_array(value, name) for name, value in arrays.items()}, n
 
 
@@ -96,15 +106,17 @@ def _packing(array: Tensor | Entries, name: str, n: int) -> tuple[int, ...]:
 
 
 def _constant(tensor: Tensor, name: str, n: int) -> np.ndarray:
-    """Return checked and unpacked integrals, which are real unless they have imaginary parts."""
+    """Return checked and unpacked integrals, with a real dtype if real orbitals could give them."""
     array = integrals.unpacked(torch_private.peek(tensor, torch.complex128), name, n)
     if not np.isfinite(array).all():
         raise ValueError(f"molecular_hamiltonian: {name} must be finite")
     is_inexact = tensor.is_floating_point() or tensor.is_complex()
     tolerance = max(_SYMMETRY_TOLERANCE, 16 * torch.finfo(tensor.dtype).eps if is_inexact else 0)
     pairs = torch.view_as_real(torch.from_numpy(array))
-    integrals.require_symmetric(pairs, name, tolerance, is_strict=True)
-    return array if abs(array.imag).max() > ROUNDING * abs(array).max() else np.array(array.real)
+    integrals.require_symmetric(pairs, name, tolerance)
+    largest, asymmetry = abs(array).max(), abs(array.real - array.real.swapaxes(0, 1)).max()
+    is_real = abs(array.imag).max() <= ROUNDING * largest and asymmetry <= tolerance * largest
+    return np.array(array.real) if is_real else array
 
 
 def _core(core: Any) -> tuple[float, list[Observable]]:
@@ -187,7 +199,8 @@ def _as_weight(weight: Any) -> list[tuple[complex, tuple[Any, ...]]]:
     """Return a weight as a sum of complex numbers times real coefficients."""
     if isinstance(weight, Tensor) and weight.is_complex():
         with origins.recording():
-            parts = (1 + 0j, weight.real), (1j, weight.imag)
+            imaginary, sign = integrals.imaginary_part(weight)
+            parts = (1 + 0j, weight.real), (sign * 1j, imaginary)
         return [(unit, Observable._of(part)._terms[0].coefficients) for unit, part in parts]
     if isinstance(weight, complex | np.complexfloating) and np.isfinite(weight):
         return [(complex(weight), ())]
@@ -198,20 +211,57 @@ def _as_weight(weight: Any) -> list[tuple[complex, tuple[Any, ...]]]:
 
 
 def _probe(coefficients: tuple[Any, ...], variables: dict[Hashable, float]) -> Any:
-    """Return a coefficient's present values, with a random value for each Parameter's entry."""
+    """Return a coefficient's tensor, or its value at a random value of each Parameter's entry."""
     if not coefficients:
         return 1.0
     if isinstance(coefficients[0], Tensor):
-        is_plain = not torch_private.transforms_active()
-        return torch_private.peek(coefficients[0], torch.float64) if is_plain else None
+        return coefficients[0]
     (offset, terms), draw = coefficients[0]._as_data(id), random.Random(len(variables)).random
     return offset + sum(
         w * variables.setdefault((key, entry), 1 + draw()) for key, entry, w in terms
     )
 
 
+def _read_samples(tensors: Sequence[Tensor]) -> np.ndarray | None:
+    """Return real weights as (tensors, samples), with those of `vmap`, or None in a trace."""
+    if not torch_private.have_memory(tensors):
+        return None
+    shapes = [*dict.fromkeys(tuple(each.shape) for each in tensors)]
+    try:
+        shape = np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(
+            f"fermion_sum: the weights' batch shapes must broadcast; got {shown(shapes)}"
+        ) from None
+    stack = torch.stack([each.detach().cpu().double().expand(shape) for each in tensors], -1)
+    # vmap hides its axes anywhere, so each number carries its tensor's index as an imaginary part.
+    indices = torch.arange(len(tensors), dtype=stack.dtype, device=stack.device)
+    if (read := torch_private.peek(torch.complex(stack, indices), torch.complex128)) is None:
+        return None
+    return read.real.ravel()[read.imag.ravel().argsort(stable=True)].reshape(len(tensors), -1)
+
+
+def _not_hermitian(terms: Sequence[Any], index: int) -> ValueError:
+    weight, letters, modes = terms[index]
+    adjoint = letters[::-1].translate(str.maketrans("+-", "-+"))
+    return ValueError(
+        f"fermion_sum: the sum is not Hermitian: term {index}, ({shown(weight)}, {letters!r}, "
+        f"{list(modes)}), needs its adjoint {adjoint!r} on {list(modes[::-1])}, with the "
+        "conjugate weight"
+    )
+
+
+def _occupation_changes(term: Sequence[Any], sign: str) -> frozenset[Any]:
+    """Return each (mode, nonzero change of its occupation), if the letter `sign` adds one."""
+    _, letters, modes = term
+    changes = dict.fromkeys(modes, 0)
+    for letter, mode in zip(letters, modes, strict=True):
+        changes[mode] += 1 if letter == sign else -1
+    return frozenset(each for each in changes.items() if each[1])
+
+
 def _require_hermitian(matrix: Any, parts: Sequence[tuple[Any, ...]], terms: Sequence[Any]) -> None:
-    """Raise unless each Pauli string's weight is real.
+    """Raise unless each Pauli string's weight is real, and each tensor's term has an adjoint.
 
     Args:
         matrix: the strings' weights in each part, a sparse array (strings, parts).
@@ -219,24 +269,28 @@ def _require_hermitian(matrix: Any, parts: Sequence[tuple[Any, ...]], terms: Seq
     """
     variables: dict[Hashable, float] = {}
     probes = [_probe(coefficients, variables) for _, _, coefficients in parts]
-    if any(each is None for each in probes):
-        return
-    shape = np.broadcast_shapes(*{np.shape(each) for each in probes})
-    values = np.array([np.broadcast_to(each, shape) for each in probes] if shape else probes)
-    values = values.reshape(len(parts), -1)
-    errors = abs((matrix @ values).imag).max(1, initial=0)
-    is_single = any(c and getattr(c[0], "dtype", torch.double) != torch.double for *_, c in parts)
-    scale = max(1.0, (abs(matrix) @ abs(values)).max(initial=0))
-    if errors.max(initial=0) > (1e-5 if is_single else IMAGINARY_TOLERANCE) * scale:
-        shares = (matrix[[errors.argmax()]].toarray()[0, :, None] * values).imag.sum(1)
-        index = parts[(shares * np.sign(shares.sum())).argmax()][0]
-        weight, letters, modes = terms[index]
-        adjoint = letters[::-1].translate(str.maketrans("+-", "-+"))
-        raise ValueError(
-            f"fermion_sum: the sum is not Hermitian: term {index}, ({shown(weight)}, {letters!r}, "
-            f"{list(modes)}), needs its adjoint {adjoint!r} on {list(modes[::-1])}, with the "
-            "conjugate weight"
-        )
+    values = np.array([[0.0 if isinstance(each, Tensor) else each] for each in probes])
+    epsilons, sizes = np.full_like(values, np.finfo(float).eps), abs(matrix)
+    if tensors := {i: each for i, each in enumerate(probes) if isinstance(each, Tensor)}:
+        # A tensor may be 0 now, so look for a term that undoes its change of the occupations.
+        nonzero = {i: parts[i][0] for i in np.flatnonzero(sizes.sum(0)).tolist()}
+        undone = {_occupation_changes(terms[index], "-") for index in nonzero.values()}
+        for i, index in nonzero.items():
+            if i in tensors and _occupation_changes(terms[index], "+") not in undone:
+                raise _not_hermitian(terms, index)
+        if (samples := _read_samples([*tensors.values()])) is None:
+            return
+        values = values.repeat(samples.shape[1], 1)
+        values[[*tensors]] = samples
+        single = [i for i, each in tensors.items() if each.dtype != torch.float64]
+        epsilons[single] = np.finfo(np.float32).eps
+    # In its own precision, a weight may carry its rounding error and that of the largest weight.
+    rounding = sizes @ (epsilons * (100 * abs(values) + 4 * abs(values).max(0)))
+    allowed = rounding + IMAGINARY_TOLERANCE * np.maximum(1, sizes @ abs(values))
+    strings, samples = np.nonzero(abs((matrix @ values).imag) > allowed)
+    if len(strings):
+        shares = matrix[strings[:1]].toarray()[0].imag * values[:, samples[0]]
+        raise _not_hermitian(terms, parts[(shares * np.sign(shares.sum())).argmax()][0])
 
 
 def fermion_sum(terms: Iterable[tuple[Any, str, int | Sequence[int]]]) -> Observable:
@@ -245,9 +299,11 @@ def fermion_sum(terms: Iterable[tuple[Any, str, int | Sequence[int]]]) -> Observ
     `operators` has a `+` for a creation operator or a `-` for an annihilation operator on each of
     the wires, which may repeat. They multiply as written, so `(w, "+-", [p, q])` is `w a^H_p a_q`.
     A weight is a complex number, a real or complex tensor, or an expression of Parameters.
+    Expressions are real, so for `1j * a`, multiply a sum with the weights `1j` and `-1j` by `a`.
 
     The sum must be Hermitian at the tensors' present values, and for all values of the Parameters.
-    If a tensor changes later, the sum's Hermitian part is measured.
+    A term with a tensor needs its adjoint even while the tensor is 0. If a tensor changes later,
+    the sum's Hermitian part is measured.
 
     >>> qt.fermion_sum([(1, "+-", [0, 2]), (1, "+-", [2, 0])])
     0.5 * Y(0) @ Z(1) @ Y(2) + 0.5 * X(0) @ Z(1) @ X(2)

@@ -121,12 +121,11 @@ def _permuted(pairs: Tensor, order: Sequence[int]) -> Tensor:
     return pairs.permute(*range(first), *[first + axis for axis in order], -1)
 
 
-def require_symmetric(pairs: Tensor, name: str, tolerance: float, is_strict: bool = False) -> None:
+def require_symmetric(pairs: Tensor, name: str, tolerance: float) -> None:
     """Raise unless unpacked integrals, with a last axis of (real, imaginary), have their symmetry.
 
-    Args:
-        is_strict: whether real integrals must have the eightfold symmetry of real orbitals.
-            Otherwise they are refused only if another order of their axes has it, and theirs not.
+    The fourfold symmetry of complex orbitals suffices, since it makes the operator Hermitian. Real
+    integrals that lack the eightfold symmetry are refused if another order of their axes has it.
     """
     rank, owner = 2 if name in ONE_ELECTRON else 4, f"molecular_hamiltonian: {name}"
     signs = constant([1, -1], pairs.dtype, pairs.device)
@@ -155,7 +154,15 @@ def require_symmetric(pairs: Tensor, name: str, tolerance: float, is_strict: boo
         advice = f"; from {source} order, as it seems to be, pass two.transpose{order}"
         refuse_where(is_meant, error, rule + advice)
     advice = ", or (pq|rs) = (rs|pq) = conj((qp|sr)) if it is complex; two entries differ by {}"
-    refuse_where((error if is_strict else fourfold) > allowed, error, rule + advice)
+    refuse_where(fourfold > allowed, fourfold, rule + advice)
+
+
+def imaginary_part(tensor: Tensor) -> tuple[Tensor, int]:
+    """Return a view and a sign, whose product is a complex tensor's imaginary part.
+
+    The `imag` of a lazy conjugate is a lazy negation, which `vmap` does not support.
+    """
+    return (tensor.conj().imag, -1) if tensor.is_conj() else (tensor.imag, 1)
 
 
 class IntegralLayout(NamedTuple):
@@ -191,6 +198,11 @@ class IntegralLayout(NamedTuple):
     @property
     def n_strings(self) -> int:
         return len(_linear_map(self)[0])
+
+    @property
+    def n_temporaries(self) -> int:
+        """About how many real numbers `coefficients` and its gradient hold for each sample."""
+        return 3 * len(_linear_map(self)[1]) + 8 * self.places().size
 
 
 @cached(256 << 20, 32)
@@ -252,9 +264,9 @@ class TrainedIntegrals:
             for column in np.unique(columns).tolist():
                 entry, is_imaginary = divmod(column, 2)
                 if isinstance(source, Tensor):
-                    part = source.imag if is_imaginary else source.real
+                    part, sign = imaginary_part(source) if is_imaginary else (source.real, 1)
                     index: Any = map(int, np.unravel_index(entry, self.layout.shape))
-                    entries[column] = as_expression(part[(..., *index)])
+                    entries[column] = sign * as_expression(part[(..., *index)])
                 elif not is_imaginary:
                     entries[column] = entry_of(source, entry)
         totals = [as_expression(0.0)] * len(strings)

@@ -225,3 +225,5 @@ class MeasurementPlan(NamedTuple):
     """Whether `finish` multiplies outputs by each other, which biases a sampled estimate."""
     wants_float64: bool = False
     """Whether `finish` magnifies rounding, so that float32 values are best simulated in float64."""
+    n_temporaries: int = 0
+    """How many real numbers `finish` and its gradient hold for each sample, if that is many."""

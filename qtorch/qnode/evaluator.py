@@ -198,7 +198,7 @@ class Evaluator:
             extent.batch + (() if is_scalar else readout.shape)
             for readout, is_scalar in itertools.zip_longest(chosen.task.program.readouts, scalars)
         )
-        input_bytes = self._inputs.count_bytes(chosen.task, tensors)
+        input_bytes = self._inputs.count_bytes(chosen.task, tensors, self.plans)
         mapped = None
         if len(extent.batch) > 1 and not (
             self._collective or ir.Counts in self.program.readout_kinds

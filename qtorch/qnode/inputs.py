@@ -39,7 +39,7 @@ from qtorch.devices.checks import refuse_where
 from qtorch.devices.orbital_blocks import smooth_blocks
 from qtorch.devices.simulator import Task
 from qtorch.devices.tensors import as_rows, concatenate, constant, take
-from qtorch.measure.requests import Coefficients, MeasurementRequest
+from qtorch.measure.requests import Coefficients, MeasurementPlan, MeasurementRequest
 from qtorch.qnode import arrays
 from qtorch.qnode.binding import ArgumentSpec, CallExtent
 from qtorch.qnode.formulas import FormulaMap
@@ -203,9 +203,14 @@ class InputBuilder:
         origins = [{index} for index in self._stacks] + [each.sources for each in self._gate_angles]
         return frozenset(index for index, each in enumerate(origins) if each <= shared)
 
-    def count_bytes(self, task: Task, tensors: Sequence[Tensor]) -> tuple[int, int]:
-        """Return the memory of the inputs and their gradients: (shared by all rows, per row)."""
-        shared, totals = self._shared_sources(tensors), [0, 0]
+    def count_bytes(
+        self, task: Task, tensors: Sequence[Tensor], plans: Sequence[MeasurementPlan]
+    ) -> tuple[int, int]:
+        """Return the memory of inputs, their gradients and temporaries: (shared, per row)."""
+        shared, totals = self._shared_sources(tensors), [0, sum(p.n_temporaries for p in plans)]
+        for key, layout, _ in self._integrals:
+            given = tensors[[*self._specs_by_key].index(key)]
+            totals[given.ndim > len(self._specs_by_key[key].shape)] += layout.n_temporaries
         for index, (kind, _, size, readers) in enumerate(self._sources):
             # normalising keeps copies for the gradient
             if kind == "start" and readers[0].normalize:
@@ -223,7 +228,10 @@ class InputBuilder:
             return None
         made = self._make(self._operands, self._operand_formulas, tensors, task, extent, device)
         rows = as_rows(task, made, [source.size for source in self._operands])
-        values = self._coefficient_map.apply(rows, 1, extent.dtype, device)
+        if len(self._coefficient_map.offsets):
+            values = self._coefficient_map.apply(rows, 1, extent.dtype, device)
+        else:  # torch.export.save fails on an empty constant
+            values = torch.zeros(1, 1, 0, dtype=extent.dtype, device=device)
         if self._integrals:
             by_key = dict(zip(self._specs_by_key, tensors, strict=True))
             parts, done = list[Tensor](), 0

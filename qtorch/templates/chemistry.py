@@ -139,12 +139,12 @@ def ucj(
     if is_odd:
         raise ValueError(f"ucj: needs two wires for each orbital; got {len(wires)}")
     if not isinstance(rotations, Expression | Tensor):
-        rotations = as_tensor(rotations, "ucj: rotations").numpy()
-    if tuple(rotations.shape[-2:]) != (n, n) or len(rotations.shape) < 3:
-        raise ValueError(
-            f"ucj: rotations must have shape (layers, {n}, {n}); got {rotations.shape}"
-        )
-    couplings = as_array(couplings, [layers := rotations.shape[-3], 2, n, n], "ucj: couplings")
+        rotations = as_tensor(rotations, "ucj: rotations")
+        rotations = rotations if rotations.ndim > 3 else rotations.numpy()  # a batch is a tensor
+    shape = tuple(rotations.shape)
+    if (shape[-3:] if isinstance(rotations, Tensor) else shape)[1:] != (n, n):
+        raise ValueError(f"ucj: rotations must have shape (layers, {n}, {n}); got {shape}")
+    couplings = as_array(couplings, [layers := shape[-3], 2, n, n], "ucj: couplings")
     same = _as_pairs(same_spin, n, "ucj: same_spin")
     opposite = _as_pairs(opposite_spin, n, "ucj: opposite_spin")
 

@@ -146,6 +146,44 @@ def test_a_fermion_sum_has_trained_weights():
     close(derivatives(ours, leaves, 1), derivatives(plain, leaves, 1))
 
 
+@pytest.mark.parametrize("kind", ["sum", "integrals", "evolve"])
+def test_a_lazy_conjugate_under_torchs_transforms(kind):
+    def f(t, conjugate=torch.conj):
+        z = torch.complex(t.cos(), t.sin())
+        if kind == "sum":
+            total = qt.fermion_sum([(z, "+-", [0, 1]), (conjugate(z), "+-", [1, 0])])
+        else:
+            one = torch.stack([0 * z, z, z.real - 1j * z.imag, 0 * z]).reshape(2, 2)
+            total = qt.molecular_hamiltonian(0, conjugate(one), np.zeros(6))
+        circuit = qt.Circuit(4).x(0).fermionic_excitation(0.4, [0, 1]).rz(0.7, 0)
+        if kind == "evolve":
+            circuit, total = circuit.evolve(total, 0.3), qt.Z(0)
+        return qt.QNode(circuit, qt.expval(total))()
+
+    def plain(t):
+        return f(t, lambda z: torch.complex(z.real, -z.imag))
+
+    ts = torch.tensor([0.3, 1.1]).double()
+    close(torch.vmap(f)(ts), torch.stack([*map(plain, ts)]))
+    close(torch.func.jacfwd(f)(ts[0]), torch.autograd.functional.jacobian(plain, ts[0]))
+    close(torch.func.hessian(f)(ts[0]), torch.autograd.functional.hessian(plain, ts[0]))
+
+
+def test_hermiticity_is_checked_under_transforms_and_to_each_weights_precision():
+    def f(a, b):
+        return measured(qt.expval(qt.fermion_sum([(a, "+-", [0, 1]), (b, "+-", [1, 0])])))
+
+    a = torch.rand(2, 2, 2).double()
+    close(torch.vmap(torch.vmap(f), (0, 2))(a, a.movedim(0, 2)), f(a, a))
+    for transformed in (torch.vmap(f, (0, 1)), torch.func.jacrev(f)):
+        with pytest.raises(ValueError, match="not Hermitian"):
+            transformed(a, a.flip(0))
+    noise, large = torch.tensor([1e-6, -2e-6]), (torch.tensor(100.0), "+-", [0, 0])
+    qt.fermion_sum([large, (noise[0], "+-", [0, 1]), (noise[1], "+-", [1, 0])])
+    with pytest.raises(ValueError, match="not Hermitian: term 1"):
+        qt.fermion_sum([large, (1e-6, "+-", [0, 1])])
+
+
 def unrestricted(is_complex):
     (_, a, aa), (_, b, bb) = (integrals(3, seed, is_complex) for seed in (1, 2))
     return (a, b), (aa, np.einsum("pq,rs->pqrs", a, b), bb)
@@ -189,6 +227,49 @@ def test_packed_batched_and_partly_trained_integrals():
     close(actual, fermion_twin.energy(STATE, ones, twos))
 
 
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_list_of_integrals_is_a_batch(count):
+    _, ones, twos = map(list, zip(*[integrals(3, seed) for seed in range(count)], strict=True))
+    expected = torch.stack([fermion_twin.energy(STATE, *e) for e in zip(ones, twos, strict=True)])
+    for two in (twos, np.stack(twos)):
+        close(measured(qt.expval(qt.molecular_hamiltonian(0, ones, two))), expected)
+
+
+def test_trained_integrals_can_be_frozen():
+    _, one, two = integrals(3)
+    two = torch.tensor(two, requires_grad=True)
+    (gradient,) = torch.autograd.grad(
+        measured(qt.expval(qt.molecular_hamiltonian(0, one, two))), two
+    )
+    two = two.detach() - gradient
+    assert not torch.allclose(two, two.transpose(0, 1))
+    actual = measured(qt.expval(qt.molecular_hamiltonian(0, one, two)))
+    close(actual, fermion_twin.energy(STATE, one, two))
+
+
+def test_trained_integrals_are_exported():
+    _, one, two = integrals(2)
+    energy = qt.expval(qt.molecular_hamiltonian(0, torch.nn.Parameter(torch.tensor(one)), two))
+    layer = qt.QuantumLayer(qt.Circuit(4).x([0, 2]).ry(qt.Parameter("t"), 1), energy)
+    torch.export.save(torch.export.export(layer, ()), buffer := io.BytesIO())
+    buffer.seek(0)
+    close(torch.export.load(buffer).module()(), layer())
+
+
+def test_the_memory_estimate_counts_the_temporaries_of_a_batch():
+    _, one, two = integrals(4)
+    circuit = qt.Circuit(8).x([0, 4]).fermionic_excitation(qt.Parameter("t"), [0, 1])
+    energy = qt.expval(qt.molecular_hamiltonian(0, one, qt.Parameter("g", two.shape)))
+    batch = torch.tensor(two).repeat(100, 1, 1, 1, 1).requires_grad_()
+    for measurement, values in (qt.rdm(2), {"t": random(100)}), (energy, {"t": 0.3, "g": batch}):
+        f = qt.QNode(circuit, measurement, "fermion")
+        with torch.profiler.profile(profile_memory=True) as profile:
+            f(**values).real.sum().backward()
+        # A gather, its product with the weights and a gradient each take the largest array.
+        largest = max(event.self_cpu_memory_usage for event in profile.events())
+        assert f.explain(**values).bytes > 3 * largest
+
+
 def test_trained_integrals_follow_their_tensors_and_are_stored():
     _, one, two = integrals(3)
     weights = [torch.nn.Parameter(torch.tensor(each)) for each in (one, two)]
@@ -212,6 +293,13 @@ def test_trained_integrals_have_a_variance_and_an_evolution():
 
     one = torch.tensor(integrals(2, 0, True)[1])
     close(results(one.clone().requires_grad_()), results(one))
+
+
+def test_density_matrices_of_a_complex_state():
+    _, one, two = integrals(3, 0, True)
+    first, second = measured((qt.rdm(1), qt.rdm(2)))
+    energy = (first.T * torch.tensor(one)).sum() + (second * torch.tensor(two)).sum() / 2
+    close(energy, fermion_twin.energy(STATE, one, two) + 0j)
 
 
 def test_energies_and_density_matrices_are_pyscfs():
@@ -257,6 +345,17 @@ def test_lucj_couples_only_its_pairs():
     close(local(u=u, j=j), whole())
 
 
+@pytest.mark.parametrize("convert", [torch.Tensor.numpy, torch.Tensor.tolist])
+def test_ucj_takes_batches_of_arrays_and_lists(convert):
+    def state(u, j, last):
+        circuit = qt.templates.ucj(qt.Circuit(4), u, j, [0, 2], final_rotation=last)
+        return qt.QNode(circuit, qt.state())()
+
+    arrays = unitaries(2, 2, 2, 2), torch.rand(2, 2, 2, 2, 2).double(), unitaries(2, 2, 2)
+    expected = torch.stack([state(*each) for each in zip(*arrays, strict=True)])
+    close(state(*map(convert, arrays)), expected)
+
+
 CORE, ONE, TWO = integrals(3)
 COMPLEX = integrals(3, 0, True)[2]
 G = qt.molecular_hamiltonian(0, ONE, qt.Parameter("g", (3,) * 4))
@@ -278,11 +377,27 @@ BAD = {
     "not Hermitian: term [01]": lambda: qt.fermion_sum(
         [(random(), "+-", [0, 1]), (random(), "+-", [1, 0])]
     ),
+    "not Hermitian: term 0, .*tensor": lambda: qt.fermion_sum(
+        [(torch.zeros((), requires_grad=True), "+-", [0, 1]), (0, "+-", [1, 0])]
+    ),
+    r"batch shapes must broadcast; got \[\(2,\), \(3,\)\]": lambda: qt.fermion_sum(
+        [(random(2), "+-", [0, 0]), (random(3), "+-", [1, 1])]
+    ),
     r"term 0: needs a \+ or a -": lambda: qt.fermion_sum([(1, "+", [0, 1])]),
     "term 0: its wires must be from 0": lambda: qt.fermion_sum([(1, "+", [-1])]),
     "term 0: may have 16 operators": lambda: qt.fermion_sum([(1, "+" * 40, range(40))]),
     "rank must be 1 or 2": lambda: qt.rdm(3),
     "rdm: needs two wires for each orbital": lambda: qt.QNode(qt.Circuit(3), qt.rdm(1)),
+    "takes at most 24 orbitals; got 30": lambda: qt.QNode(qt.Circuit(60), qt.rdm(2)),
+    "two holds the spins' 3 arrays; got 2": lambda: qt.molecular_hamiltonian(0, ONE, (TWO, TWO)),
+    "one holds the spins' 2 arrays; got 3": lambda: qt.molecular_hamiltonian(0, (ONE,) * 3, TWO),
+    "one could be the spins or a batch": lambda: qt.molecular_hamiltonian(0, [ONE] * 2, [TWO] * 3),
+    "two could be the spins or a batch": lambda: qt.molecular_hamiltonian(
+        0, (ONE, ONE), np.stack([TWO] * 3)
+    ),
+    r"ucj: rotations must have shape \(layers, 1, 1\)": lambda: qt.templates.ucj(
+        qt.Circuit(2), qt.Parameter("u", (1, 1, 1, 1)), [[[[0]]] * 2], [0]
+    ),
     r"one\[1\] must be symmetric": lambda: qt.molecular_hamiltonian(0, (ONE, np.triu(ONE)), TWO),
     "one must be symmetric, or Hermitian": lambda: qt.molecular_hamiltonian(0, 1j * ONE, TWO),
     "one must be symmetric": lambda: qt.molecular_hamiltonian(0, random(3, 3), TWO),
