@@ -38,7 +38,7 @@ benchmark: $(VENV)/installed-benchmark
 performance: $(VENV)/installed-benchmark
 	mkdir -p results
 	$(BIN)/qtorch check  # which compiles every kernel, so that no first call pays for that
-	$(BIN)/python benchmarks/run.py main matrices molecules hundreds networks lattices noise interfaces everyday changing \
+	$(BIN)/python benchmarks/run.py main matrices molecules hundreds networks lattices noise dynamics interfaces everyday changing \
 		headline --network --timeout 100 > results/kinds.md
 	$(BIN)/python benchmarks/run.py circuits scaling --peers TensorCircuit-NG Lightning \
 		--timeout 30 --plot docs/scaling.png > results/circuits.md

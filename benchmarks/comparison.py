@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 from measure import Timing
 from report import milliseconds, print_table
-from workloads import Everyday, Job, Lattice, Sampled, Xxz
+from workloads import Everyday, Job, Lattice, Pulse, Sampled, Xxz
 
 EARLIER = "earlier qtorch"
 """The contestant that `--against` adds. It is no peer."""
@@ -15,6 +15,8 @@ TOLERANCES = {"float64": 1e-9, "float32": 1e-3}
 SAMPLED_TOLERANCE = 4
 TRUNCATED_TOLERANCE = 1e-6
 """Two programs truncate in different orders, so they differ by about the truncation error."""
+INTEGRATOR_TOLERANCE = 1e-4
+"""An adaptive integrator errs by 1e-7 in each step, and does not control its gradient's error."""
 THRESHOLD_TOLERANCE = 1000
 """Likewise for a `min_coefficient`, of which `quench`'s truncation error is about this multiple."""
 
@@ -36,6 +38,8 @@ def compare(job: Job, dtype: str, ours: Timing, theirs: Timing) -> tuple[bool, f
         tolerance = SAMPLED_TOLERANCE / job.count**0.5
     elif isinstance(job, Everyday) and job.shots:  # either side may have drawn shots
         tolerance, scale = SAMPLED_TOLERANCE * (2 / job.shots) ** 0.5, 1.0
+    elif isinstance(job, Pulse):
+        tolerance = max(tolerance, INTEGRATOR_TOLERANCE)
     elif isinstance(job, Xxz):
         tolerance = max(tolerance, TRUNCATED_TOLERANCE)
     elif isinstance(job, Lattice) and job.min_coefficient:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import changing
+import dynamics
 import everyday
 import fermions
 import interfaces
@@ -48,10 +49,9 @@ class Timing:
 
 
 def contestants_for(workload: Job) -> Mapping[str, Callable[[Any, str], Step]]:
-    if type(workload) in networks.CONTESTANTS:
-        return networks.CONTESTANTS[type(workload)]
-    if type(workload) in fermions.CONTESTANTS:
-        return fermions.CONTESTANTS[type(workload)]
+    for by_kind in (networks.CONTESTANTS, fermions.CONTESTANTS, dynamics.CONTESTANTS):
+        if type(workload) in by_kind:
+            return by_kind[type(workload)]
     if isinstance(workload, Lattice):
         return lattices.CONTESTANTS
     if isinstance(workload, Changing):

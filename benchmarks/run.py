@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import dynamics
 import everyday
 import fermions
 import gpu_race
@@ -32,6 +33,7 @@ from contestants import CONTESTANTS, NETWORK
 from measure import CUSTATEVEC, Timing, contestants_for, measure
 from report import ROOT, milliseconds, print_machine, print_table
 from workloads import (
+    DYNAMICS,
     EVERYDAY,
     HOSTED,
     LATTICES,
@@ -66,6 +68,7 @@ SUITES: dict[str, Collection[str]] = {
     "networks": NETWORKS,
     "lattices": LATTICES,
     "noise": NOISY,
+    "dynamics": DYNAMICS,
     "interfaces": HOSTED,
     "everyday": EVERYDAY,
     "changing": ("changing",),
@@ -97,6 +100,9 @@ BASELINES += [
     networks.LEVELS,
     lattices.MONOPROP,
     fermions.FFSIM,
+    dynamics.AER,
+    dynamics.DYNAMIQS,
+    dynamics.SCIPY,
 ]
 COMPILE_SECONDS = {NETWORK: 600, networks.QUIMB_JAX: 1200}
 """The peers that `--network` adds, and how long each may compile for."""

@@ -233,6 +233,55 @@ class Hubbard:
 
 
 @dataclass(frozen=True)
+class Reservoir:
+    """Each step has `reset` and `ry` on wire 0, a chain of `rzz`, and `rx` on all wires.
+
+    The result is every Z after every step, without a gradient.
+    """
+
+    qubits: int
+    steps: int
+    device: str = "cpu"
+
+    def angles(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return those of `rzz` and of `rx`, which all steps share."""
+        rng = np.random.default_rng(0)
+        return rng.uniform(-1, 1, self.qubits - 1), rng.uniform(0.5, 1.5, self.qubits)
+
+    def inputs(self) -> np.ndarray:
+        return np.random.default_rng(1).uniform(0, np.pi, self.steps)
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """An open Ising chain, with global drives along X and Y that are constant in each slice.
+
+    Each spin decays. A step is the gradient of the final sum of Z by the drives.
+    """
+
+    qubits: int
+    slices: int
+    duration: float = 0.05
+    rate: float = 0.05
+    device: str = "cpu"
+
+    def drives(self) -> np.ndarray:
+        return np.random.default_rng(0).uniform(-1, 1, (self.slices, 2))
+
+
+@dataclass(frozen=True)
+class Heisenberg:
+    """The Neel state under an open chain of XX + YY + ZZ. The result is the middle Z over time."""
+
+    qubits: int
+    count: int
+    device: str = "cpu"
+
+    def times(self) -> np.ndarray:
+        return np.linspace(0, 2, self.count)
+
+
+@dataclass(frozen=True)
 class Wide:
     """A step is the gradient of a Pauli sum by w, in which each gate has its own angle.
 
@@ -455,6 +504,11 @@ LARGER = {
 """Sizes that fill a GPU. With fewer layers, `huge` would run as a matrix product state."""
 SLOW = {"damping-20-trained": Sampled(20, 4, 100, "amplitude_damping", is_trained=True)}
 """In no suite, since it takes minutes."""
+DYNAMICS: dict[str, Reservoir | Pulse | Heisenberg] = {
+    "reservoir": Reservoir(6, 200),
+    "lindblad": Pulse(6, 100),
+    "heisenberg": Heisenberg(18, 21),
+}
 Job = (
     Workload
     | Changing
@@ -464,6 +518,9 @@ Job = (
     | Matrices
     | Molecule
     | Lucj
+    | Reservoir
+    | Pulse
+    | Heisenberg
     | Hubbard
     | Wide
     | MaxCut
@@ -479,6 +536,7 @@ WORKLOADS: dict[str, Job] = {
     **MATRICES,
     **MOLECULES,
     **FERMIONS,
+    **DYNAMICS,
     **WIDE,
     **NETWORKS,
     **LATTICES,

@@ -54,7 +54,7 @@ class RandomPulse:
 
     def __post_init__(self):
         rng, n = np.random.default_rng(self.seed), self.n_wires
-        self.words = ["".join(rng.choice([*"IXYZ"], n)) for _ in range(4)]
+        self.words = ["".join(rng.choice([*"IXYZZ"], n)) for _ in range(4)]
         self.wires = [rng.permutation(n)[:width].tolist() for width in (1, min(n, 2), min(n, 3))]
         self.fixed = rng.normal(0, 0.3, (2 ** min(n, 3),) * 2 + (2,)).view(complex)[..., 0]
         self.rank = int(rng.choice([1, 2**n]))
@@ -81,7 +81,7 @@ class RandomPulse:
         circuit = qt.Circuit(self.n_wires)
         circuit.prepare_mixed(qt.Parameter("rho", (2**self.n_wires,) * 2))
         for index in range(self.n_slices):
-            strings = [twin.observable([(1.0, dict(enumerate(word)))]) for word in self.words]
+            strings = [qt.pauli_sum([(1.0, word, range(self.n_wires))]) for word in self.words]
             hamiltonian = sum(w * p for w, p in zip([*h[index], 0.7], strings, strict=True))
             circuit.evolve(hamiltonian, t[0], self.jumps(rates, matrix))
         return circuit

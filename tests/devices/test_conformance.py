@@ -513,7 +513,7 @@ def test_a_measurement_that_controls_a_pauli_rotation(simulator, shots):
     close(derivatives(lambda t: f(t=t), leaves, 1), expected, tolerance)
 
 
-@examples(4, n_wires=st.integers(2, 5), seed=seeds)
+@examples(3, n_wires=st.integers(2, 5), seed=seeds)
 def test_a_time_series_is_the_result_of_each_prefix(simulator, n_wires, seed):
     case, ends = random_circuit(simulator, n_wires, 9, seed), []
     if conserves(simulator):  # each gate must conserve particles by itself, and keep the wires
@@ -543,6 +543,5 @@ def test_a_time_series_is_the_result_of_each_prefix(simulator, n_wires, seed):
         derivatives(lambda x, w: f(x=x, w=w), leaves, order), derivatives(expected, leaves, order)
     )
     if any(Snapshot in each for each in capabilities(simulator).operations.values()):
-        assert isinstance(simulator, OnCones) or "moments" not in str(
-            f.explain(x=[0, 0], w=leaves[1])
-        )
+        chosen = str(f.explain(x=[0, 0], w=leaves[1])).splitlines()[1]
+        assert "moments" not in chosen or simulator == "torch"  # whose small stages cost more

@@ -5,6 +5,7 @@ import pkgutil
 import signal
 from functools import partial
 
+import dynamics
 import everyday
 import fermions
 import interfaces
@@ -24,6 +25,7 @@ from workloads import (
     MAIN,
     OTHER_CIRCUITS,
     Everyday,
+    Heisenberg,
     Hosted,
     Hubbard,
     Lattice,
@@ -31,6 +33,8 @@ from workloads import (
     Matrices,
     MaxCut,
     Molecule,
+    Pulse,
+    Reservoir,
     Tree,
     Wide,
     Workload,
@@ -70,6 +74,14 @@ def test_ffsim_is_given_the_same_job(job):
     pytest.importorskip("ffsim")
     ours, theirs = (f(job, "float64")()[0] for f in fermions.CONTESTANTS[type(job)].values())
     np.testing.assert_allclose(ours, theirs, atol=1e-10)
+
+
+@pytest.mark.parametrize("job", [Reservoir(3, 4), Heisenberg(6, 3), Pulse(2, 3)], ids=str)
+def test_the_peers_in_dynamics_are_given_the_same_job(job):
+    if isinstance(job, Pulse):
+        pytest.importorskip("dynamiqs")
+    ours, theirs = (f(job, "float64")()[0] for f in dynamics.CONTESTANTS[type(job)].values())
+    np.testing.assert_allclose(ours, theirs, atol=1e-6 if isinstance(job, Pulse) else 1e-12)
 
 
 def test_they_are_given_the_same_molecule():
