@@ -59,6 +59,7 @@ nav:
       - expressions.md
       - observables.md
       - matrices.md
+      - dynamics.md
       - templates.md
       - chemistry.md
       - sparse.md

@@ -47,7 +47,7 @@ from qtorch.qnode.qnode import QNode
 
 pickles.register()
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "MPS",

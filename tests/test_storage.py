@@ -226,6 +226,15 @@ def test_format_4_opens():
     assert "relaxation(inf, 2, 3)" in qt.draw(stored["own"].apply(qt.Circuit(1).delay(3, 0)))
 
 
+def test_format_4_opens_with_dynamics():
+    """It holds a layer of a mixed start, jumps and snapshots, with the results of torch.matrix_exp.
+
+    Never write it again.
+    """
+    stored = torch.load(STORED / "dynamics_4.pt", weights_only=True)
+    close(stored["layer"](stored["x"]), stored["expected"])
+
+
 def test_a_rule_for_all_gates_in_format_3_follows_imported_ones():
     names = *GATES, "pauli_rot", "unitary", "special_unitary", "evolve", "fermionic_excitation"
     rule = qt.Circuit(1).bit_flip(0.1, 0), names, None, None, False, False

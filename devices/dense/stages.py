@@ -109,12 +109,6 @@ def _pieces(program: ir.Program) -> Iterator[tuple[list[ir.Operation], tuple[int
         yield gates, program.final_readouts
 
 
-def _key(operation: ir.Operation) -> tuple[object, ...]:
-    if isinstance(operation, ir.ConstantMatrix):
-        return operation.targets, operation.controls, operation.matrix.astype(complex).tobytes()
-    return type(operation), operation
-
-
 def _split(program: ir.Program) -> list[Stage]:
     pieces, stages, known = [*_pieces(program)], list[Stage](), dict[Hashable, ir.Program]()
     amplitudes, n_inputs = ir.Amplitudes(program.n_wires), len(program.input_sizes)
@@ -136,7 +130,7 @@ def _split(program: ir.Program) -> list[Stage]:
             sizes = with_state(sizes, start, 2 << program.n_wires)
             start = n_inputs if start is None else start
         part = ir.Program(program.n_wires, sizes, narrowed, tuple(outputs), start)
-        key = sizes, start, *map(id, outputs), *map(_key, narrowed)
+        key = sizes, start, *map(id, outputs), *map(ir.key_of, narrowed)
         stages.append(Stage(known.setdefault(key, part), own, derived, entries))
     return stages
 

@@ -21,7 +21,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -211,7 +211,12 @@ class TransferMatrixBuilder:
         self._keys: dict[FusedChannel, list[_BatchKey]] = {}
         for group in step_groups:
             keys: dict[_BatchKey, int] = {}
+            firsts: dict[Hashable, FusedChannel] = {}
             for step in group:
+                # The repeated steps of a time series share one matrix.
+                if (first := firsts.setdefault(step.key(), step)) is not step:
+                    self.places[step] = self.places[first]
+                    continue
                 factors = _fold(step, {wire: plan.axis_size(wire) for wire in step.wires})
                 is_shared = all(term[0] in shared for each in factors for term in each.angle.terms)
                 key = is_shared, factors[0].parts.shape[-1], 1 << (len(factors) - 1).bit_length()

@@ -15,7 +15,7 @@ real numbers. The plan itself holds no tensors.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from qtorch.devices import ir
@@ -29,6 +29,10 @@ class FusedChannel:
 
     def __init__(self, wires: tuple[int, ...], operations: list[ir.Operation]) -> None:
         self.wires, self.operations = wires, operations
+
+    def key(self) -> Hashable:
+        """Return what equal channels have in common."""
+        return self.wires, *map(ir.key_of, self.operations)
 
 
 class ConditionalStep(NamedTuple):

@@ -161,6 +161,8 @@ class DensitySimulator(AdjointSimulator):
             for step, size in plan.series
         ]
         further += max([*arenas, *[each.bytes for each in series]], default=0)
+        shared = sum(n for used, n in plan.factor_numbers.items() if used <= task.shared)
+        further += 2 * shared * itemsize
         seconds = seconds * (4 if gradient else 1) + building.seconds
         seconds += sum(each.seconds for each in series)
         return Cost(seconds, rows * numbers * itemsize + further + building.bytes)

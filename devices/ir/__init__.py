@@ -54,6 +54,7 @@ from qtorch.devices.ir.operations import (
     XGate,
     angles_of,
     gadgets_of,
+    key_of,
 )
 from qtorch.devices.ir.program import Program
 from qtorch.devices.ir.readouts import (

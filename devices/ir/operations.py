@@ -20,6 +20,7 @@ not change.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from itertools import accumulate
 from typing import NamedTuple, get_args
 
@@ -533,3 +534,10 @@ def angles_of(operation: Operation) -> list[Angle]:
     if isinstance(operation, (MultiRZ, PauliGadget, PauliRotation, Excitation)):
         return [operation.angle]
     return []
+
+
+def key_of(value: object) -> Hashable:
+    """Return a hashable key that equal operations share, or equal parts of operations."""
+    if isinstance(value, np.ndarray):
+        return value.shape, value.tobytes()
+    return (type(value), *map(key_of, value)) if isinstance(value, tuple) else value

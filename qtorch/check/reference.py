@@ -8,6 +8,7 @@ Kraus operators K. `report.py` compares the simulators with this reference.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ _PAULIS = {
     "Y": [[0, -1j], [1j, 0]],
     "Z": [[1, 0], [0, -1]],
 }
+_LOWER = [[0, 1], [0, 0]]
 _COUPLING = {"XX": 0.7, "YZ": -0.4, "ZI": 0.9}
 """The two-wire Hamiltonian of the `evolve` gates, as a weight for each Pauli string."""
 
@@ -46,6 +48,9 @@ def _kraus(name: str, value: Any) -> list[Tensor]:
     if name == "amplitude_damping":
         stays, decays = [[1, 0], [0, (1 - value) ** 0.5]], [[0, value**0.5], [0, 0]]
         return [*torch.tensor([stays, decays], dtype=torch.complex128)]
+    if name == "decay":  # a rotation about Z commutes with the decay
+        (rotation,) = _kraus("rz", 0.8)
+        return [rotation @ each for each in _kraus("amplitude_damping", -math.expm1(-value))]
     if name == "evolve":
         return [
             torch.matrix_exp(-1j * value * sum(c * _pauli_matrix(p) for p, c in _COUPLING.items()))
@@ -74,6 +79,7 @@ class ReferenceCircuit(NamedTuple):
     - "gates": a chain of CNOTs, and a rotation between the last wire and the first.
     - "matrices": those gates and an `evolve`.
     - "noise": those gates, and depolarizing and amplitude damping channels.
+    - "jumps": those gates, and an `evolve` with decay.
     - "echoes": three rounds of `rzz` on neighbours and Y on each wire, to test MPS truncation.
     - "hops": instead of any `rx` and `ry`, X on every other wire, and excitations of neighbours.
     """
@@ -105,6 +111,8 @@ class ReferenceCircuit(NamedTuple):
             yield "cry" if layer % 2 else "rzz", w[layer, 0, 0], (n - 1, 0)
             if self.kind == "matrices":
                 yield "evolve", w[layer, 1, 0], (2, 0)
+            if self.kind == "jumps":
+                yield "decay", 0.3, (layer % n,)
             if self.kind == "noise":
                 yield "depolarizing", 0.1, (layer % n,)
                 yield "amplitude_damping", 0.3, (n - 1,)
@@ -126,6 +134,8 @@ class ReferenceCircuit(NamedTuple):
         for name, value, wires in self._operations(x, w):
             if name == "evolve":
                 circuit.evolve(pauli_sum((c, p, wires) for p, c in _COUPLING.items()), value)
+            elif name == "decay":
+                circuit.evolve(pauli_sum([(0.4, "Z", wires)]), 1.0, [(value, _LOWER, wires)])
             else:
                 getattr(circuit, name)(*([] if value is None else [value]), *wires)
         readout = expval([pauli_sum([(1.0, word, range(n))]) for word in self._pauli_strings()])
@@ -133,7 +143,7 @@ class ReferenceCircuit(NamedTuple):
 
     def _expectations(self, x: Tensor, w: Tensor) -> Tensor:
         """Return the expectation values, of shape (3,), for one sample x of shape (n_wires,)."""
-        n, is_mixed = self.n_wires, self.kind == "noise"
+        n, is_mixed = self.n_wires, self.kind in ("noise", "jumps")
         state = torch.zeros([2] * (2 * n if is_mixed else n), dtype=torch.complex128)
         state.view(-1)[0] = 1
         for name, value, wires in self._operations(x, w):

@@ -72,7 +72,8 @@ def _simulator_checks(device: torch.device) -> Iterator[SimulatorCheck]:
         MPS(4), (ReferenceCircuit("echoes", 6, 1),), ReferenceCircuit("echoes", 30, 1), 1
     )
     noisy = ReferenceCircuit("noise", 3, batch=2)
-    yield SimulatorCheck("density", (noisy, *small), ReferenceCircuit("noise", 9, 4))
+    jumps = ReferenceCircuit("jumps", 3, batch=2)
+    yield SimulatorCheck("density", (noisy, jumps, *small), ReferenceCircuit("noise", 9, 4))
     yield SimulatorCheck("network", (*small, noisy), ReferenceCircuit("gates", 100, 2))
     yield SimulatorCheck("pauli", (*small, noisy), ReferenceCircuit("gates", 100, 1))
     error = 4 / TRAJECTORIES**0.5

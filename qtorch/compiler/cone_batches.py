@@ -19,8 +19,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from qtorch.compiler.cones import renumber_wires
 from qtorch.compiler.translate import SEED_SIZE, count_frequencies
 from qtorch.devices import ir
@@ -71,12 +69,6 @@ class ConeBatch(NamedTuple):
         )
 
 
-def _frozen(value: Any) -> Hashable:
-    if isinstance(value, np.ndarray):
-        return value.shape, value.tobytes()
-    return (type(value), *map(_frozen, value)) if isinstance(value, tuple) else value
-
-
 def _is_symmetric(operation: ir.Operation) -> bool:
     """Return whether permuting the operation's wires leaves it unchanged."""
     if isinstance(operation, ir.PauliGadget):
@@ -106,7 +98,7 @@ class ConeClassifier:
             # in the program, and are part of the key.
             pairs = zip(ir.angles_of(each), _frequencies(each), strict=True)
             constants = [_large_constants(angle) for angle, count in pairs if count == 0]
-            self._kinds.append(kinds.setdefault((_frozen(plain), *constants), len(kinds)))
+            self._kinds.append(kinds.setdefault((ir.key_of(plain), *constants), len(kinds)))
         self._is_symmetric = [
             _is_symmetric(each) and len(letters) == len(each.wires)
             for each, letters in zip(program.operations, self._letters, strict=True)

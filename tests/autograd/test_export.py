@@ -109,7 +109,7 @@ def run_stored(sample, fields):
 
 @pytest.mark.parametrize("sample", STORED, ids=lambda sample: sample["text"]["simulator"])
 def test_each_format_runs(sample):
-    """The results agreed with PennyLane's. Never write the files again."""
+    """The results agreed with those of PennyLane or of plain torch. Never write the files again."""
     for output, expected in zip(run_stored(sample, sample["text"]), sample["outputs"], strict=True):
         close(output.flatten(), torch.tensor(expected, dtype=torch.float64), sample["tolerance"])
     with pytest.raises(ValueError, match="exported in format 4.*upgrade qtorch"):
@@ -129,7 +129,7 @@ def test_stored_names_and_the_order_of_fields_stay():
         "Dense": "targets matrix controls",
         "Rotation": "word angle controls",
         "InputMatrix": "targets source place controls",
-        "Evolution": "targets words angles controls",
+        "Evolution": "targets words angles controls scaling",
         "Product": "targets factors controls",
         "Preparation": "targets source is_normalized",
         "Postselection": "wire bit written",
@@ -146,7 +146,11 @@ def test_stored_names_and_the_order_of_fields_stay():
         "Slots": "count",
         "Density": "wires only_spectrum",
         "Samples": "wires shots",
-        "Transfers": "held steps may_keep",
+        "Transfers": "held steps may_keep gathers",
+        "MixedPreparation": "targets source",
+        "Lindblad": "targets words angles jumps",
+        "Lindbladian": "generator varies",
+        "Snapshot": "targets readouts",
         "PauliFeatures": "wires",
         "OrbitalRotation": "targets strings source place blocks controls",
         "PhasedState": "count",

@@ -18,6 +18,7 @@ import noisy_classifier
 import numpy as np
 import pictures
 import pinn
+import pulse
 import pytest
 import torch
 import transfer_learning
@@ -350,6 +351,13 @@ def test_a_chains_couplings_are_learned(tmp_path, capsys):
     couplings.main(["--spins", "3", "--output", str(tmp_path)])
     assert float(re.findall(r"a coupling (\S+)", capsys.readouterr().out)[-1]) < 1e-3
     assert (tmp_path / "couplings.png").stat().st_size > 10_000
+
+
+def test_a_pulse_that_knows_of_the_decay_does_better(tmp_path, capsys):
+    pulse.main(["--spins", "2", "--slices", "10", "--steps", "60", "--output", str(tmp_path)])
+    unaware, aware = map(float, re.findall(r"decay is (\S+)", capsys.readouterr().out))
+    assert unaware + 0.02 < aware < 1
+    assert (tmp_path / "pulse.png").stat().st_size > 10_000
 
 
 def test_fixed_angles_cut_a_graph_without_short_cycles_as_published(tmp_path, capsys):
