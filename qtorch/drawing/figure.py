@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from qtorch.circuit.circuit import Circuit
-from qtorch.drawing.layout import Element, arrange, label_width, wrap
+from qtorch.drawing.layout import DASHES, Element, arrange, label_width, wrap
 from qtorch.drawing.text import draw
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ _CHARACTER, _ROW, _BOX, _GAP = 0.65 * _POINTS / 72, 0.42, 0.28, 0.12
 
 _INK = "#222222"
 _COLOURS = {"gate": "#dbe9f6", "noise": "#fde3cf", "collapse": "#e4e4e4", "classical": "white"}
+_COLOURS["snapshot"] = "#e0f0dc"
 
 
 def _box_width(characters: int) -> float:
@@ -37,7 +38,9 @@ def _draw_element(axes: Any, element: Element, x: float, top: float) -> None:
     from matplotlib.patches import Rectangle
 
     ends = [top + _ROW * row for row in (min(element), max(element))]
-    axes.plot([x, x], ends, color=_INK, linewidth=1, zorder=2)
+    if is_snapshot := element[min(element)].kind == "snapshot":
+        ends[1] += _BOX / 2
+    axes.plot([x, x], ends, "--" if is_snapshot else "-", color=_INK, linewidth=1, zorder=2)
     is_controlled = any(mark.label in "●○" for mark in element.values())
     for row, (label, kind) in element.items():
         y = top + _ROW * row
@@ -48,7 +51,7 @@ def _draw_element(axes: Any, element: Element, x: float, top: float) -> None:
         elif kind == "symbol":
             marker, face = "o" if label in "●○" else "x", "white" if label == "○" else _INK
             axes.plot(x, y, marker, markersize=7, markerfacecolor=face, **style)
-        else:
+        elif label != DASHES:
             width = _box_width(len(label))
             corner = x - width / 2, y - _BOX / 2
             box = Rectangle(corner, width, _BOX, lw=0.8, zorder=3, fc=_COLOURS[kind], ec=_INK)

@@ -17,7 +17,7 @@ import torch
 from qtorch.circuit.channels import MEASURE_OR_RESET, NOISE
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.notation import InfixPrinter
-from qtorch.circuit.spec import Affine, Composite, Instruction, Recorded
+from qtorch.circuit.spec import PREPARATIONS, Affine, Composite, Instruction, Recorded
 from qtorch.circuit.transforms import expanded
 from qtorch.devices import torch_private
 from qtorch.devices.ir.gates import GATES
@@ -34,8 +34,11 @@ class Mark(NamedTuple):
     """What an instruction shows on one row. A "symbol" is a control dot or a swap's cross."""
 
     label: str
-    kind: Literal["gate", "noise", "collapse", "classical", "symbol"] = "gate"
+    kind: Literal["gate", "noise", "collapse", "classical", "symbol", "snapshot"] = "gate"
 
+
+DASHES = "┊"
+"""A snapshot's mark on each wire but the first, which has its label."""
 
 Element = dict[int, Mark]
 """An instruction's marks by row, which a vertical line joins."""
@@ -61,6 +64,10 @@ def _angle(circuit: Circuit, affine: Affine) -> str:
     return text.replace(" ", "").replace("**", "^")
 
 
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_ANGLE else text[: _LONGEST_ANGLE - 1] + "…"
+
+
 def _numbered(mark: Mark, count: int) -> list[Mark]:
     """Return a mark for each of `count` wires, numbered since their order matters."""
     return [mark._replace(label=f"{mark.label}:{i}") for i in range(count)] if count > 1 else [mark]
@@ -74,7 +81,7 @@ def _wire_marks(circuit: Circuit, instruction: Recorded) -> list[Mark]:
         angles.append("…")
     elif isinstance(instruction, Instruction) and isinstance(instruction.tensor, str):
         angles = [instruction.tensor]
-    angles = [a if len(a) <= _LONGEST_ANGLE else a[: _LONGEST_ANGLE - 1] + "…" for a in angles]
+    angles = [*map(_shortened, angles)]
     suffix = (f"({', '.join(angles)})" if angles else "") + ("†" if instruction.inverse else "")
     if isinstance(instruction, Composite):
         return _numbered(Mark(name + suffix), len(wires))
@@ -90,7 +97,11 @@ def _wire_marks(circuit: Circuit, instruction: Recorded) -> list[Mark]:
     if name == "orbital_rotation":
         named = {place: Mark(f"orbitals{suffix}:{i}") for i, place in enumerate(instruction.modes)}
         return [named.get(place, Mark("Z")) for place in range(len(wires))]
-    if name == "evolve" or (name == "prepare" and wires == tuple(range(circuit.n_wires))):
+    if name == "lindblad":
+        count = len(instruction.jumps)
+        time = _shortened(_angle(circuit, affines[-1 - count]))
+        return [Mark(f"evolve({time}, {count} jump{'s' * (count > 1)})", "noise")] * len(wires)
+    if name == "evolve" or (name in PREPARATIONS and wires == tuple(range(circuit.n_wires))):
         return [Mark(name + suffix)] * len(wires)
     if name == "readout_error":
         return [Mark(name + suffix, "noise")] * (len(wires) or circuit.n_wires)
@@ -111,6 +122,11 @@ def _wire_marks(circuit: Circuit, instruction: Recorded) -> list[Mark]:
 
 def _element(circuit: Circuit, instruction: Recorded) -> Element:
     """Return all of an instruction's marks: on its wires, its controls and its registers."""
+    if isinstance(instruction, Instruction) and instruction.name == "snapshot":
+        dashes = dict.fromkeys(range(circuit.n_wires), Mark(DASHES, "snapshot"))
+        return dashes | {0: Mark(_shortened(repr(instruction.word)), "snapshot")}
+    if isinstance(instruction, Instruction) and instruction.name == "jump":
+        return {}  # it only holds a matrix for the evolve that follows
     label = instruction.label
     body = instruction.body if isinstance(instruction, Composite) else ()
     if len(body) == 1 and body[0].controls:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from qtorch.circuit.checks import as_integer
 from qtorch.circuit.circuit import Circuit
-from qtorch.drawing.layout import Element, arrange, label_width, wrap
+from qtorch.drawing.layout import DASHES, Element, arrange, label_width, wrap
 
 _NARROWEST = 20
 
@@ -16,8 +16,9 @@ def _cells(column: Sequence[Element], n_wires: int, n_rows: int, width: int) -> 
     fills = [" " if line % 2 else "─═"[line >= 2 * n_wires] for line in range(2 * n_rows - 1)]
     labels = [""] * len(fills)
     for element in column:
+        between = DASHES if element[min(element)].kind == "snapshot" else "│"
         for line in range(2 * min(element), 2 * max(element)):
-            labels[line] = {" ": "│", "─": "┼", "═": "╪"}[fills[line]]
+            labels[line] = {" ": between, "─": "┼", "═": "╪"}[fills[line]]
         for row, (label, _) in element.items():
             labels[2 * row] = label if len(label) <= width else label[: width - 1] + "…"
     cells = []
@@ -31,7 +32,8 @@ def draw(circuit: Circuit, width: int = 100) -> str:
     """Return a text diagram whose lines are at most `width` characters long.
 
     More than 8 registers get no rows, and are named beside their gates. A diagram may have 100,000
-    wires, and its rows times its columns may be 20 million.
+    wires, and its rows times its columns may be 20 million. A snapshot is a dashed line across all
+    wires, with its label on the first.
 
     >>> print(qt.draw(qt.Circuit(2).h(0).cx(0, 1).rz(2 * qt.Parameter("t"), 1)))
     0: ─H──●──────────

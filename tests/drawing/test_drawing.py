@@ -33,6 +33,21 @@ def test_a_diagram():
     assert qt.draw(qt.Circuit(1)) == "0: ───"
 
 
+def test_snapshots_mixed_starts_and_jumps():
+    jumps = [(0.5, [[0, 1], [0, 0]], 0), (0.1, qt.Parameter("J", (2, 2)), 1)]
+    circuit = qt.Circuit(3).prepare_mixed(qt.Parameter("rho", (2, 2)), 2).snapshot("X")
+    circuit.evolve(qt.Z(0), qt.Parameter("t"), jumps).snapshot("X")
+    assert qt.draw(circuit).splitlines() == [
+        "0: ─────────────────────'X'──evolve(t, 2 jumps)──'X'─",
+        "                         ┊           │            ┊",
+        "1: ──────────────────────┊───evolve(t, 2 jumps)───┊──",
+        "                         ┊                        ┊",
+        "2: ─prepare_mixed(rho)───┊────────────────────────┊──",
+    ]
+    labels = [text.get_text() for text in qt.plot(circuit).axes[0].texts]
+    assert labels.count("'X'") == labels.count("evolve(t, 2 jumps)") == 2 and "┊" not in labels
+
+
 @given(seed=st.integers(0, 2**31), width=st.integers(20, 120))
 def test_wrapping_keeps_to_the_width_and_loses_no_gate(seed, width):
     circuit = RandomProcess(4, 20, seed, True, True).circuit()

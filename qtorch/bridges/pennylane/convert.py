@@ -3,12 +3,13 @@
 The function is traced: it runs once, with each `qt.Parameter` replaced by an array of symbolic
 expressions (symbols.py), while PennyLane queues its operations on a tape. That tape is decomposed
 and translated as on the device (decomposition.py and operations.py). Its measurements contribute
-only their wires.
+only their wires, and so do those of its Snapshots.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,8 @@ from qtorch.bridges.pennylane.mid_circuit import (
     has_mid_measurements,
     with_classical_wires,
 )
-from qtorch.bridges.pennylane.preparations import normalizes, split_preparations
+from qtorch.bridges.pennylane.preparations import MixedPreparation, normalizes, split_preparations
+from qtorch.bridges.pennylane.snapshots import as_snapshot
 from qtorch.bridges.pennylane.symbols import accepting_bits, as_symbolic
 from qtorch.bridges.pennylane.tracing import is_symbolic
 from qtorch.circuit.circuit import Circuit
@@ -57,11 +59,20 @@ def _angle(value: Any) -> Any:
     return real_angles(torch.tensor(np.array(value))).numpy() if np.iscomplexobj(value) else value
 
 
+def _array(value: Any) -> Any:
+    """Return a tensor as it is, and any other array as NumPy's."""
+    return value if isinstance(value, torch.Tensor) else operations.to_tensor(value).numpy()
+
+
 def _prepare(circuit: Circuit, operation: Any, wires: Sequence[int]) -> None:
+    if isinstance(operation, MixedPreparation):
+        (rho,) = operation.data
+        rho = operations.to_entries(rho, "a density matrix") if is_symbolic(rho) else _array(rho)
+        circuit.prepare_mixed(rho, wires)
+        return
     (amplitudes,), normalize = operation.data, normalizes(operation)
     if not is_symbolic(amplitudes):
-        tensor = operations.to_tensor(amplitudes)
-        circuit.prepare(tensor if tensor is amplitudes else tensor.numpy(), normalize, wires)
+        circuit.prepare(_array(amplitudes), normalize, wires)
         return
     count = len(amplitudes)
     while not isinstance(entry := amplitudes[count - 1 :].item(0), Expression) and entry == 0:
@@ -118,11 +129,19 @@ def convert(
     circuit = Circuit(len(order)).declare(*_parameters([args, dict(kwargs)]))
     wire_map = {wire: index for index, wire in enumerate(order)}
     wire_map |= {wire: wire.index for wire in both.wires if type(wire) is ClassicalWire}
-    preparations, ops = split_preparations(decomposed.operations)
-    for operation in preparations:
-        _prepare(circuit, operation, [wire_map[wire] for wire in operation.wires])
-    for operation in expand(ops):
-        template, angles = operations.translate(operation, wire_map)
-        if template is not None:
-            operations.add_instruction(circuit, template, [_angle(angle) for angle in angles])
+    # A preparation moves ahead of the gates, but not of a snapshot. A global phase takes up wire 0,
+    # which may be prepared later, and no snapshot can read it, so it goes last.
+    ordered = decomposed.operations
+    if any(as_snapshot(each) is not None for each in ordered):
+        ordered = sorted(ordered, key=lambda each: each.name == "GlobalPhase")
+    for _, group in groupby(ordered, lambda each: as_snapshot(each) is None):
+        preparations, ops = split_preparations([*group])
+        for operation in preparations:
+            _prepare(circuit, operation, [wire_map[wire] for wire in operation.wires])
+        for operation in expand(ops):
+            template, angles = operations.translate(operation, wire_map)
+            if template is not None:
+                operations.add_instruction(circuit, template, [*map(_angle, angles)])
+            elif (snapshot := as_snapshot(operation)) is not None:
+                circuit.snapshot(str(snapshot.tag or "snapshot"))
     return circuit

@@ -1,7 +1,7 @@
 """Decomposes a PennyLane tape into the operations that qtorch supports.
 
 In comes any tape whose mid-circuit measurements mid_circuit.py has rewritten. Out comes a tape that
-holds only gates and channels that operations.py can translate, `LazyOperation`s, and `StatePrep`s
+holds only gates and channels that operations.py can translate, `LazyOperation`s, and preparations
 on unused wires. PennyLane's `preprocess.decompose` drives the recursion. Each step uses the
 operation's own decomposition, unless that would lose a derivative and rules.py has a replacement.
 For the device, conserving.py has further replacements.
@@ -9,7 +9,7 @@ For the device, conserving.py has further replacements.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -21,11 +21,19 @@ from pennylane.exceptions import DeviceError
 from qtorch.bridges.pennylane import operations
 from qtorch.bridges.pennylane.conserving import CONSERVING_RULES
 from qtorch.bridges.pennylane.lazy import LazyOperation, modified
-from qtorch.bridges.pennylane.preparations import is_variable_preparation, resolve_preparations
-from qtorch.bridges.pennylane.rules import find_rule
+from qtorch.bridges.pennylane.preparations import (
+    MARKERS,
+    MixedPreparation,
+    is_variable_preparation,
+    resolve_preparations,
+)
+from qtorch.bridges.pennylane.rules import find_rule, is_singular
 from qtorch.bridges.pennylane.tracing import is_symbolic, is_variable
+from qtorch.qnode.options import Choice
 
 NAME = "qtorch.qubit"
+
+_MOST_DENSITY_WIRES = 12
 
 _BY_MATRIX = {"QubitUnitary", "DiagonalQubitUnitary", "BlockEncode"}
 """Operations that run as matrices, since their decompositions lose first or higher derivatives."""
@@ -43,6 +51,8 @@ def _stopping_condition(operation: Any, split: Container[str], for_device: bool)
     if split and operations.base_of(operation).name in split:
         return False
     if not operations.takes_matrix(operation):
+        return True
+    if isinstance(operation, qml.QubitDensityMatrix | MixedPreparation):
         return True
     base = operations.base_of(operation)
     if isinstance(base, LazyOperation) or is_variable_preparation(operation):
@@ -83,15 +93,47 @@ def decompose_once(operation: Any, for_device: bool = False) -> list[Any]:
     return parts
 
 
+def _resolve_density_matrices(ops: Sequence[Any], simulator: Choice) -> list[Any]:
+    """Return each QubitDensityMatrix as a MixedPreparation where that runs, or else as channels.
+
+    Only "density" runs `prepare_mixed`. So a wide circuit keeps the choice of the other simulators,
+    unless only `prepare_mixed` has the derivative.
+    """
+    resolved, used = [], set[Any]()
+    is_wide = len({wire for each in ops for wire in each.wires}) > _MOST_DENSITY_WIRES
+    for operation in ops:
+        parts = [operation]
+        if isinstance(operation, qml.QubitDensityMatrix):
+            fits = simulator == "density" or (
+                simulator == "auto" and (not is_wide or _is_singular_variable(*operation.data))
+            )
+            if fits and used.isdisjoint(operation.wires):
+                parts = [MixedPreparation(*operation.data, wires=operation.wires)]
+            else:
+                parts = decompose_once(operation)
+        resolved += parts
+        used.update(() if operation.name in MARKERS else operation.wires)
+    return resolved
+
+
+def _is_singular_variable(rho: Any) -> bool:
+    return is_variable(rho) and not qml.math.is_abstract(found := is_singular(rho)) and found.any()
+
+
 def decompose(
-    tape: Any, wires: Any = None, split: Container[str] = (), for_device: bool = False
+    tape: Any,
+    wires: Any = None,
+    split: Container[str] = (),
+    for_device: bool = False,
+    simulator: Choice = "density",
 ) -> Any:
-    """Return the tape with only supported operations, LazyOperations and initial StatePreps.
+    """Return the tape with only supported operations, LazyOperations and initial preparations.
 
     Args:
         wires: The device's wires, if it has any.
         split: The names of operations to decompose even though they are supported.
         for_device: Whether the tape is to be run, rather than converted to a Circuit.
+        simulator: The one that is to run the tape, if it has a QubitDensityMatrix.
     """
     with qml.decomposition.toggle_graph_ctx(False), qml.QueuingManager.stop_recording():
         (tape,), _ = preprocess.decompose(
@@ -102,6 +144,8 @@ def decompose(
             device_wires=wires,
             name=NAME,
         )
+        if any(isinstance(each, qml.QubitDensityMatrix) for each in tape.operations):
+            tape = tape.copy(operations=_resolve_density_matrices(tape.operations, simulator))
         if any(map(is_variable_preparation, tape.operations)):
             return tape.copy(operations=resolve_preparations(tape.operations))
     return tape

@@ -1,7 +1,8 @@
 """The PennyLane device `qtorch.qubit`: in come tapes, and out come their measurements' results.
 
 1. The preprocessing transform rewrites mid-circuit measurements (mid_circuit.py), decomposes what
-qtorch lacks (decomposition.py), and validates wires and measurements.
+qtorch lacks (decomposition.py), and validates wires and measurements. Under `qml.snapshots`, it
+adds the snapshots' measurements (snapshots.py).
 2. An analytic tape runs as a qtorch QNode (execution.py). Torch differentiates that directly, and
 Autograd and JAX do through in_autograd.py and in_jax.py.
 3. A tape with shots is sampled (shots.py), and differentiated by one of PennyLane's gradient
@@ -40,6 +41,7 @@ from qtorch.bridges.pennylane.metric import register_metrics
 from qtorch.bridges.pennylane.preparations import split_preparations
 from qtorch.bridges.pennylane.rebinding import with_float64
 from qtorch.bridges.pennylane.shots import SHADOWS, sample_tape
+from qtorch.bridges.pennylane.snapshots import split_snapshots
 from qtorch.bridges.pennylane.tracing import (
     is_jax,
     is_torch_tracked,
@@ -88,7 +90,9 @@ def _needs_broadcast_expand(tape: Any) -> bool:
     return any(each.batch_size is not None and operations.takes_matrix(each) for each in rest)
 
 
-def _preprocess_tape(tape: Any, wires: Any) -> tuple[Any, Any]:
+def _preprocess_tape(
+    tape: Any, wires: Any = None, simulator: Choice = "auto", debugger: Any = None
+) -> tuple[Any, Any]:
     """Return tapes that the device can execute, and their postprocessing function."""
     written = tape
     if mid_circuit.has_mid_measurements(tape):
@@ -98,19 +102,22 @@ def _preprocess_tape(tape: Any, wires: Any) -> tuple[Any, Any]:
         (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
         tape, wires = mid_circuit.with_classical_wires(tape), None
     with naming_position(written):
-        tape = decompose(_refusing_eigenvectors(tape), wires, for_device=True)
+        tape = decompose(_refusing_eigenvectors(tape), wires, for_device=True, simulator=simulator)
     (tape,), _ = preprocess.device_resolve_dynamic_wires(tape, wires, allow_resets=False)
     (tape,), _ = preprocess.validate_device_wires(tape, wires, NAME)
     (tape,), _ = preprocess.validate_measurements(tape, None, _is_sampled, NAME)
+    if debugger is not None and debugger.active:
+        with qml.QueuingManager.stop_recording():
+            return split_snapshots(tape, debugger.snapshots, _preprocess_tape)
     if tape.batch_size is not None and _needs_broadcast_expand(tape):
         return qml.transforms.broadcast_expand(tape)
     return (tape,), lambda results: results[0]
 
 
 @qml.transform
-def _prepare(tape: Any, wires: Any) -> tuple[Any, Any]:
+def _prepare(tape: Any, wires: Any, simulator: Choice, debugger: Any) -> tuple[Any, Any]:
     """The device's only preprocessing transform. Each further one would add time to every call."""
-    return with_float64(_preprocess_tape, tape, wires)
+    return with_float64(_preprocess_tape, tape, wires, simulator, debugger)
 
 
 @simulator_tracking
@@ -149,6 +156,8 @@ class QtorchQubit(Device):
         else:
             self._random = np.random.default_rng(np.random.randint(1 << 31) if is_global else seed)
         self._executor = Executor(simulator, _PRECISIONS[precision])
+        self._debugger: Any = None
+        """`qml.snapshots` sets this while it runs, and reads the snapshots from it."""
 
     @cached_property
     def _random(self) -> np.random.Generator:
@@ -200,7 +209,8 @@ class QtorchQubit(Device):
         )
 
     def preprocess_transforms(self, execution_config: Any = None) -> Any:
-        return qml.CompilePipeline([_prepare(wires=self.wires)])
+        options = {"simulator": self._executor.simulator, "debugger": self._debugger}
+        return qml.CompilePipeline([_prepare(wires=self.wires, **options)])
 
     def seeded_executor(self) -> Executor:
         """Return the Executor, with a new seed from the device's generator."""

@@ -27,8 +27,9 @@ from qtorch.bridges.pennylane.lazy import LazyChannel, expand
 from qtorch.bridges.pennylane.measurements import MeasurementTranslation
 from qtorch.bridges.pennylane.mid_circuit import ClassicalWire
 from qtorch.bridges.pennylane.operations import InstructionTemplate
-from qtorch.bridges.pennylane.preparations import normalizes, split_preparations
+from qtorch.bridges.pennylane.preparations import MixedPreparation, normalizes, split_preparations
 from qtorch.bridges.pennylane.tracing import is_traced
+from qtorch.circuit.arrays import as_density_matrix
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.parameter import Parameter
 from qtorch.devices import torch_private
@@ -53,7 +54,7 @@ def wire_order(tape: Any) -> list[Hashable]:
 
 
 def is_noisy(tape: Any) -> bool:
-    channels = qml.operation.Channel, LazyChannel
+    channels = qml.operation.Channel, LazyChannel, MixedPreparation
     return any(isinstance(operations.base_of(each), channels) for each in tape.operations)
 
 
@@ -76,7 +77,7 @@ class TapeTranslation:
     Attributes:
         wire_map: qtorch's wire for each label. A ClassicalWire has a negative one.
         templates: Each instruction without its angles, and the name of each angle's group. An angle
-            is its group's next entry. For "prepare", the one name is that of the amplitudes.
+            is its group's next entry. For a preparation, the one name is that of its array.
     """
 
     def __init__(self, tape: Any, order: Sequence[Hashable]) -> None:
@@ -85,7 +86,7 @@ class TapeTranslation:
         self.wire_map |= {wire: wire.index for wire in tape.wires if type(wire) is ClassicalWire}
         self.templates: list[tuple[InstructionTemplate, tuple[str, ...]]] = []
         self.values: dict[str, Tensor] = {}
-        """Prepared amplitudes, of shape ([batch,] 2**k), and the groups not in `traced`."""
+        """The preparations' amplitudes or density matrices, and the groups not in `traced`."""
         preparations, ops = split_preparations(tape.operations)
         for operation in preparations:
             self._prepare(operation)
@@ -113,26 +114,32 @@ class TapeTranslation:
                 self.values[name] = real_angles(torch.from_numpy(np.stack(group, -1)))
 
     def _prepare(self, operation: Any) -> None:
-        name, amplitudes = f"start{len(self.values)}", operations.to_tensor(operation.data[0])
-        amplitudes = amplitudes.reshape(-1) if operation.batch_size is None else amplitudes
-        self.values[name] = amplitudes.to(torch.complex128)
+        name, array = f"start{len(self.values)}", operations.to_tensor(operation.data[0])
         wires = tuple(self.wire_map[wire] for wire in operation.wires)
-        self.templates.append(
-            (InstructionTemplate("prepare", wires, normalize=normalizes(operation)), (name,))
-        )
+        if isinstance(operation, MixedPreparation):
+            template = InstructionTemplate("prepare_mixed", wires)
+            as_density_matrix(array, len(wires))  # a cached QNode would blame its own Parameter
+        else:
+            template = InstructionTemplate("prepare", wires, normalize=normalizes(operation))
+            array = array.reshape(-1) if operation.batch_size is None else array
+        self.values[name] = array.to(torch.complex128)
+        self.templates.append((template, (name,)))
 
     @property
     def is_mixed(self) -> bool:
         return any(template.name in operations.NON_UNITARY for template, _ in self.templates)
 
     def circuit(self) -> Circuit:
-        sizes = {name: value.shape[-1] for name, value in self.values.items()}
-        sizes |= {name: len(group) for name, group in self.traced.items()}
-        parameters = {name: Parameter(name, size) for name, size in sizes.items()}
+        squares = {names[0] for each, names in self.templates if each.name == "prepare_mixed"}
+        shapes = {n: (*v.shape[-2 if n in squares else -1 :],) for n, v in self.values.items()}
+        shapes |= {name: (len(group),) for name, group in self.traced.items()}
+        parameters = {name: Parameter(name, shape) for name, shape in shapes.items()}
         circuit, entries = Circuit(self.n_wires), {name: iter(p) for name, p in parameters.items()}
         for template, names in self.templates:
             if template.name == "prepare":
                 circuit.prepare(parameters[names[0]], template.normalize, template.wires)
+            elif template.name == "prepare_mixed":
+                circuit.prepare_mixed(parameters[names[0]], template.wires)
             else:
                 operations.add_instruction(
                     circuit, template, [next(entries[name]) for name in names]

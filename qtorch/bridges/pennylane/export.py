@@ -12,7 +12,7 @@ import copy
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import product
+from itertools import groupby, product
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from torch import Tensor
 
 from qtorch.bridges import angles
 from qtorch.bridges.pennylane.lazy import TraceableChannel
+from qtorch.bridges.values import describe_open_system
 from qtorch.circuit import arrays, formula, origins
 from qtorch.circuit.channels import CHANNELS
 from qtorch.circuit.circuit import Circuit
@@ -180,6 +181,12 @@ class _QuantumFunctionCall:
         if name == "prepare":
             padding = 0 if math.shape(array)[-1] < 1 << len(wires) else None
             return qml.StatePrep(array, wires, padding, instruction.normalize)
+        if name == "prepare_mixed":
+            if math.ndim(array) > 2:
+                raise ValueError("PennyLane's QubitDensityMatrix takes no batch")
+            # default.mixed ignores the order of the wires if they are all that it has.
+            ordered = sorted(wires)
+            return qml.QubitDensityMatrix(math.expand_matrix(array, wires, ordered), ordered)
         if name == "kraus":
             return qml.QubitChannel(list(array), wires)
         if name == "orbital_rotation":
@@ -201,13 +208,15 @@ class _QuantumFunctionCall:
         return held == value if equal else held != value
 
     def add(self, instruction: Instruction) -> None:
-        name, wire = instruction.name, instruction.wires[0]
-        if name == "measure":
-            self.bits[instruction.register][instruction.bit] = qml.measure(wire)
+        name, wires = instruction.name, instruction.wires
+        if name == "snapshot":
+            qml.Snapshot(instruction.word)
+        elif name == "measure":
+            self.bits[instruction.register][instruction.bit] = qml.measure(wires[0])
         elif name == "reset":
-            qml.measure(wire, reset=True)
+            qml.measure(wires[0], reset=True)
         elif name == "postselect":
-            qml.measure(wire, postselect=instruction.bit)
+            qml.measure(wires[0], postselect=instruction.bit)
         else:
             tests = [*map(self._evaluate_clause, instruction.condition)]
             measured = [test for test in tests if not isinstance(test, bool)]
@@ -221,14 +230,18 @@ class _QuantumFunctionCall:
 
 def export(circuit: Circuit) -> Callable[..., Any]:
     circuit, parts = copy.copy(circuit), []
-    for index, each in enumerate(circuit._instructions):
+    for index, each in enumerate(i for i in circuit._simulated() if i.name != "delay"):
         place = f"to_pennylane: instruction {index} ({each.name})"
         if each.name == "readout_error":
             raise ValueError(f"{place}: PennyLane has no errors of measurement in a circuit")
+        if each.name in ("lindblad", "jump"):
+            raise ValueError(f"{place}: PennyLane has no {describe_open_system(each.name)}")
         if each.condition and each.name in ("measure", "reset"):
             raise ValueError(f"{place}: PennyLane has no measurement under a condition")
         parts += [(place, part) for part in _parts(each)]
-    parts.sort(key=lambda pair: pair[1].name != "prepare")
+    # A preparation moves ahead of the gates, but not of a snapshot.
+    groups = groupby(parts, lambda pair: pair[1].name == "snapshot")
+    parts = [p for _, group in groups for p in sorted(group, key=lambda p: p[1].name != "prepare")]
     acting = [part for _, part in parts if set(part.word) != {"I"}]
     used = {wire for part in acting for wire in (*part.wires, *dict(part.controls))}
     idle = [wire for wire in range(circuit.n_wires) if wire not in used]

@@ -35,6 +35,7 @@ from qtorch.bridges.pennylane.operations import base_of, takes_matrix
 from qtorch.bridges.pennylane.rebinding import all_values, hidden_values, map_values, with_float64
 from qtorch.bridges.pennylane.rules import is_decomposed_by_value
 from qtorch.bridges.pennylane.shifts import batched_param_shift
+from qtorch.bridges.pennylane.snapshots import without_snapshots
 from qtorch.bridges.pennylane.tracing import is_variable, zero_without_derivative
 
 _ANALYTIC = qml.gradients.param_shift, qml.gradients.hadamard_grad
@@ -124,7 +125,9 @@ def _with_adjoint_derivatives(tape: Any, device: Any) -> tuple[Any, Any]:
     """
 
     def run_analytic(processes: Sequence[Any]) -> Any:
-        analytic = tape.copy(measurements=processes, shots=None)
+        # The sampled tape records the snapshots, if there is one.
+        ops = without_snapshots(tape.operations) if tape.shots else tape.operations
+        analytic = tape.copy(operations=ops, measurements=processes, shots=None)
         return qml.execute([analytic], device, "backprop")[0]
 
     if not tape.shots:

@@ -7,6 +7,8 @@ the state of k wires, (2**k, 2**k) for a density matrix, and (shots, k) for samp
 
 For a process that qtorch lacks, the QNode returns the whole state, and PennyLane's own
 `process_state` or `process_density_matrix` finishes in torch.
+
+A process to which snapshots.py has given the attribute `at` is measured at that one snapshot.
 """
 
 from __future__ import annotations
@@ -26,6 +28,9 @@ from qtorch.circuit import measurements as ours
 from qtorch.circuit.observables import Observable
 from qtorch.devices import states
 from qtorch.devices.tensors import adjoint, real_product
+
+_MOMENT_AXES = {"expval": -1, "var": -1, "probs": -2, "density_matrix": -3}
+_MOMENT_AXES |= {"purity": -1, "entropy": -1}
 
 
 def _sparse_moment(matrix: Any, wires: Sequence[int], is_variance: bool, state: Tensor) -> Tensor:
@@ -82,10 +87,17 @@ class MeasurementTranslation:
         index, observable = len(self._requested), measurement._observables
         self._requested.append(measurement)
         targets = measurement._wires, measurement._registers
-        self._keys.append((measurement._kind, *targets, measurement._base))
+        self._keys.append((measurement._kind, *targets, measurement._base, measurement._at))
         if isinstance(observable, Observable):
             self._keys.append(observables.fingerprint(observable))
         return lambda results, _: results[index] if then is None else then(results[index])
+
+    def _request_at(self, label: str | None, measurement: ours.Measurement) -> Callable[..., Any]:
+        """Add a measurement at the one snapshot of this label or, for None, at the end."""
+        if label is None:
+            return self._request(measurement)
+        squeeze = partial(torch.squeeze, dim=_MOMENT_AXES[measurement._kind])
+        return self._request(measurement._at_snapshots(label), squeeze)
 
     def _translate(self, process: Any) -> Callable[..., Any]:
         """Request what the process needs, and return its postprocessor.
@@ -94,13 +106,16 @@ class MeasurementTranslation:
         """
         wire_map, kind, observable = self._wire_map, type(process), process.obs
         wires = [wire_map[wire] for wire in process.wires] or None
+        request = partial(self._request_at, label := getattr(process, "at", None))
         if kind in (mp.ExpectationMP, mp.VarianceMP) and observable is not None:
             if observable.name == "SparseHamiltonian" and not self._noisy:
                 moment = observable.sparse_matrix(), wires or [], kind is mp.VarianceMP
                 return self._request(ours.state(), partial(_sparse_moment, *moment))
             translated, index = observables.translate(observable, wire_map), len(self._means)
             if kind is mp.VarianceMP:
-                return self._request(ours.var(translated))
+                return request(ours.var(translated))
+            if label is not None:
+                return request(ours.expval(translated))
             self._means.append(translated)
             self._keys.append(observables.fingerprint(translated))
             return lambda _, means: means[index]
@@ -114,20 +129,20 @@ class MeasurementTranslation:
 
             return self._request(_on_wires_or_registers(ours.probs, wires), moments)
         if kind is mp.ProbabilityMP and observable is None:
-            return self._request(_on_wires_or_registers(ours.probs, wires))
+            return request(_on_wires_or_registers(ours.probs, wires))
         if kind is mp.SampleMP:
             return self._request(_on_wires_or_registers(ours.sample, wires))
         if kind is mp.DensityMatrixMP or (kind is mp.StateMP and self._noisy):
-            return self._request(ours.density_matrix(wires))
+            return request(ours.density_matrix(wires))
         if kind is mp.StateMP and wires in (None, list(range(len(wire_map)))):
             return self._request(ours.state())
         if kind is mp.PurityMP:
-            return self._request(ours.purity(wires))
+            return request(ours.purity(wires))
         if kind is mp.VnEntropyMP:
-            return self._request(ours.entropy(wires, process.log_base))
+            return request(ours.entropy(wires, process.log_base))
         if kind is mp.MutualInfoMP:
             a, b = ([wire_map[wire] for wire in side] for side in process.raw_wires)
-            parts = [self._request(ours.entropy(side, process.log_base)) for side in (a, b, a + b)]
+            parts = [request(ours.entropy(side, process.log_base)) for side in (a, b, a + b)]
             return lambda *given: parts[0](*given) + parts[1](*given) - parts[2](*given)
         return self._request(*self._from_state(process))
 

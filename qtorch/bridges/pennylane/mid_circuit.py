@@ -75,6 +75,9 @@ def _rewritten(operation: Any, bits: dict[str, ClassicalWire]) -> list[Any]:
         )
         cases = [([read[c[0]] for c in case], [c[2] for c in case]) for case in holds.cases(True)]
         return [qml.ops.Controlled(p, *case) if case[0] else p for case in cases for p in parts]
+    if isinstance(operation, qml.Snapshot):
+        options = operation.hyperparameters
+        return [qml.Snapshot(**options | {"measurement": _reading(options["measurement"], bits)})]
     if not isinstance(operation, qml.ops.MidMeasure):
         return [operation]
     (wire,), bit = (
@@ -96,6 +99,14 @@ def _on_classical_wires(value: Any, bits: Mapping[str, ClassicalWire]) -> Any:
     return qml.ops.MeasurementValue(moved, value.processing_fn if value.has_processing else None)
 
 
+def _reading(process: Any, bits: Mapping[str, ClassicalWire]) -> Any:
+    """Return a copy of the measurement process, which reads any outcomes from classical wires."""
+    process = copy.copy(process)
+    if process.mv is not None:
+        process.mv = _on_classical_wires(process.mv, bits)
+    return process
+
+
 def has_mid_measurements(tape: Any) -> bool:
     kinds = qml.ops.MidMeasure, qml.ops.Conditional
     return any(isinstance(operation, kinds) for operation in tape.operations)
@@ -112,10 +123,7 @@ def postselects(operation: Any) -> bool:
 def with_classical_wires(tape: Any) -> Any:
     """Return the tape with MidCircuitOps, and with conditions and statistics on classical wires."""
     bits: dict[str, ClassicalWire] = {}
-    processes = [copy.copy(process) for process in tape.measurements]
     with qml.QueuingManager.stop_recording():
         operations = [part for each in tape.operations for part in _rewritten(each, bits)]
-        for process in processes:
-            if process.mv is not None:
-                process.mv = _on_classical_wires(process.mv, bits)
+        processes = [_reading(process, bits) for process in tape.measurements]
     return tape.copy(operations=operations, measurements=processes)

@@ -40,8 +40,8 @@ _ROTATIONS |= EXCITATIONS
 _IDLE = {"Identity", "Barrier", "WireCut", "Snapshot", "Allocate", "Deallocate"}
 """Operations without effect here. Allocate and Deallocate are resolved after decomposition."""
 
-_WITHOUT_MATRIX = {*_NAMES, *_ROTATIONS, *_IDLE, "MidCircuitOp"}
-NON_UNITARY = {*NOISE, "measure", "reset"}
+_WITHOUT_MATRIX = {*_NAMES, *_ROTATIONS, *_IDLE, "MidCircuitOp", "Moment"}
+NON_UNITARY = {*NOISE, "prepare_mixed", "measure", "reset"}
 """The instructions after which the state is mixed."""
 
 MODIFIERS = (qml.ops.Adjoint, qml.ops.Controlled)
@@ -59,6 +59,16 @@ class PauliEvolution(qml.operation.Operation):
         return (0,) * len(self.data)
 
 
+class Moment(qml.operation.Operation):
+    """Stands for `Circuit.snapshot(label)`. Its wires only count towards the tape's wire order."""
+
+    num_params = 0
+
+    def __init__(self, wires: Any, label: str) -> None:
+        super().__init__(wires=wires)
+        self.hyperparameters["label"] = label
+
+
 class InstructionTemplate(NamedTuple):
     """An instruction without its angles. It is hashable by value unless it holds a tensor."""
 
@@ -70,7 +80,7 @@ class InstructionTemplate(NamedTuple):
     """(wire, bit) pairs."""
     inverse: bool = False
     word: str = ""
-    """The Pauli string of "pauli_rot", or the ladder operators and Zs of an excitation."""
+    """The Pauli string of "pauli_rot", an excitation's ladder operators and Zs, or a label."""
     words: tuple[PauliString, ...] = ()
     """The Pauli strings of "evolve"."""
     bit: int = 0
@@ -172,6 +182,8 @@ def translate(
     if name == "MidCircuitOp":
         options = operation.hyperparameters
         return InstructionTemplate(options["kind"], wires, bit=options["bit"]), ()
+    if name == "Moment":
+        return InstructionTemplate("snapshot", (), word=operation.hyperparameters["label"]), ()
     if name == "U2":  # PennyLane's decomposition takes the angles modulo 2 pi
         return InstructionTemplate("u", wires), [np.pi / 2, *operation.data]
     if name == "GlobalPhase":

@@ -23,7 +23,17 @@ from pennylane import math
 from qtorch.bridges.pennylane.tracing import is_variable, refuse_derivative
 
 PREPARATIONS = (qml.StatePrep, qml.MottonenStatePreparation, qml.MultiplexerStatePreparation)
-_MARKERS = {"Identity", "Barrier", "WireCut", "Snapshot"}
+MARKERS = {"Identity", "Barrier", "WireCut", "Snapshot"}
+
+
+class MixedPreparation(qml.operation.Operation):
+    """A QubitDensityMatrix on unused wires, which stands for `Circuit.prepare_mixed`."""
+
+    num_params, ndim_params = 1, (2,)
+
+
+INITIAL = qml.StatePrep, MixedPreparation
+"""The operations of a decomposed tape that make up its initial state."""
 
 
 def uniformly_controlled(gate: Any, angles: Any, controls: Sequence[Any], target: Any) -> list[Any]:
@@ -90,15 +100,15 @@ def resolve_preparations(operations: Sequence[Any]) -> list[Any]:
             resolved[-1].hyperparameters["normalize"] = True
         else:
             resolved += [qml.Identity(operation.wires), *mottonen(operation)]
-        if operation.name not in _MARKERS:
+        if operation.name not in MARKERS:
             used.update(operation.wires)
     return resolved
 
 
 def split_preparations(operations: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Return a decomposed tape's StatePreps, and its other operations."""
-    preparations = [each for each in operations if isinstance(each, qml.StatePrep)]
-    return preparations, [each for each in operations if not isinstance(each, qml.StatePrep)]
+    """Return a decomposed tape's preparations, and its other operations."""
+    preparations = [each for each in operations if isinstance(each, INITIAL)]
+    return preparations, [each for each in operations if not isinstance(each, INITIAL)]
 
 
 def normalizes(preparation: Any) -> bool:

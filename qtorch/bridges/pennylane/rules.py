@@ -162,16 +162,21 @@ def _block_encoding(operation: Any) -> list[Any]:
     return [*refuse_derivative(matrix, 1 - largest**2 < 2 * lazy.SINGULAR, message), *parts]
 
 
+def is_singular(rho: Any) -> Any:
+    """Return whether each density matrix has an eigenvalue of 0."""
+    return math.linalg.svd(math.detach(rho))[1][..., -1] < 2 * lazy.SINGULAR
+
+
 def _density_matrix(operation: Any) -> list[Any]:
+    """Return a QubitDensityMatrix as channels, for where `prepare_mixed` does not apply."""
     (rho,), parts = operation.data, _as_lazy(LazyChannel, lazy.density_matrix, operation)
     if not is_variable(rho):
         return parts
-    smallest = math.linalg.svd(math.detach(rho))[1][..., -1]
     message = (
-        "QubitDensityMatrix has no derivative by a matrix with an eigenvalue of 0; prepare a pure "
-        "state with StatePrep, or mix in a little of the identity"
+        "QubitDensityMatrix has no derivative by a matrix with an eigenvalue of 0 on wires "
+        'already in use, or off the simulator "density"; mix in a little of the identity'
     )
-    return [*refuse_derivative(rho, smallest < 2 * lazy.SINGULAR, message), *parts]
+    return [*refuse_derivative(rho, is_singular(rho), message), *parts]
 
 
 def _postselection(operation: Any) -> list[Any]:

@@ -29,6 +29,7 @@ from qtorch.bridges.pennylane.execution import Executor, TapeTranslation, wire_o
 from qtorch.bridges.pennylane.function import with_values
 from qtorch.bridges.pennylane.jacobians import squeezed
 from qtorch.bridges.pennylane.operations import to_array
+from qtorch.bridges.pennylane.snapshots import without_snapshots
 from qtorch.devices import memory
 
 _BATCH_NUMBERS = 1 << 23
@@ -103,7 +104,8 @@ class _ShiftedCircuits:
     def __init__(self, device: Any, tape: Any, trainable: Sequence[int]) -> None:
         with qml.QueuingManager.stop_recording():
             self._runs, self._places = _split(tape.measurements)
-        self._tape, self._trainable = tape.copy(), trainable
+        self._tape = tape.copy(operations=without_snapshots(tape.operations))
+        self._trainable = trainable
         self._preprocess = device.preprocess_transforms()
         self._tape.trainable_params = list(trainable)
         # The method is "0" for a gate from which no path leads to a measurement.

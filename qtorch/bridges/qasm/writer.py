@@ -20,8 +20,8 @@ import numpy as np
 
 from qtorch.bridges.qasm import gates, identities, synthesis
 from qtorch.bridges.qasm.expressions import CONSTANTS
-from qtorch.bridges.values import BoundValues
-from qtorch.circuit.channels import NOISE
+from qtorch.bridges.values import BoundValues, describe_open_system
+from qtorch.circuit.channels import NOISE, OPEN_SYSTEM
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.spec import Affine, Clause, Instruction, Key
 from qtorch.circuit.transforms import expanded
@@ -222,6 +222,11 @@ class _QasmWriter:
         is_modified = instruction.controls or instruction.inverse
         if name in NOISE:
             raise ValueError(f"OpenQASM has no noise, and this circuit has {name}")
+        if name in OPEN_SYSTEM:
+            what = describe_open_system(name)
+            raise ValueError(f"OpenQASM has no mixed states, and this circuit has {what}")
+        if name == "snapshot":
+            return []
         if name == "measure":
             measure = f"measure q[{wires[0]}]"
             bit = f"{self._registers[instruction.register]}[{instruction.bit}]"

@@ -8,6 +8,7 @@ Qubit i becomes wire i. Qiskit is little-endian and qtorch is big-endian, so the
   `definition` or else from its matrix.
 - Control flow is flattened. A `for_loop` is unrolled, and the blocks of an `if_test` or a `switch`
   are recorded under the cases that conditions.py finds.
+- Aer's save instructions become snapshots, except under a condition.
 - Global phases are summed into one last gate.
 """
 
@@ -37,6 +38,7 @@ from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.conditions import Case, reads
 from qtorch.circuit.observables import Hermitian, pauli_sum
 from qtorch.circuit.spec import Instruction
+from qtorch.circuit.transforms import is_snapshot
 
 MAX_MATRIX_QUBITS = 10
 
@@ -46,10 +48,10 @@ def _is_standard(operation: Any) -> bool:
     return STANDARD.get(operation.name, 0) is getattr(operation, "base_class", None)
 
 
-def _is_aer_save(operation: Any) -> bool:
-    """Return whether it is an Aer instruction like save_statevector, which changes no state."""
+def _is_aers(operation: Any, kind: str) -> bool:
+    """Return whether it is an instance of Aer's class of this name, without importing Aer."""
     kinds = type(operation).__mro__
-    return any(k.__name__ == "SaveData" and k.__module__.startswith("qiskit_aer") for k in kinds)
+    return any(k.__name__ == kind and k.__module__.startswith("qiskit_aer") for k in kinds)
 
 
 def _initializes_by_label(operation: Any) -> bool:
@@ -76,8 +78,10 @@ def _has_plain_base(gate: Any) -> bool:
 class _QiskitReader:
     """Appends Qiskit's instructions to `circuit`."""
 
-    def __init__(self, circuit: Circuit, symbols: ParameterTable) -> None:
+    def __init__(self, circuit: Circuit, symbols: ParameterTable, saves: bool = True) -> None:
         self.circuit, self._symbols = circuit, symbols
+        self._saves = saves
+        """False for the definition of a conditional or modified gate, which holds no snapshot."""
         self._used: set[int] = set()
         """The wires that may no longer hold |0>."""
         self._phase: Any = 0.0
@@ -113,9 +117,12 @@ class _QiskitReader:
         clbits: list[ClbitAddress],
         bits: Mapping[Any, ClbitAddress],
     ) -> None:
-        if isinstance(operation, qc.Barrier) or _is_aer_save(operation):
+        if isinstance(operation, qc.Barrier):
             return
-        if isinstance(operation, qc.ControlFlowOp):
+        if _is_aers(operation, "SaveData"):
+            if self._saves and not self.circuit._condition:
+                self.circuit.snapshot(operation.label or operation.name)
+        elif isinstance(operation, qc.ControlFlowOp):
             self._add_control_flow(operation, wires, clbits, bits)
         elif isinstance(operation, library.GlobalPhaseGate):
             self._add_phase(*operation.params)
@@ -152,15 +159,23 @@ class _QiskitReader:
             circuit.kraus(reversed_qubits(operation.params), wires)
         elif hasattr(operation, "_quantum_error"):  # one of Aer's errors
             circuit.kraus(kraus_operators(operation._quantum_error), wires)
+        elif _is_aers(operation, "SetDensityMatrix"):
+            if not self._used.isdisjoint(wires):
+                raise ValueError("it must come before any other instruction on its qubits")
+            circuit.prepare_mixed(reversed_qubits(operation.params[0]), wires)
         else:
             return False
         return True
 
     def _add_composite(self, operation: Any, wires: list[int]) -> None:
         """Append a gate that qtorch lacks as one named unit, so that a noise model can match it."""
-        inner, places = _QiskitReader(Circuit(len(wires)), self._symbols), range(len(wires))
+        saves, places = self._saves and not self.circuit._condition, range(len(wires))
+        inner = _QiskitReader(Circuit(len(wires)), self._symbols, saves)
         inner._used = {i for i in places if wires[i] in self._used or self.circuit._condition}
         inner._add_definition(operation, list(places), [])
+        if any(map(is_snapshot, inner.circuit._recorded)):  # not a gate, so it is inlined
+            self.circuit.append(inner.finished(), wires)
+            return
         is_standard, label = _is_standard(operation), getattr(operation, "label", None) or ""
         angles = [*map(self._symbols.angle, operation.params)] if is_standard else []
         self.circuit._append_composite(
@@ -215,7 +230,7 @@ class _QiskitReader:
         if not base.num_qubits:
             raise ValueError("a modified gate needs a qubit")
         inner, wires = (
-            _QiskitReader(Circuit(base.num_qubits), self._symbols),
+            _QiskitReader(Circuit(base.num_qubits), self._symbols, saves=False),
             range(base.num_qubits),
         )
         inner._used.update(wires)

@@ -25,9 +25,9 @@ from qiskit.synthesis import MatrixExponential
 from qtorch.bridges import angles
 from qtorch.bridges.qasm.reader import unused_name
 from qtorch.bridges.qiskit.conventions import SHARED, STANDARD
-from qtorch.bridges.values import BoundValues
+from qtorch.bridges.values import BoundValues, describe_open_system
 from qtorch.circuit.aer import reversed_qubits
-from qtorch.circuit.channels import NOISE
+from qtorch.circuit.channels import NOISE, OPEN_SYSTEM
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.spec import Affine, Clause, Composite, Instruction, Recorded, scaled
 from qtorch.circuit.transforms import expanded
@@ -124,6 +124,10 @@ class _QiskitWriter:
         if name in NOISE or name == "postselect":
             what = "noise" if name in NOISE else "postselection"
             raise ValueError(f"a circuit for Qiskit has no {what}")
+        if name in OPEN_SYSTEM:
+            raise ValueError(f"a circuit for Qiskit has no {describe_open_system(name)}")
+        if name == "snapshot":
+            return
         if name == "measure":
             written.measure(wires[0], self._registers[instruction.register][instruction.bit])
         elif name == "reset":

@@ -196,7 +196,7 @@ def test_a_density_matrix_replaces_its_wires_state():
         return qml.density_matrix([0, 1, 2])
 
     def constant(rho):
-        qml.QubitDensityMatrix(rho, 0)
+        qml.H(0), qml.QubitDensityMatrix(rho, 0)
         return qml.expval(qml.Z(0))
 
     t = random(2, 4, 4)

@@ -19,6 +19,7 @@ from qiskit.quantum_info import (
     SparsePauliOp,
     Statevector,
     random_clifford,
+    random_density_matrix,
     random_statevector,
     random_unitary,
 )
@@ -137,6 +138,28 @@ def test_aers_instructions_that_save_and_set_a_state():
     source.save_expectation_value(H, range(3)), source.save_statevector()
     expected = AerSimulator().run(source).result().get_statevector().reverse_qargs().data
     close(ours(qt.from_qiskit(source), {}), torch.tensor(expected))
+
+
+def test_aers_save_instructions_are_snapshots():
+    source, step = QuantumCircuit(3, 1), QuantumCircuit(3)
+    source.set_density_matrix(random_density_matrix(8, seed=0))
+    source.save_expectation_value(H, range(3), "energy"), source.h(0), source.save_density_matrix()
+    step.cx(0, 2), step.save_probabilities([2, 0], "inner"), step.ry(0.4, 2)
+    source.append(step, range(3))
+    saved = AerSimulator(method="density_matrix").run(source.decompose(step.name)).result().data()
+    with source.if_test((0, 0)):
+        source.save_probabilities(label="inner"), source.append(step, range(3))
+    measurements = {
+        "energy": qt.expval(qt.observable(H), at="energy"),
+        "density_matrix": qt.density_matrix([2, 1, 0], at="density_matrix"),
+        "inner": qt.probs([0, 2], at="inner"),
+    }
+    found = qt.QNode(qt.from_qiskit(source), [*measurements.values()])()
+    for label, value in zip(measurements, found, strict=True):
+        close(value, torch.tensor(np.asarray(saved[label]))[None])
+    source.set_density_matrix(random_density_matrix(8, seed=0))
+    with pytest.raises(ValueError, match="must come before any other instruction"):
+        qt.from_qiskit(source)
 
 
 def test_a_sparse_observable():
