@@ -269,7 +269,7 @@ class DenseSimulator(AdjointSimulator):
         task, seconds, most = products.with_inputs(task), building.seconds, 0
         costs: dict[tuple[object, ...], Cost] = {}
         for stage, own in stages.subtasks(task):
-            if (key := (stage.program, own.rows, own.shared)) not in costs:
+            if (key := (stage.program, own.shared)) not in costs:
                 costs[key] = self._estimate_stage(stage, own, gradient)
             reading = _reading_bytes(task, stage, gradient)
             seconds += costs[key].seconds + 1e-9 * reading

@@ -61,7 +61,9 @@ class Features:
         state = state.trace_out([wire for wire in state.wires if wire not in self.wires])
         sizes = state.tensor.shape[1:]
         strides = {wire: math.prod(sizes[axis + 1 :]) for axis, wire in enumerate(state.wires)}
-        return take(state.tensor.reshape(len(state.tensor), math.prod(sizes)), self.places(strides))
+        return take(
+            state.tensor.reshape(state.tensor.shape[0], math.prod(sizes)), self.places(strides)
+        )
 
 
 def _add_terms(values: Tensor, readout: ir.Expectations) -> Tensor:
@@ -166,9 +168,7 @@ def read_series(
     inputs: Sequence[Tensor],
 ) -> Tensor:
     """Return a readout at all its moments, (moments * rows, size), from each one's features."""
-    values = torch.cat(
-        [each if len(each) == task.rows else each.expand(task.rows, -1) for each in gathered]
-    )
+    values = torch.cat([each.expand(task.rows, -1) for each in gathered])
     if isinstance(readout, ir.Expectations) and features.entries is not None:
         return _add_terms(values, readout)
     errors = (task.program.readout_errors.get(wire, ()) for wire in features.wires)
@@ -176,7 +176,7 @@ def read_series(
     read |= {getattr(readout, "coefficients", -1)}
     count = len(gathered)
     inputs = [
-        t.repeat(count, 1, 1) if i in read and len(t) != 1 else t for i, t in enumerate(inputs)
+        t.repeat(count, 1, 1) if i in read and t.shape[0] != 1 else t for i, t in enumerate(inputs)
     ]
-    state = PauliVector(values.reshape(len(values), *map(len, features.axes)), features.wires)
+    state = PauliVector(values.reshape(values.shape[0], *map(len, features.axes)), features.wires)
     return DensityReader(task._replace(rows=count * task.rows), state, inputs).read(readout)

@@ -65,7 +65,7 @@ from qtorch.devices.simulator import (
     Task,
 )
 from qtorch.devices.tensors import as_rows, constant, portions, take_rows
-from qtorch.devices.trajectories import readouts
+from qtorch.devices.trajectories import mixtures, readouts
 from qtorch.devices.trajectories.counts import (
     BasisMeasurement,
     apply_readout_error,
@@ -90,7 +90,12 @@ _KERNEL_OPERATIONS = GATES | {
     ir.Lindblad,
     ir.Snapshot,
 }
-_OPERATIONS = _KERNEL_OPERATIONS | {ir.FusedMatrix, ir.Evolution, ir.ReadoutError}
+_OPERATIONS = _KERNEL_OPERATIONS | {
+    ir.FusedMatrix,
+    ir.Evolution,
+    ir.MixedPreparation,
+    ir.ReadoutError,
+}
 _AVERAGED = frozenset({ir.Expectations, ir.Probabilities, ir.ReducedDensityMatrix})
 
 
@@ -175,6 +180,7 @@ class TrajectorySimulator(AdjointSimulator):
 
     def estimate(self, task: Task, gradient: str | None) -> Cost:
         building, task = products.estimate(task, gradient), products.with_inputs(task)
+        task = mixtures.with_channels(task)
         program, count = task.program, min(self._count, task.program.shots or self._count)
         if program.shots is None:
             kernel_part, further = [_reduced(program)[0]], 4 * task.output_bytes
@@ -266,7 +272,7 @@ class TrajectorySimulator(AdjointSimulator):
         self, task: Task, inputs: Sequence[Tensor], run_kernel: KernelCall | None
     ) -> Sequence[Tensor]:
         assert run_kernel is not None
-        seed, (task, inputs) = inputs[-1], products.as_inputs(task, inputs)
+        seed, (task, inputs) = inputs[-1], mixtures.as_channels(*products.as_inputs(task, inputs))
         program, postprocessors = _reduced(task.program)
         given = [each.to(task.device) for each in as_rows(task, inputs, program.input_sizes)]
         _require_finite_derivative(task, program, given)
@@ -282,7 +288,7 @@ class TrajectorySimulator(AdjointSimulator):
     def sample(
         self, task: Task, inputs: Sequence[Tensor], random: np.random.Generator
     ) -> Iterator[OutcomeCounts]:
-        task, inputs = products.as_inputs(task, inputs)
+        task, inputs = mixtures.as_channels(*products.as_inputs(task, inputs))
         for measurement in _basis_measurements(task.program):
             yield self._sample_basis(
                 task._replace(program=measurement.program), inputs, measurement, random

@@ -72,7 +72,8 @@ class Recorder:
 
     @property
     def _n_gates(self) -> int:
-        return sum(each.name not in (*PREPARATIONS, "snapshot", "jump") for each in self._recorded)
+        others = *PREPARATIONS, "snapshot", "jump"
+        return sum(type(each) is Composite or each.name not in others for each in self._recorded)
 
     def _simulated(self) -> list[Instruction]:
         """Return `_recorded` with Composites expanded. Noise rules see `_recorded` itself."""

@@ -116,7 +116,7 @@ def _stacked(outputs: Sequence[Tensor], moments: range) -> Tensor | list[Tensor]
     Those differ for a bond of a matrix product state, whose dimension grows.
     """
     own = [outputs[index] for index in moments]
-    return torch.stack(own) if len({each.shape for each in own}) == 1 else own
+    return torch.stack(own) if all(each.shape == own[0].shape for each in own) else own
 
 
 def _plus(array: Any, zero: Tensor) -> Any:
@@ -355,7 +355,7 @@ class Evaluator:
             if isinstance(array, list):
                 return torch.stack([finish(plan, None, each) for each in array], len(extent.batch))
             if plan.finish:
-                batch = (len(array), *extent.batch) if at else extent.batch
+                batch = (array.shape[0], *extent.batch) if at else extent.batch
                 array = plan.finish(array, coefficients, batch)
             return array.movedim(0, len(extent.batch)).contiguous() if at else array
 

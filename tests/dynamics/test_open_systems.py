@@ -194,7 +194,8 @@ def test_shots_layers_pickles_and_exports():
     expected = layer(x)
     assert torch.autograd.grad(expected[0, 0], matrix)[0].any()
     close(pickle.loads(pickle.dumps(layer))(x), expected)
-    close(torch.export.export(layer, (x,)).module()(x), expected)
+    batch = {0: torch.export.Dim("batch")}
+    close(torch.export.export(layer, (x[:2],), dynamic_shapes=((batch,),)).module()(x), expected)
     close(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), expected)
     *_, record = circuit.instructions
     assert (record.name, [each.array is matrix for each in record.body]) == (

@@ -164,8 +164,9 @@ def test_layers_export_and_compile(simulator):
     *_, series = by_prefixes(bricks(4, 3), lambda at: every_kind(at)[:3:2])
     layer = qt.QuantumLayer(series.circuit, every_kind("t")[:3:2], "x", simulator=simulator)
     expected = series(x=(x := random(5, 3).detach()))
-    close(torch.export.export(layer, (x,)).module()(x), expected)
-    close(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), expected)
+    batch = {0: torch.export.Dim("batch")}
+    close(torch.export.export(layer, (x[:3],), dynamic_shapes=((batch,),)).module()(x), expected)
+    close(torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")(x), expected)
     close(func.vmap(layer)(x), expected)
     assert layer(x[:0])[0].shape == (0, 3, 2)
 

@@ -96,7 +96,7 @@ def decompose_once(operation: Any, for_device: bool = False) -> list[Any]:
 def _resolve_density_matrices(ops: Sequence[Any], simulator: Choice) -> list[Any]:
     """Return each QubitDensityMatrix as a MixedPreparation where that runs, or else as channels.
 
-    Only "density" runs `prepare_mixed`. So a wide circuit keeps the choice of the other simulators,
+    "auto" runs `prepare_mixed` only on "density". So a wide circuit keeps the choice of the other simulators,
     unless only `prepare_mixed` has the derivative.
     """
     resolved, used = [], set[Any]()

@@ -198,7 +198,7 @@ def test_the_variance_of_a_conserving_sum_needs_no_labels(monkeypatch):
     f = qt.QNode(uccsd("gates", int), qt.var(observable), "fermion")
     leaves = random(2, len(EXCITATIONS)), random()
     expected = derivatives(lambda w, t: f.with_options(simulator="simd")(w=w, t=t), leaves, 2)
-    monkeypatch.delattr(simulator, "labels_of")
+    monkeypatch.delattr("qtorch.devices.fermion.plan.labels_of")
     close(derivatives(lambda w, t: f(w=w, t=t), leaves, 2), expected, 1e-8)
 
 

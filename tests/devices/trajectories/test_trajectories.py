@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from mixed_twin import RandomProcess, call, leaves, random_kraus
+from open_twin import density
 from torch import func
 from torch.utils.checkpoint import checkpoint
 from twin import close, random
@@ -304,3 +305,23 @@ def test_lindblad_evolutions_are_unravelled_without_bias(n_wires):
         make(qt.Trajectories(5))(number(1.1), number(0.0), matrix)
     sampled = qt.QNode(circuit, qt.probs([0]), qt.Trajectories(4000), shots=4000)(t=1.1, p=0.7)
     close(sampled, make("density")(1.1, 0.7, matrix)[1], 0.04)
+
+
+def test_a_mixed_start_is_sampled_without_bias():
+    circuit = qt.Circuit(3).prepare_mixed(qt.Parameter("rho", (4, 4)), [2, 0])
+    circuit.crx(qt.Parameter("t"), 0, 1).h(2)
+
+    def make(name):
+        f = qt.QNode(circuit, qt.density_matrix([1, 2]), name)
+        return lambda a, t: f(rho=density(a), t=t)
+
+    factors = torch.eye(4) + 0.3 * torch.randn(2, 4, 4, dtype=torch.complex128)
+    assert_unbiased(make, (factors.requires_grad_(), number(0.8)), 300)
+    pure = torch.ones(4, 1, dtype=torch.complex128)
+    close(make(qt.Trajectories(3))(pure, number(0.8)), make("density")(pure, 0.8), 1e-7)
+    with pytest.raises(ValueError, match="only at full rank"):
+        make(qt.Trajectories(3))(pure.requires_grad_(), 0.8)
+    sampled = qt.QNode(circuit, qt.probs([0]), qt.Trajectories(2000), shots=2000)
+    close(
+        sampled(rho=torch.diag(torch.tensor([0.8, 0.2, 0, 0])), t=0), torch.tensor([0.8, 0.2]), 0.04
+    )
