@@ -101,11 +101,9 @@ def may_change_norm(operation: ir.Operation) -> bool:
         size = 1 << len(operation.targets)
         stacked = operation[1].reshape(-1, size)
         return bool(np.abs(stacked.conj().T @ stacked - np.eye(size)).max() > _ROUNDING * size)
-    if isinstance(operation, ir.StatePreparation):
+    if isinstance(operation, ir.StatePreparation | ir.MixedPreparation):
         return not operation.is_normalized
-    return isinstance(
-        operation, ir.InputMatrix | ir.InputKraus | ir.MixedPreparation | ir.Postselection
-    )
+    return isinstance(operation, ir.InputMatrix | ir.InputKraus | ir.Postselection)
 
 
 def merged_letters(read: Iterable[tuple[int, str]]) -> dict[int, str]:

@@ -47,11 +47,13 @@ class ConservingEvolution(NamedTuple):
         time, weights = evolution.scaling[:1], evolution.scaling[1:]
         members: dict[Hashable, list[tuple[float, int]]] = defaultdict(list)
         for index, angle in enumerate(weights or evolution.angles):
-            if angle.offset or angle.terms:
-                factor, key = factored(angle)
-                members[key].append((factor, index))
-        groups = [*members.values()] or [[(1.0, 0)]]
-        sums = ([(w / each[0][0], evolution.words[i]) for w, i in each] for each in groups)
+            factor, key = factored(angle)
+            members[key].append((factor, index))
+        groups, zero = [*members.values()], members.get(factored(ir.Angle(0.0))[1])
+        sums = (
+            [(1.0, ())] if each is zero else [(w / each[0][0], evolution.words[i]) for w, i in each]
+            for each in groups
+        )
         firsts = [each[0][1] for each in groups]
         return ConservingEvolution(
             ir.Expectations(tuple(map(tuple, sums))),

@@ -87,6 +87,8 @@ def describe(operation: ir.Operation) -> str:
         is_named = operation.letters in ("XX", "YY", "ZZ")
         name = f"pauli_rot {operation.letters!r}"
         name = f"r{operation.letters.lower()} ({name})" if is_named else name
+    elif isinstance(operation, ir.Excitation):
+        name = "an excitation"
     elif isinstance(operation, ir.Evolution):
         name = "evolve or special_unitary"
     name = f"controlled {name}" if getattr(operation, "controls", ()) else name
@@ -255,6 +257,8 @@ class _Recognizer:
             return self._append_transition(*fields, angle=angle)
         if len(tests) > _MOST_CONTROLS:
             raise _changes_particles(self._blamed())
+        if is_balanced and flipped and not self._culprits:  # its strings must stay together
+            self._latest.clear()
         # T is X**flipped Z**signing times a projector, a signed mean of Zs on subsets of its wires.
         subsets = [0]
         for wire in set_bits(tested):

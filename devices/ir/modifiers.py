@@ -117,7 +117,7 @@ def control(gates: Sequence[Unitary], controls: Controls) -> Iterator[Unitary]:
 
 def factored(angle: Angle) -> tuple[float, Hashable]:
     """Return the angle's leading coefficient, and a key that all its multiples share."""
-    offset, terms = angle
+    offset, terms = angle.offset, [term for term in angle.terms if term[2]]
     factor = (terms[0][2] if terms else offset) or 1.0
     numbers = [(source, entry, f"{w / factor:.14g}") for source, entry, w in terms]
     return factor, (f"{offset / factor + 0:.14g}", *numbers)

@@ -390,6 +390,8 @@ class MixedPreparation(NamedTuple):
     targets: tuple[int, ...]
     source: int
     """The input that holds rho, of shape (2**k, 2**k, 2)."""
+    is_normalized: bool = False
+    """Whether rho is a constant, whose trace is 1 to rounding."""
 
     @property
     def wires(self) -> tuple[int, ...]:

@@ -88,6 +88,13 @@ def as_density_matrix(value: Any, n_wires: int) -> Entries | Tensor:
     return matrix
 
 
+def has_unit_trace(rho: Any) -> bool:
+    """Return whether density matrices are plain numbers, whose traces are 1 to rounding."""
+    if isinstance(rho, Tensor | Expression):
+        return False
+    return bool((abs(np.trace(np.array(rho, complex), 0, -2, -1) - 1) < 1e-14).all())
+
+
 def refuse_density_matrix(amplitudes: Tensor) -> None:
     """Raise if amplitudes of shape (..., d, d) are Hermitian with trace 1.
 

@@ -169,7 +169,11 @@ class Circuit(Recorder):
         given = arrays.as_density_matrix(rho, len(wires))
         self._refuse_condition(name)
         transforms.require_unused(self._recorded, wires, name)
-        return self._append(name, (), wires, given, is_weak=isinstance(rho, Sequence))
+        fields: dict[str, Any] = {
+            "is_weak": isinstance(rho, Sequence),
+            "normalize": arrays.has_unit_trace(rho),
+        }
+        return self._append(name, (), wires, given, **fields)
 
     def snapshot(self, label: str) -> Circuit:
         """Mark this moment, for measurements that are given `at=label`. The state is not disturbed.

@@ -109,7 +109,7 @@ def describe(
             word,
             array,
             bit,
-            each.normalize,
+            each.normalize and each.name == "prepare",
             label,
         )
 

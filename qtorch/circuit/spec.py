@@ -118,7 +118,7 @@ class Instruction(NamedTuple):
     entries: tuple[int, ...] = ()
     """The flat entries that are read of the Parameter `tensor`, or () for all of it."""
     normalize: bool = False
-    """Whether prepare scales its amplitudes to norm 1."""
+    """Whether prepare scales its amplitudes to norm 1, or prepare_mixed's trace is always 1."""
     words: tuple[PauliString, ...] = ()
     """The Pauli strings P of evolve, exp(-i sum(angles[j] P[j])), on positions in `wires`."""
     modes: tuple[int, ...] = ()

@@ -59,11 +59,11 @@ _DETAILS = {
     "evolve": ("words",),
     "lindblad": ("words", "jumps"),
     "snapshot": ("word",),
-    **dict.fromkeys(("prepare_mixed", "jump"), ("tensor", "entries")),
+    "jump": ("tensor", "entries"),
     "special_unitary": ("tensor",),
     "postselect": ("bit",),
     "measure": ("register", "bit"),
-    "prepare": ("tensor", "entries", "normalize"),
+    **dict.fromkeys(PREPARATIONS, ("tensor", "entries", "normalize")),
 }
 """The fields in each instruction's `detail`. A single field is stored bare, not in a tuple."""
 

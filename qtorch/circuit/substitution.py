@@ -127,5 +127,5 @@ class Substitution:
             message = f"append: with these values, an angle of {name} cannot be computed: {error}"
             raise ValueError(message) from None
         if isinstance(instruction, Instruction):
-            check_constants(name, angles)
+            check_constants(name, angles, len(instruction.jumps))
         return instruction._replace(angles=angles)

@@ -161,8 +161,8 @@ def _entries_of_term(angles: Sequence[ir.Angle], index: int) -> tuple[ir.Angle, 
 def _sources_read(operation: ir.Operation) -> Iterator[int]:
     for inner in getattr(operation, "operations", getattr(operation, "factors", ())):
         yield from _sources_read(inner)
-    if isinstance(operation, ir.InputMatrix | ir.InputKraus | ir.StatePreparation):
-        yield operation.source
+    if (source := getattr(operation, "source", None)) is not None:
+        yield source
 
 
 class ConeBatchBuilder:

@@ -23,7 +23,12 @@ from collections.abc import Iterator, Sequence
 
 from qtorch.circuit.spec import Affine, Instruction, scaled
 from qtorch.compiler.orbital_gates import orbital_gates
+from qtorch.devices import ir
+from qtorch.devices.algebra.graphs import connected_components
 from qtorch.devices.algebra.paulis import PauliString, all_pauli_strings
+
+WIDEST_UNSPLIT = 8
+"""Up to this many wires, an open evolution stays whole, so that its slices run as one call."""
 
 
 def _anticommutation_components(words: Sequence[PauliString]) -> Iterator[list[int]]:
@@ -130,13 +135,20 @@ def split(instruction: Instruction) -> Iterator[Instruction]:
             yield part._replace(words=tuple(moved))
 
 
+def _coefficients(angle: Affine) -> dict[object, float]:
+    """Return the total weight of each (key, entry), and the offset under None."""
+    totals: dict[object, float] = {None: angle[0]}
+    for key, entry, weight in angle[1]:
+        totals[key, entry] = totals.get((key, entry), 0.0) + weight
+    return totals
+
+
 def _ratio(angle: Affine, time: Affine) -> float | None:
     """Return the number w for which angle = w * time, or None."""
-    weight = angle[1][0][2] / time[1][0][2] if angle[1] else 0.0
-    (offset, terms), (own_offset, own) = scaled(time, weight), angle
-    if weight and [term[:2] for term in terms] != [term[:2] for term in own]:
-        return None
-    pairs = [(offset, own_offset), *[(a[2], b[2]) for a, b in zip(terms, own, strict=False)]]
+    own, unit = _coefficients(angle), _coefficients(time)
+    key = max(unit, key=lambda each: abs(unit[each]))
+    weight = own.get(key, 0.0) / (unit[key] or 1.0)
+    pairs = ((own.get(each, 0.0), weight * unit.get(each, 0.0)) for each in own | unit)
     return weight if all(math.isclose(a, b, rel_tol=1e-15) for a, b in pairs) else None
 
 
@@ -150,10 +162,10 @@ def with_scaling(instruction: Instruction) -> Instruction:
         key = terms[0][0] if len(terms) == 1 and not offset else None
         if isinstance(key, tuple) and key[0] == "mul":
             products[offset, terms] = key[1], scaled(key[2], terms[0][2])
-    varying = [angle for angle in instruction.angles if angle[1] and angle[1][0][2]]
+    varying = [angle for angle in instruction.angles if any(term[2] for term in angle[1])]
     for time in [first for first, _ in products.values()][:1] + varying[:1]:
         weights = []
-        for angle in instruction.angles if time[1] and time[1][0][2] else ():
+        for angle in instruction.angles:
             if angle in products and products[angle][0] == time:
                 weights.append(products[angle][1])
             elif (ratio := _ratio(angle, time)) is not None:
@@ -161,3 +173,33 @@ def with_scaling(instruction: Instruction) -> Instruction:
         if len(weights) == len(instruction.angles):
             return instruction._replace(angles=(*instruction.angles, time, *weights))
     return instruction
+
+
+def split_lindblad(operation: ir.Lindblad) -> list[ir.Operation]:
+    """Return a wide open evolution as one for each set of wires that its terms and jumps connect.
+
+    Light cones can then leave out the others.
+    """
+    if len(operation.targets) <= WIDEST_UNSPLIT:
+        return [operation]
+    _, words, angles, jumps = operation
+    terms = [*[(word,) for word in words], *jumps]
+    links = [sorted({wire for word in each for wire, _ in word}) for each in terms]
+    labels, firsts = connected_components(links), [*operation.strength_places, len(angles)]
+    members: dict[int, list[int]] = defaultdict(list)
+    for index, wires in enumerate(links):
+        if wires:  # a multiple of the identity has no effect
+            members[labels[wires[0]]].append(index)
+    parts: list[ir.Operation] = []
+    for indices in members.values():
+        targets = tuple(sorted({wire for index in indices for wire in links[index]}))
+        closed = [(words[i], angles[i]) for i in indices if i < len(words)] or [((), ir.Angle(0.0))]
+        own_words, own_angles = zip(*closed, strict=True)
+        if own_jumps := [i - len(words) for i in indices if i >= len(words)]:
+            own_angles += tuple([a for i in own_jumps for a in angles[firsts[i] : firsts[i + 1]]])
+            parts.append(
+                ir.Lindblad(targets, own_words, own_angles, (*[jumps[i] for i in own_jumps],))
+            )
+        else:
+            parts.append(ir.Evolution(targets, own_words, own_angles))
+    return parts

@@ -34,8 +34,7 @@ from qtorch.circuit.conditions import as_controls
 from qtorch.circuit.limits import ValidRange, limits_of
 from qtorch.circuit.spec import UNITARIES, Affine, CircuitSpec, Instruction, Key, keys_in
 from qtorch.compiler import relaxation
-from qtorch.compiler.evolutions import split, with_scaling
-from qtorch.compiler.matrix_fusion import SMALL_EVOLUTION
+from qtorch.compiler.evolutions import split, split_lindblad, with_scaling
 from qtorch.compiler.merge_rotations import merge_rotations
 from qtorch.compiler.orbital_gates import orbital_gates
 from qtorch.devices import ir
@@ -322,8 +321,8 @@ def _expanded(instructions: Iterable[Instruction], shift: bool) -> Iterator[Inst
         # A delay matters only if its length is an input, which must be checked and get a gradient.
         elif each.name != "delay" or each.angles[0][1]:
             for part in split(relaxation.with_strengths(each)):
-                is_series = part.name == "evolve" and len(part.wires) > SMALL_EVOLUTION
-                yield with_scaling(part) if is_series and not shift else part
+                is_scaled = each.name == part.name == "evolve" and not shift
+                yield with_scaling(part) if is_scaled else part
 
 
 class _Translator:
@@ -412,9 +411,10 @@ class _Translator:
         if name in ("prepare", "readout_error", "delay", "snapshot", "jump"):
             return []
         if name == "lindblad":
-            return [self._lindblad(instruction, angles)]
+            return split_lindblad(self._lindblad(instruction, angles))
         if name == "prepare_mixed":
-            return [ir.MixedPreparation(wires, self._matrices[_reading(instruction)][0])]
+            source = self._matrices[_reading(instruction)][0]
+            return [ir.MixedPreparation(wires, source, instruction.normalize)]
         if name == "thermal_relaxation":
             strengths = zip(relaxation.PARTS, angles[3:], strict=True)
             return [

@@ -147,7 +147,7 @@ def test_stored_names_and_the_order_of_fields_stay():
         "Density": "wires only_spectrum",
         "Samples": "wires shots",
         "Transfers": "held steps may_keep gathers",
-        "MixedPreparation": "targets source",
+        "MixedPreparation": "targets source is_normalized",
         "Lindblad": "targets words angles jumps",
         "Lindbladian": "generator varies",
         "Snapshot": "targets readouts",

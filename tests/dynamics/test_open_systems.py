@@ -262,3 +262,25 @@ def test_a_gpu_gives_what_the_cpu_gives():
     actual = derivatives(lambda u: f(u=u), [u.detach().cuda().requires_grad_()], 2)
     assert actual[0].is_cuda
     close(actual, derivatives(lambda u: f(u=u), [u], 2), check_device=False)
+
+
+def test_a_wide_thermal_state_decays_in_its_light_cones():
+    x, n = qt.Parameter("x"), 30
+    circuit, excited = qt.Circuit(n), torch.linspace(0.1, 0.9, n, dtype=torch.float64)
+    for wire, p in enumerate(excited.tolist()):
+        circuit.prepare_mixed([[1 - p, 0], [0, p]], wire)
+    hamiltonian = sum(map(qt.Z, range(n))) + qt.X(n - 2) @ qt.Z(n - 1) + 1
+    circuit.evolve(hamiltonian, 2.0, [(0.1, LOWER, wire) for wire in range(n - 2)]).ry(x, range(n))
+    f, angle = qt.QNode(circuit, qt.expval([qt.Z(wire) for wire in range(n - 2)])), random(3)
+
+    def expected(angle):
+        return angle.cos()[:, None] * (1 - 2 * math.exp(-0.2) * excited[:-2])
+
+    close(derivatives(lambda x: f(x=x), [angle], 2), derivatives(expected, [angle], 2))
+
+
+def test_substituted_values_are_checked_too():
+    block = qt.Circuit(1).evolve(qt.X(0), qt.Parameter("t"), [(qt.Parameter("g"), LOWER, 0)])
+    for name, cause in (("t", "time"), ("g", "rate")):
+        with pytest.raises(ValueError, match=f"{cause} cannot be negative"):
+            qt.Circuit(1).append(block, **{name: -1.0})

@@ -239,3 +239,22 @@ def test_slices_in_a_sector_have_the_derivatives_of_the_whole_space():
     broken = qt.Circuit(6).x(0).evolve(xxz(6, 1, 1) + qt.X(2), 1.0)
     with pytest.raises(ValueError, match="evolve .* changes the number of particles"):
         qt.QNode(broken, qt.probs(), "fermion")()
+
+
+@pytest.mark.parametrize("n_wires", [3, 6])
+def test_odd_times_and_coefficients_keep_the_sector(n_wires):
+    t, w = qt.Parameter("t"), qt.Parameter("w")
+    twists = sum(w * (qt.X(i) @ qt.Y(i + 1) - qt.Y(i) @ qt.X(i + 1)) for i in range(n_wires - 1))
+    for hamiltonian, time in [
+        (xxz(n_wires, 1, 1), 0.0),
+        (twists, 0 * t + 0.3),
+        (twists, 3 * t * t),
+    ]:
+        circuit = qt.Circuit(n_wires).declare(t, w).x(0).evolve(hamiltonian, time)
+        close(*[qt.QNode(circuit, qt.probs(), s)(t=0.4, w=0.7) for s in ("fermion", "simd")])
+
+
+def test_a_repeated_parameter_is_not_mistaken_for_the_time():
+    t, times = qt.Parameter("t"), random(3)
+    f = qt.QNode(qt.Circuit(5).h(0).evolve(xxz(5, t + t, t), 0.5), qt.density_matrix(0), "simd")
+    close(f(t=times), torch.stack([f(t=each) for each in times]))

@@ -96,8 +96,8 @@ def decompose_once(operation: Any, for_device: bool = False) -> list[Any]:
 def _resolve_density_matrices(ops: Sequence[Any], simulator: Choice) -> list[Any]:
     """Return each QubitDensityMatrix as a MixedPreparation where that runs, or else as channels.
 
-    "auto" runs `prepare_mixed` only on "density". So a wide circuit keeps the choice of the other simulators,
-    unless only `prepare_mixed` has the derivative.
+    "auto" runs `prepare_mixed` only on "density". So a wide circuit keeps the choice of the other
+    simulators, unless only `prepare_mixed` has the derivative.
     """
     resolved, used = [], set[Any]()
     is_wide = len({wire for each in ops for wire in each.wires}) > _MOST_DENSITY_WIRES

@@ -245,3 +245,18 @@ def test_a_shallow_circuit_is_left_to_light_cones():
     for first in (*range(0, 24, 2), *range(1, 23, 2)):
         circuit.single_excitation(T, first, first + 1)
     assert qt.QNode(circuit, qt.expval(qt.Z(5))).explain(t=0.1).simulator != "fermion"
+
+
+def test_an_excitations_strings_stay_together_behind_swaps():
+    circuit = qt.Circuit(4).x([1, 2]).iswap(2, 3).double_excitation(-0.02, 1, 2, 0, 3)
+    circuit.single_excitation(T, 1, 2).swap(2, 3).double_excitation(T, 2, 1, 0, 3)
+    close(*[qt.QNode(circuit, qt.probs(), name)(t=0.3) for name in ("fermion", "simd")])
+
+
+def test_auto_leaves_an_active_space_to_the_simulators_that_gain_from_it():
+    n = 28
+    terms = [(1.0, p + p, [i, j]) for p in "XYZ" for i in range(n) for j in range(i)]
+    circuit = qt.Circuit(n).x(range(0, n, 2))
+    for wire in [*range(0, n - 1, 2), *range(1, n - 1, 2)]:
+        circuit.fermionic_excitation(T, [wire, wire + 1])
+    assert qt.QNode(circuit, qt.expval(qt.pauli_sum(terms))).explain(t=0.3).bytes < 2**24
