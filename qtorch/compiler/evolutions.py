@@ -163,7 +163,7 @@ def with_scaling(instruction: Instruction) -> Instruction:
         if isinstance(key, tuple) and key[0] == "mul":
             products[offset, terms] = key[1], scaled(key[2], terms[0][2])
     varying = [angle for angle in instruction.angles if any(term[2] for term in angle[1])]
-    for time in [first for first, _ in products.values()][:1] + varying[:1]:
+    for time in varying[:1] + [first for first, _ in products.values()][:1]:
         weights = []
         for angle in instruction.angles:
             if angle in products and products[angle][0] == time:

@@ -46,7 +46,7 @@ def step(f, device):
     )
 
 
-SPECIALISTS = [(two_particles, 50, "sparse"), (molecule, 16, "sparse"), (chain, 100, "mps")]
+SPECIALISTS = [(two_particles, 50, "fermion"), (molecule, 16, "fermion"), (chain, 100, "mps")]
 
 
 @pytest.mark.parametrize(("build", "n_wires", "name"), SPECIALISTS)
