@@ -76,9 +76,8 @@ class LindbladPlan:
 
     def squared_norms(self, angles: np.ndarray) -> np.ndarray:
         """Return a bound on each |J|**2, of shape (trajectories, jumps)."""
-        distinct, rows = np.unique(np.nan_to_num(angles * (self.owners >= 0)), True, True, axis=0)[
-            ::2
-        ]
+        of_jumps = np.nan_to_num(np.where(self.owners >= 0, angles, 0))
+        distinct, rows = np.unique(of_jumps, return_inverse=True, axis=0)
         norms = []
         for index, words in enumerate(self.operation.jumps):
             weights = np.ascontiguousarray(distinct[:, self.owners == index]).view(complex)

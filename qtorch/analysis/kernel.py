@@ -28,6 +28,7 @@ from qtorch.analysis.gram import GramPlan, KernelJob
 from qtorch.analysis.options import take_options
 from qtorch.circuit.checks import as_sample_count
 from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.dynamo import untraced
 from qtorch.devices import ir, memory, torch_private
 from qtorch.devices.registry import SIMULATORS
 from qtorch.devices.simulator import CPU, Cost
@@ -43,6 +44,7 @@ _NETWORK_SECONDS = 2.0
 """For a job that takes this long, planning the pairs is a small loss even if they lose."""
 
 
+@untraced
 def fidelity_kernel(
     circuit: Circuit,
     wrt: str,
@@ -78,10 +80,6 @@ def fidelity_kernel(
     tensor([[1.0000, 0.5000],
             [0.5000, 1.0000]])
     """
-    if torch.compiler.is_dynamo_compiling():  # Dynamo cannot trace how a method is chosen
-        return torch.compiler.disable(fidelity_kernel)(
-            circuit, wrt, a, b, simulator=simulator, shots=shots, generator=generator, **values
-        )
     traits = recent.for_circuit(circuit, FeatureMapTraits, lambda: FeatureMapTraits.of(circuit))
     if not isinstance(wrt, str):
         raise TypeError(f"name the Parameter that takes the samples; got {type(wrt).__name__}")

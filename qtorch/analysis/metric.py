@@ -34,6 +34,7 @@ from qtorch.analysis.overlap_metric import (
     mirrored,
 )
 from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.dynamo import untraced
 from qtorch.compiler.compile import lower
 from qtorch.devices import hardware, ir, memory, torch_private
 from qtorch.devices.light_cones import walker_of
@@ -234,6 +235,7 @@ def _plan(
     return plan
 
 
+@untraced
 def joint_metric(
     circuit: Circuit, wrt: Sequence[str], values: Mapping[str, Any], simulator: Choice = "auto"
 ) -> Tensor:
@@ -245,8 +247,6 @@ def joint_metric(
     """
     if torch.compiler.is_exporting():
         raise ValueError("the metric uses forward mode, which torch.export cannot trace")
-    if torch.compiler.is_dynamo_compiling():  # Dynamo cannot trace how a method is chosen
-        return torch.compiler.disable(joint_metric)(circuit, wrt, values, simulator)
     route.check_options(simulator)
     require_pure(circuit)
     try:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from qtorch.circuit import products
+from qtorch.circuit.dynamo import untraced
 from qtorch.circuit.observables import (
     IMAGINARY_TOLERANCE,
     Hermitian,
@@ -77,6 +78,7 @@ def _from_qiskit(op: Any) -> Observable:
     return Observable(products.hermitian_part(terms))
 
 
+@untraced
 def observable(op: Any, *, wire_order: Sequence[Hashable] | None = None) -> Observable:
     """Convert a PennyLane operator, or a Qiskit SparsePauliOp, SparseObservable or Pauli.
 

@@ -24,6 +24,7 @@ from qtorch.circuit import arrays, origins, records, storage, stored_instruction
 from qtorch.circuit.broadcasting import are_several
 from qtorch.circuit.channels import CHANNELS, Channel
 from qtorch.circuit.checks import as_integer, as_kraus, as_label, as_wires, shown
+from qtorch.circuit.dynamo import untraced
 from qtorch.circuit.generators import split_projector_controls, weighted_pauli_strings
 from qtorch.circuit.jumps import read_jumps
 from qtorch.circuit.observables import Observable
@@ -120,6 +121,7 @@ class Circuit(Recorder):
         self._declare([(each.name, each.shape) for each in parameters])
         return self
 
+    @untraced
     def prepare(
         self, amplitudes: Any, normalize: bool = False, wires: int | Sequence[int] | None = None
     ) -> Circuit:
@@ -153,6 +155,7 @@ class Circuit(Recorder):
         fields: dict[str, Any] = {"is_weak": is_weak, "normalize": bool(normalize)}
         return self._append("prepare", (), tuple(wires), given, **fields)
 
+    @untraced
     def prepare_mixed(self, rho: Any, wires: int | Sequence[int] | None = None) -> Circuit:
         """Start `wires`, or all wires, in the density matrix `rho`.
 
@@ -220,6 +223,7 @@ class Circuit(Recorder):
             )
         return self._append("pauli_rot", (angle,), wires, word=word)
 
+    @untraced
     def unitary(self, matrix: Any, wires: int | Sequence[int]) -> Circuit:
         """Apply a unitary matrix, for which the first of `wires` is the most significant bit.
 
@@ -234,6 +238,7 @@ class Circuit(Recorder):
         self._append("unitary", (), wires, given, is_weak=isinstance(matrix, Sequence))
         return self._track_copies(matrix, given)
 
+    @untraced
     def special_unitary(self, theta: Any, wires: int | Sequence[int]) -> Circuit:
         """Apply `exp(i sum(theta[j] P[j]))`, where P lists the Pauli strings other than I.
 
@@ -248,6 +253,7 @@ class Circuit(Recorder):
         is_weak = isinstance(theta, Sequence)
         return self._append("special_unitary", angles, wires, tensor, is_weak=is_weak)
 
+    @untraced
     def evolve(self, observable: Observable, time: AngleLike, jumps: Iterable[Any] = ()) -> Circuit:
         """Apply `exp(-i time observable)` on any number of wires, without Trotter error.
 
@@ -309,6 +315,7 @@ class Circuit(Recorder):
         wires, word, bit = excitation_layout(modes)
         return self._append("fermionic_excitation", (angle,), wires, word=word, bit=bit)
 
+    @untraced
     def orbital_rotation(self, u: Any, wires: int | Sequence[int]) -> Circuit:
         """Take each creation operator `a^H_i` to `sum(u[j, i] a^H_j)`, where mode i is `wires[i]`.
 
@@ -328,6 +335,7 @@ class Circuit(Recorder):
         self._append("orbital_rotation", (), tuple(spanned), given, **fields)
         return self._track_copies(u, given)
 
+    @untraced
     def kraus(self, matrices: Any, wires: int | Sequence[int]) -> Circuit:
         """Apply the channel `rho -> sum(K rho K^H)`, given by its Kraus operators K.
 
@@ -476,6 +484,7 @@ class Circuit(Recorder):
             if self._stale_depth > len(outer):
                 self._stale_depth = 0
 
+    @untraced
     def append(
         self, /, other: Circuit, wires: int | Sequence[int] | None = None, **values: Any
     ) -> Circuit:

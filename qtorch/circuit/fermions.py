@@ -20,6 +20,7 @@ from torch import Tensor
 
 from qtorch.circuit import integrals, origins, products
 from qtorch.circuit.checks import MOST_WIRES, as_integer, as_tensor, require_shallow, shown
+from qtorch.circuit.dynamo import untraced
 from qtorch.circuit.integrals import ONE_ELECTRON, TWO_ELECTRON, TrainedIntegrals
 from qtorch.circuit.observables import IMAGINARY_TOLERANCE, Observable
 from qtorch.circuit.parameter import Entries, Expression
@@ -133,6 +134,7 @@ def _core(core: Any) -> tuple[float, list[Observable]]:
     return value.real, []
 
 
+@untraced
 def molecular_hamiltonian(core: Any, one: Any, two: Any) -> Observable:
     """Return a molecule's Hamiltonian on `2 n` wires, from its integrals over n spatial orbitals.
 
@@ -293,6 +295,7 @@ def _require_hermitian(matrix: Any, parts: Sequence[tuple[Any, ...]], terms: Seq
         raise _not_hermitian(terms, parts[(shares * np.sign(shares.sum())).argmax()][0])
 
 
+@untraced
 def fermion_sum(terms: Iterable[tuple[Any, str, int | Sequence[int]]]) -> Observable:
     """Return a Hermitian sum of `(weight, operators, wires)` terms, by the Jordan-Wigner map.
 

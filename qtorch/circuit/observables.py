@@ -22,6 +22,7 @@ from torch import Tensor
 
 from qtorch.circuit import origins, products, storage
 from qtorch.circuit.checks import as_matrix, as_number, as_wires, require_shallow, shown
+from qtorch.circuit.dynamo import untraced
 from qtorch.circuit.integrals import IntegralCoefficient, TrainedIntegrals
 from qtorch.circuit.parameter import Expression
 from qtorch.devices.algebra.paulis import Matrix, PauliString, Term
@@ -146,6 +147,7 @@ class Observable:
     def _of(value: Observable | Coefficient) -> Observable:
         return value if isinstance(value, Observable) else Observable((_scalar(value),))
 
+    @untraced
     def __matmul__(self, other: Observable) -> Observable:
         if not isinstance(other, Observable):
             raise TypeError(f"@ joins two observables; got {type(other).__name__}")
@@ -282,6 +284,7 @@ def Z(wire: int) -> Observable:
     return _pauli("Z", wire)
 
 
+@untraced
 def Hermitian(matrix: Any, wires: int | Sequence[int]) -> Observable:
     """Return the observable of a Hermitian matrix of shape `(2**k, 2**k)` on k wires.
 
@@ -302,6 +305,7 @@ def Hermitian(matrix: Any, wires: int | Sequence[int]) -> Observable:
     return Observable((term,), (), origins.copies_of(matrix))
 
 
+@untraced
 def Projector(bits: str | Sequence[int], wires: int | Sequence[int]) -> Observable:
     """Return the projector `|bits><bits|`, in which `wires[i]` holds `bits[i]`.
 
@@ -342,6 +346,7 @@ def _as_pauli_string(letters: Any, wires: Any) -> PauliString:
     return tuple([pair for pair in word if pair[1] != "I"] if "I" in letters else word)
 
 
+@untraced
 def pauli_sum(terms: Iterable[tuple[Coefficient, str, int | Sequence[int]]]) -> Observable:
     """Return the sum of `(weight, letters, wires)` terms, with one of I, X, Y and Z for each wire.
 

@@ -28,8 +28,7 @@ from collections import deque
 from typing import Any
 from weakref import WeakValueDictionary, finalize
 
-import torch
-
+from qtorch.circuit.dynamo import untraced
 from qtorch.devices import caches, ir, torch_private
 from qtorch.devices.simulator import ADJOINT
 from qtorch.qnode import constants
@@ -75,6 +74,7 @@ def _cache_for(entry: caches.Entry[Evaluator]) -> caches.ByteCache[Evaluator]:
     return _latest if is_always_new and entry.bytes <= caches.SMALL_BYTES else _recent
 
 
+@untraced
 def _retire(
     entries: list[caches.Entry[Evaluator]], attributes: dict[str, Any], pattern: int | None
 ) -> None:
@@ -82,8 +82,6 @@ def _retire(
 
     `entries` is emptied, and so are a large copy's `attributes`, so that they keep nothing alive.
     """
-    if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(_retire)(entries, attributes, pattern)
     try:
         if pattern is not None and constants.may_be_shared(entries[0].value):
             _freed_patterns.append(pattern)
@@ -140,8 +138,6 @@ def _share(key: Any, structure: QNodeStructure, pattern: int | None) -> Evaluato
 
 def get_evaluator(structure: QNodeStructure) -> Evaluator:
     """Return the Evaluator of a structure, from the cache if possible."""
-    if torch.compiler.is_dynamo_compiling():  # Dynamo would trace every structure in the cache
-        return torch.compiler.disable(get_evaluator)(structure)
     key = caches.make_key(*structure)
     # Two cases never use a plan with shared constants. An approximation depends on the plan, and
     # must not depend on which circuits came before. A checkpoint's recomputation must save the same

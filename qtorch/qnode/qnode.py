@@ -21,6 +21,7 @@ from torch.compiler import is_dynamo_compiling
 from qtorch.circuit import origins, storage
 from qtorch.circuit.checks import as_sample_count
 from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.dynamo import untraced
 from qtorch.circuit.measurements import Measurement
 from qtorch.measure.requests import make_requests
 from qtorch.qnode import derivatives, route
@@ -89,6 +90,7 @@ class QNode:
     shots: int | None
     generator: torch.Generator | None
 
+    @untraced
     def __init__(
         self,
         circuit: Circuit,

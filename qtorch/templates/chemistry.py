@@ -26,6 +26,7 @@ from torch import Tensor
 from qtorch.circuit.broadcasting import entry
 from qtorch.circuit.checks import as_integer, as_tensor, as_wires, shown
 from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.dynamo import untraced
 from qtorch.circuit.parameter import Expression, as_expression
 from qtorch.templates.arguments import ALL, as_array, as_count, empty_subcircuit
 
@@ -59,6 +60,7 @@ def excitations(n_wires: int, occupied: Sequence[int]) -> list[list[int]]:
 _all_excitations = excitations
 
 
+@untraced
 def uccsd(
     circuit: Circuit,
     w: Any,
@@ -104,6 +106,7 @@ def _as_pairs(pairs: Pairs, n: int, what: str) -> list[tuple[int, ...]]:
     return [*dict.fromkeys(found)]
 
 
+@untraced
 def ucj(
     circuit: Circuit,
     rotations: Any,

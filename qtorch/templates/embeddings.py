@@ -23,6 +23,7 @@ from torch import Tensor
 from qtorch.circuit.broadcasting import entry
 from qtorch.circuit.checks import as_tensor, as_wires
 from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.dynamo import untraced
 from qtorch.circuit.parameter import Entries, Expression
 from qtorch.devices import torch_private
 from qtorch.templates.arguments import (
@@ -34,6 +35,7 @@ from qtorch.templates.arguments import (
 )
 
 
+@untraced
 def angle_embedding(circuit: Circuit, x: Any, wires: Wires = None, axis: str = "X") -> Circuit:
     """Add the angle embedding: `exp(-i x[i] P / 2)` on wire i, where P is the Pauli `axis`.
 
@@ -53,6 +55,7 @@ def angle_embedding(circuit: Circuit, x: Any, wires: Wires = None, axis: str = "
     return circuit.append(block, wires)
 
 
+@untraced
 def amplitude_embedding(circuit: Circuit, x: Any, normalize: bool = True) -> Circuit:
     """Start from the amplitude embedding, `sum(x[j] |j>) / |x|`. It must come before any gate.
 
@@ -76,6 +79,7 @@ def amplitude_embedding(circuit: Circuit, x: Any, normalize: bool = True) -> Cir
     )
 
 
+@untraced
 def basis_embedding(circuit: Circuit, bits: Any, wires: Wires = None) -> Circuit:
     """Add the basis embedding: `X**bits[i]` on wire i, which takes `|0...0>` to `|bits>`.
 
@@ -104,6 +108,7 @@ def basis_embedding(circuit: Circuit, bits: Any, wires: Wires = None) -> Circuit
     return circuit.append(block, wires)
 
 
+@untraced
 def iqp_embedding(
     circuit: Circuit,
     x: Any,

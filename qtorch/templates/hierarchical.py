@@ -16,6 +16,7 @@ from typing import Any
 
 from qtorch.circuit.broadcasting import entry
 from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.dynamo import untraced
 from qtorch.templates.arguments import ALL, Wires, as_array, as_count, empty_subcircuit
 
 _GATE, _POOLING = 15, 3
@@ -41,6 +42,7 @@ def tree_shape(n_wires: int) -> tuple[int, int]:
     return as_count(n_wires, "tree_shape: n_wires") - 1, _GATE
 
 
+@untraced
 def tree(circuit: Circuit, w: Any, wires: Wires = None) -> Circuit:
     """Add a binary tree of two-qubit gates, whose root is the first wire. Read that wire.
 
@@ -71,6 +73,7 @@ def qcnn_shape(n_wires: int) -> tuple[int, int]:
     return _count_levels(as_count(n_wires, "qcnn_shape: n_wires")), _GATE + _POOLING
 
 
+@untraced
 def qcnn(circuit: Circuit, w: Any, wires: Wires = None) -> Circuit:
     """Add a quantum convolutional neural network, which pools into the first wire. Read that wire.
 

@@ -22,6 +22,7 @@ from typing import Any
 
 from qtorch.circuit.broadcasting import entry
 from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.dynamo import untraced
 from qtorch.circuit.generators import weighted_pauli_strings
 from qtorch.circuit.observables import Observable, X
 from qtorch.templates.arguments import (
@@ -35,6 +36,7 @@ from qtorch.templates.arguments import (
 from qtorch.templates.embeddings import angle_embedding
 
 
+@untraced
 def basic_entangling_layers(
     circuit: Circuit, w: Any, wires: Wires = None, axis: str = "X"
 ) -> Circuit:
@@ -70,6 +72,7 @@ def _strongly_entangling_layer(
         block.cx(wire, (wire + (layer % (n - 1) + 1 if distance is None else distance)) % n)
 
 
+@untraced
 def strongly_entangling_layers(
     circuit: Circuit, w: Any, wires: Wires = None, ranges: Sequence[int] | None = None
 ) -> Circuit:
@@ -98,6 +101,7 @@ def strongly_entangling_layers(
     return circuit.append(block, wires)
 
 
+@untraced
 def data_reuploading(
     circuit: Circuit, x: Any, w: Any, wires: Wires = None, axis: str = "X"
 ) -> Circuit:
@@ -118,6 +122,7 @@ def data_reuploading(
     return circuit.append(block, wires)
 
 
+@untraced
 def simplified_two_design(circuit: Circuit, initial: Any, w: Any, wires: Wires = None) -> Circuit:
     """Add the simplified two-design: `ry` on each wire, then layers of `cz` and `ry` on neighbours.
 
@@ -143,6 +148,7 @@ def simplified_two_design(circuit: Circuit, initial: Any, w: Any, wires: Wires =
     return circuit.append(block, wires)
 
 
+@untraced
 def qft(circuit: Circuit, wires: Wires = None) -> Circuit:
     """Add the quantum Fourier transform, with its final swaps.
 
@@ -181,6 +187,7 @@ def _suzuki(count: int, order: int, fraction: float) -> list[tuple[int, float]]:
     return outer + _suzuki(count, order - 2, (1 - 4 * p) * fraction) + outer
 
 
+@untraced
 def trotter(
     circuit: Circuit, hamiltonian: Observable, time: Any, steps: int = 1, order: int = 1
 ) -> Circuit:
@@ -214,6 +221,7 @@ def trotter(
     return circuit.append(block)
 
 
+@untraced
 def qaoa(
     circuit: Circuit, cost: Observable, gamma: Any, beta: Any, mixer: Observable | None = None
 ) -> Circuit:

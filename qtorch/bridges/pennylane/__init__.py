@@ -11,8 +11,10 @@ from typing import Any
 
 from qtorch.bridges import extras
 from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.dynamo import untraced
 
 
+@untraced
 def from_pennylane(
     function: Any, /, *args: Any, wire_order: Sequence[Hashable] | None = None, **kwargs: Any
 ) -> Circuit:

@@ -21,6 +21,7 @@ from qtorch.bridges.qasm.program import FlatStatement, QasmProgram
 from qtorch.bridges.qasm.source import SourceError
 from qtorch.circuit.checks import as_number
 from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.dynamo import untraced
 from qtorch.circuit.parameter import Expression, Parameter
 
 
@@ -166,6 +167,7 @@ def as_circuit(program: QasmProgram, trainable: bool, measurements: bool) -> Any
     return circuit.declare(weights), {weights.name: torch.tensor(values, dtype=torch.float64)}
 
 
+@untraced
 def from_qasm(
     text: str | bytes,
     *,
@@ -191,6 +193,7 @@ def from_qasm(
     return as_circuit(_analyze(text, "<text>", None, inputs), trainable, measurements)
 
 
+@untraced
 def load_qasm(
     path: str | os.PathLike[str],
     *,

@@ -23,6 +23,7 @@ from qtorch.bridges.qasm.expressions import CONSTANTS
 from qtorch.bridges.values import BoundValues, describe_open_system
 from qtorch.circuit.channels import NOISE, OPEN_SYSTEM
 from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.dynamo import untraced
 from qtorch.circuit.spec import Affine, Clause, Instruction, Key
 from qtorch.circuit.transforms import expanded
 from qtorch.compiler.evolutions import split
@@ -294,6 +295,7 @@ def _needs_version_3(circuit: Circuit, values: Mapping[str, Any]) -> str | None:
     return None
 
 
+@untraced
 def to_qasm(circuit: Circuit, version: int | None = None, /, **values: Any) -> str:
     """Return the circuit as OpenQASM, with the same state, global phase included.
 

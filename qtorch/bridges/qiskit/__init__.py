@@ -9,8 +9,10 @@ from typing import Any
 
 from qtorch.bridges import extras
 from qtorch.circuit.circuit import Circuit
+from qtorch.circuit.dynamo import untraced
 
 
+@untraced
 def from_qiskit(circuit: Any) -> Circuit:
     """Return a Qiskit QuantumCircuit as a Circuit with the same state, global phase included.
 
@@ -27,6 +29,7 @@ def from_qiskit(circuit: Any) -> Circuit:
     return read(circuit)
 
 
+@untraced
 def to_qiskit(circuit: Circuit, /, **values: Any) -> Any:
     """Return the circuit as a Qiskit QuantumCircuit with the same state, global phase included.
 
