@@ -1,4 +1,7 @@
-"""Time what happens once: compiling the kernels, planning a circuit, and building an expression."""
+"""Time what happens once: compiling the kernels, planning a circuit, and building an expression.
+
+Each timed process imports this file again, and must not have imported qtorch by then.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,6 @@ from contestants import qtorch_node
 from measure import Timing, measure
 from report import print_machine, print_table
 from workloads import MAIN, Workload
-
-import qtorch as qt
 
 WIRES, TERMS = 18, 60_000
 
@@ -32,6 +33,8 @@ def first_gradients() -> list[list[str]]:
 
 def planning(gates: int) -> list[list[str]]:
     """Time the way from a finished Circuit to a plan that is ready to run, and then freeing it."""
+    import qtorch as qt
+
     readout, times = qt.expval([*map(qt.Z, range(WIRES))]), []
     for repeat in range(REPEATS):
         ring = Workload(WIRES, gates // (3 * WIRES) + repeat, 1, "ring")
@@ -52,6 +55,8 @@ def planning(gates: int) -> list[list[str]]:
 
 
 def long_sum() -> list[str]:
+    import qtorch as qt
+
     times = []
     for repeat in range(REPEATS):
         w, start = qt.Parameter("w", TERMS + repeat), time.perf_counter()

@@ -32,7 +32,7 @@ from qtorch.devices.fermion.observables import sums_on
 from qtorch.devices.fermion.plan import FermionPlan, find_plan, plan_of, sums_of
 from qtorch.devices.fermion.readouts import PhasedState, SectorImage
 from qtorch.devices.fermion.run import FermionRun, Read
-from qtorch.devices.fermion.tabulated import SPARSE, is_tabulated, tabulated
+from qtorch.devices.fermion.tabulated import CALL_SECONDS, SPARSE, is_tabulated, tabulated
 from qtorch.devices.fermion.transitions import MOST_WIRES
 from qtorch.devices.overlaps import gram_seconds
 from qtorch.devices.simulator import ADJOINT, CPU, SHIFT, Capabilities, Cost, KernelCall, Task
@@ -224,7 +224,7 @@ class FermionSimulator(SubspaceSimulator):
         needed += threads * job.scratch_bytes(min(tile, size), jets, plan.planes, lanes, itemsize)
         needed += n_values * (200 if plan.sector.beta.wires else 4 * min(tile, size))
         needed += 0 if kernel is task else 3 * kernel.output_bytes
-        return Cost(seconds + reading.seconds * (3 if gradient else 1), needed)
+        return Cost(seconds + (CALL_SECONDS + reading.seconds) * (3 if gradient else 1), needed)
 
     def forward(
         self, task: Task, inputs: Sequence[Tensor], keep: bool = False

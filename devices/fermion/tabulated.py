@@ -20,11 +20,12 @@ from qtorch.devices.fermion.tables import gate_couplings
 from qtorch.devices.fermion.transitions import count_bits
 from qtorch.devices.simulator import Task
 from qtorch.devices.sparse.adjoint import SparsePlan
+from qtorch.devices.sparse.simulator import CALL_SECONDS
 from qtorch.devices.sparse.simulator import SIMULATOR as SPARSE
 from qtorch.devices.sparse.sums import PauliSumMatrices
 from qtorch.devices.sparse.support import GivensRotations, Support
 
-__all__ = ["SPARSE", "is_tabulated", "tabulated"]
+__all__ = ["CALL_SECONDS", "SPARSE", "is_tabulated", "tabulated"]
 
 MOST_PAIRS, _MOST_SUMS = 1 << 22, 64
 """Larger programs are not tabulated."""

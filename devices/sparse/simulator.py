@@ -46,6 +46,9 @@ FEWEST_WIRES, SPARSITY_BITS, MOST_TRIED_BITS = 10, 3, 21
 """The automatic choice, `simulator="auto"`, tries this simulator only on FEWEST_WIRES or more,
 and if the slots number at most 2**(n_wires - SPARSITY_BITS) and at most 2**MOST_TRIED_BITS."""
 
+CALL_SECONDS = 7e-5
+"""What Python and NumPy take in a forward pass, however small the state is."""
+
 SEARCH_SECONDS, SEARCH_STEPS = 1.0, 2
 """With "auto", the search for the support may take SEARCH_SECONDS, divided by the words in a label,
 plus SEARCH_STEPS training steps on the best other simulator (rivals.py), plus a time per gate."""
@@ -202,7 +205,7 @@ class SparseSimulator(SubspaceSimulator):
         reading = self.estimate_readouts(task, others, rows)
         visits = 1.5 * plan.n_pairs + 4 * sum(map(len, plan.labels))
         visits += sum(4 * step.slots.size * step.slots.shape[1] for step in plan.matrices)
-        seconds = 4e-5 * (len(plan.labels) + len(plan.matrices)) + reading.seconds
+        seconds = CALL_SECONDS + 4e-5 * (len(plan.labels) + len(plan.matrices)) + reading.seconds
         needed = building.bytes + reading.bytes + 2 * rows * jets * plan.offsets[-1] * itemsize
         if program.shots is None:
             visits += sum(each.n_entries for each in plan.sums.values())

@@ -3,6 +3,8 @@
 import os
 import pkgutil
 import signal
+import subprocess
+import sys
 from functools import partial
 
 import dynamics
@@ -196,6 +198,13 @@ def test_a_process_is_replaced_only_after_a_failure():
     assert absent == Missing(UNSUPPORTED, "No module named 'absent'")
     assert (raised.kind, died.kind) == (FAILED, FAILED)
     assert raised.reason.startswith("ValueError: invalid literal")
+
+
+def test_scripts_that_isolate_their_calls_do_not_import_qtorch():
+    """Each isolated process imports the script again, before it chooses a checkout."""
+    code = "import run, startup, sys; sys.exit('qtorch' in sys.modules)"
+    result = subprocess.run([sys.executable, "-c", code], cwd=report.ROOT / "benchmarks")
+    assert result.returncode == 0
 
 
 def test_a_call_that_hangs_is_stopped():
