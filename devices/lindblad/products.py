@@ -93,7 +93,7 @@ class XorProducts:
     @cached_property
     def _routine(self) -> Routine:
         bits = 8 * self._dtype.itemsize
-        what = f"the float{bits} kernel for open systems"
+        what = f"float{bits} kernel for open systems"
         return load_kernel(f"{__package__}.kernel", XorJob, bits, LANES, what=what)
 
     @cached_property
