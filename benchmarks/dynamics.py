@@ -25,11 +25,9 @@ def qtorch_reservoir(job: Reservoir, dtype: str) -> Step:
 
     import qtorch as qt
 
-    x, circuit, (couplings, fields) = (
-        qt.Parameter("x", job.steps),
-        qt.Circuit(job.qubits),
-        job.angles(),
-    )
+    x = qt.Parameter("x", job.steps)
+    circuit = qt.Circuit(job.qubits)
+    couplings, fields = job.angles()
     for value in x:
         circuit.reset(0).ry(value, 0)
         for wire, angle in enumerate(couplings):
@@ -71,11 +69,9 @@ def qtorch_pulse(job: Pulse, dtype: str) -> Step:
 
     import qtorch as qt
 
-    wires, u, circuit = (
-        range(job.qubits),
-        qt.Parameter("u", (job.slices, 2)),
-        qt.Circuit(job.qubits),
-    )
+    wires = range(job.qubits)
+    u = qt.Parameter("u", (job.slices, 2))
+    circuit = qt.Circuit(job.qubits)
     chain = sum(qt.Z(wire) @ qt.Z(wire + 1) for wire in wires[:-1])
     xs, ys = sum(map(qt.X, wires)), sum(map(qt.Y, wires))
     jumps = [(job.rate, LOWER, wire) for wire in wires]
@@ -102,10 +98,8 @@ def dynamiqs_pulse(job: Pulse, dtype: str) -> Step:
         for operator in (dq.sigmax(), dq.sigmay(), dq.sigmaz(), dq.destroy(2))
     )
     chain = sum(a @ b for a, b in pairwise(zs))
-    jumps, start = (
-        [job.rate**0.5 * each for each in lowering],
-        dq.fock_dm((2,) * job.qubits, (0,) * job.qubits),
-    )
+    jumps = [job.rate**0.5 * each for each in lowering]
+    start = dq.fock_dm((2,) * job.qubits, (0,) * job.qubits)
     times, method = job.duration * np.arange(job.slices + 1), dq.method.Tsit5(rtol=1e-7, atol=1e-7)
 
     def result(u: Any) -> Any:

@@ -20,7 +20,7 @@ derivatives.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple, Protocol
 
@@ -100,6 +100,8 @@ class ChebyshevPropagator:
         self._hamiltonian, self._start, self._radius = hamiltonian, start, radius
         self._weights = (weights / radius).expand(len(start), -1, -1).contiguous()
         self._coefficients = _coefficients(phase, start.shape[1], start.dtype).tolist()
+        self._last: tuple[Tensor, Tensor] | None = None
+        """The last two v[k], from which a gradient runs the recurrence backwards."""
 
     def _twice_scaled(self, state: Tensor) -> Tensor:
         """Return 2 (A / R) state."""
@@ -144,7 +146,8 @@ class ChebyshevPropagator:
         """
         by_weight, (factor, seed) = torch.zeros_like(self._weights), next(seeds)
         costate, later = seed * factor, seed.new_zeros(()).expand_as(seed)
-        term, after = vars(self).pop("_last", (later, later))
+        term, after = self._last or (later, later)
+        self._last = None  # so that each v[k] is freed once the recurrence has passed it
         for k, (factor, seed) in zip(
             range(len(self._coefficients) - 2, -1, -1), seeds, strict=True
         ):
@@ -197,11 +200,12 @@ class SharedSeries(ChebyshevPropagator):
         for part in self._chunks:
             for k, term in enumerate(islice(vectors, part.stop - part.start), part.start):
                 place = stack[k - part.start, None]
-                torch.neg(self._hamiltonian.times_i(term), out=place) if k % 2 else place.copy_(
-                    term
-                )
+                if k % 2:
+                    torch.neg(self._hamiltonian.times_i(term), out=place)
+                else:
+                    place.copy_(term)
             yield part, stack[: part.stop - part.start]
-        next(vectors, None)
+        next(vectors, None)  # runs `_vectors` to its end, where it sets `_last`
 
     def forward(self) -> Tensor:
         coefficients = self._time_coefficients(0)
@@ -210,7 +214,7 @@ class SharedSeries(ChebyshevPropagator):
             result += _jet_matmul(coefficients[..., part], stack)
         return result
 
-    def _seeds(self, cotangent: Tensor) -> Iterable[tuple[float, Tensor]]:
+    def _seeds(self, cotangent: Tensor) -> Iterator[tuple[float, Tensor]]:
         coefficients = self._time_coefficients(0).transpose(0, 2)
         for part in reversed(self._chunks):
             seeds = _jet_matmul(coefficients[part], cotangent)
@@ -221,4 +225,4 @@ class SharedSeries(ChebyshevPropagator):
     def backward(self, cotangent: Tensor, wants_weights: bool) -> Gradients:
         dots = [_jet_matmul(cotangent, stack.transpose(0, 2)) for _, stack in self._stacks()]
         by_time = jet_product(torch.mul, torch.cat(dots, -1), self._time_coefficients(1)).sum(-1)
-        return self._clenshaw(iter(self._seeds(cotangent)), wants_weights)._replace(times=by_time)
+        return self._clenshaw(self._seeds(cotangent), wants_weights)._replace(times=by_time)

@@ -92,12 +92,24 @@ def from_array(values: np.ndarray, shape: Sequence[int], dtype: torch.dtype) -> 
     return torch.from_numpy(np.ascontiguousarray(values).reshape(shape)).to(dtype, copy=True)
 
 
+def from_portions(parts: Sequence[np.ndarray], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return `from_array` of the results of a batch's portions, joined along the rows."""
+    return from_array(parts[0] if len(parts) == 1 else np.concatenate(parts), shape, dtype)
+
+
 def as_arrays(task: Task, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[np.ndarray]:
     """Return CPU tensors as NumPy arrays of shape (rows or 1, jets, size), views if possible."""
     return [
         each.reshape(1 if each.size == task.jets * size else task.rows, task.jets, size)
         for each, size in zip(map(_as_array, tensors), sizes, strict=True)
     ]
+
+
+def times_sparse(matrix: Any, vectors: np.ndarray) -> np.ndarray:
+    """Apply a SciPy sparse matrix (m, n) to the last axis of (rows, jets, n)."""
+    flat = vectors.reshape(len(vectors) * vectors.shape[1], vectors.shape[2])
+    product = matrix @ flat[0] if len(flat) == 1 else (matrix @ flat.T).T
+    return product.reshape(*vectors.shape[:2], matrix.shape[0])
 
 
 def portions(count: int, size: int) -> list[slice]:

@@ -61,7 +61,9 @@ class LindbladSlices(NamedTuple):
         for word in chain(generator.words, *generator.jumps):
             serial.check_pauli_string(word, generator.n_qubits)
         count = expand(generator)[0].shape[1]
-        serial.require(len(self.varies) == count and numbers % count == 0 < numbers, "the", numbers)
+        serial.require(
+            len(self.varies) == count and numbers % count == 0 < numbers, "the size", numbers
+        )
 
 
 @cached(16 << 20, 64)
@@ -141,10 +143,8 @@ def _estimate(task: Task, generator: Generator, size: int, n_slices: int, gradie
 
 def estimate_kernel(task: Task, gradient: bool) -> Cost:
     """Return the cost of a program that is one LindbladSlices operation."""
-    slices, (size, numbers) = (
-        cast(LindbladSlices, task.program.operations[0]),
-        task.program.input_sizes,
-    )
+    slices = cast(LindbladSlices, task.program.operations[0])
+    size, numbers = task.program.input_sizes
     generator = Generator._make(slices.generator)
     return _estimate(task, generator, size, numbers // len(slices.varies), gradient)
 

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from qtorch.devices import ir
 from qtorch.devices.density.lindblad import LindbladStep
-from qtorch.devices.density.readouts import Features
+from qtorch.devices.density.readouts import NeededCoefficients
 from qtorch.devices.ir.modifiers import evolution_without_controls
 
 
@@ -100,13 +100,13 @@ class DensityPlan:
         self._program = program
         distinct = {id(each): each for each in program.readouts}.items()
         self.read_wires = {wire for _, readout in distinct for wire in ir.read_wires(readout)}
-        known: dict[ir.Readout, Features] = {}
-        self.features: dict[int, Features] = {}
+        known: dict[ir.Readout, NeededCoefficients] = {}
+        self.needed: dict[int, NeededCoefficients] = {}
         """What to gather for each readout of a snapshot, by its index. Equal ones share these."""
         for index in sorted({*range(len(program.readouts))}.difference(program.final_readouts)):
             if (readout := program.readouts[index]) not in known:
-                known[readout] = Features(readout, program)
-            self.features[index] = known[readout]
+                known[readout] = NeededCoefficients(readout, program)
+            self.needed[index] = known[readout]
         self.fused: list[FusedChannel] = []
         """Every FusedChannel, including those inside ConditionalSteps."""
         self.steps = self._fuse(
@@ -138,7 +138,7 @@ class DensityPlan:
             active.difference_update(ending)
         self.end_numbers = first, 2 << self._log2_size(active | self.read_wires)
         """The working memory, in reals per row, to build the first state and to read the last."""
-        self.series = [
+        self.lindblad_steps = [
             (each, size)
             for step, size in zip(self.steps, self.sizes, strict=True)
             for each in (step.steps if isinstance(step, ConditionalStep) else [step])
@@ -229,7 +229,7 @@ class DensityPlan:
                 add_alone(ConditionalStep(wires, operation.cases, self._fuse(operation.operations)))
             elif isinstance(operation, ir.Snapshot):
                 close([*waiting, *latest])
-                read = {wire for i in operation.readouts for wire in self.features[i].wires}
+                read = {wire for i in operation.readouts for wire in self.needed[i].wires}
                 steps.append(operation._replace(targets=tuple(read)))
             elif isinstance(operation, ir.Lindblad):
                 add_alone(LindbladStep(operation))

@@ -1,7 +1,7 @@
 """Reads a program's outputs off density matrices, at the end or at snapshots.
 
 The state is the tensor of Pauli coefficients c[P] = trace(P rho) of state.py. Every readout is
-linear in a few of those, its features. So a snapshot only gathers its features, and the moments of
+a function of a few of those. So a snapshot only gathers the ones that it needs, and the moments of
 a time series are finished together, as further rows. simulator.py describes the whole method.
 """
 
@@ -22,7 +22,7 @@ from qtorch.devices.simulator import Task
 from qtorch.devices.tensors import add_up, constant, take, to_pairs
 
 
-class Features:
+class NeededCoefficients:
     """The coefficients that a readout needs of its `wires`. All other wires are traced out.
 
     Attributes:
@@ -47,7 +47,7 @@ class Features:
                     row[self.wires.index(wire)] = "IXYZ".index(letter)
 
     def places(self, strides: Mapping[int, int]) -> np.ndarray:
-        """Return the features' flat indices in a state whose axes have these strides."""
+        """Return the coefficients' flat indices in a state whose axes have these strides."""
         own = np.array([strides[wire] for wire in self.wires], np.int64)
         if self.entries is not None:
             return self.entries @ own
@@ -57,7 +57,7 @@ class Features:
         return places
 
     def gather(self, state: PauliVector) -> Tensor:
-        """Return the features, of shape (rows or 1, size)."""
+        """Return the coefficients, of shape (rows or 1, size)."""
         state = state.trace_out([wire for wire in state.wires if wire not in self.wires])
         sizes = state.tensor.shape[1:]
         strides = {wire: math.prod(sizes[axis + 1 :]) for axis, wire in enumerate(state.wires)}
@@ -100,7 +100,7 @@ class DensityReader:
         return _add_terms(take(flat, places), readout)
 
     def _entries(self, wire: int) -> list[int]:
-        """Return the letters that a qubit's axis holds. Of a distribution's features, I and Z."""
+        """Return the letters that a qubit's axis holds: all four, or I and Z for probabilities."""
         size = self._state.tensor.shape[1 + self._state.wires.index(wire)]
         return [0, 1, 2, 3] if size == 4 else [0, 3]
 
@@ -163,20 +163,20 @@ class DensityReader:
 def read_series(
     task: Task,
     readout: ir.Readout,
-    features: Features,
+    needed: NeededCoefficients,
     gathered: Sequence[Tensor],
     inputs: Sequence[Tensor],
 ) -> Tensor:
-    """Return a readout at all its moments, (moments * rows, size), from each one's features."""
+    """Return a readout at all its moments, (moments * rows, size), from the coefficients there."""
     values = torch.cat([each.expand(task.rows, -1) for each in gathered])
-    if isinstance(readout, ir.Expectations) and features.entries is not None:
+    if isinstance(readout, ir.Expectations) and needed.entries is not None:
         return _add_terms(values, readout)
-    errors = (task.program.readout_errors.get(wire, ()) for wire in features.wires)
+    errors = (task.program.readout_errors.get(wire, ()) for wire in needed.wires)
     read = {source for angles in errors for angle in angles for source, _, _ in angle.terms}
     read |= {getattr(readout, "coefficients", -1)}
     count = len(gathered)
     inputs = [
         t.repeat(count, 1, 1) if i in read and t.shape[0] != 1 else t for i, t in enumerate(inputs)
     ]
-    state = PauliVector(values.reshape(values.shape[0], *map(len, features.axes)), features.wires)
+    state = PauliVector(values.reshape(values.shape[0], *map(len, needed.axes)), needed.wires)
     return DensityReader(task._replace(rows=count * task.rows), state, inputs).read(readout)

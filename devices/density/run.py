@@ -46,7 +46,7 @@ from qtorch.devices.density.plan import (
     FusedChannel,
     KrausOperation,
 )
-from qtorch.devices.density.readouts import DensityReader, Features, read_series
+from qtorch.devices.density.readouts import DensityReader, NeededCoefficients, read_series
 from qtorch.devices.density.schedule import CoefficientLayout
 from qtorch.devices.density.state import PauliVector
 from qtorch.devices.simulator import KernelCall, Task
@@ -67,9 +67,9 @@ class _KernelCall(NamedTuple):
     axes: dict[int, int]
     """The length of each wire's axis in the state that it returns."""
     readouts: list[int]
-    """The readouts whose features follow that state in the output."""
+    """The readouts whose coefficients follow that state in the output."""
     parts: list[int]
-    """The sizes of the state and of those features."""
+    """The sizes of the state and of those coefficients."""
 
 
 class DensityRun:
@@ -102,7 +102,7 @@ class DensityRun:
         else:
             state = PauliVector.from_statevector(to_complex(inputs[program.start]), program.n_wires)
         self._gathered: dict[int, Tensor] = {}
-        """The features of each snapshot's readouts, by the readout's index."""
+        """The coefficients that each snapshot's readouts need, by the readout's index."""
         if checkpoint_plan.should_checkpoint(task, inputs):
             for part in checkpoint_plan.segments:
                 state, found = checkpoint(self._advance, state, part, use_reentrant=False)
@@ -125,7 +125,7 @@ class DensityRun:
                 state = state.with_density_matrix(rho, step.targets)
             elif isinstance(step, ir.Snapshot):
                 state = state.with_wires(step.wires, plan.axis_size)
-                gathered |= {index: plan.features[index].gather(state) for index in step.readouts}
+                gathered |= {index: plan.needed[index].gather(state) for index in step.readouts}
             else:
                 state = self._step(state.with_wires(step.wires, plan.axis_size), step)
             state = state.trace_out(plan.traced_after[stage.steps[-1]])
@@ -152,20 +152,18 @@ class DensityRun:
         )
         layout = CoefficientLayout(transfers, whole.n_wires)
         gathers = [
-            (at, (*plan.features[i].places(layout.strides[at]).tolist(),)) for at, i in moments
+            (at, (*plan.needed[i].places(layout.strides[at]).tolist(),)) for at, i in moments
         ]
         parts = [layout.output_size, *[len(places) for _, places in gathers]]
-        operations, readouts = (
-            (transfers._replace(gathers=(*gathers,)),),
-            (ir.StateBuffer(sum(parts)),),
-        )
+        operations = (transfers._replace(gathers=(*gathers,)),)
+        readouts = (ir.StateBuffer(sum(parts)),)
         program = ir.Program(whole.n_wires, sizes, operations, readouts, n_bits=whole.n_bits)
         return _KernelCall(program, layout.axes, [index for _, index in moments], parts)
 
     def _apply_in_kernel(
         self, state: PauliVector, stage: DensityStage, gathered: dict[int, Tensor]
     ) -> PauliVector:
-        """Return the state after a stage, and add its snapshots' features to `gathered`."""
+        """Return the state after a stage, and add its snapshots' coefficients to `gathered`."""
         stacks = self._matrices[cast(FusedChannel, self._plan.steps[stage.steps[0]])]
         inputs = [each.flatten(1)[:, None] for each in (state.tensor[..., None], *stacks)]
         sizes = tuple(int(each.shape[2]) for each in inputs)
@@ -176,8 +174,8 @@ class DensityRun:
         assert self._run_kernel is not None
         (result,) = self._run_kernel(self._task.resized(rows, 1, program), inputs, False)
         if readouts:
-            result, *features = result[:, 0].split(parts, 1)
-            gathered.update(zip(readouts, features, strict=True))
+            result, *coefficients = result[:, 0].split(parts, 1)
+            gathered.update(zip(readouts, coefficients, strict=True))
         return PauliVector(result.reshape(rows, *axes.values()), tuple(axes))
 
     def _constant(self, data: np.ndarray | Sequence[float]) -> Tensor:
@@ -263,12 +261,12 @@ class DensityRun:
             output = output.expand(task.rows, -1).contiguous()
             is_native = isinstance(readouts[index], ir.NativeState)
             outputs[index] = output if is_native else output.reshape(task.shapes[index])
-        series: dict[tuple[Features, int], list[int]] = defaultdict(list)
-        for index, features in plan.features.items():
-            series[features, len(task.shapes[index])].append(index)
-        for (features, _), indices in series.items():
+        series: dict[tuple[NeededCoefficients, int], list[int]] = defaultdict(list)
+        for index, needed in plan.needed.items():
+            series[needed, len(task.shapes[index])].append(index)
+        for (needed, _), indices in series.items():
             gathered = [self._gathered[index] for index in indices]
-            values = read_series(task, readouts[indices[0]], features, gathered, self._inputs)
+            values = read_series(task, readouts[indices[0]], needed, gathered, self._inputs)
             parts = values.reshape(len(indices), *task.shapes[indices[0]]).unbind()
             outputs.update(zip(indices, parts, strict=True))
         return [outputs[index] for index in range(len(outputs))]

@@ -144,7 +144,7 @@ class DensitySimulator(AdjointSimulator):
             if isinstance(readout, ir.Moments):
                 images = moments.count_images(readout) if gradient else 1
                 numbers += 8 * readout.count * images << 2 * len(ir.read_wires(readout))
-        numbers += 8 * sum(features.size for features in plan.features.values())
+        numbers += 8 * sum(each.size for each in plan.needed.values())
         further = 4 * task.output_bytes
         if program.shots is not None:
             rows = min(rows, self.rows_at_once(program))
@@ -158,7 +158,7 @@ class DensitySimulator(AdjointSimulator):
         arenas = (arena_bytes(task, each, bool(gradient)) for each in checkpoint_plan.kernel_sizes)
         series = [
             step.estimate(task._replace(rows=rows), size, bool(gradient))
-            for step, size in plan.series
+            for step, size in plan.lindblad_steps
         ]
         further += max([*arenas, *[each.bytes for each in series]], default=0)
         shared = sum(n for used, n in plan.factor_numbers.items() if used <= task.shared)

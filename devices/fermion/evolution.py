@@ -23,11 +23,12 @@ from torch import Tensor
 from qtorch.devices import ir
 from qtorch.devices.chebyshev import ChebyshevPropagator, SharedSeries
 from qtorch.devices.fermion.launcher import Tiling
-from qtorch.devices.fermion.observables import SectorSums, as_transitions, sums_on, times_sparse
+from qtorch.devices.fermion.observables import SectorSums, as_transitions, sums_on
 from qtorch.devices.fermion.sector import Sector
 from qtorch.devices.fermion.transitions import Transitions
 from qtorch.devices.ir.modifiers import factored
 from qtorch.devices.ir.relabel import relabel_readout
+from qtorch.devices.tensors import times_sparse
 
 
 class ConservingEvolution(NamedTuple):

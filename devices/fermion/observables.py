@@ -20,16 +20,10 @@ from qtorch.devices.fermion.launcher import Tiling
 from qtorch.devices.fermion.sector import Sector
 from qtorch.devices.fermion.tables import PassTables
 from qtorch.devices.fermion.transitions import Transitions, from_pauli_strings
+from qtorch.devices.tensors import times_sparse
 
 _LEAK = 1e-12
 """A sum conserves the sector if the weights that leave it are within this share of the largest."""
-
-
-def times_sparse(matrix: scipy.sparse.sparray, vectors: np.ndarray) -> np.ndarray:
-    """Apply a sparse matrix (m, n) to the last axis of (rows, jets, n)."""
-    flat = vectors.reshape(len(vectors) * vectors.shape[1], vectors.shape[2])
-    product = matrix @ flat[0] if len(flat) == 1 else (matrix @ flat.T).T
-    return product.reshape(*vectors.shape[:2], matrix.shape[0])
 
 
 @cached(32 << 20, 8)

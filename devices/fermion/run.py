@@ -21,10 +21,10 @@ from qtorch.devices import ir
 from qtorch.devices.fermion import job, launcher
 from qtorch.devices.fermion.evolution import EvolutionStep
 from qtorch.devices.fermion.launcher import Tiling
-from qtorch.devices.fermion.observables import times_sparse
 from qtorch.devices.fermion.orbitals import OrbitalStep, factorize
 from qtorch.devices.fermion.plan import FermionPlan
 from qtorch.devices.simulator import Task
+from qtorch.devices.tensors import times_sparse
 
 Read = Callable[["FermionRun", int], None]
 

@@ -37,7 +37,7 @@ from qtorch.devices.fermion.transitions import MOST_WIRES
 from qtorch.devices.overlaps import gram_seconds
 from qtorch.devices.simulator import ADJOINT, CPU, SHIFT, Capabilities, Cost, KernelCall, Task
 from qtorch.devices.subspace.simulator import SubspaceSimulator
-from qtorch.devices.tensors import as_arrays, as_rows, from_array, portions, take_rows
+from qtorch.devices.tensors import as_arrays, as_rows, from_portions, portions, take_rows
 
 FEWEST_WIRES = 10
 """On fewer wires, a dense statevector is as fast, so "auto" does not try this simulator."""
@@ -91,10 +91,10 @@ def _needs_state(program: ir.Program, indices: Sequence[int]) -> bool:
 def _kernel_part(program: ir.Program) -> _KernelPart:
     def make() -> _KernelPart:
         plan, sizes, tables = plan_of(program), list(program.input_sizes), dict[int, Any]()
-        count, moments = plan.planes * plan.sector.size, list[list[ir.Readout]]()
+        count, by_moment = plan.planes * plan.sector.size, list[list[ir.Readout]]()
         state = PhasedState if ir.Amplitudes in program.readout_kinds else ir.StateBuffer
         for indices in program.moments:
-            moments.append(readouts := list[ir.Readout]())
+            by_moment.append(readouts := list[ir.Readout]())
             for index in indices:
                 if isinstance(readout := program.readouts[index], ir.Expectations):
                     readouts.append(readout)
@@ -103,7 +103,7 @@ def _kernel_part(program: ir.Program) -> _KernelPart:
                     sizes.append(sums.size)
                     tables.setdefault(index, []).append(table)
             readouts += [state(count)] * _needs_state(program, indices)
-        part = replace(program.with_moments(moments), input_sizes=tuple(sizes))
+        part = replace(program.with_moments(by_moment), input_sizes=tuple(sizes))
         part.derive(FermionPlan, lambda: plan)
         return _KernelPart(part, tables)
 
@@ -124,10 +124,6 @@ def _start(
 ) -> FermionRun:
     part = task._replace(rows=rows.stop - rows.start)
     return FermionRun(plan_of(task.program), part, take_rows(inputs, rows), read)
-
-
-def _to_tensor(parts: Sequence[np.ndarray], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return from_array(parts[0] if len(parts) == 1 else np.concatenate(parts), shape, dtype)
 
 
 class FermionSimulator(SubspaceSimulator):
@@ -250,7 +246,7 @@ class FermionSimulator(SubspaceSimulator):
             run = _start(task, given, slices[0])
             sums.apply(run.tiling, np.ones((1, 1, 1)), run.state, image := np.zeros_like(run.state))
             values = np.einsum("rjpd,rjpd->r", run.state, image, dtype=float)
-            return [_to_tensor([values], task.shapes[0], task.dtype)], (run, image)
+            return [from_portions([values], task.shapes[0], task.dtype)], (run, image)
         outputs: list[list[np.ndarray]] = [[] for _ in program.readouts]
         all_sums = sums_of(program)
 
@@ -268,7 +264,9 @@ class FermionSimulator(SubspaceSimulator):
 
         for rows in slices:
             read(rows, run := _start(task, given, rows, partial(read, rows)), -1)
-        results = [_to_tensor(*pair, task.dtype) for pair in zip(outputs, task.shapes, strict=True)]
+        results = [
+            from_portions(*pair, task.dtype) for pair in zip(outputs, task.shapes, strict=True)
+        ]
         return results, (run, None) if keep else None
 
     def backward(
@@ -298,7 +296,7 @@ class FermionSimulator(SubspaceSimulator):
         for parts, tensor in zip(gradients, inputs, strict=True):
             if task.rows > 1 and tensor.numel() == parts[0][0].size:  # all rows share this input
                 parts = [np.sum([part.sum(0) for part in parts], 0)]
-            results.append(_to_tensor(parts, tensor.shape, task.dtype))
+            results.append(from_portions(parts, tensor.shape, task.dtype))
         return results
 
     def _add_costate(
@@ -311,7 +309,10 @@ class FermionSimulator(SubspaceSimulator):
         run: FermionRun,
         moment: int,
     ) -> None:
-        """Add one moment's gradient by the state, and enter that by each SectorImage's weights."""
+        """Add the gradient of one moment's readouts with respect to the state to `costate`.
+
+        The gradient with respect to a SectorImage's weights is stored in `by_weights`.
+        """
         for index in program.moments[moment]:
             readout, sums, state = program.readouts[index], sums_of(program)[index], run.state
             if sums is None:

@@ -4,11 +4,10 @@ A Program applies its operations (operations.py) in order to a start state, and 
 readouts, the requested outputs (readouts.py), on the result or at a Snapshot. It holds no tensors.
 
 A simulator is called with one real tensor (rows or 1, jets, input_sizes[i]) for each input, and
-returns (rows, jets, output_sizes[j]) for each readout.
-A row is one sample of the batch. `jets` counts the
-2**k components of a hyper-dual number, which carries k nested derivatives, and is 1 for plain
-values (see devices/simulator.py). The last axis is a flattened array, in which complex numbers are
-(real, imaginary) pairs.
+returns (rows, jets, output_sizes[j]) for each readout. A row is one sample of the batch. `jets`
+counts the 2**k components of a hyper-dual number, which carries k nested derivatives, and is 1 for
+plain values (see devices/simulator.py). The last axis is a flattened array, in which complex
+numbers are (real, imaginary) pairs.
 """
 
 from __future__ import annotations
@@ -143,7 +142,11 @@ class Program:
 
     @cached_property
     def moments(self) -> tuple[tuple[int, ...], ...]:
-        """The indices of the readouts of each Snapshot, and last of those at the end."""
+        """For each moment in time at which the state is read, the indices of its readouts.
+
+        Those moments are the Snapshots and then the end. They have nothing to do with the readout
+        Moments, which gives an observable's statistical moments.
+        """
         operations = self.operations if Snapshot in self.kinds else ()
         early = [each.readouts for each in operations if isinstance(each, Snapshot)]
         return *early, tuple(sorted(set(range(len(self.readouts))).difference(*early)))

@@ -46,6 +46,7 @@ _MOST_GROWTH, _LEAST_RADIUS = 2.0, 0.25
 """The bounds on m + a, and on r. A larger radius keeps the terms that derivatives need."""
 
 _LARGE_BYTES = 16 << 20
+"""A larger vector takes shorter substeps, so that a gradient holds fewer v[k]."""
 
 _START, _RESULT, _COSTATE, _SPARE = range(4)
 """The numbers of a substep's vectors. Two spare ones are followed by the v[k], from v[1] on."""

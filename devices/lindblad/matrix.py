@@ -27,6 +27,7 @@ _SHORT = 4
 """Entries with one flip join one term, as long as it depends on at most this many position bits."""
 
 _CANCELLED = 1e-14
+"""An entry counts as 0 if it is below this share of the sizes of what was added up to give it."""
 
 
 class Entries(NamedTuple):

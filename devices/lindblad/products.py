@@ -22,7 +22,7 @@ from qtorch.devices.jit.records import address_of, pack
 from qtorch.devices.jit.threads import Routine, launch
 from qtorch.devices.lindblad.job import LANES, MULTIPLY, XorJob, XorStep
 from qtorch.devices.lindblad.matrix import XorMatrix
-from qtorch.devices.tensors import constant
+from qtorch.devices.tensors import constant, times_sparse
 
 ROW_PARALLEL_BYTES = 1 << 20
 """Threads take different rows up to this many bytes of a vector. Above it, they split each step."""
@@ -41,13 +41,6 @@ class Steps:
         self.has_gradient = any(step.kind != MULTIPLY for step in steps)
 
 
-def _times(matrix: object, vectors: np.ndarray) -> np.ndarray:
-    """Apply a SciPy array to the last axis of (rows, jets, n)."""
-    flat = vectors.reshape(-1, vectors.shape[2])
-    product = matrix @ flat[0] if len(flat) == 1 else (matrix @ flat.T).T
-    return np.ascontiguousarray(product).reshape(*vectors.shape[:2], -1)
-
-
 class XorProducts:
     """Runs steps on vectors with the shape, the precision and the device of `like`."""
 
@@ -60,10 +53,10 @@ class XorProducts:
 
     def run(self, steps: Steps, vectors: Sequence[Tensor], parameters: np.ndarray) -> np.ndarray:
         """Run the steps in order, and return the parameters' gradient, if any step adds to it."""
-        values = _times(self._matrix.to_values, parameters)
+        values = times_sparse(self._matrix.to_values, parameters)
         run = self._run_compiled if self._device.type == "cpu" else self._run_in_torch
-        sums = run(steps, vectors, values.astype(f"f{self._dtype.itemsize}", copy=False))
-        return _times(self._matrix.to_parameters, sums) if steps.has_gradient else sums
+        sums = run(steps, vectors, np.ascontiguousarray(values, f"f{self._dtype.itemsize}"))
+        return times_sparse(self._matrix.to_parameters, sums) if steps.has_gradient else sums
 
     def _run_compiled(
         self, steps: Steps, vectors: Sequence[Tensor], values: np.ndarray

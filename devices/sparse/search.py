@@ -552,7 +552,10 @@ class _SupportSearch(_LabelPropagator):
             if is_large or (self.seconds >= next_seconds and len(self.labels) >= next_slots):
                 self._look_ahead(index)
                 next_seconds, next_slots = 3 * self.seconds, 1.5 * len(self.labels)
-            self._snapshot() if isinstance(operation, ir.Snapshot) else self.apply(operation)
+            if isinstance(operation, ir.Snapshot):
+                self._snapshot()
+            else:
+                self.apply(operation)
             self._progress.report(self._describe, index + 1)
         self._end_run()
         labels = self.true_labels()

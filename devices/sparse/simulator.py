@@ -40,7 +40,7 @@ from qtorch.devices.sparse.search import SearchCost, SupportTooLarge, find_suppo
 from qtorch.devices.sparse.support import log2_size_bounds
 from qtorch.devices.subspace.labels import count_words
 from qtorch.devices.subspace.simulator import SubspaceSimulator
-from qtorch.devices.tensors import as_arrays, from_array, portions, take_rows
+from qtorch.devices.tensors import as_arrays, from_portions, portions, take_rows
 
 FEWEST_WIRES, SPARSITY_BITS, MOST_TRIED_BITS = 10, 3, 21
 """The automatic choice, `simulator="auto"`, tries this simulator only on FEWEST_WIRES or more,
@@ -125,10 +125,6 @@ def _evolve(
 ) -> SparseEvolution:
     part = task._replace(rows=rows.stop - rows.start)
     return SparseEvolution(_plan(task.program), part, take_rows(inputs, rows), read)
-
-
-def _to_tensor(parts: Sequence[np.ndarray], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return from_array(parts[0] if len(parts) == 1 else np.concatenate(parts), shape, dtype)
 
 
 class SparseSimulator(SubspaceSimulator):
@@ -237,7 +233,7 @@ class SparseSimulator(SubspaceSimulator):
             evolution = _evolve(task, given, slices[0])
             image = plan.sums[0].costate(evolution.state, np.ones(task.rows))
             values = np.einsum("rjs,rjs->r", evolution.state.numpy(), image.numpy(), dtype=float)
-            return [_to_tensor([values / 2], task.shapes[0], task.dtype)], (evolution, image)
+            return [from_portions([values / 2], task.shapes[0], task.dtype)], (evolution, image)
         outputs: list[list[np.ndarray]] = [[] for _ in program.readouts]
 
         def read(moment: int, state: Tensor) -> None:
@@ -247,7 +243,9 @@ class SparseSimulator(SubspaceSimulator):
 
         for rows in slices:
             read(-1, (evolution := _evolve(task, given, rows, read)).state)
-        results = [_to_tensor(*pair, task.dtype) for pair in zip(outputs, task.shapes, strict=True)]
+        results = [
+            from_portions(*pair, task.dtype) for pair in zip(outputs, task.shapes, strict=True)
+        ]
         return results, (evolution, None) if keep and len(slices) == 1 else None
 
     def backward(
@@ -270,7 +268,7 @@ class SparseSimulator(SubspaceSimulator):
         for parts, tensor in zip(gradients, inputs, strict=True):
             if tensor.numel() == parts[0][0].size:  # all rows share this input
                 parts = [np.sum([part.sum(0) for part in parts], 0)]
-            results.append(_to_tensor(parts, tensor.shape, task.dtype))
+            results.append(from_portions(parts, tensor.shape, task.dtype))
         return results
 
     def _costate(

@@ -14,6 +14,6 @@ def split_mix(keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
     return mixed ^ mixed >> 31
 
 
-def uniform(keys: np.ndarray, counters: np.ndarray) -> np.ndarray:
-    """Return those outputs as numbers in [0, 1)."""
-    return (split_mix(keys, counters) >> 11) * 2.0**-53
+def to_uniform(hashes: np.ndarray) -> np.ndarray:
+    """Return outputs of `split_mix` as uniform numbers in [0, 1)."""
+    return (hashes >> 11) * 2.0**-53

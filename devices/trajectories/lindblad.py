@@ -36,12 +36,12 @@ from qtorch.devices.lindblad.matrix import XorMatrix
 from qtorch.devices.lindblad.products import Steps, XorProducts
 from qtorch.devices.simulator import CPU
 from qtorch.devices.tensors import constant
-from qtorch.devices.trajectories.hashing import uniform
+from qtorch.devices.trajectories.hashing import split_mix, to_uniform
 
 _WIDEST_EXACT_NORM = 3
 """A wider jump's norm is bounded by the sum of its weights' sizes."""
 
-_NO_JUMP = -1
+_NO_JUMP, _NO_OWNER = -1, -2
 
 
 class LindbladPlan:
@@ -56,8 +56,9 @@ class LindbladPlan:
         self.strengths = np.array(operation.strength_places, int)
         self.generator = generators.Generator.of(operation, range(n_wires))
         self.factors = generators.expand(self.generator)[0]
-        self.owners = np.full(len(operation.angles) + 1, _NO_JUMP - 1)
-        """For each angle that is part of a jump's weight, the jump's index."""
+        self.owners = np.full(len(operation.angles) + 1, _NO_OWNER)
+        """For each angle that is part of a jump's weight, the jump's index. The constant 1 weights
+        the identity, so it belongs to _NO_JUMP. All other angles have _NO_OWNER."""
         for index, (first, words) in enumerate(zip(self.strengths, operation.jumps, strict=True)):
             self.owners[first + 1 : first + 1 + 2 * len(words)] = index
         self.owners[-1] = _NO_JUMP
@@ -99,7 +100,7 @@ class _Round(NamedTuple):
     jumps: np.ndarray
     """The jump that each trajectory then makes, or _NO_JUMP. Until decided, its candidate."""
     thresholds: np.ndarray
-    """A candidate is accepted if |J psi|**2 exceeds this. The array is emptied once it is used."""
+    """A candidate is accepted if |J psi|**2 exceeds this."""
 
 
 def _norms(state: Tensor) -> Tensor:
@@ -128,13 +129,11 @@ class Unravelling:
             raise ValueError(f"evolve: the time and the rates may multiply to {LARGEST_NORM:g}")
         counter = 0
         while len(chosen):
-            wait, pick, accept = uniform(keys[chosen, None], np.arange(3) + counter).T
+            wait, pick, accept = to_uniform(split_mix(keys[chosen, None], np.arange(3) + counter)).T
             with np.errstate(divide="ignore"):
                 lengths = np.minimum(-np.log1p(-wait) / rates[chosen, -1], left)
-            goes_on, jumps = (
-                lengths < left,
-                (rates[chosen] < (pick * rates[chosen, -1])[:, None]).sum(1),
-            )
+            goes_on = lengths < left
+            jumps = (rates[chosen] < (pick * rates[chosen, -1])[:, None]).sum(1)
             thresholds = accept * norms[chosen, jumps]
             yield _Round(chosen, lengths, np.where(goes_on, jumps, _NO_JUMP), thresholds)
             chosen, left, counter = chosen[goes_on], (left - lengths)[goes_on], counter + 3
@@ -160,10 +159,8 @@ class Unravelling:
 
     def _advance(self, index: int, whole: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Run a round in place. Return its first states, those before the jumps, and the scales."""
-        each, places = (
-            self._rounds[index],
-            constant(self._rounds[index].chosen, torch.int64, whole.device),
-        )
+        each = self._rounds[index]
+        places = constant(each.chosen, torch.int64, whole.device)
         start = whole[places]
         drifted = self._propagator(each, start).forward()
         result = self._jumped(each, drifted)
@@ -211,10 +208,8 @@ class Unravelling:
         steps = [XorStep(MULTIPLY, matrix.transposed.start, matrix.transposed.stop, 2, 1)]
         steps.append(XorStep(DIFFERENTIATE, matrix.varying.start, matrix.varying.stop, 1, 0))
         for each, start, drifted, scales in self._rewind(self._padded(state)):
-            places, angles = (
-                constant(each.chosen, torch.int64, start.device),
-                self._angles[each.chosen],
-            )
+            places = constant(each.chosen, torch.int64, start.device)
+            angles = self._angles[each.chosen]
             after, found = costates[places] * scales, np.zeros(angles.shape)
             if len(jumped := np.flatnonzero(each.jumps != _NO_JUMP)):
                 vectors = [drifted, after, after := torch.empty_like(after)]

@@ -27,7 +27,7 @@ from scipy import sparse
 from torch import Tensor
 
 from qtorch.devices.tensors import portions
-from qtorch.devices.trajectories.hashing import split_mix
+from qtorch.devices.trajectories.hashing import split_mix, to_uniform
 from qtorch.devices.trajectories.jumps import JumpProbabilities
 from qtorch.devices.trajectories.locations import ANY_PAULI
 from qtorch.devices.trajectories.plan import TrajectoryPlan
@@ -114,7 +114,7 @@ class TrajectorySamples:
         self.probs = self._find_probs(for_gradient)
         self.keys = split_mix(keys[:, None], numbers).ravel()
         hashes = split_mix(self.keys[:, None], np.arange(len(plan.locations)))
-        self.uniform = (hashes >> 11) * 2.0**-53
+        self.uniform = to_uniform(hashes)
         self.outcome_min, self.outcome_max = np.zeros((2, *hashes.shape), np.int32)
         rates, errors = np.zeros(len(plan.locations)), [np.zeros((2, 0), int)]
         for probs in self.probs:

@@ -31,11 +31,6 @@ def _as_array(value: Any, what: str) -> np.ndarray:
     return array
 
 
-def describe_open_system(name: str) -> str:
-    """Return what the user wrote to get this instruction of `channels.OPEN_SYSTEM`."""
-    return name if name == "prepare_mixed" else "evolve with jumps"
-
-
 class BoundValues:
     """The values of a circuit's captured tensors, and of the Parameters that `given` names."""
 

@@ -71,3 +71,8 @@ OPEN_SYSTEM = frozenset({"prepare_mixed", "lindblad", "jump"})
 """The other instructions that mix the state. The last two make up an `evolve` with jumps."""
 
 MEASURE_OR_RESET = frozenset({"measure", "reset"})
+
+
+def name_as_written(name: str) -> str:
+    """Return what the user wrote to get an instruction of this name, for an error message."""
+    return "evolve with jumps" if name in ("lindblad", "jump") else name

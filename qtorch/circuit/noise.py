@@ -33,8 +33,9 @@ from qtorch.devices.ir.gates import GATES
 
 _MATRICES = "special_unitary", "evolve"
 """The gates that a rule for "unitary" also matches."""
-_WIDTHS = {name: len(gate.wires) for name, gate in GATES.items()}
 _NOISELESS = NOISE | OPEN_SYSTEM
+"""The instructions after which a noise model adds nothing."""
+_WIDTHS = {name: len(gate.wires) for name, gate in GATES.items()}
 _WIDTHS |= dict.fromkeys((*MEASURE_OR_RESET, "delay"), 1)
 _KNOWN = {*_WIDTHS, *_MATRICES, *UNITARIES, "pauli_rot", "fermionic_excitation", *aer.NAMES}
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from qtorch.circuit.channels import MEASURE_OR_RESET, NOISE, OPEN_SYSTEM
+from qtorch.circuit.channels import MEASURE_OR_RESET, NOISE, OPEN_SYSTEM, name_as_written
 from qtorch.circuit.conditions import reads
 from qtorch.circuit.spec import Clause, Composite, Instruction, Key, Recorded, rekeyed
 from qtorch.devices.ir.gates import SELF_INVERSE
@@ -75,7 +75,7 @@ def inverted(instruction: T) -> T:
 
 
 def controlled(instruction: T, controls: tuple[tuple[int, int], ...]) -> T:
-    """Add (wire, bit) controls. Time passes whatever they hold, so those of IDLE get none."""
+    """Add (wire, bit) controls. A delay or a snapshot gets none, since it happens in any case."""
     if not controls or is_delay(instruction) or is_snapshot(instruction):
         return instruction
     return instruction._replace(controls=controls + instruction.controls)
@@ -120,7 +120,7 @@ def require_unitary(recorded: Sequence[Recorded], owner: str) -> None:
     found = [i.name for i in expanded(recorded) if i.name in IRREVERSIBLE]
     found += ["when"] * any(i.condition for i in recorded)
     if found:
-        name = "evolve with jumps" if found[0] in ("lindblad", "jump") else found[0]
+        name = name_as_written(found[0])
         raise ValueError(f"{owner}: needs a circuit of gates alone; this one has {name}")
 
 

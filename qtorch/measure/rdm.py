@@ -6,7 +6,8 @@ Both are summed over the spins, with one spin for p and q and one for r and s, a
 `make_rdm12`. Of n orbitals, orbital i is the wires i and i + n. Each entry is a fixed combination
 of Pauli strings, so the readout is the expectation of each string, (*batch, strings), and torch
 gathers and adds those. The result is complex, of shape (*batch, n, n) or (*batch, n, n, n, n).
-Only one entry is expanded of those that [p, q, r, s] = [r, s, p, q] = conj([q, p, s, r]) relates.
+Entries that are equal by the symmetry [p, q, r, s] = [r, s, p, q] = conj([q, p, s, r]) are computed
+only once.
 """
 
 from __future__ import annotations

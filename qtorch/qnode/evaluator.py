@@ -143,8 +143,10 @@ def _measuring_in(structure: QNodeStructure, basis: MeasurementBasis) -> QNodeSt
 
 
 def _require_labels(spec: CircuitSpec, requests: Sequence[MeasurementRequest]) -> None:
-    for request in (each for each in requests if each.at):
-        if request.at not in (labels := spec.count_snapshots()):
+    labelled = [each for each in requests if each.at]
+    labels = spec.count_snapshots() if labelled else ()
+    for request in labelled:
+        if request.at not in labels:
             known = f"only {shown([*labels])}" if labels else "or any other"
             raise ValueError(
                 f"{request.kind}: the circuit has no snapshot {request.at!r}, {known}; add one "

@@ -261,7 +261,8 @@ class Route:
             for each in self._candidates
         )
         self._lowers &= ir.Snapshot not in program.kinds
-        """False rules out light cones: for snapshots, or a named simulator of whole gates."""
+        """False if there are snapshots, or if the named simulator takes the gates as written.
+        Either rules out light cones."""
         if all(candidate.rejection for candidate in self._candidates):
             asked = [each for each in self._candidates if name in ("auto", each.simulator.name)]
             reasons = "; ".join(f'"{each.simulator.name}": {each.rejection}' for each in asked)

@@ -30,6 +30,9 @@ from qtorch.qnode.route import GROUP_SECONDS, CallContext, Route, RouteCandidate
 PLANNING_SECONDS = 1e-5
 """What planning one operation of a prefix adds to a step, if a plan serves a few steps."""
 
+_NOT_COPIED = ir.Snapshot, ir.StatePreparation, ir.ReadoutError
+"""A prefix has no snapshots. Its preparations come first, and all readout errors last."""
+
 Compare = Callable[[Route, Task], list[RouteCandidate]]
 
 
@@ -58,7 +61,7 @@ class TimeSeriesRoute:
     def _route_of(self, end: int, indices: Sequence[int]) -> tuple[Route, ir.Program]:
         whole = self._program
         readouts = tuple([whole.readouts[index] for index in indices])
-        kept = [each for each in whole.operations[:end] if type(each) not in _APART]
+        kept = [each for each in whole.operations[:end] if type(each) not in _NOT_COPIED]
         first = [each for each in whole.operations[:end] if type(each) is ir.StatePreparation]
         last = [each for each in whole.operations if type(each) is ir.ReadoutError]
         program = replace(whole, operations=(*first, *kept, *last), readouts=readouts)
@@ -126,9 +129,6 @@ class TimeSeriesRoute:
         return self._compare(
             job, lambda route, own: route.compare_costs_for(own, context, is_thorough)
         )
-
-
-_APART = ir.Snapshot, ir.StatePreparation, ir.ReadoutError
 
 
 class PrefixRunner:

@@ -23,9 +23,8 @@ from torch import Tensor
 
 from qtorch.bridges import angles
 from qtorch.bridges.pennylane.lazy import TraceableChannel
-from qtorch.bridges.values import describe_open_system
 from qtorch.circuit import arrays, formula, origins
-from qtorch.circuit.channels import CHANNELS
+from qtorch.circuit.channels import CHANNELS, name_as_written
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.spec import Clause, Instruction, Key
 from qtorch.compiler import relaxation
@@ -235,7 +234,7 @@ def export(circuit: Circuit) -> Callable[..., Any]:
         if each.name == "readout_error":
             raise ValueError(f"{place}: PennyLane has no errors of measurement in a circuit")
         if each.name in ("lindblad", "jump"):
-            raise ValueError(f"{place}: PennyLane has no {describe_open_system(each.name)}")
+            raise ValueError(f"{place}: PennyLane has no {name_as_written(each.name)}")
         if each.condition and each.name in ("measure", "reset"):
             raise ValueError(f"{place}: PennyLane has no measurement under a condition")
         parts += [(place, part) for part in _parts(each)]

@@ -20,8 +20,8 @@ import numpy as np
 
 from qtorch.bridges.qasm import gates, identities, synthesis
 from qtorch.bridges.qasm.expressions import CONSTANTS
-from qtorch.bridges.values import BoundValues, describe_open_system
-from qtorch.circuit.channels import NOISE, OPEN_SYSTEM
+from qtorch.bridges.values import BoundValues
+from qtorch.circuit.channels import NOISE, OPEN_SYSTEM, name_as_written
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.dynamo import untraced
 from qtorch.circuit.spec import Affine, Clause, Instruction, Key
@@ -224,7 +224,7 @@ class _QasmWriter:
         if name in NOISE:
             raise ValueError(f"OpenQASM has no noise, and this circuit has {name}")
         if name in OPEN_SYSTEM:
-            what = describe_open_system(name)
+            what = name_as_written(name)
             raise ValueError(f"OpenQASM has no mixed states, and this circuit has {what}")
         if name == "snapshot":
             return []

@@ -48,7 +48,7 @@ def _is_standard(operation: Any) -> bool:
     return STANDARD.get(operation.name, 0) is getattr(operation, "base_class", None)
 
 
-def _is_aers(operation: Any, kind: str) -> bool:
+def _is_aer_instruction(operation: Any, kind: str) -> bool:
     """Return whether it is an instance of Aer's class of this name, without importing Aer."""
     kinds = type(operation).__mro__
     return any(k.__name__ == kind and k.__module__.startswith("qiskit_aer") for k in kinds)
@@ -119,7 +119,7 @@ class _QiskitReader:
     ) -> None:
         if isinstance(operation, qc.Barrier):
             return
-        if _is_aers(operation, "SaveData"):
+        if _is_aer_instruction(operation, "SaveData"):
             if self._saves and not self.circuit._condition:
                 self.circuit.snapshot(operation.label or operation.name)
         elif isinstance(operation, qc.ControlFlowOp):
@@ -159,7 +159,7 @@ class _QiskitReader:
             circuit.kraus(reversed_qubits(operation.params), wires)
         elif hasattr(operation, "_quantum_error"):  # one of Aer's errors
             circuit.kraus(kraus_operators(operation._quantum_error), wires)
-        elif _is_aers(operation, "SetDensityMatrix"):
+        elif _is_aer_instruction(operation, "SetDensityMatrix"):
             if not self._used.isdisjoint(wires):
                 raise ValueError("it must come before any other instruction on its qubits")
             circuit.prepare_mixed(reversed_qubits(operation.params[0]), wires)

@@ -25,9 +25,9 @@ from qiskit.synthesis import MatrixExponential
 from qtorch.bridges import angles
 from qtorch.bridges.qasm.reader import unused_name
 from qtorch.bridges.qiskit.conventions import SHARED, STANDARD
-from qtorch.bridges.values import BoundValues, describe_open_system
+from qtorch.bridges.values import BoundValues
 from qtorch.circuit.aer import reversed_qubits
-from qtorch.circuit.channels import NOISE, OPEN_SYSTEM
+from qtorch.circuit.channels import NOISE, OPEN_SYSTEM, name_as_written
 from qtorch.circuit.circuit import Circuit
 from qtorch.circuit.spec import Affine, Clause, Composite, Instruction, Recorded, scaled
 from qtorch.circuit.transforms import expanded
@@ -125,7 +125,7 @@ class _QiskitWriter:
             what = "noise" if name in NOISE else "postselection"
             raise ValueError(f"a circuit for Qiskit has no {what}")
         if name in OPEN_SYSTEM:
-            raise ValueError(f"a circuit for Qiskit has no {describe_open_system(name)}")
+            raise ValueError(f"a circuit for Qiskit has no {name_as_written(name)}")
         if name == "snapshot":
             return
         if name == "measure":
